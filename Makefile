@@ -1,0 +1,46 @@
+PYTHON ?= python3
+CFG    ?= classification
+GPUS   ?= 1
+NODES  ?= 1
+ARGS   ?=
+
+BIN   := .venv/bin
+READY := .venv/.ready
+
+.DEFAULT_GOAL := help
+.PHONY: help install train debug check eval predict test lint
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' Makefile
+	@echo '  Variables: CFG=my.yaml GPUS=4 NODES=2 ARGS="optim.lr=3e-5 --cpu"'
+
+install: $(READY) ## Create .venv with the tested versions (the other targets do this when needed)
+
+$(READY): pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+train: $(READY) ## Train CFG on GPUS processes, or resume it
+	$(BIN)/samestep train "$(CFG)" $(ARGS) --gpus $(GPUS)
+
+debug: $(READY) ## Try CFG in one process, where breakpoint() works
+	$(BIN)/samestep train "$(CFG)" $(ARGS) --gpus $(GPUS) --debug
+
+check: $(READY) ## Check CFG for NODES x GPUS without training
+	$(BIN)/samestep check "$(CFG)" $(ARGS) --gpus $(GPUS) --nodes $(NODES)
+
+eval: $(READY) ## Score data.eval
+	$(BIN)/samestep eval "$(CFG)" $(ARGS) --gpus $(GPUS)
+
+predict: $(READY) ## Write predictions for data.test
+	$(BIN)/samestep predict "$(CFG)" $(ARGS) --gpus $(GPUS)
+
+test: $(READY) ## Run the tests (no GPU needed)
+	$(BIN)/python -m pytest
+
+lint: $(READY) ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

@@ -1,0 +1,1 @@
+"""What was asked for. Nothing here imports torch."""

@@ -1,0 +1,91 @@
+"""Defaults, then a YAML file or a recipe, then key=value overrides."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from samestep.configs import typed
+from samestep.configs.errors import Refusal, nearest
+from samestep.configs.schema import Config, Split
+
+RECIPES = Path(__file__).parent / "recipes"
+
+
+def recipes() -> list[str]:
+    return sorted(path.stem for path in RECIPES.glob("*.yaml"))
+
+
+def load(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
+    """`source` is a YAML file, the name of a recipe, or the settings themselves."""
+    name, values = ("run", dict(source)) if isinstance(source, Mapping) else _read(str(source))
+    defaults = dataclasses.asdict(Config())
+    defaults["run"]["dir"] = f"runs/{name}"
+    # An empty section means its defaults.
+    values = {k: v for k, v in values.items() if v is not None or not isinstance(defaults.get(k), dict)}
+    try:
+        merged = OmegaConf.merge(defaults, values, *map(_override, overrides))
+        resolved: Any = OmegaConf.to_container(merged, resolve=True)
+    except (OmegaConfBaseException, TypeError) as error:
+        key = getattr(error, "full_key", None) or "The config"
+        raise Refusal(f"{key} cannot be read: {str(error).splitlines()[0]}") from None
+    config = typed.build(Config, resolved)
+    _check_together(config)
+    return config
+
+
+def dump(config: Config) -> str:
+    """YAML that loads as the same config."""
+    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True, width=10_000)
+
+
+def _read(source: str) -> tuple[str, dict[str, Any]]:
+    path = Path(source).expanduser()
+    if path.is_file():
+        return path.stem, _mapping(path)
+    if source not in recipes():
+        raise Refusal(
+            f"{source} is neither a file nor a recipe. The recipes are {', '.join(recipes())}; "
+            f"the nearest is {nearest(path.stem, recipes())}."
+        )
+    # A recipe that is run by name finds its samples where it is installed.
+    values = _mapping(RECIPES / f"{source}.yaml")
+    for split in get_args(Split):
+        if split in values.get("data", {}):
+            values["data"][split] = str(RECIPES / values["data"][split])
+    return source, values
+
+
+def _mapping(path: Path) -> dict[str, Any]:
+    values = _parse(path.read_bytes(), str(path)) or {}
+    if not isinstance(values, dict):
+        raise Refusal(f"{path} must hold `key: value` lines, such as `task: classification`.")
+    return values
+
+
+def _override(text: str) -> dict[str, Any]:
+    key, equals, written = text.partition("=")
+    if not equals or not key:
+        raise Refusal(f"{text!r} is not an override. Write key=value, such as optim.lr=3e-5.")
+    value = _parse(written, f"The value of {key}")
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    return dict(value)
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise Refusal(f"{origin} is not valid YAML: {error}") from None
+
+
+def _check_together(config: Config) -> None:
+    if config.eval.patience and not config.eval.best:
+        raise Refusal("eval.patience needs a score to watch. Set eval.best, for example eval.best=loss.")
+    if not config.data.inputs:
+        raise Refusal("data.input is an empty list. Name at least one column.")

@@ -1,0 +1,120 @@
+"""Every setting, with its type, default, range and meaning."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Auto = Literal["auto"]
+Split = Literal["train", "eval", "test"]
+
+
+def setting(default: Any, meaning: str, *, low: float | None = None, high: float | None = None) -> Any:
+    """A dataclass field. `low` and `high` are inclusive bounds for numbers."""
+    metadata = {"meaning": meaning, "low": low, "high": high}
+    if isinstance(default, list | dict):
+        return field(default_factory=default.copy, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str | None = setting(None, "A hub id or a folder.")
+    config: dict[str, Any] = setting({}, "Overrides for the model's own config.")
+    train_only: list[str] = setting([], "Patterns of parameter names to train. The rest is frozen.")
+
+
+@dataclass(frozen=True)
+class MaxRows:
+    train: int | None = setting(None, "Use only the first rows of `data.train`.", low=1)
+    eval: int | None = setting(None, "Use only the first rows of `data.eval`.", low=1)
+    test: int | None = setting(None, "Use only the first rows of `data.test`.", low=1)
+
+
+@dataclass(frozen=True)
+class Data:
+    train: str | None = setting(None, "The training rows. Paths are relative to the working directory.")
+    eval: str | None = setting(None, "The rows to score.")
+    test: str | None = setting(None, "The rows to predict. They need no target column.")
+    input: str | list[str] = setting("text", "The input column, or a list of columns.")
+    target: str | None = setting("label", "The target column.")
+    max_length: int = setting(512, "Most tokens in an input. The model's own limit applies too.", low=4)
+    max_target_length: int = setting(128, "Most tokens in a generated answer or a seq2seq target.", low=2)
+    max_rows: MaxRows = MaxRows()
+    shuffle: bool = setting(True, "Take the training groups in a new order each epoch.")
+    workers: int | Auto = setting("auto", "Processes per rank that load steps ahead.", low=0)
+
+    @property
+    def inputs(self) -> list[str]:
+        return [self.input] if isinstance(self.input, str) else self.input
+
+
+@dataclass(frozen=True)
+class Batch:
+    size: int = setting(32, "Rows per optimizer step, over all ranks.", low=1)
+    eval_size: int | None = setting(None, "The same for eval and test. Default: `batch.size`.", low=1)
+    micro: int | Auto = setting("auto", "Most rows in one forward pass. Accumulation follows from it.", low=1)
+    group: int = setting(1, "Consecutive rows that the model needs together. A task may set it.", low=1)
+    uneven: bool = setting(False, "Allow a size that the ranks do not divide.")
+
+
+@dataclass(frozen=True)
+class Optim:
+    name: Literal["adamw", "sgd", "adafactor"] = setting("adamw", "The optimizer.")
+    lr: float = setting(5e-5, "The peak learning rate.", low=0)
+    weight_decay: float = setting(0.0, "Applies to matrices, not to biases or norms.", low=0)
+    clip: float | None = setting(1.0, "The largest gradient norm, or null for no clipping.", low=1e-12)
+    schedule: Literal["linear", "cosine", "constant"] = setting("linear", "The rate after warm-up.")
+    warmup: float = setting(0, "Warm-up steps or, below 1, their share of all steps.", low=0)
+
+
+@dataclass(frozen=True)
+class Run:
+    dir: str = setting("runs/NAME", "The run's folder. NAME is that of the config file or recipe.")
+    epochs: int = setting(3, "Passes over the training rows.", low=1)
+    steps: int | None = setting(None, "Optimizer steps. Wins over `run.epochs`.", low=1)
+
+
+@dataclass(frozen=True)
+class Log:
+    every: int = setting(10, "Steps between training records.", low=1)
+
+
+@dataclass(frozen=True)
+class Eval:
+    every: int | None = setting(None, "Steps between evaluations. Default: each epoch.", low=1)
+    best: str | None = setting(None, "Export the model that is best by this score, such as `loss`.")
+    patience: int | None = setting(None, "Stop after this many evaluations without a new best.", low=1)
+    beams: int = setting(1, "Beams for generation, in eval and predict. 1 is greedy.", low=1)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    every: int | None = setting(None, "Steps between checkpoints. Default: every 10 minutes.", low=1)
+    keep: int = setting(2, "How many of the newest to keep. The best is kept besides.", low=1)
+
+
+@dataclass(frozen=True)
+class Wandb:
+    mode: Literal["auto", "online", "offline", "disabled"] = setting(
+        "auto", "`auto` is online if you are logged in, else offline."
+    )
+    project: str = setting("samestep", "The wandb project.")
+
+
+@dataclass(frozen=True)
+class Config:
+    task: str = setting("classification", "A built-in task, `FILE.py:Class` or `module:Class`.")
+    options: dict[str, Any] = setting({}, "The task's own options.")
+    seed: int = setting(0, "Decides new weights, the data order and dropout.", low=0, high=2**32 - 1)
+    device: Literal["auto", "cuda", "cpu"] = setting("auto", "`auto` takes GPUs if there are any.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "`auto` is bf16 on GPUs that have it, fp16 on other GPUs, and fp32 on CPU."
+    )
+    model: Model = Model()
+    data: Data = Data()
+    batch: Batch = Batch()
+    optim: Optim = Optim()
+    run: Run = Run()
+    log: Log = Log()
+    eval: Eval = Eval()
+    checkpoint: Checkpoint = Checkpoint()
+    wandb: Wandb = Wandb()

@@ -1,0 +1,131 @@
+"""Plain values into typed dataclasses, with every fault named by its full key."""
+
+import dataclasses
+import math
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from samestep.configs.errors import Refusal, nearest
+
+T = TypeVar("T")
+
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Nothing:
+    """A schema with no keys."""
+
+
+def build(schema: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
+    """An instance of the dataclass `schema`, or a Refusal that lists all that is wrong in `values`."""
+    faults: list[str] = []
+    known = [key for key, _, _ in leaves(schema, prefix)]
+    built: T = _section(schema, values, prefix, known, faults)
+    if faults:
+        raise Refusal("\n".join(faults))
+    return built
+
+
+def leaves(schema: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field[Any]]]:
+    """The dotted key, the type and the field of every setting."""
+    hints = get_type_hints(schema)
+    for field in dataclasses.fields(schema):
+        if dataclasses.is_dataclass(hints[field.name]):
+            yield from leaves(hints[field.name], f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, hints[field.name], field
+
+
+def describe(kind: Any) -> str:
+    """A type in a user's words."""
+    origin, args = get_origin(kind) or kind, get_args(kind)
+    if origin is Literal:
+        return ", ".join(map(str, args))
+    if origin in (Union, types.UnionType):
+        return " or ".join(map(describe, args))
+    return _NAMES.get(origin) or {list: "a list", tuple: "a list", dict: "a mapping"}.get(origin, str(kind))
+
+
+def _section(schema: Any, values: Mapping[str, Any], prefix: str, known: list[str], faults: list[str]) -> Any:
+    hints, fields = get_type_hints(schema), {field.name: field for field in dataclasses.fields(schema)}
+    accepted = {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if name not in fields:
+            faults.extend(_unknown(key, value, known))
+        elif not dataclasses.is_dataclass(hints[name]):
+            try:
+                accepted[name] = _in_range(_convert(value, hints[name]), fields[name].metadata)
+            except TypeError:
+                faults.append(f"{key} is {value!r}, but takes {describe(hints[name])}.")
+            except ValueError as error:
+                faults.append(f"{key} is {value!r}, but {error}.")
+        elif value is None or isinstance(value, Mapping):
+            accepted[name] = _section(hints[name], value or {}, f"{key}.", known, faults)
+        else:
+            example = next(leaf for leaf in known if leaf.startswith(f"{key}."))
+            faults.append(f"{key} is a section and cannot be {value!r}. Set one of its keys, such as {example}.")
+    for name, field in fields.items():
+        if name not in values and field.default is field.default_factory is dataclasses.MISSING:
+            faults.append(f"{prefix}{name} has no default. Set it to {describe(hints[name])}.")
+    return None if faults else schema(**accepted)
+
+
+def _unknown(key: str, value: Any, known: list[str]) -> Iterator[str]:
+    if isinstance(value, Mapping) and value:
+        for name, inner in value.items():
+            yield from _unknown(f"{key}.{name}", inner, known)
+    elif not known:
+        yield f"{key} is not a setting: this task has no options."
+    else:
+        name = key.rpartition(".")[2]
+        misplaced = [leaf for leaf in known if leaf.rpartition(".")[2] == name]
+        yield f"{key} is not a setting. Did you mean {nearest(key, misplaced or known)}?"
+
+
+def _convert(value: Any, kind: Any) -> Any:
+    """`value` as a `kind`, or a TypeError."""
+    origin, args = get_origin(kind) or kind, get_args(kind)
+    if origin is Any or (origin is Literal and value in args) or (origin is type(None) and value is None):
+        return value
+    if origin in (Union, types.UnionType):
+        for option in args:
+            try:
+                return _convert(value, option)
+            except TypeError:
+                continue
+    elif origin in (list, tuple) and value is not None:
+        items = value if isinstance(value, list | tuple) else [value]
+        return origin(_convert(item, args[0] if args else Any) for item in items)
+    elif origin is dict and isinstance(value, Mapping):
+        return {name: _convert(item, args[1] if args else Any) for name, item in value.items()}
+    elif origin is bool and str(value).lower() in _TRUTH:
+        return _TRUTH[str(value).lower()]
+    elif isinstance(value, str | int | float) and not isinstance(value, bool):
+        if origin is str:
+            return str(value)
+        if origin in (int, float):
+            return _number(value, origin)
+    raise TypeError
+
+
+def _number(value: str | float, kind: type[float]) -> float:
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        raise TypeError from None
+    if not math.isfinite(number) or (kind is int and not number.is_integer()):
+        raise TypeError
+    return kind(value if isinstance(value, int) else number)
+
+
+def _in_range(value: Any, bounds: Mapping[str, Any]) -> Any:
+    if isinstance(value, int | float):
+        if bounds.get("low") is not None and value < bounds["low"]:
+            raise ValueError(f"must be at least {bounds['low']}")
+        if bounds.get("high") is not None and value > bounds["high"]:
+            raise ValueError(f"must be at most {bounds['high']}")
+    return value

@@ -1,0 +1,1 @@
+"""State the global batch, and every machine takes the same optimizer step."""
