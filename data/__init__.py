@@ -1,0 +1,1 @@
+"""Which examples go where. No models, no collectives."""

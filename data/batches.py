@@ -1,0 +1,44 @@
+"""Building and moving batches: tensors in any nest of dicts, lists, tuples and dataclasses."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def map_tensors(change: Callable[[torch.Tensor], Any], batch: Any) -> Any:
+    if isinstance(batch, torch.Tensor):
+        return change(batch)
+    if isinstance(batch, Mapping):
+        return {key: map_tensors(change, value) for key, value in batch.items()}
+    if isinstance(batch, list | tuple):
+        items = [map_tensors(change, item) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        fields = [field.name for field in dataclasses.fields(batch) if field.init]
+        return dataclasses.replace(batch, **{name: map_tensors(change, getattr(batch, name)) for name in fields})
+    return batch
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+
+def pad(rows: Sequence[Any], value: float, *, left: bool = False) -> torch.Tensor:
+    """Stack arrays that differ in their first dimension. Whole numbers become int64, others float32."""
+    arrays = [np.asarray(row) for row in rows]
+    longest = max(map(len, arrays))
+    dtype = np.float32 if any(array.size and array.dtype.kind == "f" for array in arrays) else np.int64
+    batch = np.full((len(arrays), longest, *arrays[0].shape[1:]), value, dtype=dtype)
+    for line, array in zip(batch, arrays, strict=True):
+        start = longest - len(array) if left else 0
+        line[start : start + len(array)] = array
+    return torch.from_numpy(batch)
+
+
+def padded_inputs(ids: Sequence[Any], pad_id: int, *, left: bool = False) -> dict[str, torch.Tensor]:
+    """`input_ids` and their `attention_mask`."""
+    ones = [np.ones(len(row), dtype=np.int64) for row in ids]
+    return {"input_ids": pad(ids, pad_id, left=left), "attention_mask": pad(ones, 0, left=left)}

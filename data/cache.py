@@ -1,0 +1,61 @@
+"""Work that is done once and kept on disk. Whichever rank comes first does it; the others wait."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from samestep.configs.errors import Refusal
+
+# Raise this whenever the same settings would now prepare something else.
+_VERSION = 1
+
+
+def root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samestep"
+    return Path(os.environ.get("SAMESTEP_CACHE") or default)
+
+
+def key_of(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
+
+
+def entry(key: Any, fill: Callable[[Path], None], fresh: Callable[[Path], bool] = lambda _: True) -> Path:
+    """The folder for `key`. `fill` writes it if it is missing or no longer `fresh`."""
+    folder = root() / key_of(_VERSION, key)
+    if folder.is_dir() and fresh(folder):
+        return folder
+    partial = folder.with_suffix(".partial")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            if folder.is_dir() and fresh(folder):
+                return folder
+            for old in (partial, folder):
+                shutil.rmtree(old, ignore_errors=True)
+            partial.mkdir()
+            try:
+                fill(partial)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    except OSError as error:
+        raise Refusal(
+            f"Preparing the cache in {root()} failed: {error}. "
+            "If that disk is full or read-only, set SAMESTEP_CACHE to another folder."
+        ) from error
+    return folder
+
+
+def remember(key: Any, compute: Callable[[], Any]) -> Any:
+    """A JSON value that is computed once."""
+
+    def fill(folder: Path) -> None:
+        (folder / "value.json").write_text(json.dumps(compute()))
+
+    return json.loads((entry(key, fill) / "value.json").read_text())

@@ -1,0 +1,109 @@
+"""One rank's share of each global batch, collated and ready."""
+
+import signal
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+
+from samestep.configs.errors import STOP_SIGNALS
+from samestep.data.batches import map_tensors
+from samestep.data.sampler import Order
+from samestep.data.seeds import Stream, reseed
+from samestep.data.sizes import Examples, Ints
+from samestep.data.split import Limits, padded, split
+
+
+@dataclass(frozen=True)
+class Micro:
+    rows: Ints
+    batch: Any
+    tokens: int  # padding included
+    filler: bool  # a real example that only keeps this rank in step with the others
+
+
+@dataclass(frozen=True)
+class Share:
+    index: int  # of the global batch, from 0
+    micros: list[Micro]
+    # The rest describes the whole global batch, and is the same on every rank.
+    rows: Ints
+    terms: int
+    tokens: int
+
+    def pin_memory(self) -> "Share":
+        pinned = [replace(m, batch=map_tensors(torch.Tensor.pin_memory, m.batch)) for m in self.micros]
+        return replace(self, micros=pinned)
+
+
+@dataclass
+class Loader:
+    examples: Examples
+    order: Order
+    batches: int
+    collate: Callable[[list[Any]], Any]
+    limits: Limits
+    seed: int
+    rank: int = 0
+    ranks: int = 1
+    workers: int = 0
+    pin: bool = False
+
+    def __getitem__(self, index: int) -> Share:
+        epoch, groups = self.order.batch(index)
+        cut = split(self.examples.shapes[groups], self.ranks, self.limits)[self.rank]
+        return self.share(index, epoch, groups, cut)
+
+    def share(self, index: int, epoch: int, groups: Ints, cut: list[Ints]) -> Share:
+        """Load the micro-batches of `cut`, which holds positions in `groups`."""
+        shapes, rows = self.examples.shapes, self.examples.rows(groups)
+        shortest = groups[[shapes[groups].sum(axis=1).argmin()]]
+        micros = []
+        for piece in cut:
+            taken = groups[piece] if len(piece) else shortest
+            micro_rows = self.examples.rows(taken)
+            batch = self.collate([self._fetch(epoch, row) for row in micro_rows.tolist()])
+            micros.append(Micro(micro_rows, batch, padded(shapes[taken]), filler=not len(piece)))
+        terms, tokens = self.examples.terms[rows].sum(), self.examples.lengths[rows].sum()
+        return Share(index, micros, rows, int(terms), int(tokens))
+
+    def shares(self, start: int = 0) -> Iterator[Share]:
+        """The shares from `start` on, loaded ahead. Earlier rows are never read."""
+        while start < self.batches:
+            limits = self.limits
+            for share in self._ahead(start):
+                yield share
+                start += 1
+                if self.limits != limits:  # what was loaded ahead was cut for the old limits
+                    break
+
+    def _fetch(self, epoch: int, row: int) -> Any:
+        # Seeded by group, not by rank: a random augmentation is the same under every cut,
+        # and the rows of a group draw the same numbers.
+        reseed(self.seed, Stream.EXAMPLE, epoch, row // self.examples.group)
+        try:
+            return self.examples.dataset[row]
+        except Exception as error:
+            error.add_note(f"While loading row {row} of the data set.")
+            raise
+
+    def _ahead(self, start: int) -> DataLoader[Share]:
+        dataset: Any = self
+        return DataLoader(
+            dataset,
+            batch_size=None,
+            sampler=range(start, self.batches),
+            collate_fn=lambda share: share,
+            num_workers=self.workers,
+            multiprocessing_context="fork" if self.workers else None,
+            worker_init_fn=_leave_signals_to_the_rank,
+            pin_memory=self.pin,
+        )
+
+
+def _leave_signals_to_the_rank(_: int) -> None:
+    """A terminal or a scheduler signals every process, but the rank needs its loader to end the step."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
