@@ -1,0 +1,59 @@
+"""What is checked and shown before any device is taken."""
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from samestep.configs.layout import Layout
+from samestep.configs.schema import Split
+from samestep.trainer.job import Job, prepare_job
+from samestep.trainer.logs.terminal import table
+from samestep.trainer.task import Task
+
+log = logging.getLogger(__name__)
+
+ALL_SPLITS: tuple[Split, ...] = ("train", "eval", "test")
+
+
+def preflight(task: Task, layout: Layout, splits: Sequence[Split] = ALL_SPLITS) -> Job:
+    if task.config.device == "auto" and layout.device == "cpu":
+        log.info("No GPU was found, so this runs on the CPU.")
+    job = prepare_job(task, layout, splits)
+    ranks = f"{layout.ranks} {layout.device} rank{'s' * (layout.ranks > 1)}"
+    log.info(
+        "%s on %s, %s",
+        " of ".join(filter(None, [job.config.task, job.config.model.name])),
+        ranks,
+        job.precision,
+    )
+    log.info(_geometry_table(job))
+    return job
+
+
+def summary(job: Job) -> dict[str, Any]:
+    """For `samestep check --json`."""
+    layout = job.layout
+    facts = {"device": layout.device, "ranks": layout.ranks, "precision": job.precision, "steps": job.steps}
+    return facts | {"geometry": {split: _facts(job, split) for split in job.geometry}}
+
+
+def _facts(job: Job, split: Split) -> dict[str, Any]:
+    shape, micro = job.geometry[split], job.config.batch.micro
+    return {
+        "rows": shape.rows,
+        "global_batch": shape.size,
+        "share_per_rank": shape.share,
+        "micro_batches": 1 if micro == "auto" else math.ceil(shape.share[1] / micro),
+        "last_batch": shape.last,
+        "steps": job.steps if split == "train" else shape.batches,
+    }
+
+
+def _geometry_table(job: Job) -> str:
+    rows = [["", "rows", "global batch", "share per rank", "micro-batches", "last batch", "steps"]]
+    for split in job.geometry:
+        facts = _facts(job, split)
+        spans = ("-".join(map(str, dict.fromkeys(v))) if isinstance(v, tuple) else str(v) for v in facts.values())
+        rows.append([split, *spans])
+    return table(rows)

@@ -1,0 +1,39 @@
+import os
+
+# Before any library reads them. Ranks are forked from this process, so it must start no thread pools.
+os.environ.update(
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
+    HF_HUB_OFFLINE="1",
+    OMP_NUM_THREADS="1",
+    TOKENIZERS_PARALLELISM="false",
+)
+for name in [name for name in os.environ if name.startswith("SLURM_") or name == "WANDB_API_KEY"]:
+    del os.environ[name]
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from samestep.launch.process import quieten_libraries  # noqa: E402
+
+quieten_libraries()
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_folders(tmp_path_factory):
+    for variable in ("SAMESTEP_CACHE", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        os.environ[variable] = str(tmp_path_factory.mktemp(variable.lower()))
+
+
+@pytest.fixture(autouse=True)
+def _in_own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def cases(tmp_path_factory):
+    from support.cases import Cases
+
+    return Cases(tmp_path_factory.mktemp("cases"))

@@ -1,0 +1,82 @@
+"""A task with a very small model, for tests that are about the loop and not about a model."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
+from torch import nn
+
+from samestep.configs.load import load
+from samestep.data.sizes import Size
+from samestep.trainer.task import Task
+
+
+class Net(nn.Module):
+    def __init__(self, dropout):
+        super().__init__()
+        self.first = nn.Linear(7, 13)
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(13, 13), nn.Tanh(), nn.Dropout(dropout)) for _ in range(2))
+        self.rare = nn.Linear(13, 13)  # only row 0 goes through it
+        self.head = nn.Linear(13, 2)
+
+    def forward(self, x, rows):
+        x = self.first(x)
+        for block in self.blocks:
+            x = block(x)
+        if (rows == 0).any():
+            x = x + self.rare(x) * (rows == 0)[:, None]
+        return self.head(x)
+
+
+class Toy(Task):
+    @dataclass
+    class Options:
+        rows: int = 50
+        dropout: float = 0.0
+        shift: float = 0.0
+
+    def dataset(self, split):
+        count = self.options.rows if split == "train" else 11
+        x = torch.randn(count, 7, generator=torch.Generator().manual_seed(len(split))) + self.options.shift
+        return [{"x": x[row], "y": int(x[row].sum() > 0), "row": row} for row in range(count)]
+
+    def model(self):
+        return Net(self.options.dropout)
+
+    def size(self, example):
+        return Size(length=1 + example["row"] % 5 * 40)
+
+    def loss(self, model, batch):
+        return F.cross_entropy(model(batch["x"], batch["row"]), batch["y"], reduction="sum")
+
+    def predict(self, model, batch):
+        return model(batch["x"], batch["row"]).argmax(dim=1)
+
+    def metrics(self, predictions, dataset):
+        return {"accuracy": sum(guess == dataset[row]["y"] for row, guess in enumerate(predictions)) / len(dataset)}
+
+
+def toy(*overrides):
+    settings = {
+        "device": "cpu",
+        "batch": {"size": 12},
+        "optim": {"lr": 0.01},
+        "run": {"dir": "run", "epochs": 3},
+        "log": {"every": 1},
+        "wandb": {"mode": "disabled"},
+    }
+    return load(settings, overrides)
+
+
+def weights(run="run"):
+    tensors = load_file(f"{run}/model/model.safetensors")
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors)])
+
+
+def distance(run, other):
+    """Relative to the size of the weights' update."""
+    from samestep.trainer.model import create_model
+
+    start = torch.cat([p.flatten() for _, p in sorted(create_model(Toy(toy())).state_dict().items())])
+    return ((weights(run) - weights(other)).norm() / (weights(other) - start).norm()).item()

@@ -1,0 +1,1 @@
+"""What one rank does. Read loop.py first, then step.py."""

@@ -1,0 +1,75 @@
+"""What a checkpoint says about itself, and whether that is still true."""
+
+import hashlib
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from samestep.configs.errors import Refusal
+from samestep.trainer.disk import replace_text
+
+FORMAT = 1
+NAME = "manifest.json"
+Manifest = dict[str, Any]
+
+
+class Damaged(Exception):
+    """The message says what is wrong with a checkpoint."""
+
+
+def step_folder(run: Path, step: int) -> Path:
+    return run / "checkpoints" / f"step-{step:08}"
+
+
+def base_folder(run: Path) -> Path:
+    """What all of a run's checkpoints share: the frozen weights, the model's config and its tokenizer."""
+    return run / "base"
+
+
+def saved_steps(run: Path) -> list[int]:
+    """Newest first."""
+    names = (path.name for path in (run / "checkpoints").glob("step-*"))
+    return sorted((int(name[5:]) for name in names if re.fullmatch(r"step-\d{8,}", name)), reverse=True)
+
+
+def describe_file(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+
+
+def write(folder: Path, content: Manifest) -> None:
+    manifest = json.loads(json.dumps({"format": FORMAT} | content))
+    replace_text(folder / NAME, json.dumps(manifest | {"sha256": _checksum(manifest)}, indent=1))
+
+
+def read(folder: Path) -> Manifest:
+    try:
+        manifest: Manifest = json.loads((folder / NAME).read_bytes())
+        intact = manifest.pop("sha256") == _checksum(manifest)
+    except FileNotFoundError:
+        raise Damaged(f"{NAME} is missing") from None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        intact = False
+    if not intact:
+        raise Damaged(f"{NAME} is cut short or changed")
+    if manifest["format"] > FORMAT:
+        raise Refusal(f"{folder} has format {manifest['format']}, and this samestep reads up to {FORMAT}. Upgrade it.")
+    return manifest
+
+
+def verify(folder: Path, part: int = 0, parts: int = 1) -> Manifest:
+    """The manifest, if every `parts`-th file is as it was written. Ranks share the work that way."""
+    manifest = read(folder)
+    for name, expected in sorted(manifest["files"].items())[part::parts]:
+        if not (folder / name).is_file():
+            raise Damaged(f"{name} is missing")
+        if (size := (folder / name).stat().st_size) != expected["bytes"]:
+            raise Damaged(f"{name} has {size} bytes of {expected['bytes']}")
+        if describe_file(folder / name) != expected:
+            raise Damaged(f"{name} does not match its checksum")
+    return manifest
+
+
+def _checksum(manifest: Manifest) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,80 @@
+"""Scoring and predicting. Each row counts once, on any number of ranks, and no logits are kept."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from samestep.configs.errors import Refusal, Stopped
+from samestep.configs.schema import Split
+from samestep.data.batches import map_tensors
+from samestep.data.loader import Micro
+from samestep.trainer.engine import Engine
+from samestep.trainer.logs.journal import Journal
+from samestep.trainer.model import share_buffers
+
+Method = Callable[[Any, Any], tuple[Any, Any]]  # (model, batch) -> (loss sum, predictions)
+
+
+def score(engine: Engine, journal: Journal, step: int) -> dict[str, float]:
+    """The eval scores, the same on every rank."""
+    task, examples = engine.job.task, engine.job.examples["eval"]
+    losses, predictions = [], [None] * len(examples)
+    for rows, loss, outputs in _results(engine, journal, "eval", task.evaluate):
+        losses.append(loss)
+        for row, output in zip(rows, outputs, strict=False) if engine.world.leads else ():
+            predictions[row] = output
+
+    scores = {"loss": sum(losses) / max(int(examples.terms.sum()), 1), "count": len(examples)}
+    if "perplexity" in (task._scores or ()):
+        scores["perplexity"] = math.exp(min(scores["loss"], 700))
+    if engine.world.leads:
+        scores |= {name: float(value) for name, value in task.metrics(predictions, examples.dataset).items()}
+    scores = engine.world.leaders(scores)
+    journal.scores(step, scores)
+    return scores
+
+
+def predict(engine: Engine, journal: Journal) -> Iterator[tuple[int, Any]]:
+    """Each test row with its prediction, in no particular order."""
+    task = engine.job.task
+    for rows, _, outputs in _results(engine, journal, "test", lambda *both: (0.0, task.predict(*both))):
+        yield from zip(rows, outputs, strict=True)
+
+
+def _results(
+    engine: Engine, journal: Journal, split: Split, method: Method
+) -> Iterator[tuple[list[int], float, list[Any]]]:
+    """The rows, the loss and the predictions of every rank's micro-batches."""
+    model, loader = engine.strategy.model, engine.loader(split)
+    share_buffers(model, engine.world)
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        for share in journal.track(split, loader.shares(), loader.batches):
+            own = []
+            for index, micro in enumerate(share.micros):
+                loss, outputs = engine.infer(split, micro, (share.index, index), method)
+                if not micro.filler:
+                    own.append((micro.rows.tolist(), float(loss), _per_row(outputs, micro, loader.examples.group)))
+            # Once a batch, so that a stop does not have to wait for a long evaluation.
+            ranks = engine.world.gather((engine.stop.requested(), own))
+            if any(stop for stop, _ in ranks):
+                raise Stopped(f"Stopped before the {split} rows were done.")
+            yield from (result for _, results in ranks for result in results)
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _per_row(outputs: Any, micro: Micro, group: int) -> list[Any]:
+    if outputs is None:
+        return []
+    plain = outputs.tolist() if isinstance(outputs, np.ndarray) else map_tensors(Tensor.tolist, outputs)
+    if len(plain) * group == len(micro.rows):
+        return [output for output in plain for _ in range(group)]
+    if len(plain) != len(micro.rows):
+        raise Refusal(f"predict returned {len(plain)} predictions for {len(micro.rows)} rows. Return one per row.")
+    return list(plain)

@@ -1,0 +1,89 @@
+"""Everything that is settled before a device is taken: the task, its data and the geometry."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from torch.utils.data import Subset
+
+from samestep.configs.errors import Refusal, nearest
+from samestep.configs.layout import Layout
+from samestep.configs.schema import Config, Split
+from samestep.data.geometry import Geometry, geometry
+from samestep.data.prepared import Prepared
+from samestep.data.seeds import Stream, reseed
+from samestep.data.sizes import Examples, Indexed, Ints
+from samestep.trainer import tasks
+from samestep.trainer.precision import choose_precision
+from samestep.trainer.task import Task
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    layout: Layout
+    precision: str
+    task: Task
+    examples: dict[Split, Examples]
+    geometry: dict[Split, Geometry]
+
+    @property
+    def steps(self) -> int:
+        return self.config.run.steps or self.config.run.epochs * self.geometry["train"].batches
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.config.run.dir).expanduser()
+
+
+def create_task(config: Config, kind: type[Task] | None = None, home: Path | None = None) -> Task:
+    reseed(config.seed, Stream.SETUP)
+    task = (kind or tasks.find(config.task))(config)
+    task._home = home
+    return task
+
+
+def prepare_job(task: Task, layout: Layout, splits: Sequence[Split]) -> Job:
+    """Read and check `splits`. The first must exist; the others may."""
+    config = task.config
+    datasets = {split: found for split in splits if (found := _dataset(task, split)) is not None}
+    if splits[0] not in datasets:
+        raise Refusal(f"There is no {splits[0]} data. Set data.{splits[0]} to a file.")
+    rows = {split: len(dataset) for split, dataset in datasets.items()}
+    shapes = geometry(config.batch, layout.ranks, rows, task.group, layout.origin)
+    examples = {
+        split: Examples(dataset, _sizes(task, dataset), shapes[split].group) for split, dataset in datasets.items()
+    }
+    if "train" in examples and config.eval.best:
+        _check_best(task, config.eval.best, "eval" in examples)
+    return Job(config, layout, choose_precision(config.precision, layout.device), task, examples, shapes)
+
+
+def _dataset(task: Task, split: Split) -> Indexed | None:
+    reseed(task.config.seed, Stream.SETUP, ("train", "eval", "test").index(split) + 1)
+    dataset = task.dataset(split)
+    if dataset is not None and not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise Refusal(f"The {split} data set must be map-style, with __len__ and __getitem__.")
+    if dataset is not None and not len(dataset):
+        raise Refusal(f"The {split} data set has no rows.")
+    most = getattr(task.config.data.max_rows, split)
+    if dataset is not None and most and most < len(dataset) and not isinstance(dataset, Prepared):
+        return Subset(dataset, range(most))
+    return dataset  # type: ignore[no-any-return]
+
+
+def _sizes(task: Task, dataset: Indexed) -> Ints:
+    if isinstance(dataset, Prepared):
+        return dataset.sizes
+    if not task._has("size"):
+        return np.tile(np.array(task.size(None), dtype=np.int64), (len(dataset), 1))
+    return np.array([task.size(dataset[row]) for row in range(len(dataset))], dtype=np.int64)
+
+
+def _check_best(task: Task, best: str, has_eval: bool) -> None:
+    if not has_eval:
+        raise Refusal(f"eval.best is {best}, but there is nothing to score. Set data.eval.")
+    known = ["loss", *(task._scores or ())]
+    if best not in known and (task._scores is not None or not task._has("metrics")):
+        raise Refusal(f"eval.best is {best!r}, but the scores are {', '.join(known)}. Use {nearest(best, known)}?")

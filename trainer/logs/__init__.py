@@ -1,0 +1,1 @@
+"""What a run tells: on the terminal, in its folder and to wandb."""

@@ -1,0 +1,38 @@
+"""metrics.jsonl: one JSON object a line."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from samestep.trainer.disk import replace_text, writing
+
+
+def read_records(path: Path) -> list[dict[str, Any]]:
+    """The whole records. A kill may have cut the last line short."""
+    records = []
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(record, dict) and "step" in record:
+            records.append(record)
+    return records
+
+
+class MetricsFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def rewind(self, step: int) -> None:
+        """Drop the records of steps that a resume will take again."""
+        kept = [record for record in read_records(self.path) if record["step"] <= step]
+        with writing(self.path):
+            replace_text(self.path, "".join(json.dumps(record) + "\n" for record in kept))
+
+    def write(self, record: dict[str, Any]) -> None:
+        # JSON has no NaN.
+        plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
+        with writing(self.path), self.path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(plain) + "\n")

@@ -1,0 +1,1 @@
+"""Measuring, planning and watching memory."""

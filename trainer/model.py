@@ -1,0 +1,59 @@
+"""The task's model, made ready to train."""
+
+import fnmatch
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from samestep.configs.errors import Refusal, nearest
+from samestep.data.seeds import Stream, reseed
+from samestep.trainer.task import Task
+from samestep.trainer.world import World
+
+
+def create_model(task: Task) -> nn.Module:
+    """The same weights on every rank, in fp32, frozen as `model.train_only` says."""
+    reseed(task.config.seed, Stream.SETUP)
+    model = task.model()
+    if not isinstance(model, nn.Module):
+        raise Refusal(f"{type(task).__name__}.model() returned {type(model).__name__}, not an nn.Module.")
+    model.float()
+    _freeze(model, task.config.model.train_only)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise Refusal("The model has no parameter to train.")
+    return model
+
+
+def _freeze(model: nn.Module, patterns: list[str]) -> None:
+    named = dict(model.named_parameters(remove_duplicate=False))
+    chosen: set[int] = set()
+    for pattern in patterns:
+        matches = fnmatch.filter(named, f"*{pattern}*")
+        if not matches:
+            raise Refusal(
+                f"model.train_only: no parameter matches {pattern!r}. The nearest is {nearest(pattern, named)}."
+            )
+        chosen.update(id(named[name]) for name in matches)
+    for parameter in named.values() if patterns else ():
+        parameter.requires_grad_(id(parameter) in chosen)
+    for module in model.modules():
+        # wav2vec2 and its kin make their input require a gradient, which records every frozen layer.
+        if getattr(module, "_requires_grad", False):
+            module._requires_grad = False  # type: ignore[assignment]
+
+
+def buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that are part of the model's state, such as batch norm's statistics."""
+    kept = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in kept}
+
+
+def share_buffers(model: nn.Module, world: World) -> None:
+    """Each rank's statistics follow its own rows. Before they are used or saved, all take rank 0's."""
+    if world.size > 1:
+        with torch.no_grad():
+            for buffer in buffers(model).values():
+                agreed = buffer.contiguous()
+                dist.broadcast(agreed, src=0)
+                buffer.copy_(agreed)

@@ -1,0 +1,35 @@
+"""What differs between the ways of spreading a model over ranks."""
+
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from torch import Tensor, nn
+
+T = TypeVar("T")
+
+
+class Strategy(Protocol):
+    model: nn.Module
+    copies: int  # how many ranks hold each gradient value
+
+    def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> Tensor:
+        """Add the gradient of `weight * loss(model)`, and return the loss.
+
+        After every rank's `last` call of a step, the gradients are the sum over all ranks.
+        """
+        ...
+
+    def infer(self, function: Callable[[nn.Module], T]) -> T:
+        """`function(model)`, without gradients."""
+        ...
+
+
+class Caller(nn.Module):
+    """DDP and FSDP act around one forward call. Inside this one, a task may use the plain model freely."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[[nn.Module], Any]) -> Any:
+        return function(self.model)

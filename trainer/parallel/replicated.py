@@ -1,0 +1,46 @@
+"""Every rank holds the whole model: DDP, or a single process."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from samestep.trainer.parallel import Caller, T
+from samestep.trainer.world import World
+
+
+class Replicated:
+    """Gradients are exchanged once a step, during each rank's last backward pass.
+
+    Ranks may therefore make different numbers of passes.
+    """
+
+    def __init__(self, model: nn.Module, world: World) -> None:
+        self.model = model.to(world.device)
+        self.copies = world.size
+        self._caller: Any = Caller(model)
+        if world.size == 1:
+            return
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                # DDP moves a gradient that exists into its buckets, so there are never two copies.
+                parameter.grad = parameter.new_zeros(()).expand_as(parameter)
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # torch 2.13
+        quiet_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        self._caller = DistributedDataParallel(
+            self._caller, find_unused_parameters=True, gradient_as_bucket_view=True, **quiet_buffers
+        )
+
+    def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> Tensor:
+        with contextlib.nullcontext() if last or self.copies == 1 else self._caller.no_sync():
+            value: Tensor = self._caller(loss)
+            (value * (weight * self.copies)).backward()  # DDP takes the mean over ranks
+        return value.detach()
+
+    def infer(self, function: Callable[[nn.Module], T]) -> T:
+        with torch.no_grad():
+            return function(self.model)  # past DDP, so no rank waits for another

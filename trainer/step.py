@@ -1,0 +1,92 @@
+"""One optimizer step: the same one, however its examples were cut."""
+
+import math
+import time
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from samestep.configs.errors import Failure
+from samestep.data.loader import Share
+from samestep.trainer.memory.usage import peak_bytes
+from samestep.trainer.optim import learning_rate
+from samestep.trainer.progress import Report
+from samestep.trainer.run import Run
+
+_GIVE_UP_AFTER = 5
+
+
+class Agreed(NamedTuple):
+    """What all ranks know after a step's one read from the device."""
+
+    loss_sum: float
+    grad_norm: float
+    stop: bool
+    save: bool
+    peak_bytes: int
+
+
+def take_step(run: Run, share: Share, began: float) -> tuple[Report, Agreed]:
+    job, progress = run.job, run.progress
+    progress.step += 1
+    scale = progress.scale.value if job.precision == "fp16" else 1.0
+    lr = learning_rate(job.config.optim, progress.step, job.steps)
+
+    # The only division: by the number of loss terms in the whole step, known before any pass.
+    agreed = _agree(run, _accumulate(run, share, scale / max(share.terms, 1)))
+    loss, norm = agreed.loss_sum / max(share.terms, 1), agreed.grad_norm / scale
+    finite = math.isfinite(loss) and math.isfinite(norm)
+    if finite:
+        run.optimizer.step(lr, norm, scale)
+        progress.loss_sum += agreed.loss_sum
+        progress.loss_terms += share.terms
+        progress.skipped_in_a_row = 0
+    else:
+        _count_skip(run, share, scale_too_high=math.isfinite(loss) and scale > 1)
+    if job.precision == "fp16":
+        progress.scale.update(finite)
+    run.optimizer.clear()
+
+    rows, seconds = share.rows.tolist(), time.perf_counter() - began
+    return Report(progress.step, loss, lr, norm, not finite, rows, share.tokens, seconds, agreed.peak_bytes), agreed
+
+
+def _accumulate(run: Run, share: Share, weight: float) -> Tensor:
+    """Put this rank's share through the model. Returns the sum of its loss terms, still on the device."""
+    total = torch.zeros((), dtype=torch.float64, device=run.engine.world.device)
+    for index, micro in enumerate(share.micros):
+        last = index == len(share.micros) - 1
+        loss = run.engine.backward(micro, (share.index, index), 0.0 if micro.filler else weight, last)
+        if not micro.filler:
+            total += loss
+    return total
+
+
+def _agree(run: Run, loss_sum: Tensor) -> Agreed:
+    """One collective, so that every rank skips, saves and stops at the same step."""
+    engine, device = run.engine, run.engine.world.device
+    flags = [engine.stop.requested(), run.checkpoints.wanted(), peak_bytes(device)]
+    on_host = torch.tensor(flags, dtype=torch.float64).to(device, non_blocking=True)
+    squares = run.optimizer.squared_norm().to(device, non_blocking=True) / engine.strategy.copies
+    ranks = engine.world.stack(torch.cat([torch.stack([loss_sum, squares]), on_host]))
+    (loss, squared_norm), (stop, save, peak) = ranks[:, :2].sum(0).tolist(), ranks[:, 2:].amax(0).tolist()
+    return Agreed(loss, math.sqrt(squared_norm), bool(stop), bool(save), int(peak))
+
+
+def _count_skip(run: Run, share: Share, scale_too_high: bool) -> None:
+    job, progress = run.job, run.progress
+    progress.skipped += 1
+    progress.skipped_in_a_row += not scale_too_high  # a loss scale has to overflow to find its level
+    if progress.skipped_in_a_row < min(_GIVE_UP_AFTER, job.steps):
+        return
+    cause = (
+        "Activations probably overflow fp16: set precision=bf16, or fp32."
+        if job.precision == "fp16"
+        else f"Either optim.lr ({job.config.optim.lr:g}) is too high, or these rows hold a NaN or an infinity."
+    )
+    raise Failure(
+        f"The loss or its gradient was not finite {progress.skipped_in_a_row} steps in a row, up to step "
+        f"{progress.step}, whose rows are {job.examples['train'].name(share.rows)}.\n"
+        f"{cause} Those steps were skipped, and no broken weights were saved."
+    )

@@ -1,0 +1,81 @@
+"""What differs between kinds of model. This is the only class that a user implements."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from safetensors.torch import load_model, save_model
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from samestep.configs import typed
+from samestep.configs.errors import Refusal
+from samestep.configs.schema import Config, Split
+from samestep.data.sizes import Size
+
+
+class Task:
+    """Write `dataset`, `model` and `loss`. The rest has defaults."""
+
+    #: A dataclass that says which keys the config's `options` may hold.
+    Options: ClassVar[type | None] = None
+    #: How many consecutive rows the model needs together.
+    group: int = 1
+    #: The scores for which `eval.best` keeps the lowest. For all others it keeps the highest.
+    minimise: tuple[str, ...] = ("loss", "perplexity", "wer", "cer", "mse", "mae")
+
+    # The rest of these attributes serve the built-in tasks.
+    _scores: tuple[str, ...] | None = None  # what `metrics` returns, if known in advance
+    _home: Path | None = None  # a folder of this run to take the tokenizer and the labels from
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.options: Any = typed.build(self.Options or typed.Nothing, config.options, "options.")
+
+    def dataset(self, split: Split) -> Any:
+        """A map-style data set for "train", "eval" or "test", or None if there is no such split."""
+        raise Refusal(f"{type(self).__name__} needs a method dataset(self, split).")
+
+    def model(self) -> nn.Module:
+        """The model to train, on the CPU."""
+        raise Refusal(f"{type(self).__name__} needs a method model(self).")
+
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        """The SUM of the batch's loss terms. samestep divides, once, by their count over all ranks."""
+        raise Refusal(f"{type(self).__name__} needs a method loss(self, model, batch).")
+
+    def size(self, example: Any) -> Size:
+        """An example's length and its number of loss terms, if they are not both 1."""
+        return Size()
+
+    def collate(self, examples: list[Any]) -> Any:
+        """One micro-batch from its examples. samestep moves it to the device."""
+        return default_collate(examples)
+
+    def predict(self, model: Any, batch: Any) -> Sequence[Any] | Tensor:
+        """One prediction per row, or per group: anything that JSON can hold, or a PIL image."""
+        raise Refusal(f"{type(self).__name__} needs a method predict(self, model, batch).")
+
+    def metrics(self, predictions: list[Any], dataset: Any) -> dict[str, float]:
+        """Scores from the predictions of all eval rows, which come in the data set's order."""
+        return {}
+
+    def evaluate(self, model: Any, batch: Any) -> tuple[Tensor, Sequence[Any] | Tensor | None]:
+        """The loss, and the predictions for `metrics`. Override it to get both from one pass."""
+        return self.loss(model, batch), self.predict(model, batch) if self._has("metrics") else None
+
+    def export(self, model: Any, folder: Path) -> None:
+        """Write the trained model into `folder`, which exists and is empty."""
+        save_model(model, str(folder / "model.safetensors"))
+
+    def load(self, folder: Path) -> nn.Module:
+        """Read what `export` wrote."""
+        model = self.model()
+        load_model(model, folder / "model.safetensors")
+        return model
+
+    def _describe(self, folder: Path) -> None:
+        """Save what `_home` needs, so that a checkpoint can be exported without the data or a hub."""
+
+    def _has(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Task, method)

@@ -1,0 +1,52 @@
+"""What the tasks that predict tokens share."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from samestep.trainer.tasks.pretrained import PretrainedTask
+
+
+class GenerativeTask(PretrainedTask):
+    @cached_property
+    def generation(self) -> Any:
+        """The model's own settings for generation, without sampling."""
+        try:
+            settings = transformers.GenerationConfig.from_pretrained(self.source)
+        except OSError:
+            settings = transformers.GenerationConfig.from_model_config(self.model_config)
+        given = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
+        ends = dict.fromkeys([self.tokenizer.eos_token_id, *given])
+        settings.eos_token_id = [end for end in ends if end is not None]
+        settings.pad_token_id, settings.do_sample = self.tokenizer.pad_token_id, False
+        # A repetition penalty would count the padding, and so depend on a row's neighbours.
+        for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"):
+            setattr(settings, name, None)
+        settings._from_model_config = False
+        return settings
+
+    def generate(self, model: Any, inputs: dict[str, Any], most: int, **more: Any) -> list[list[int]]:
+        """Each row's new tokens, up to its first end token."""
+        model.generation_config = self.generation
+        output = model.generate(
+            **inputs,
+            max_new_tokens=most,
+            num_beams=self.config.eval.beams,
+            num_return_sequences=1,
+            use_cache=True,
+            **more,
+        )
+        start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+        ends = set(self.generation.eos_token_id)
+        rows = output[:, start:].tolist()
+        return [row[: next((at for at, token in enumerate(row) if token in ends), len(row))] for row in rows]
+
+    def export(self, model: Any, folder: Path) -> None:
+        model.generation_config = self.generation
+        super().export(model, folder)
+
+    def _describe(self, folder: Path) -> None:
+        super()._describe(folder)
+        self.generation.save_pretrained(folder)

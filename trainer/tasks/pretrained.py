@@ -1,0 +1,135 @@
+"""Tasks whose model and tokenizer come from transformers."""
+
+import contextlib
+import copy
+import json
+import logging
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.initialization import no_init_weights
+
+from samestep.configs.errors import Refusal, nearest
+from samestep.data import cache
+from samestep.trainer.tasks.table import TableTask
+
+log = logging.getLogger(__name__)
+
+
+class PretrainedTask(TableTask):
+    auto: Any  # the transformers Auto class
+
+    def configure(self, config: Any) -> None:
+        """Fit the model's config to the data. Not called for a config that a run has saved."""
+
+    @cached_property
+    def source(self) -> str:
+        if self._home is None and self.config.model.name is None:
+            raise Refusal("model.name is not set. Give a hub id or a folder.")
+        return str(self._home or Path(str(self.config.model.name)).expanduser().as_posix())
+
+    def fetch(self, kind: Any, **arguments: Any) -> Any:
+        with _plain_errors(self.source):
+            return kind.from_pretrained(self.source, trust_remote_code=False, **arguments)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = self.fetch(transformers.AutoTokenizer)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise Refusal(f"{self.source} has no tokenizer. Save the model's tokenizer into that folder.")
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+        return tokenizer
+
+    @cached_property
+    def given_config(self) -> Any:
+        """The config as its source has it, with the user's overrides."""
+        overrides = self.config.model.config
+        config, unused = self.fetch(transformers.AutoConfig, return_unused_kwargs=True, **overrides)
+        for key in overrides.keys() & unused.keys():
+            raise Refusal(
+                f"model.config.{key} is not a setting of {config.model_type} models. "
+                f"Did you mean model.config.{nearest(key, config.to_dict())}?"
+            )
+        return config
+
+    @cached_property
+    def model_config(self) -> Any:
+        config = copy.deepcopy(self.given_config)
+        if type(config) not in self.auto._model_mapping and not hasattr(config, "auto_map"):
+            raise Refusal(
+                f"{self.source} is a {config.model_type} model, which task {self.config.task} cannot train: "
+                f"transformers has no {self.auto.__name__} for it. Change task or model.name."
+            )
+        if self._home is None:
+            self.configure(config)
+        return config
+
+    @cached_property
+    def positions(self) -> int:
+        """The longest sequence that the model takes."""
+        config = self.given_config.get_text_config()
+        stated = getattr(config, "max_position_embeddings", None) or 0
+        if any(family in config.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
+            stated -= config.pad_token_id + 1  # they number positions from after the padding index
+        return stated if stated > 0 else 2**30
+
+    @cached_property
+    def max_length(self) -> int:
+        return min(self.config.data.max_length, self.positions)
+
+    def encoding(self) -> Any:
+        return [self._tokenizer_key, self.positions]
+
+    @cached_property
+    def _tokenizer_key(self) -> str:
+        tokenizer, backend = self.tokenizer, getattr(self.tokenizer, "backend_tokenizer", None)
+        rules = backend.to_str() if backend else json.dumps(tokenizer.get_vocab(), sort_keys=True)
+        return cache.key_of(type(tokenizer), rules, tokenizer.special_tokens_map, tokenizer.chat_template)
+
+    def model(self) -> nn.Module:
+        if self._home is None and torch.get_default_device().type != "meta":
+            return self.pretrained()
+        # Only the shapes matter: the weights will come from a checkpoint, or are not needed.
+        with no_init_weights():
+            model: Any = self.auto.from_config(copy.deepcopy(self.model_config), dtype=torch.float32)
+        model.tie_weights()
+        return model  # type: ignore[no-any-return]
+
+    def pretrained(self) -> nn.Module:
+        """The source's weights in fp32, whatever they were saved in."""
+        model, report = self.fetch(
+            self.auto,
+            config=copy.deepcopy(self.model_config),
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+        )
+        fresh = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+        if fresh:
+            log.info("Newly initialised: %s%s", ", ".join(fresh[:4]), f" ({len(fresh)} in all)" * (len(fresh) > 4))
+        return model  # type: ignore[no-any-return]
+
+    def load(self, folder: Path) -> nn.Module:
+        return self.pretrained()
+
+    def export(self, model: Any, folder: Path) -> None:
+        self._describe(folder)
+        model.save_pretrained(folder)
+
+    def _describe(self, folder: Path) -> None:
+        self.model_config.save_pretrained(folder)
+        self.tokenizer.save_pretrained(folder)
+
+
+@contextlib.contextmanager
+def _plain_errors(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise Refusal(f"model.name is {source}, which cannot be loaded: {str(error).splitlines()[0]}") from None

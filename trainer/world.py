@@ -1,0 +1,93 @@
+"""This rank's place among the others, and the few ways in which they talk."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from samestep.configs.errors import Refusal
+from samestep.configs.layout import Layout, Place
+from samestep.configs.schema import Config
+
+T = TypeVar("T")
+
+# A rank may wait long for a healthy one, as during a download or an export.
+_PATIENCE = timedelta(days=7)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    local_rank: int
+    layout: Layout
+    device: torch.device
+    host: Any = None  # a gloo group for Python objects, which never touches a GPU
+    background: Any = None  # the checkpoint thread's own group: sharing one with training deadlocks
+
+    @property
+    def size(self) -> int:
+        return self.layout.ranks
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T, group: Any = None) -> list[T]:
+        """Every rank's `value`, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=group or self.host)
+        return values
+
+    def leaders(self, value: T) -> T:
+        """Rank 0's `value`, on every rank. Like `gather`, it waits for all."""
+        return self.gather(value if self.leads else None)[0]  # type: ignore[return-value]
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(group=self.host)
+
+    def stack(self, vector: torch.Tensor) -> torch.Tensor:
+        """Every rank's `vector` as the rows of a CPU tensor: one collective and one read from the device."""
+        if self.size == 1:
+            return vector[None].cpu()
+        rows = vector.new_empty(self.size, len(vector))
+        dist.all_gather(list(rows), vector)
+        return rows.cpu()
+
+
+def choose_device(config: Config, per_node: int) -> str:
+    """ "cuda" or "cpu". Counting GPUs takes no memory on them."""
+    if config.device == "cpu":
+        return "cpu"
+    found = torch.cuda.device_count()
+    if not found and config.device == "cuda":
+        raise Refusal(f"device is cuda, but PyTorch {torch.__version__} sees no GPU. Use --cpu to run without.")
+    if 0 < found < per_node:
+        raise Refusal(f"{per_node} GPUs were asked for, but this machine has {found}. Use --gpus {found}, or --cpu.")
+    return "cuda" if found else "cpu"
+
+
+@contextlib.contextmanager
+def join(config: Config, place: Place) -> Iterator[World]:
+    """Meet the other ranks. No GPU is touched yet."""
+    layout = Layout(choose_device(config, place.per_node), place.ranks, place.per_node, place.origin)
+    device = torch.device("cuda", place.local_rank) if layout.device == "cuda" else torch.device("cpu")
+    if place.ranks == 1:
+        yield World(0, 0, layout, device)
+        return
+    if place.ranks == place.per_node and os.path.exists("/sys/class/net/lo"):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    backend = "cpu:gloo,cuda:nccl" if layout.device == "cuda" else "gloo"
+    dist.init_process_group(backend, rank=place.rank, world_size=place.ranks, timeout=_PATIENCE)
+    host, background = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
+    yield World(place.rank, place.local_rank, layout, device, host, background)
+    # Not after an error: the others may be inside a collective, and this would wait for them.
+    dist.barrier(group=host)
+    dist.destroy_process_group()
