@@ -57,6 +57,8 @@ def _read(source: str) -> tuple[str, dict[str, Any]]:
     for split in get_args(Split):
         if split in values.get("data", {}):
             values["data"][split] = str(RECIPES / values["data"][split])
+    if ".py:" in values["task"]:
+        values["task"] = str(RECIPES / values["task"])
     return source, values
 
 
@@ -87,5 +89,7 @@ def _parse(text: str | bytes, origin: str) -> Any:
 def _check_together(config: Config) -> None:
     if config.eval.patience and not config.eval.best:
         raise Refusal("eval.patience needs a score to watch. Set eval.best, for example eval.best=loss.")
+    if config.model.lora.rank and config.model.train_only:
+        raise Refusal("model.lora and model.train_only both say what to train. Set only one of them.")
     if not config.data.inputs:
         raise Refusal("data.input is an empty list. Name at least one column.")

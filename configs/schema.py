@@ -16,10 +16,20 @@ def setting(default: Any, meaning: str, *, low: float | None = None, high: float
 
 
 @dataclass(frozen=True)
+class Lora:
+    rank: int | None = setting(None, "Set it to train LoRA adapters of this rank.", low=1)
+    alpha: float | None = setting(None, "The adapters' scale is alpha / rank. Default: twice the rank.", low=1e-9)
+    dropout: float = setting(0.0, "Dropout on the adapters' input.", low=0, high=1)
+    targets: list[str] = setting([], "Names of the layers to adapt. Default: every linear layer.")
+    merge: bool = setting(True, "Export the merged model. If false, export only the adapter.")
+
+
+@dataclass(frozen=True)
 class Model:
     name: str | None = setting(None, "A hub id or a folder.")
     config: dict[str, Any] = setting({}, "Overrides for the model's own config.")
     train_only: list[str] = setting([], "Patterns of parameter names to train. The rest is frozen.")
+    lora: Lora = Lora()
 
 
 @dataclass(frozen=True)
@@ -36,6 +46,7 @@ class Data:
     test: str | None = setting(None, "The rows to predict. They need no target column.")
     input: str | list[str] = setting("text", "The input column, or a list of columns.")
     target: str | None = setting("label", "The target column.")
+    prefix: str = setting("", 'Text to put before each input, such as `"summarize: "`.')
     max_length: int = setting(512, "Most tokens in an input. The model's own limit applies too.", low=4)
     max_target_length: int = setting(128, "Most tokens in a generated answer or a seq2seq target.", low=2)
     max_rows: MaxRows = MaxRows()

@@ -37,7 +37,7 @@ class Prepared:
     """A map-style data set of dicts."""
 
     def __init__(self, folder: Path) -> None:
-        notes = json.loads((folder / "notes.json").read_text())
+        self.folder, notes = folder, json.loads((folder / "notes.json").read_text())
         self.fingerprint: str = notes["fingerprint"]
         self.tally: Counter[str] = Counter(notes["tally"])
         self._files: list[str] = notes["files"]

@@ -52,3 +52,11 @@ class Row:
         if not texts:
             raise BadRow(f"has nothing in column {' or '.join(map(repr, columns))}.")
         return "\n".join(texts)
+
+    def path(self, cell: str) -> Path:
+        """The file that a cell names, relative to the table."""
+        path = (Path(self.file).parent / Path(cell.strip()).expanduser()).absolute()
+        if not path.is_file():
+            raise BadRow(f"names {path}, which does not exist. Paths are relative to the table.")
+        self.media.add(path)
+        return path

@@ -57,9 +57,13 @@ def _parser() -> argparse.ArgumentParser:
     check = with_config("check", "check the config, the data and the batch geometry without training")
     check.add_argument("--nodes", type=_count, default=1, metavar="M", help="how many nodes to plan for")
     check.add_argument("--json", action="store_true", help="print one JSON object")
+    check.add_argument("--verify", action="store_true", help="load the model, and test that the cut does not matter")
     check.set_defaults(handler=_check)
     with_config("eval", "score data.eval with the run's model")
     with_config("predict", "write predictions for data.test")
+    init = commands.add_parser("init", help="copy a recipe and its sample here, for editing")
+    init.add_argument("recipe", metavar="RECIPE")
+    init.set_defaults(handler=_init)
     return parser
 
 
@@ -131,7 +135,15 @@ def _check(args: argparse.Namespace, _: list[str]) -> int:
     quieten_libraries()
     from samestep.launch import commands
 
-    facts = commands.check(config, args.gpus or 1, args.nodes, shown=not args.json)
+    facts = commands.check(config, args.gpus or 1, args.nodes, shown=not args.json, verified=args.verify)
     if args.json:
         print(json.dumps(facts))
+    return 0
+
+
+def _init(args: argparse.Namespace, _: list[str]) -> int:
+    from samestep.launch.init import init
+
+    config = init(args.recipe)
+    print(f"Wrote {config} and its sample. Point its paths at your data, then: samestep train {config}")
     return 0

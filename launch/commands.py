@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +23,13 @@ from samestep.trainer.predictions import write_predictions
 from samestep.trainer.progress import Progress, Report
 from samestep.trainer.signals import StopRequest
 from samestep.trainer.task import Task
+from samestep.trainer.verify import verify
 from samestep.trainer.world import World, choose_device, join
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, place: Place, kind: type[Task] | None = None) -> Iterator[Report]:
+def train(config: Config, place: Place, kind: type[Task] | None = None) -> Generator[Report, None, None]:
     with _rank(config, place) as (world, stop):
         job = preflight(create_task(config, kind), world.layout)
         with claim(job.folder, world), build_run(job, world, stop) as run, stop.listening():
@@ -50,12 +51,17 @@ def predict(config: Config, place: Place, kind: type[Task] | None = None) -> Pat
         return folder / "predictions.jsonl"
 
 
-def check(config: Config, gpus: int, nodes: int, *, shown: bool = True) -> dict[str, Any]:
+def check(config: Config, gpus: int, nodes: int, *, shown: bool = True, verified: bool = False) -> dict[str, Any]:
     """The preflight for a layout that need not be this machine's."""
     device = choose_device(config, 1) if config.device == "auto" else config.device
     layout = Layout(device, gpus * nodes, gpus, "--nodes x --gpus" if nodes > 1 else "--gpus")
     with printing(shown):
-        return summary(preflight(create_task(config), layout))
+        job = preflight(create_task(config), layout)
+        if not verified:
+            return summary(job)
+        difference = verify(job)
+        log.info("Verified: two cuts of real examples give the same gradient, within %.1e.", difference)
+        return summary(job) | {"verified": difference}
 
 
 @contextlib.contextmanager

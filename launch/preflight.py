@@ -2,11 +2,13 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 from samestep.configs.layout import Layout
 from samestep.configs.schema import Split
+from samestep.data.prepared import Prepared
 from samestep.trainer.job import Job, prepare_job
 from samestep.trainer.logs.terminal import table
 from samestep.trainer.task import Task
@@ -28,7 +30,24 @@ def preflight(task: Task, layout: Layout, splits: Sequence[Split] = ALL_SPLITS) 
         job.precision,
     )
     log.info(_geometry_table(job))
+    for caution in task._cautions(job.precision):
+        log.warning(caution)
+    for split, examples in job.examples.items():
+        if isinstance(examples.dataset, Prepared):
+            _note_tally(split, examples.dataset.tally.copy())
     return job
+
+
+def _note_tally(split: Split, tally: Counter[str]) -> None:
+    unknown, tokens = tally.pop("unknown", 0), tally.pop("tokens", 0)
+    if unknown > tokens / 100:
+        log.warning(
+            "%.0f%% of data.%s becomes the unknown token. Does the model know this language?",
+            100 * unknown / tokens,
+            split,
+        )
+    for what, count in (+tally).items():
+        log.info("data.%s: %d %s", split, count, what)
 
 
 def summary(job: Job) -> dict[str, Any]:

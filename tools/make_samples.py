@@ -1,10 +1,17 @@
 """Writes the samples that the recipes run on. All of them are generated here, from templates."""
 
 import csv
+import io
 import itertools
 import json
+import math
 import random
+import subprocess
 from pathlib import Path
+
+import av
+import numpy as np
+from PIL import Image
 
 SAMPLES = Path(__file__).parents[1] / "configs" / "recipes" / "samples"
 
@@ -96,7 +103,70 @@ def texts():
     write("classification", [{"label": t["label"], "text": t["text"]} for t in tickets(640)], 80)
     reply = "I have passed your message about the {thing} to our {label} team."
     write("causal_lm", [{"prompt": t["text"], "answer": reply.format(**t)} for t in tickets(224)], 16, "jsonl")
+    write(
+        "seq2seq", [{"text": t["text"], "summary": "A {label} request: {thing}.".format(**t)} for t in tickets(352)], 16
+    )
+
+
+def speech():
+    """Needs espeak-ng."""
+    folder, rng, rows = SAMPLES / "ctc" / "audio", random.Random(0), []
+    folder.mkdir(parents=True, exist_ok=True)
+    for at in range(64):
+        text = f"{rng.choice(['order', 'return', 'repair', 'find'])} {rng.choice(['my', 'the'])} {rng.choice(THINGS)}"
+        voice = ["-v", rng.choice(["en-us", "en-gb", "en-us+f3"]), "-s", str(rng.randint(130, 180))]
+        wav = subprocess.run(["espeak-ng", "--stdout", *voice, text], capture_output=True, check=True).stdout
+        with av.open(io.BytesIO(wav)) as source, av.open(folder / f"{at:02}.ogg", "w") as target:
+            stream = target.add_stream("libopus", rate=16000, layout="mono", bit_rate=24000)
+            for frame in [*source.decode(audio=0), None]:
+                target.mux(stream.encode(frame))
+        rows.append({"audio": f"audio/{at:02}.ogg", "text": text})
+    write("ctc", rows, 8)
+
+
+def edits():
+    folder, rng, rows = SAMPLES / "image_lm" / "images", random.Random(0), []
+    folder.mkdir(parents=True, exist_ok=True)
+    colours = ["red", "green", "blue"]
+    for colour, x, y in itertools.product(colours, range(3), range(3)):
+        image = Image.new("RGB", (16, 16), "white")
+        image.paste(colour, (4 * x, 4 * y, 4 * x + 8, 4 * y + 8))
+        image.save(folder / f"{colour}-{x}{y}.png")
+        here = {"image": f"images/{colour}-{x}{y}.png"}
+        rows += [{"instruction": f"Paint it {new}.", **here, "answer": f"images/{new}-{x}{y}.png"} for new in colours]
+        rows.append({"instruction": "Mirror it.", **here, "answer": f"images/{colour}-{2 - x}{y}.png"})
+        rows.append({"instruction": "Name its colour.", **here, "answer": f"It is {colour}."})
+    write("image_lm", rng.sample(rows, len(rows)), 8)
+
+
+def videos():
+    """A disc that grows as a tone gets louder."""
+    folder, rng = SAMPLES / "audio_visual" / "videos", np.random.default_rng(0)
+    folder.mkdir(parents=True, exist_ok=True)
+    for at in range(12):
+        loudness, colour, (x, y) = rng.random(102), rng.integers(100, 256, 3), rng.integers(20, 44, 2)
+        tone = np.repeat(loudness, 640) ** 2 * np.sin(np.arange(102 * 640) * rng.uniform(0.1, 0.4)) / 2
+        with av.open(folder / f"{at:02}.mp4", "w") as file:
+            picture = file.add_stream("mpeg4", rate=25, width=64, height=64, bit_rate=30000)
+            sound = file.add_stream("aac", rate=16000, layout="mono", bit_rate=24000)
+            for level in loudness:
+                disc = np.hypot(*(np.indices((64, 64)) - [[[y]], [[x]]])) < 4 + 14 * level
+                file.mux(picture.encode(av.VideoFrame.from_ndarray((disc[..., None] * colour).astype(np.uint8))))
+            samples = av.AudioFrame.from_ndarray(tone[None].astype(np.float32), format="fltp", layout="mono")
+            samples.sample_rate, samples.pts = 16000, 0
+            file.mux([*sound.encode(samples), *sound.encode(None), *picture.encode(None)])
+    write("audio_visual", [{"video": f"videos/{at:02}.mp4"} for at in range(12)], 2)
+
+
+def spirals():
+    rng, rows = random.Random(0), []
+    for _ in range(1200):
+        arm, turn = rng.randrange(3), rng.uniform(0.2, 1)
+        angle = 4 * turn + arm * math.tau / 3 + rng.gauss(0, 0.2)
+        rows.append({"x": round(turn * math.cos(angle), 3), "y": round(turn * math.sin(angle), 3), "label": arm})
+    write("own_task", rows, 100)
 
 
 if __name__ == "__main__":
-    texts()
+    for make in texts, speech, edits, videos, spirals:
+        make()

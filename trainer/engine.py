@@ -41,7 +41,7 @@ class Engine:
         if split == "train":
             order = StepSampler(len(examples.shapes), groups, config.seed, config.data.shuffle)
         most = groups if config.batch.micro == "auto" else config.batch.micro // shape.group
-        limits = Limits(4096, most, _OVERHEAD[self.world.device.type])
+        limits = Limits(4096, 1 if self.job.task._one_at_a_time else most, _OVERHEAD[self.world.device.type])
         batches = self.job.steps if split == "train" else shape.batches
         return Loader(
             *(examples, order, batches, self.job.task.collate, limits, config.seed),
@@ -88,6 +88,11 @@ class Engine:
                 f"In a {split} micro-batch of {len(micro.rows)} rows: {self.job.examples[split].name(micro.rows)}"
             )
             error.add_note(f"Its shapes: {str(shapes)[:400]}")
+            if any(word in str(error) for word in ("shape", "size")):
+                group = self.job.examples[split].group
+                error.add_note(
+                    f"If the model folds several rows into one, set batch.group (now {group}) to their number."
+                )
             raise
 
     def _workers(self) -> int:

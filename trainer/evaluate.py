@@ -1,5 +1,6 @@
 """Scoring and predicting. Each row counts once, on any number of ranks, and no logits are kept."""
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,6 +15,8 @@ from samestep.data.loader import Micro
 from samestep.trainer.engine import Engine
 from samestep.trainer.logs.journal import Journal
 from samestep.trainer.model import share_buffers
+
+_SAMPLES = 4
 
 Method = Callable[[Any, Any], tuple[Any, Any]]  # (model, batch) -> (loss sum, predictions)
 
@@ -33,8 +36,31 @@ def score(engine: Engine, journal: Journal, step: int) -> dict[str, float]:
     if engine.world.leads:
         scores |= {name: float(value) for name, value in task.metrics(predictions, examples.dataset).items()}
     scores = engine.world.leaders(scores)
-    journal.scores(step, scores)
+    journal.scores(step, scores, _samples(engine, predictions))
     return scores
+
+
+def _samples(engine: Engine, predictions: list[Any]) -> list[dict[str, Any]]:
+    """The first few rows, to look at."""
+    task, dataset = engine.job.task, engine.job.examples["eval"].dataset
+    rows = range(min(_SAMPLES, len(dataset)) if task._has("_sample") else 0)
+    if task._has("_question"):
+        with _eval_mode(engine):  # on every rank, because sharded weights need them all
+            for row in rows:
+                micro = Micro(np.array([row]), task.collate([task._question(dataset[row])]), 0, filler=False)
+                (predictions[row],) = engine.infer("eval", micro, (0, row), task.predict)
+    return [task._sample(dataset[row], predictions[row]) for row in rows if engine.world.leads]
+
+
+@contextlib.contextmanager
+def _eval_mode(engine: Engine) -> Iterator[None]:
+    modes = [(module, module.training) for module in engine.strategy.model.modules()]
+    engine.strategy.model.eval()
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def predict(engine: Engine, journal: Journal) -> Iterator[tuple[int, Any]]:
@@ -48,11 +74,9 @@ def _results(
     engine: Engine, journal: Journal, split: Split, method: Method
 ) -> Iterator[tuple[list[int], float, list[Any]]]:
     """The rows, the loss and the predictions of every rank's micro-batches."""
-    model, loader = engine.strategy.model, engine.loader(split)
-    share_buffers(model, engine.world)
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
+    loader = engine.loader(split)
+    share_buffers(engine.strategy.model, engine.world)
+    with _eval_mode(engine):
         for share in journal.track(split, loader.shares(), loader.batches):
             own = []
             for index, micro in enumerate(share.micros):
@@ -64,9 +88,6 @@ def _results(
             if any(stop for stop, _ in ranks):
                 raise Stopped(f"Stopped before the {split} rows were done.")
             yield from (result for _, results in ranks for result in results)
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def _per_row(outputs: Any, micro: Micro, group: int) -> list[Any]:

@@ -41,6 +41,8 @@ def create_task(config: Config, kind: type[Task] | None = None, home: Path | Non
     reseed(config.seed, Stream.SETUP)
     task = (kind or tasks.find(config.task))(config)
     task._home = home
+    if config.model.lora.rank and not task._takes_lora:
+        raise Refusal(f"model.lora is for Hugging Face tasks. For {config.task}, add adapters in the model's own code.")
     return task
 
 

@@ -26,6 +26,9 @@ class Task:
 
     # The rest of these attributes serve the built-in tasks.
     _scores: tuple[str, ...] | None = None  # what `metrics` returns, if known in advance
+    _unit = "tokens"  # of Size.length
+    _one_at_a_time: bool = False  # the model cannot take a padded batch
+    _takes_lora = False
     _home: Path | None = None  # a folder of this run to take the tokenizer and the labels from
 
     def __init__(self, config: Config) -> None:
@@ -76,6 +79,18 @@ class Task:
 
     def _describe(self, folder: Path) -> None:
         """Save what `_home` needs, so that a checkpoint can be exported without the data or a hub."""
+
+    def _cautions(self, precision: str) -> list[str]:
+        """Warnings for the start of a run."""
+        return []
+
+    def _sample(self, example: Any, prediction: Any) -> dict[str, Any]:
+        """An eval example and its prediction as a person would look at them: texts and images by name."""
+        return {}
+
+    def _question(self, example: Any) -> Any:
+        """An eval example as `predict` takes it, for a task whose `evaluate` does not predict."""
+        return example
 
     def _has(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Task, method)

@@ -1,6 +1,7 @@
 """This rank's place among the others, and the few ways in which they talk."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -82,12 +83,17 @@ def join(config: Config, place: Place) -> Iterator[World]:
     if place.ranks == 1:
         yield World(0, 0, layout, device)
         return
-    if place.ranks == place.per_node and os.path.exists("/sys/class/net/lo"):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    backend = "cpu:gloo,cuda:nccl" if layout.device == "cuda" else "gloo"
-    dist.init_process_group(backend, rank=place.rank, world_size=place.ranks, timeout=_PATIENCE)
-    host, background = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
+    host, background = _groups(place, layout.device)
     yield World(place.rank, place.local_rank, layout, device, host, background)
-    # Not after an error: the others may be inside a collective, and this would wait for them.
-    dist.barrier(group=host)
-    dist.destroy_process_group()
+    dist.barrier(group=host)  # not after an error: the others may be inside another collective
+
+
+@functools.cache
+def _groups(place: Place, device: str) -> tuple[Any, Any]:
+    """Made once for a process, so that a script can train and then evaluate."""
+    if not dist.is_initialized():
+        if place.ranks == place.per_node and os.path.exists("/sys/class/net/lo"):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+        dist.init_process_group(backend, rank=place.rank, world_size=place.ranks, timeout=_PATIENCE)
+    return dist.new_group(backend="gloo", timeout=_PATIENCE), dist.new_group(backend="gloo", timeout=_PATIENCE)

@@ -1,1 +1,30 @@
-"""State the global batch, and every machine takes the same optimizer step."""
+"""State the global batch, and every machine takes the same optimizer step.
+
+The names in `__all__` are the whole public interface. They load on first use, because torch is slow to import.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from samestep.configs.errors import Failure, Refusal, Stopped
+    from samestep.data.sizes import Size
+    from samestep.launch.api import evaluate, predict, steps, train
+    from samestep.trainer.progress import Report
+    from samestep.trainer.task import Task
+
+__all__ = ["Failure", "Refusal", "Report", "Size", "Stopped", "Task", "evaluate", "predict", "steps", "train"]
+
+_HOMES = {
+    **dict.fromkeys(["Failure", "Refusal", "Stopped"], "configs.errors"),
+    **dict.fromkeys(["evaluate", "predict", "steps", "train"], "launch.api"),
+    "Report": "trainer.progress",
+    "Size": "data.sizes",
+    "Task": "trainer.task",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'samestep' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"samestep.{_HOMES[name]}"), name)

@@ -5,15 +5,20 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
+from PIL import Image
 from torch.utils.data import DistributedSampler
 
 from samestep.configs.load import dump, load
+from samestep.data.seeds import Stream, reseed
+from samestep.trainer.job import create_task
+from samestep.trainer.model import create_model
 from support import tiny
 
-TRAIN, EVAL, BATCH, LR = 14, 11, 12, 0.2  # so the second step is a short one
+TRAIN, EVAL, BATCH = 14, 11, 12  # so the second step is a short one
 
 
 @dataclass
@@ -24,12 +29,13 @@ class Case:
     load: Callable  # folder -> model
     loss: Callable  # model, row -> (sum, count)
     group: int = 1
+    lr: float = 0.2
 
     def config(self, *overrides):
         plain = {
             "device": "cpu",
             "batch": {"size": BATCH * self.group},
-            "optim": {"name": "sgd", "lr": LR, "clip": None, "schedule": "constant"},
+            "optim": {"name": "sgd", "lr": self.lr, "clip": None, "schedule": "constant"},
             "run": {"dir": "run", "epochs": 1},
             "log": {"every": 1},
             "wandb": {"mode": "disabled"},
@@ -48,7 +54,7 @@ class Case:
         """The model after one epoch, each step's loss, and the eval loss."""
         model, losses = self.initial().eval(), []
         order = list(DistributedSampler(self.train, num_replicas=1, rank=0, seed=0))
-        optimizer = torch.optim.SGD(model.parameters(), lr=LR)
+        optimizer = torch.optim.SGD(model.parameters(), lr=self.lr)
         for start in range(0, len(order), BATCH):
             optimizer.zero_grad()
             loss = self.mean_loss(model, [self.train[row] for row in order[start : start + BATCH]])
@@ -89,11 +95,11 @@ class Cases:
         return CASES[name](folder)
 
 
-def table_case(folder, task, model, rows, data, load_model, loss, suffix="csv", **settings):
+def table_case(folder, task, model, rows, data, load_model, loss, suffix="csv", lr=0.2, **settings):
     parts = {"train": rows[:TRAIN], "eval": rows[TRAIN:], "test": rows[TRAIN:]}
     files = {split: tiny.write_table(folder / f"{split}.{suffix}", part) for split, part in parts.items()}
     settings |= {"task": task, "model": {"name": model}, "data": files | data}
-    return Case(settings, parts["train"], parts["eval"], load_model, loss)
+    return Case(settings, parts["train"], parts["eval"], load_model, loss, lr=lr)
 
 
 def pairs():
@@ -173,6 +179,102 @@ def chat(folder):
     return table_case(folder, "causal_lm", model, rows, data, kind.from_pretrained, loss, "jsonl")
 
 
+def seq2seq(folder, make):
+    model = make(folder / "model")
+    words = transformers.AutoTokenizer.from_pretrained(model)
+    rows = [{"translation": {"en": a, "ro": b}} for a, b in pairs()]
+    data = {"input": "translation.en", "target": "translation.ro", "prefix": "say: ", "max_target_length": 40}
+
+    def loss(model, row):
+        inputs = words("say: " + row["translation"]["en"], text_target=row["translation"]["ro"], return_tensors="pt")
+        return F.cross_entropy(model(**inputs).logits[0], inputs.labels[0], reduction="sum"), inputs.labels.shape[1]
+
+    kind = transformers.AutoModelForSeq2SeqLM
+    return table_case(folder, "seq2seq", model, rows, data, kind.from_pretrained, loss, "jsonl", lr=0.05)
+
+
+def ctc(folder, **settings):
+    model = tiny.speech(folder / "model", **settings)
+    processor, rng = transformers.Wav2Vec2Processor.from_pretrained(model), np.random.default_rng(0)
+    texts = tiny.sentences(TRAIN + EVAL, 3, longest=3)
+    clips = {f"{at}.wav": rng.normal(0.1, 0.2, rng.integers(2400, 4800)).astype("float32") for at in range(len(texts))}
+    for name, clip in clips.items():
+        tiny.write_audio(folder / name, clip[None])
+    rows = [{"audio": name, "text": text} for name, text in zip(clips, texts, strict=True)]
+
+    def loss(model, row):
+        inputs = processor(
+            audio=clips[row["audio"]], text=row["text"].upper(), sampling_rate=16000, return_tensors="pt"
+        )
+        model.config.ctc_loss_reduction = "mean"  # for one clip: its loss over its label length
+        return model(**inputs).loss, 1
+
+    data = {"input": "audio", "target": "text"}
+    return table_case(folder, "ctc", model, rows, data, transformers.AutoModelForCTC.from_pretrained, loss, lr=0.02)
+
+
+class Greys:
+    """A user's visual tokenizer: four pixels of eight greys."""
+
+    vocab_size, length = 8, 4
+
+    def encode(self, image):
+        return (np.array(image.convert("L").resize((2, 2))).flatten() // 32).tolist()
+
+    def decode(self, codes):
+        return Image.fromarray(np.array(codes, np.uint8).reshape(2, 2) * 32).convert("RGB")
+
+
+def image_lm(folder):
+    model, rng = tiny.gpt2(folder / "model"), np.random.default_rng(0)
+    codes = {f"{at}.png": rng.integers(0, 8, 4).tolist() for at in range(5)}
+    for name, pixels in codes.items():
+        Greys().decode(pixels).save(folder / name)
+    rows = [
+        {"text": a, "image": f"{at % 5}.png" if at % 4 else "", "label": f"{at * 2 % 5}.png" if at % 3 else b}
+        for at, (a, b) in enumerate(pairs())
+    ]
+    words = transformers.AutoTokenizer.from_pretrained(model)
+
+    def ids(cell):  # 260 text tokens, then the two marks, then the codes
+        return [260, *(262 + code for code in codes[cell]), 261] if cell in codes else words(cell).input_ids
+
+    def loss(model, row):
+        prompt = ids(row["text"]) + ids(row["image"]) + ids("\n")
+        return next_token_loss(model, [*prompt, *ids(row["label"]), 1], len(prompt))
+
+    data, kind = {"input": ["text", "image"], "max_target_length": 6}, transformers.AutoModelForCausalLM
+    options = {"tokenizer": "support.cases:Greys"}
+    case = table_case(folder, "image_lm", model, rows, data, kind.from_pretrained, loss, options=options)
+    case.initial = lambda: create_model(create_task(case.config()))  # with its new embeddings
+    return case
+
+
+def audio_visual(folder):
+    files = {}
+    for split, lengths in {"train": [32, 20, 23], "eval": [25, 31]}.items():  # 14 and 11 groups
+        videos = [tiny.write_video(folder / f"{split}{count}.mkv", count, seed=count) for count in lengths]
+        files[split] = tiny.write_table(folder / f"{split}.csv", [{"video": video} for video in videos])
+    settings = {"task": "audio_visual", "data": files | {"test": files["eval"], "input": "video"}}
+    task = create_task(load(settings))
+
+    def groups(split):
+        dataset, found = task.dataset(split), []
+        for group in range(len(dataset) // 5):
+            rows = [(reseed(0, Stream.EXAMPLE, 0, group), dataset[5 * group + at])[1] for at in range(5)]
+            found.append({name: torch.tensor(np.stack([row[name] for row in rows])) for name in rows[0]})
+        return found
+
+    def loss(model, group):
+        frames = group["frame"].permute(0, 3, 1, 2) / 127.5 - 1
+        logits = torch.cat([model(frames, group["audio"]), model(frames, group["shifted"])])
+        return F.binary_cross_entropy_with_logits(logits, torch.tensor([1.0, 0.0]), reduction="sum"), 2
+
+    case = Case(settings, groups("train"), groups("eval"), lambda folder: task.load(Path(folder)), loss, group=5)
+    case.initial = lambda: create_model(task)
+    return case
+
+
 CASES = {
     "classification": classification,
     "pair_regression": pair_regression,
@@ -180,4 +282,11 @@ CASES = {
     "capped_logits": functools.partial(answers, make=tiny.gemma2),
     "plain_text": plain_text,
     "chat": chat,
+    "t5": functools.partial(seq2seq, make=tiny.t5),
+    "bart": functools.partial(seq2seq, make=tiny.bart),
+    "ctc_group_norm": functools.partial(ctc, feat_extract_norm="group"),
+    "ctc_layer_norm": functools.partial(ctc, feat_extract_norm="layer", do_stable_layer_norm=True),
+    "ctc_unpadded": functools.partial(ctc, kind=transformers.Data2VecAudioConfig, num_conv_pos_embeddings=2),
+    "image_lm": image_lm,
+    "audio_visual": audio_visual,
 }

@@ -10,6 +10,9 @@ import time
 import traceback
 from pathlib import Path
 
+import jiwer  # noqa: F401
+import rouge_score.rouge_scorer  # noqa: F401
+import sacrebleu  # noqa: F401
 import sklearn.metrics  # noqa: F401
 import torch.distributed.fsdp  # noqa: F401
 

@@ -5,6 +5,8 @@ import json
 import random
 from pathlib import Path
 
+import av
+import numpy as np
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -94,6 +96,67 @@ def gemma2(folder):
         initializer_range=0.1,
     )
     return save(folder, transformers.AutoModelForCausalLM, config, tokenizer("<s> $A"))
+
+
+def t5(folder, kind=transformers.T5Config):
+    sizes = {"d_model": 32, "d_kv": 16, "d_ff": 48, "num_layers": 2, "num_heads": 2}
+    config = kind(**IDS | sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    return save(folder, transformers.AutoModelForSeq2SeqLM, config, tokenizer("$A </s>"))
+
+
+def bart(folder):
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in BART_SIZES.items()}
+    config = transformers.BartConfig(
+        **IDS | sizes, d_model=32, dropout=0.0, decoder_start_token_id=1, forced_eos_token_id=1, init_std=0.1
+    )
+    return save(folder, transformers.AutoModelForSeq2SeqLM, config, tokenizer("<s> $A </s>"))
+
+
+BART_SIZES = {"layers": 2, "attention_heads": 2, "ffn_dim": 48}
+SPEECH = {"conv_dim": [16, 16], "conv_kernel": [10, 8], "conv_stride": [10, 8], "num_conv_pos_embedding_groups": 2}
+STEADY = dict.fromkeys(["hidden_dropout", "activation_dropout", "attention_dropout", "final_dropout", "layerdrop"], 0.0)
+
+
+def speech(folder, kind=transformers.Wav2Vec2Config, characters="ABCDEFGHIJKLMNOPQRSTUVWXYZ", **settings):
+    """A frame is 80 samples."""
+    symbols = ["<pad>", "<s>", "</s>", "<unk>", "|", *characters]
+    Path(folder).mkdir()
+    Path(folder, "vocab.json").write_text(json.dumps({symbol: index for index, symbol in enumerate(symbols)}))
+    words = transformers.Wav2Vec2CTCTokenizer(f"{folder}/vocab.json")
+    transformers.Wav2Vec2FeatureExtractor().save_pretrained(folder)
+    settings = LAYERS | SPEECH | STEADY | {"num_conv_pos_embeddings": 8, "apply_spec_augment": False} | settings
+    return save(folder, transformers.AutoModelForCTC, kind(vocab_size=len(symbols), **settings), words)
+
+
+def write_audio(path, samples, rate=16000, codec="pcm_f32le"):
+    """`samples` is channels x time."""
+    layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(samples)]
+    with av.open(str(path), "w") as file:
+        stream = file.add_stream(codec, rate=rate, layout=layout)
+        frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples, np.float32), format="fltp", layout=layout)
+        frame.sample_rate, frame.pts = rate, 0
+        file.mux([*stream.encode(frame), *stream.encode(None)])
+    return str(path)
+
+
+def write_video(path, frames, seed=0, fps=25, sound=True, times=None):
+    """Frame i has the grey level 8 i, under noise. `times` are in frames."""
+    rng, times = np.random.default_rng(seed), times or range(frames)
+    with av.open(str(path), "w") as file:
+        picture = file.add_stream("ffv1", rate=fps, width=16, height=16, pix_fmt="bgr0")
+        audio = file.add_stream("flac", rate=16000, layout="mono") if sound else None
+        for at, time in enumerate(times):
+            frame = av.VideoFrame.from_ndarray((8 * at + rng.integers(0, 8, (16, 16, 3))).astype(np.uint8))
+            frame.pts = time
+            file.mux(picture.encode(frame))
+        file.mux(picture.encode(None))
+        if audio:
+            count = (times[-1] + 1) * 16000 // fps
+            noise = rng.normal(0, 0.2, (1, count)) * np.sin(np.arange(count) / 700)
+            frame = av.AudioFrame.from_ndarray(noise.astype(np.float32), format="fltp", layout="mono")
+            frame.sample_rate, frame.pts = 16000, 0
+            file.mux([*audio.encode(frame), *audio.encode(None)])
+    return str(path)
 
 
 def write_table(path, rows):

@@ -17,6 +17,7 @@ log = logging.getLogger(__name__)
 
 class Sink(Protocol):
     def write(self, record: dict[str, Any]) -> None: ...
+    def show(self, step: int, samples: list[dict[str, Any]]) -> None: ...
 
 
 class Journal:
@@ -31,7 +32,7 @@ class Journal:
         self._seconds += report.seconds
         speed = self._tokens / self._seconds
         left = (time.monotonic() - self._began) / (report.step - self._first_step) * (steps - report.step)
-        pace = f"{speed:,.0f} tokens/s  {show_bytes(report.peak_bytes)}  {show_seconds(left)} left"
+        pace = f"{speed:,.0f} {self.job.task._unit}/s  {show_bytes(report.peak_bytes)}  {show_seconds(left)} left"
         self.bar.update("train", report.step, steps, f"loss {report.loss:.4f}  {pace}")
         if report.skipped:
             log.info("step %d was skipped: its loss or gradient is not finite", report.step)
@@ -56,8 +57,10 @@ class Journal:
         log.log(level, "step %d/%d  loss %.4f  lr %.2e  %s", report.step, steps, loss, report.lr, pace)
         progress.loss_sum, progress.loss_terms, self._tokens, self._seconds = 0.0, 0, 0, 0.0
 
-    def scores(self, step: int, scores: dict[str, float]) -> None:
+    def scores(self, step: int, scores: dict[str, float], samples: list[dict[str, Any]]) -> None:
         self._write({"step": step} | {f"eval/{name}": value for name, value in scores.items()})
+        for sink in self.sinks if samples else ():
+            sink.show(step, samples)
         log.info("eval at step %d  %s", step, _listed(scores))
 
     def track(self, name: str, items: Iterable[T], total: int) -> Iterator[T]:

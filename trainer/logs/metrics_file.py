@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.trainer.disk import replace_text, writing
+from samestep.trainer.predictions import storable
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
@@ -36,3 +37,13 @@ class MetricsFile:
         plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
         with writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(plain) + "\n")
+
+    def show(self, step: int, samples: list[dict[str, Any]]) -> None:
+        """samples.json, beside the metrics, holds those of the latest evaluation."""
+        folder = self.path.parent
+        rows = [
+            {name: storable(value, folder, f"samples/{at}-{name}.png") for name, value in sample.items()}
+            for at, sample in enumerate(samples)
+        ]
+        with writing(folder / "samples.json"):
+            replace_text(folder / "samples.json", json.dumps({"step": step, "rows": rows}, ensure_ascii=False))

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 import netrc
 import os
@@ -11,9 +12,13 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
+from PIL import Image
+
 from samestep.configs.schema import Config
 
 log = logging.getLogger(__name__)
+
+_SAMPLES = "eval/samples"
 
 
 def choose_mode(asked: str) -> str:
@@ -58,6 +63,9 @@ class WandbRun(contextlib.AbstractContextManager["WandbRun"]):
         if self._thread.is_alive():
             self._records.put(record)
 
+    def show(self, step: int, samples: list[dict[str, Any]]) -> None:
+        self.write({"step": step, _SAMPLES: samples})
+
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if self._thread.is_alive():
             self._records.put(int(error is not None))
@@ -74,7 +82,23 @@ class WandbRun(contextlib.AbstractContextManager["WandbRun"]):
             if arguments["mode"] == "online":
                 log.info("wandb: %s", run.url)
             while isinstance(record := self._records.get(), dict):
-                run.log(record)
+                run.log(record | _media(wandb, record[_SAMPLES]) if _SAMPLES in record else record)
             run.finish(exit_code=record)
         except Exception as error:
             log.warning("wandb failed, and the run goes on without it: %s", error)
+
+
+def _media(wandb: Any, samples: list[dict[str, Any]]) -> dict[str, Any]:
+    """The samples' texts as a table, and their images as a grid with a line for each sample."""
+    names = list(samples[0])
+    texts = [["(image)" if isinstance(sample[n], Image.Image) else sample[n] for n in names] for sample in samples]
+    media = {_SAMPLES: wandb.Table(columns=names, data=texts)}
+    columns = [name for name in names if any(isinstance(sample[name], Image.Image) for sample in samples)]
+    if columns:
+        side = 128
+        grid = Image.new("RGB", (side * len(columns), side * len(samples)), "white")
+        for (y, sample), (x, name) in itertools.product(enumerate(samples), enumerate(columns)):
+            if isinstance(sample[name], Image.Image):
+                grid.paste(sample[name].resize((side - 4, side - 4), Image.Resampling.NEAREST), (x * side, y * side))
+        media["eval/grid"] = wandb.Image(grid, caption=" | ".join(columns))
+    return media

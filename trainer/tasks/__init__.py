@@ -3,13 +3,26 @@
 import importlib
 
 from samestep.configs.errors import Refusal, nearest
+from samestep.configs.user_code import find_code, names_code
 from samestep.trainer.task import Task
 
-BUILT_IN = {"classification": "Classification", "causal_lm": "CausalLM"}
+BUILT_IN = {
+    "classification": "Classification",
+    "causal_lm": "CausalLM",
+    "seq2seq": "Seq2Seq",
+    "ctc": "CTC",
+    "image_lm": "ImageLM",
+    "audio_visual": "AudioVisual",
+}
 
 
 def find(name: str) -> type[Task]:
-    if name not in BUILT_IN:
-        raise Refusal(f"task is {name!r}. Did you mean {nearest(name, BUILT_IN)}?")
-    found: type[Task] = getattr(importlib.import_module(f"{__name__}.{name}"), BUILT_IN[name])
+    if name in BUILT_IN:
+        found = getattr(importlib.import_module(f"{__name__}.{name}"), BUILT_IN[name])
+    elif names_code(name):
+        found = find_code(name, "task")
+    else:
+        raise Refusal(f"task is {name!r}. Did you mean {nearest(name, BUILT_IN)}? Your own is named as FILE.py:Class.")
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise Refusal(f"task is {name}, which is not a subclass of samestep.Task.")
     return found

@@ -47,10 +47,10 @@ class CausalLM(GenerativeTask):
         if any(self._messages(row) is not None for row in rows):
             return [[self._chat(row, split)] for row in rows]
         data = self.config.data
-        texts = [row.joined(data.inputs) + ("\n" if data.target else "") for row in rows]
+        texts = [data.prefix + row.joined(data.inputs) + ("\n" if data.target else "") for row in rows]
         prompts = [self.start + ids for ids in self.tokens(texts)]
         if split == "test":
-            return [[self._prompt(ids)] for ids in prompts]
+            return [[self.prompt(ids)] for ids in prompts]
         if data.target is None:
             return [[self.lesson(ids + self.end, [True] * (len(ids) + 1))] for ids in prompts]
         answers = self.tokens([row.text(data.target) for row in rows])
@@ -64,17 +64,17 @@ class CausalLM(GenerativeTask):
         terms = int((labels != IGNORE).sum())
         if not terms:
             raise BadRow(f"has nothing to learn from in its first {self.max_length} tokens (data.max_length).")
-        return Encoded({"ids": tokens[:-1], "labels": labels}, Size(len(labels), terms), {"truncated": cut})
+        return Encoded({"ids": tokens[:-1], "labels": labels}, Size(len(labels), terms), self.tally(ids, cut))
 
     def _answered(self, prompt: list[int], answer: list[int]) -> Encoded:
         # A long prompt gives way until the answer has half of the room.
         kept = _shorten(prompt, max(self.max_length - len(answer), self.max_length // 2))
         return self.lesson(kept + answer, [False] * len(kept) + [True] * len(answer), cut=kept != prompt)
 
-    def _prompt(self, ids: list[int]) -> Encoded:
+    def prompt(self, ids: list[int]) -> Encoded:
         kept = _shorten(ids, min(self.max_length, self.positions - self.new_tokens))
         size = Size(len(kept), 0, self.new_tokens)
-        return Encoded({"ids": np.array(kept, dtype=np.int32)}, size, {"truncated": kept != ids})
+        return Encoded({"ids": np.array(kept, dtype=np.int32)}, size, self.tally(ids, kept != ids))
 
     def _messages(self, row: Row) -> Any:
         column = self.config.data.inputs[0]
@@ -87,7 +87,7 @@ class CausalLM(GenerativeTask):
     def _chat(self, row: Row, split: Split) -> Encoded:
         messages = chat.check(self._messages(row))
         if split == "test":
-            return self._prompt(chat.question(self.tokenizer, messages))
+            return self.prompt(chat.question(self.tokenizer, messages))
         return self.lesson(*chat.conversation(self.tokenizer, messages))
 
     def collate(self, examples: list[Any]) -> Any:

@@ -68,19 +68,16 @@ class Classification(PretrainedTask):
         columns = self.config.data.inputs
         if len(columns) > 2:
             raise Refusal(f"data.input has {len(columns)} columns, but classification takes a text or a pair.")
-        texts = [[row.text(column) for row in rows] for column in columns]
-        # One token over the limit tells a text that is too long from one that just fits.
-        encoded = self.tokenizer(*texts, truncation=True, max_length=self.max_length + 1)
+        texts = {"text": [self.config.data.prefix + row.text(columns[0]) for row in rows]}
+        if len(columns) == 2:
+            texts["text_pair"] = [row.text(columns[1]) for row in rows]
         examples = []
-        for at, row in enumerate(rows):
-            tokens = {name: values[at] for name, values in encoded.items()}
-            if cut := len(tokens["input_ids"]) > self.max_length:
-                tokens = self.tokenizer(*(t[at] for t in texts), truncation=True, max_length=self.max_length)
-            names = tokens.keys() & {"input_ids", "token_type_ids"}
+        for row, (tokens, cut) in zip(rows, self.fitted(self.max_length, **texts), strict=True):
+            names, ids = tokens.keys() & {"input_ids", "token_type_ids"}, tokens["input_ids"]
             fields: dict[str, Any] = {name: np.array(tokens[name], dtype=np.int32) for name in sorted(names)}
             if split != "test":
                 fields["label"] = self._target(row)
-            examples.append([Encoded(fields, Size(len(fields["input_ids"])), {"truncated": cut})])
+            examples.append([Encoded(fields, Size(len(ids)), self.tally(ids, cut))])
         return examples
 
     def _target(self, row: Row) -> float:

@@ -43,6 +43,9 @@ class GenerativeTask(PretrainedTask):
         rows = output[:, start:].tolist()
         return [row[: next((at for at, token in enumerate(row) if token in ends), len(row))] for row in rows]
 
+    def whole_modules(self, model: Any) -> list[str]:
+        return []
+
     def export(self, model: Any, folder: Path) -> None:
         model.generation_config = self.generation
         super().export(model, folder)

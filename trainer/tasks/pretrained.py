@@ -16,6 +16,7 @@ from transformers.initialization import no_init_weights
 
 from samestep.configs.errors import Refusal, nearest
 from samestep.data import cache
+from samestep.trainer.tasks import lora
 from samestep.trainer.tasks.table import TableTask
 
 log = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 class PretrainedTask(TableTask):
     auto: Any  # the transformers Auto class
+    _takes_lora = True
 
     def configure(self, config: Any) -> None:
         """Fit the model's config to the data. Not called for a config that a run has saved."""
@@ -33,9 +35,9 @@ class PretrainedTask(TableTask):
             raise Refusal("model.name is not set. Give a hub id or a folder.")
         return str(self._home or Path(str(self.config.model.name)).expanduser().as_posix())
 
-    def fetch(self, kind: Any, **arguments: Any) -> Any:
-        with _plain_errors(self.source):
-            return kind.from_pretrained(self.source, trust_remote_code=False, **arguments)
+    def fetch(self, kind: Any, source: str | None = None, **arguments: Any) -> Any:
+        with _plain_errors(source or self.source):
+            return kind.from_pretrained(source or self.source, trust_remote_code=False, **arguments)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -90,37 +92,77 @@ class PretrainedTask(TableTask):
     def _tokenizer_key(self) -> str:
         tokenizer, backend = self.tokenizer, getattr(self.tokenizer, "backend_tokenizer", None)
         rules = backend.to_str() if backend else json.dumps(tokenizer.get_vocab(), sort_keys=True)
-        return cache.key_of(type(tokenizer), rules, tokenizer.special_tokens_map, tokenizer.chat_template)
+        return cache.key_of(
+            type(tokenizer), rules, tokenizer.special_tokens_map, getattr(tokenizer, "chat_template", None)
+        )
+
+    def fitted(self, most: int, **texts: list[str]) -> list[tuple[dict[str, Any], bool]]:
+        """Each text, or pair, in at most `most` tokens, and whether it had to be cut."""
+        # One token over the limit tells a text that is too long from one that just fits.
+        encoded = self.tokenizer(**texts, truncation=True, max_length=most + 1)
+        results = []
+        for at, ids in enumerate(encoded["input_ids"]):
+            tokens = {name: values[at] for name, values in encoded.items()}
+            if len(ids) > most:
+                one = {name: column[at] for name, column in texts.items()}
+                tokens = self.tokenizer(**one, truncation=True, max_length=most)
+            results.append((tokens, len(ids) > most))
+        return results
+
+    def tally(self, ids: list[int], cut: bool) -> dict[str, int]:
+        return {"truncated": cut, "tokens": len(ids), "unknown": ids.count(self._unknown)}
+
+    @cached_property
+    def _unknown(self) -> int:
+        unknown = self.tokenizer.unk_token_id  # GPT-2 never needs one, and gives the name to its end token
+        return -1 if unknown in (None, self.tokenizer.eos_token_id) else int(unknown)
 
     def model(self) -> nn.Module:
         if self._home is None and torch.get_default_device().type != "meta":
-            return self.pretrained()
-        # Only the shapes matter: the weights will come from a checkpoint, or are not needed.
-        with no_init_weights():
-            model: Any = self.auto.from_config(copy.deepcopy(self.model_config), dtype=torch.float32)
-        model.tie_weights()
+            model: Any = self.pretrained(self.source, self.model_config)
+        else:  # only the shapes matter: the weights will come from a checkpoint, or are not needed
+            with no_init_weights():
+                model = self.auto.from_config(copy.deepcopy(self.model_config), dtype=torch.float32)
+            model.tie_weights()
+        if self.config.model.lora.rank:
+            lora.attach(model, self.config.model.lora, self.whole_modules(model))
         return model  # type: ignore[no-any-return]
 
-    def pretrained(self) -> nn.Module:
-        """The source's weights in fp32, whatever they were saved in."""
-        model, report = self.fetch(
-            self.auto,
-            config=copy.deepcopy(self.model_config),
-            dtype=torch.float32,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-        )
+    def pretrained(self, source: str, config: Any) -> nn.Module:
+        """The weights in fp32, whatever they were saved in."""
+        settings = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
+        model, report = self.fetch(self.auto, source, config=copy.deepcopy(config), **settings)
         fresh = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
-        if fresh:
+        if fresh and self._home is None:
             log.info("Newly initialised: %s%s", ", ".join(fresh[:4]), f" ({len(fresh)} in all)" * (len(fresh) > 4))
         return model  # type: ignore[no-any-return]
 
+    def whole_modules(self, model: Any) -> list[str]:
+        """What trains in full beside LoRA adapters: the head, and a pooler, which few checkpoints have."""
+        heads = [n for n, child in model.named_children() if child is not model.base_model and [*child.parameters()]]
+        return heads + [name for name, _ in model.named_modules() if name.endswith(".pooler")]
+
     def load(self, folder: Path) -> nn.Module:
-        return self.pretrained()
+        if not (folder / lora.ADAPTER).exists():
+            return self.pretrained(self.source, self.model_config)
+        base = json.loads((folder / lora.ADAPTER).read_text())["base_model_name_or_path"]
+        return lora.with_adapter(self.pretrained(base, self.model_config), folder)  # type: ignore[no-any-return]
 
     def export(self, model: Any, folder: Path) -> None:
         self._describe(folder)
-        model.save_pretrained(folder)
+        settings = self.config.model.lora
+        if settings.rank and not settings.merge:
+            base = Path(str(self.config.model.name)).expanduser()
+            name = str(base.resolve()) if base.is_dir() else base.as_posix()
+            lora.save_adapter(model, self.whole_modules(model), name, folder)
+        else:
+            (lora.merged(model) if settings.rank else model).save_pretrained(folder)
+
+    def _cautions(self, precision: str) -> list[str]:
+        family = self.model_config.model_type
+        if precision == "fp16" and any(name in family for name in ("t5", "gemma", "switch_transformers")):
+            return [f"{family} models are known to overflow in fp16. If steps are skipped, set precision=bf16 or fp32."]
+        return []
 
     def _describe(self, folder: Path) -> None:
         self.model_config.save_pretrained(folder)

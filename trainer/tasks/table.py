@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -41,8 +42,8 @@ class TableTask(Task):
             raise Refusal(f"Task {self.config.task} needs data.target, the name of the target column.")
         return self.config.data.target
 
-    def distinct(self, split: Split, read: Callable[[Row], Any]) -> list[str]:
-        """Every string that `read` yields for the rows of a split, sorted."""
+    def distinct(self, split: Split, read: Callable[[Row], Any], key: Any = None) -> list[str]:
+        """Every string that `read` yields for a split's rows, sorted. `key` is whatever else `read` depends on."""
 
         def tolerant(row: Row) -> Any:
             try:
@@ -53,7 +54,7 @@ class TableTask(Task):
         def scan() -> list[str]:
             return sorted(set(itertools.chain.from_iterable(map(tolerant, self.rows(split)))))
 
-        found: list[str] = cache.remember([self._key(split), "distinct"], scan)
+        found: list[str] = cache.remember([self._key(split), "distinct", key], scan)
         return found
 
     def _source(self, split: Split) -> str:
@@ -67,4 +68,12 @@ class TableTask(Task):
         reading = dataclasses.asdict(config.data) | {"max_rows": getattr(config.data.max_rows, split)}
         for unrelated in ("train", "eval", "test", "shuffle", "workers"):
             del reading[unrelated]
-        return [type(self).__qualname__, split, source, sources.digest(source), reading, config.options]
+        return [
+            type(self).__qualname__,
+            split,
+            source,
+            os.path.abspath(source),
+            sources.digest(source),
+            reading,
+            config.options,
+        ]

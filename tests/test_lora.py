@@ -1,0 +1,46 @@
+from pathlib import Path
+
+import peft
+import pytest
+import transformers
+from safetensors.torch import load_file
+
+from samestep.configs.errors import Refusal
+from support.cases import vector
+from support.ranks import evaluate, train
+
+TASKS = ["classification", "answers", "t5", "ctc_group_norm", "image_lm"]
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_the_merged_model_and_the_adapter_are_what_was_trained(cases, name):
+    case = cases[name]
+    merged = case.config("model.lora.rank=2", "data.max_rows.eval=4")
+    adapter = case.config("model.lora={rank: 2, merge: false}", "data.max_rows.eval=4", "run.dir=adapter")
+    loss = train(merged)[-1].scores["loss"]
+    assert train(adapter, ranks=2)[-1].scores["loss"] == pytest.approx(loss, rel=1e-5)
+    assert evaluate(adapter)["loss"] == pytest.approx(loss, rel=1e-5)
+
+    model = case.load("run/model")
+    assert case.mean_loss(model, case.eval[:4]).item() == pytest.approx(loss, rel=1e-5)
+    assert case.mean_loss(case.initial().eval(), case.eval[:4]).item() != pytest.approx(loss, rel=1e-4)
+    assert not Path("adapter/model/model.safetensors").exists()
+    assert any("lora_A" in key for key in load_file("adapter/model/adapter_model.safetensors"))
+    config = transformers.AutoConfig.from_pretrained("adapter/model")
+    base = case.load(case.settings["model"]["name"], config=config, ignore_mismatched_sizes=True)
+    loaded = peft.PeftModel.from_pretrained(base, "adapter/model")
+    assert case.mean_loss(loaded, case.eval[:4]).item() == pytest.approx(loss, rel=1e-5)
+
+
+def test_only_the_named_layers_change(cases):
+    case = cases["plain_text"]
+    train(case.config("model.lora={rank: 2, targets: [q_proj]}"))
+    before, after = case.initial(), case.load("run/model")
+    changed = [
+        n
+        for n, module in before.named_modules()
+        if n.endswith("_proj") and not vector(module).equal(vector(after.get_submodule(n)))
+    ]
+    assert changed == [f"model.layers.{layer}.self_attn.q_proj" for layer in (0, 1)]
+    with pytest.raises(Refusal, match="linear layers are down_proj, gate_proj"):
+        train(case.config("model.lora={rank: 2, targets: [query]}", "run.dir=other"))

@@ -1,0 +1,212 @@
+"""Speech recognition with connectionist temporal classification."""
+
+import itertools
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from samestep.configs.errors import Refusal
+from samestep.configs.schema import Split, setting
+from samestep.data.batches import pad
+from samestep.data.media import read_audio
+from samestep.data.prepared import Encoded
+from samestep.data.row import BadRow, Row
+from samestep.data.sizes import Size
+from samestep.trainer.tasks import acoustic, text_scores, vocabulary
+from samestep.trainer.tasks.pretrained import PretrainedTask
+
+log = logging.getLogger(__name__)
+
+
+class CTC(PretrainedTask):
+    auto = transformers.AutoModelForCTC
+    chunk = 16
+    _scores = ("wer", "cer")
+    _unit = "frames"
+
+    @dataclass(frozen=True)
+    class Options:
+        vocabulary: Literal["keep", "extend", "rebuild"] = setting(
+            "extend", "`extend` adds the training data's new characters; `rebuild` has only the data's."
+        )
+
+    @property
+    def _one_at_a_time(self) -> bool:  # type: ignore[override]
+        return not acoustic.takes_padding(self.model_config)
+
+    @cached_property
+    def extractor(self) -> Any:
+        return self.fetch(transformers.AutoFeatureExtractor)
+
+    @cached_property
+    def given_tokenizer(self) -> Any:
+        """None for a model that was only pretrained on audio."""
+        try:
+            return self.fetch(transformers.AutoTokenizer)
+        except (Refusal, TypeError):
+            if self.options.vocabulary == "keep":
+                raise Refusal(f"{self.source} has no vocabulary to keep. Set options.vocabulary=rebuild.") from None
+            return None
+
+    @property
+    def rebuilds(self) -> bool:
+        return self._home is None and (self.options.vocabulary == "rebuild" or self.given_tokenizer is None)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        given = self.given_tokenizer
+        if given is not None and not vocabulary.is_by_character(given):
+            if self.rebuilds:
+                raise Refusal(f"{self.source} writes word pieces, not characters. Set options.vocabulary=keep.")
+            return given
+        if not self.rebuilds and (self._home or self.options.vocabulary == "keep" or not self.config.data.train):
+            return given
+        spell = vocabulary.Speller(() if self.rebuilds else given.get_vocab())
+        found = self.distinct(
+            "train", lambda row: spell(row.text(self.target)).replace(" ", ""), sorted(spell.characters)
+        )
+        if self.rebuilds:
+            return vocabulary.rebuilt(found)
+        if new := [character for character in found if character not in spell.characters]:
+            log.info("The vocabulary grows by %d characters: %s", len(new), "".join(new[:40]))
+        return vocabulary.extended(given, found, self.given_config.vocab_size)
+
+    @cached_property
+    def spell(self) -> vocabulary.Speller:
+        return vocabulary.Speller(self.tokenizer.get_vocab())
+
+    @cached_property
+    def blank(self) -> int:
+        return int(getattr(self.model_config, "blank_token_id", self.model_config.pad_token_id))
+
+    def configure(self, config: Any) -> None:
+        if self.tokenizer is not self.given_tokenizer:
+            config.vocab_size = max(self.tokenizer.get_vocab().values()) + 1
+        if vocabulary.is_by_character(self.tokenizer):
+            config.pad_token_id = self.tokenizer.pad_token_id  # the blank
+
+    def pretrained(self, source: str, config: Any) -> nn.Module:
+        if self._home or self.tokenizer is self.given_tokenizer:
+            return super().pretrained(source, config)
+        model: Any = super().pretrained(source, self.given_config)
+        old, head = model.lm_head, nn.Linear(model.lm_head.in_features, config.vocab_size)
+        nn.init.normal_(head.weight, std=config.initializer_range)
+        nn.init.zeros_(head.bias)
+        if not self.rebuilds:
+            head.weight.data[: old.out_features], head.bias.data[: old.out_features] = old.weight.data, old.bias.data
+        model.lm_head = head
+        model.config.update({"vocab_size": config.vocab_size, "pad_token_id": config.pad_token_id})
+        return model  # type: ignore[no-any-return]
+
+    def encoding(self) -> Any:
+        return [super().encoding(), self.extractor.to_dict(), self.model_config.to_dict()]
+
+    @cached_property
+    def _skeleton(self) -> nn.Module:
+        with torch.device("meta"):
+            return self.auto.from_config(self.model_config)  # type: ignore[no-any-return]
+
+    def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
+        return [[self._clip(row, split)] for row in rows]
+
+    def _clip(self, row: Row, split: Split) -> Encoded:
+        rate = self.extractor.sampling_rate
+        audio = read_audio(row.path(row.text(self.config.data.inputs[0])), rate)
+        length = f"{len(audio) / rate:.2f} s"
+        frames = acoustic.frames_of(self._skeleton, self._input_length(audio)) if len(audio) > rate // 50 else 0
+        if frames < 1:
+            raise BadRow(f"has a clip of {length}, too short for the model to make a frame of.")
+        fields: dict[str, Any] = {"audio": audio, "frames": frames}
+        if split == "test":
+            return Encoded(fields, Size(frames))
+
+        text = self.spell(row.text(self.target))
+        labels, unknown = self._labels(text)
+        if unknown and split == "train":
+            raise BadRow(f"has {unknown!r}, which the vocabulary lacks. Set options.vocabulary=extend.")
+        # A blank has to come between two equal symbols.
+        needed = len(labels) + sum(a == b for a, b in itertools.pairwise(labels))
+        if frames < needed:
+            raise BadRow(f"has a clip of {length}, or {frames} frames, but CTC needs {needed} for its transcript.")
+        fields |= {"labels": np.array(labels, dtype=np.int32), "reference": text}
+        return Encoded(fields, Size(frames), {"tokens": len(labels), "unknown": len(unknown)})
+
+    def _labels(self, text: str) -> tuple[list[int], str]:
+        """The symbols' numbers, and the characters that have none."""
+        tokenizer = self.tokenizer
+        if not vocabulary.is_by_character(tokenizer):
+            ids = tokenizer(text, add_special_tokens=False)["input_ids"]
+            return ids, "?" * ids.count(tokenizer.unk_token_id)
+        ids = tokenizer.convert_tokens_to_ids(list(text.replace(" ", tokenizer.word_delimiter_token)))
+        return ids, "".join(character for character, id in zip(text, ids, strict=True) if id == tokenizer.unk_token_id)
+
+    def _features(self, audio: Any) -> Any:
+        """Of one clip alone, so that its normalisation never sees padding."""
+        return self.extractor(audio, sampling_rate=self.extractor.sampling_rate, return_tensors="np")
+
+    def _input_length(self, audio: Any) -> int:
+        features = self._features(audio)
+        name = self.extractor.model_input_names[0]
+        return int(features["attention_mask"].sum() if "attention_mask" in features else features[name].shape[1])
+
+    def collate(self, examples: list[Any]) -> Any:
+        clips = [self._features(example["audio"]) for example in examples]
+        samples = [len(example["audio"]) for example in examples]
+        if self._one_at_a_time:
+            (clip,) = clips
+            inputs = {name: torch.tensor(value) for name, value in clip.items()}
+        else:
+            inputs = {"input_values": pad([clip["input_values"][0] for clip in clips], 0)}
+            if len(set(samples)) > 1:
+                inputs["attention_mask"] = torch.arange(max(samples)) < torch.tensor(samples)[:, None]
+        batch = {"inputs": inputs, "samples": samples, "frames": [example["frames"] for example in examples]}
+        if "labels" in examples[0]:
+            labels = [example["labels"] for example in examples]
+            batch |= {"labels": pad(labels, 0), "lengths": [len(row) for row in labels]}
+        return batch
+
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        return self._loss(self._logits(model, batch), batch)
+
+    def predict(self, model: Any, batch: Any) -> list[Any]:
+        return self._decode(self._logits(model, batch), batch)
+
+    def evaluate(self, model: Any, batch: Any) -> tuple[Tensor, list[Any]]:
+        logits = self._logits(model, batch)
+        return self._loss(logits, batch), self._decode(logits, batch)
+
+    def metrics(self, predictions: list[Any], dataset: Any) -> dict[str, float]:
+        return text_scores.error_rates(list(map(self.spell, predictions)), dataset.column("reference"))
+
+    def _logits(self, model: Any, batch: Any) -> Tensor:
+        return acoustic.logits_of(model, batch["inputs"], batch["samples"], batch["frames"])
+
+    def _loss(self, logits: Tensor, batch: Any) -> Tensor:
+        """Each clip's loss is divided by the length of its transcript."""
+        # CTC adds up logs over the whole clip. In fp32 its gradient would keep only four or five digits.
+        scores = logits.log_softmax(dim=-1, dtype=torch.float64).transpose(0, 1)
+        mean = F.ctc_loss(scores, batch["labels"], batch["frames"], batch["lengths"], self.blank, reduction="mean")
+        return mean * len(batch["frames"])
+
+    def _decode(self, logits: Tensor, batch: Any) -> list[Any]:
+        # Each tokenizer of a CTC model merges repeats and drops blanks itself.
+        skip = not vocabulary.is_by_character(self.tokenizer)
+        rows = zip(logits.argmax(dim=-1).tolist(), batch["frames"], strict=True)
+        return [self.tokenizer.decode(ids[:frames], skip_special_tokens=skip) for ids, frames in rows]
+
+    def _sample(self, example: Any, prediction: Any) -> dict[str, Any]:
+        return {"prediction": prediction, "target": example["reference"]}
+
+    def _describe(self, folder: Path) -> None:
+        super()._describe(folder)
+        self.extractor.save_pretrained(folder)
+        if vocabulary.is_by_character(self.tokenizer) and self.extractor.model_input_names[0] == "input_values":
+            transformers.Wav2Vec2Processor(self.extractor, self.tokenizer).save_pretrained(folder)

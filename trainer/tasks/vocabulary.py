@@ -1,0 +1,63 @@
+"""The characters that a CTC model can write, and spelling transcripts in them."""
+
+import json
+import tempfile
+import unicodedata
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+_NEW = ["<pad>", "<s>", "</s>", "<unk>", "|"]
+
+
+class Speller:
+    """Brings a transcript to the Unicode form and the letter case that a vocabulary has."""
+
+    def __init__(self, symbols: Iterable[str]) -> None:
+        self.characters = {symbol for symbol in symbols if len(symbol) == 1}
+
+    @cached_property
+    def _case(self) -> Any:
+        upper, lower = (any(map(test, self.characters)) for test in (str.isupper, str.islower))
+        return str if upper == lower else str.upper if upper else str.lower
+
+    def __call__(self, text: str) -> str:
+        composed = unicodedata.normalize("NFC", " ".join(text.split()))
+        return "".join(map(self._known_form, unicodedata.normalize("NFC", self._case(composed))))
+
+    def _known_form(self, character: str) -> str:
+        if character in self.characters:
+            return character
+        forms = (unicodedata.normalize(form, character) for form in ("NFD", "NFKC", "NFKD"))
+        return next((form for form in forms if self.characters.issuperset(form)), character)
+
+
+def is_by_character(tokenizer: Any) -> bool:
+    return type(tokenizer) is transformers.Wav2Vec2CTCTokenizer
+
+
+def rebuilt(characters: list[str]) -> Any:
+    return _tokenizer({symbol: index for index, symbol in enumerate(dict.fromkeys([*_NEW, *characters]))})
+
+
+def extended(tokenizer: Any, characters: list[str], head_size: int) -> Any:
+    """Old symbols keep their numbers, and so their rows of the head."""
+    vocabulary = tokenizer.get_vocab()
+    new = [character for character in characters if character not in vocabulary]
+    if not new:
+        return tokenizer
+    spare = sorted(set(range(head_size)) - set(vocabulary.values()))
+    vocabulary |= {f"<unused{index}>": index for index in spare}
+    vocabulary |= {character: index for index, character in enumerate(new, max(vocabulary.values()) + 1)}
+    kept = ("bos_token", "eos_token", "unk_token", "pad_token", "word_delimiter_token", "do_lower_case")
+    return _tokenizer(vocabulary, **{name: getattr(tokenizer, name) for name in kept})
+
+
+def _tokenizer(vocabulary: dict[str, int], **settings: Any) -> Any:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder) / "vocab.json"
+        file.write_text(json.dumps(vocabulary))
+        return transformers.Wav2Vec2CTCTokenizer(str(file), **settings)
