@@ -8,7 +8,7 @@ BIN   := .venv/bin
 READY := .venv/.ready
 
 .DEFAULT_GOAL := help
-.PHONY: help install train debug check eval predict test lint
+.PHONY: help install train debug check eval predict test test-all lint
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' Makefile
@@ -38,6 +38,9 @@ predict: $(READY) ## Write predictions for data.test
 
 test: $(READY) ## Run the tests (no GPU needed)
 	$(BIN)/python -m pytest
+
+test-all: $(READY) ## Also run every task in every memory mode on every number of ranks
+	$(BIN)/python -m pytest -m ''
 
 lint: $(READY) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

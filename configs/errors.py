@@ -26,6 +26,10 @@ class Failure(Ending):
     status = 1
 
 
+class Restart(Failure):
+    """This attempt cannot go on, but it has left a better plan for the next."""
+
+
 class Stopped(Ending):
     """A signal asked the run to stop, and all ranks did."""
 

@@ -91,5 +91,9 @@ def _check_together(config: Config) -> None:
         raise Refusal("eval.patience needs a score to watch. Set eval.best, for example eval.best=loss.")
     if config.model.lora.rank and config.model.train_only:
         raise Refusal("model.lora and model.train_only both say what to train. Set only one of them.")
+    if config.memory.limit != "auto" and (config.memory.limit_bytes or 0) < 1024:
+        raise Refusal(
+            f"memory.limit is {config.memory.limit!r}, but takes auto or an amount with a unit, such as 11GiB."
+        )
     if not config.data.inputs:
         raise Refusal("data.input is an empty list. Name at least one column.")

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from samestep.configs.units import parse_bytes
+
 Auto = Literal["auto"]
 Split = Literal["train", "eval", "test"]
 
@@ -82,6 +84,7 @@ class Run:
     dir: str = setting("runs/NAME", "The run's folder. NAME is that of the config file or recipe.")
     epochs: int = setting(3, "Passes over the training rows.", low=1)
     steps: int | None = setting(None, "Optimizer steps. Wins over `run.epochs`.", low=1)
+    restarts: int = setting(3, "How often the ranks are restarted after one of them dies.", low=0)
 
 
 @dataclass(frozen=True)
@@ -101,6 +104,21 @@ class Eval:
 class Checkpoint:
     every: int | None = setting(None, "Steps between checkpoints. Default: every 10 minutes.", low=1)
     keep: int = setting(2, "How many of the newest to keep. The best is kept besides.", low=1)
+
+
+@dataclass(frozen=True)
+class Memory:
+    limit: str = setting("auto", "What one rank may use, such as `11GiB`. `auto` is what is free.")
+    shard: Literal["auto", "none", "optimizer", "full"] = setting(
+        "auto", "`optimizer` divides gradients and optimizer state among the ranks; `full` the weights too."
+    )
+    within_node: bool | Auto = setting("auto", "Shard within each node, and keep a copy on every node.")
+    offload: bool | Auto = setting("auto", "Keep the optimizer and do its update on the CPU.")
+    recompute: bool | Auto = setting("auto", "Recompute activations during backward instead of keeping them.")
+
+    @property
+    def limit_bytes(self) -> int | None:
+        return None if self.limit == "auto" else parse_bytes(self.limit)
 
 
 @dataclass(frozen=True)
@@ -128,4 +146,5 @@ class Config:
     log: Log = Log()
     eval: Eval = Eval()
     checkpoint: Checkpoint = Checkpoint()
+    memory: Memory = Memory()
     wandb: Wandb = Wandb()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
@@ -44,7 +45,7 @@ class Loader:
     order: Order
     batches: int
     collate: Callable[[list[Any]], Any]
-    limits: Limits
+    limits: Callable[[], Limits]  # they fall when memory runs out
     seed: int
     rank: int = 0
     ranks: int = 1
@@ -53,7 +54,7 @@ class Loader:
 
     def __getitem__(self, index: int) -> Share:
         epoch, groups = self.order.batch(index)
-        cut = split(self.examples.shapes[groups], self.ranks, self.limits)[self.rank]
+        cut = split(self.examples.shapes[groups], self.ranks, self.limits())[self.rank]
         return self.share(index, epoch, groups, cut)
 
     def share(self, index: int, epoch: int, groups: Ints, cut: list[Ints]) -> Share:
@@ -69,14 +70,21 @@ class Loader:
         terms, tokens = self.examples.terms[rows].sum(), self.examples.lengths[rows].sum()
         return Share(index, micros, rows, int(terms), int(tokens))
 
+    def finer(self, share: Share, budget: int) -> Share:
+        """This rank's same rows, cut to a lower budget. The other ranks need not know."""
+        own = np.concatenate([micro.rows for micro in share.micros if not micro.filler])
+        groups = own[:: self.examples.group] // self.examples.group
+        (cut,) = split(self.examples.shapes[groups], 1, replace(self.limits(), budget=budget))
+        return replace(share, micros=self.share(share.index, self.order.batch(share.index)[0], groups, cut).micros)
+
     def shares(self, start: int = 0) -> Iterator[Share]:
         """The shares from `start` on, loaded ahead. Earlier rows are never read."""
         while start < self.batches:
-            limits = self.limits
+            limits = self.limits()
             for share in self._ahead(start):
                 yield share
                 start += 1
-                if self.limits != limits:  # what was loaded ahead was cut for the old limits
+                if self.limits() != limits:  # what was loaded ahead was cut for the old limits
                     break
 
     def _fetch(self, epoch: int, row: int) -> Any:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from samestep.data.sizes import Ints
+from samestep.data.sizes import Examples, Ints
 
 
 class Order(Protocol):
@@ -40,9 +40,8 @@ class LongestFirst:
     """One pass for eval and test, where order is free: like lengths pad least, and what will not fit
     shows at once."""
 
-    def __init__(self, shapes: Ints, per_batch: int) -> None:
-        self._order = np.argsort(-shapes.sum(axis=1), kind="stable")
-        self._per_batch = per_batch
+    def __init__(self, examples: Examples, per_batch: int) -> None:
+        self._order, self._per_batch = examples.longest, per_batch
 
     def batch(self, index: int) -> tuple[int, Ints]:
         return 0, self._order[index * self._per_batch : (index + 1) * self._per_batch]

@@ -51,6 +51,11 @@ class Examples:
         longest: Ints = self.lengths.reshape(-1, self.group, 2).max(axis=1)
         return longest * self.group
 
+    @cached_property
+    def longest(self) -> Ints:
+        """The groups, from the one that needs most memory."""
+        return np.lexsort([-self.terms.reshape(-1, self.group).sum(axis=1), -self.shapes.sum(axis=1)])
+
     def rows(self, groups: Ints) -> Ints:
         return (groups[:, None] * self.group + np.arange(self.group)).reshape(-1)
 

@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
 
     train = with_config("train", "train a model, or resume its run")
     train.add_argument("--debug", action="store_true", help="a short rehearsal in one process, for breakpoint()")
-    check = with_config("check", "check the config, the data and the batch geometry without training")
+    check = with_config("check", "check the config, the data, the batch geometry and the memory without training")
     check.add_argument("--nodes", type=_count, default=1, metavar="M", help="how many nodes to plan for")
     check.add_argument("--json", action="store_true", help="print one JSON object")
     check.add_argument("--verify", action="store_true", help="load the model, and test that the cut does not matter")
@@ -100,7 +100,7 @@ def _run(args: argparse.Namespace, words: list[str]) -> int:
     from samestep.launch.local import launch
 
     _check_geometry(args.command, config, args.gpus)
-    return launch(words, args.gpus)
+    return launch(words, args.gpus, config)
 
 
 def _check_geometry(command: str, config: "Config", ranks: int) -> None:
@@ -133,11 +133,13 @@ def _check(args: argparse.Namespace, _: list[str]) -> int:
 
     config = _config(args)
     quieten_libraries()
-    from samestep.launch import commands
+    from samestep.launch.check import check
 
-    facts = commands.check(config, args.gpus or 1, args.nodes, shown=not args.json, verified=args.verify)
+    facts = check(config, args.gpus or 1, args.nodes, shown=not args.json, verified=args.verify)
     if args.json:
         print(json.dumps(facts))
+    if not facts["fits"]:
+        raise Refusal(facts["problem"])
     return 0
 
 

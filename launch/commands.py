@@ -1,14 +1,15 @@
 """What each command does in one process, be it alone or one of many ranks."""
 
 import contextlib
+import gc
 import logging
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-from typing import Any
 
-from samestep.configs.layout import Layout, Place
+from samestep.configs.errors import Restart
+from samestep.configs.layout import Place
 from samestep.configs.schema import Config, Split
-from samestep.launch.preflight import preflight, summary
+from samestep.launch.preflight import preflight
 from samestep.trainer import evaluate as evaluation
 from samestep.trainer import loop
 from samestep.trainer.build import build_engine, build_run
@@ -19,30 +20,46 @@ from samestep.trainer.job import create_task
 from samestep.trainer.logs.journal import Journal, Sink
 from samestep.trainer.logs.metrics_file import MetricsFile
 from samestep.trainer.logs.terminal import Bar, printing
+from samestep.trainer.parallel import T
 from samestep.trainer.predictions import write_predictions
 from samestep.trainer.progress import Progress, Report
 from samestep.trainer.signals import StopRequest
 from samestep.trainer.task import Task
-from samestep.trainer.verify import verify
-from samestep.trainer.world import World, choose_device, join
+from samestep.trainer.world import join
 
 log = logging.getLogger(__name__)
 
 
-def train(config: Config, place: Place, kind: type[Task] | None = None) -> Generator[Report, None, None]:
-    with _rank(config, place) as (world, stop):
-        job = preflight(create_task(config, kind), world.layout)
-        with claim(job.folder, world), build_run(job, world, stop) as run, stop.listening():
-            yield from loop.train(run)
+def train(
+    config: Config, place: Place, kind: type[Task] | None = None, stop: StopRequest | None = None
+) -> Generator[Report, None, None]:
+    stop = stop or StopRequest()
+
+    def once() -> Iterator[Report]:
+        with printing(place.rank == 0), join(config, place) as world:
+            job = preflight(create_task(config, kind), world.layout)
+            with claim(job.folder, world), build_run(job, world, stop) as run, stop.listening():
+                stop.begin_work()
+                yield from loop.train(run)
+
+    while True:
+        with _restarting_alone(place):
+            yield from once()
+            return
+        gc.collect()  # the last attempt's model
 
 
-def evaluate(config: Config, place: Place, kind: type[Task] | None = None) -> dict[str, float]:
-    with _trained(config, place, kind, "eval") as (engine, journal):
+def evaluate(
+    config: Config, place: Place, kind: type[Task] | None = None, stop: StopRequest | None = None
+) -> dict[str, float]:
+    def score(engine: Engine, journal: Journal) -> dict[str, float]:
         return evaluation.score(engine, journal, journal.progress.step)
 
+    return _with_trained(config, place, kind, stop or StopRequest(), "eval", score)
 
-def predict(config: Config, place: Place, kind: type[Task] | None = None) -> Path:
-    with _trained(config, place, kind, "test") as (engine, journal):
+
+def predict(config: Config, place: Place, kind: type[Task] | None = None, stop: StopRequest | None = None) -> Path:
+    def write(engine: Engine, journal: Journal) -> Path:
         results, folder = evaluation.predict(engine, journal), engine.job.folder
         if engine.world.leads:
             log.info("Wrote %s", write_predictions(results, folder))
@@ -50,35 +67,45 @@ def predict(config: Config, place: Place, kind: type[Task] | None = None) -> Pat
             pass
         return folder / "predictions.jsonl"
 
+    return _with_trained(config, place, kind, stop or StopRequest(), "test", write)
 
-def check(config: Config, gpus: int, nodes: int, *, shown: bool = True, verified: bool = False) -> dict[str, Any]:
-    """The preflight for a layout that need not be this machine's."""
-    device = choose_device(config, 1) if config.device == "auto" else config.device
-    layout = Layout(device, gpus * nodes, gpus, "--nodes x --gpus" if nodes > 1 else "--gpus")
-    with printing(shown):
-        job = preflight(create_task(config), layout)
-        if not verified:
-            return summary(job)
-        difference = verify(job)
-        log.info("Verified: two cuts of real examples give the same gradient, within %.1e.", difference)
-        return summary(job) | {"verified": difference}
+
+def _with_trained(
+    config: Config,
+    place: Place,
+    kind: type[Task] | None,
+    stop: StopRequest,
+    split: Split,
+    work: Callable[[Engine, Journal], T],
+) -> T:
+    """`work` with the run's exported model where there is one, else with `model.name`."""
+    folder = Path(config.run.dir).expanduser() / "model"
+    exported = folder if folder.is_dir() else None
+
+    def once() -> T:
+        with printing(place.rank == 0), join(config, place) as world:
+            log.info("Using %s", exported or f"{config.model.name or 'a new model'}, since there is no {folder}")
+            job = preflight(create_task(config, kind, exported), world.layout, [split])
+            with (
+                claim(job.folder, world),
+                build_engine(job, world, stop, exported=exported) as engine,
+                Bar(world.leads) as bar,
+            ):
+                sinks: list[Sink] = [MetricsFile(job.folder / "metrics.jsonl")] if world.leads else []
+                return work(engine, Journal(job, Progress(step=exported_step(folder)), sinks, bar))
+
+    while True:
+        with _restarting_alone(place):
+            return once()
+        gc.collect()
 
 
 @contextlib.contextmanager
-def _rank(config: Config, place: Place) -> Iterator[tuple[World, StopRequest]]:
-    with printing(place.rank == 0), join(config, place) as world:
-        yield world, StopRequest()
-
-
-@contextlib.contextmanager
-def _trained(config: Config, place: Place, kind: type[Task] | None, split: Split) -> Iterator[tuple[Engine, Journal]]:
-    """The run's exported model where there is one, else `model.name`."""
-    with _rank(config, place) as (world, stop):
-        folder = Path(config.run.dir).expanduser() / "model"
-        exported = folder if folder.is_dir() else None
-        log.info("Using %s", exported or f"{config.model.name or 'a new model'}, since there is no {folder}")
-        job = preflight(create_task(config, kind, exported), world.layout, [split])
-        with claim(job.folder, world), Bar(world.leads) as bar:
-            sinks: list[Sink] = [MetricsFile(job.folder / "metrics.jsonl")] if world.leads else []
-            progress = Progress(step=exported_step(folder))
-            yield build_engine(job, world, stop, exported), Journal(job, progress, sinks, bar)
+def _restarting_alone(place: Place) -> Iterator[None]:
+    """A single rank has no launcher to restart it, and no other ranks to leave behind."""
+    try:
+        yield
+    except Restart as restart:
+        if place.ranks > 1:
+            raise
+        print(restart, flush=True)

@@ -9,13 +9,14 @@ import torch
 from samestep.configs.errors import Failure
 from samestep.configs.layout import Place
 from samestep.configs.schema import Config
-from samestep.launch import commands
+from samestep.launch.check import check
 from samestep.trainer import loop
 from samestep.trainer.build import build_run
 from samestep.trainer.checkpoint import state
 from samestep.trainer.folder import claim
 from samestep.trainer.job import create_task, prepare_job
 from samestep.trainer.logs.terminal import printing
+from samestep.trainer.optim import local
 from samestep.trainer.run import Run
 from samestep.trainer.signals import StopRequest
 from samestep.trainer.world import join
@@ -27,7 +28,7 @@ _EVAL_BATCHES = 2
 
 
 def debug(config: Config, gpus: int) -> None:
-    commands.check(config, gpus, nodes=1)
+    check(config, gpus, nodes=1)
     with tempfile.TemporaryDirectory(prefix="samestep-debug-") as scratch, printing(True):
         log.info("Debug: %d steps and a short evaluation in one process, in a scratch folder.", _STEPS)
         config = _rehearsal(config, scratch)
@@ -55,10 +56,11 @@ def _rehearsal(config: Config, scratch: str) -> Config:
         run=replace(config.run, dir=scratch, steps=_STEPS),
         log=replace(config.log, every=1),
         eval=replace(config.eval, every=_STEPS),
+        memory=replace(config.memory, shard="auto"),
         wandb=replace(config.wandb, mode="disabled"),
     )
 
 
 def _sums(run: Run) -> dict[str, float]:
     tensors = state.changing(run.engine.strategy.model) | state.of_optimizer(run.optimizer)
-    return {name: tensor.sum().item() for name, tensor in tensors.items()}
+    return {name: local(tensor).sum().item() for name, tensor in tensors.items()}

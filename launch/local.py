@@ -13,76 +13,138 @@ import psutil
 
 from samestep.configs.errors import STOP_SIGNALS, Stopped
 from samestep.configs.layout import cores
-from samestep.launch.mailbox import VARIABLE, Mailbox, Outcome
+from samestep.configs.schema import Config
+from samestep.launch.mailbox import INTERRUPTED, VARIABLE, Mailbox, Outcome, Worker
 from samestep.launch.process import die_with_parent
-from samestep.launch.worker import INTERRUPTED
+
+# Port 0 is any free one.
+ONE_NODE = ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+
+_GRACE = 2  # seconds for the other workers to say what they saw, once one has gone
 
 
-def launch(arguments: list[str], ranks: int) -> int:
-    """Run `samestep ARGUMENTS` as `ranks` workers, and return the status that they meant."""
-    with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
-        outcome = _Launcher(Mailbox(Path(folder))).run(arguments, ranks)
-    if outcome.message:
-        print(outcome.message, file=sys.stderr)
-    return outcome.status
+def launch(arguments: list[str], ranks: int, config: Config, rendezvous: tuple[str, ...] = ONE_NODE) -> int:
+    """Run `samestep ARGUMENTS` as `ranks` workers on this node, and return the status that they meant."""
+    # -P keeps a user's data.py or launch.py from hiding a module.
+    command = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
+    command += ["--rdzv-backend=c10d", f"--max-restarts={config.run.restarts}"]
+    command += ["--no-python", sys.executable, "-P", "-u", "-m", "samestep", *arguments]
+    signals = _Signals()
+    while True:
+        with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
+            outcome = _Torchrun(Mailbox(Path(folder)), signals, alone=rendezvous is ONE_NODE).run(command, ranks)
+        if outcome.message:
+            print(outcome.message, file=sys.stderr, flush=True)
+        if outcome.kind != "replan":  # these do not count as restarts, for each plan is leaner than the last
+            return outcome.status
 
 
-class _Launcher:
-    def __init__(self, mailbox: Mailbox) -> None:
-        self.mailbox = mailbox
-        self.stop_file = mailbox.folder / "stop"
-        self.stderr = mailbox.folder / "stderr"
-        self.interrupts = 0
-
-    def run(self, arguments: list[str], ranks: int) -> Outcome:
+class _Signals:
+    def __init__(self) -> None:
+        self.seen: list[int] = []
         for number in STOP_SIGNALS:
-            signal.signal(number, self._on_signal)
-        # Port 0 is any free one. -P keeps a user's data.py or launch.py from shadowing a module.
-        command = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
-        command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        command += ["--no-python", sys.executable, "-P", "-u", "-m", "samestep", *arguments]
-        env = {"OMP_NUM_THREADS": str(max(cores() // ranks, 1)), **os.environ}
-        env |= {VARIABLE: str(self.mailbox.folder), "SAMESTEP_STOP_FILE": str(self.stop_file)}
+            signal.signal(number, lambda number, _: self.seen.append(number))
+
+
+class _Torchrun:
+    def __init__(self, mailbox: Mailbox, signals: _Signals, alone: bool) -> None:
+        self.mailbox, self.signals, self.alone = mailbox, signals, alone
+        self.stderr = mailbox.folder / "stderr"
+        self.failed: dict[str, float] = {}  # when each attempt lost its first worker
+        self.explained: set[str] = set()
+        self.told: set[str] = set()
+
+    def run(self, command: list[str], ranks: int) -> Outcome:
+        env = {"OMP_NUM_THREADS": str(max(cores() // ranks, 1)), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600", **os.environ}
+        # A store that outlived its workers would give the next ones the addresses of the dead.
+        env |= {VARIABLE: str(self.mailbox.folder), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
         with self.stderr.open("w") as stderr:
             # In a session of its own, torchrun never sees the terminal's Ctrl-C.
-            torchrun = subprocess.Popen(
-                command, env=env, stderr=stderr, start_new_session=True, preexec_fn=die_with_parent
-            )
+            process = subprocess.Popen(command, env=env, stderr=stderr, start_new_session=True, preexec_fn=_prepare)
         try:
-            return self._watch(torchrun)
+            while (outcome := self._look(process.poll())) is None:
+                time.sleep(0.05)
+            return outcome
         finally:
-            _kill_tree(torchrun)
+            _kill_family(process)
 
-    def _watch(self, torchrun: subprocess.Popen[bytes]) -> Outcome:
-        while True:
-            ended = torchrun.poll() is not None
-            outcomes = self.mailbox.outcomes()
-            for outcome in outcomes:
-                if outcome.status not in (0, Stopped.status) and not outcome.echo:
-                    return outcome
-            if self.interrupts > 1:
-                return Outcome(INTERRUPTED, "Interrupted. The same command resumes from the last checkpoint, if any.")
-            if ended and torchrun.returncode == 0:
-                return outcomes[-1]
-            if ended:
-                return Outcome(1, self.stderr.read_text(errors="replace")[-4000:])
-            time.sleep(0.05)
+    def _look(self, exit_code: int | None) -> Outcome | None:
+        """How the run ended, if it has."""
+        workers = self.mailbox.workers()
+        gone = [worker for worker in workers if not psutil.pid_exists(worker.pid)]
+        outcomes = self.mailbox.outcomes()  # after `gone`, or an outcome could be missed
+        for outcome in outcomes.values():
+            if outcome.status not in (0, Stopped.status) and outcome.kind in ("final", "replan")[: 1 + self.alone]:
+                return outcome
+        for worker in sorted(gone, key=lambda worker: worker.pid in outcomes):
+            self._note_loss(worker, outcomes.get(worker.pid), [w for w in workers if w.attempt == worker.attempt])
+        if exit_code is not None:
+            ended = [outcome for outcome in outcomes.values() if outcome.status in (0, Stopped.status)]
+            return ended[-1] if ended else Outcome(1, self._last_words(exit_code))
+        return self._pass_on_signals()
 
-    def _on_signal(self, number: int, _: object) -> None:
-        self.interrupts += number == signal.SIGINT
-        if not self.stop_file.exists():
-            self.stop_file.touch()
-            os.write(2, b"\nStopping after this step. Ctrl-C again stops at once, without saving.\n")
+    def _note_loss(self, worker: Worker, outcome: Outcome | None, fellows: list[Worker]) -> None:
+        if outcome and outcome.kind == "final":
+            return
+        since = time.monotonic() - self.failed.setdefault(worker.attempt, time.monotonic())
+        if worker.attempt not in self.explained and not (outcome and outcome.kind == "echo"):
+            self.explained.add(worker.attempt)
+            died = f"Rank {worker.rank} died without a word: it was killed, perhaps for lack of host memory."
+            message = outcome.message if outcome else died
+            print(message if message not in self.told else f"Rank {worker.rank} failed again.", file=sys.stderr)
+            self.told.add(message)
+        if since > _GRACE:
+            # They wait in a collective that can never end, and torchrun would give them 30 s.
+            self.explained.add(worker.attempt)
+            _kill(_processes(fellows))
+
+    def _pass_on_signals(self) -> Outcome | None:
+        if self.signals.seen.count(signal.SIGINT) > 1:
+            return INTERRUPTED
+        if self.signals.seen and self.alone and not self.mailbox.at_work.exists():
+            return Outcome(Stopped.status, "Stopped before the first step.")
+        if self.signals.seen and not self.mailbox.stop_file.exists():
+            # Through a file, because torchrun kills its workers 30 s after it passes on a signal.
+            self.mailbox.stop_file.touch()
+            print("Stopping after this step. A second Ctrl-C stops at once, without saving.", file=sys.stderr)
+        return None
+
+    def _last_words(self, exit_code: int) -> str:
+        if self.told and exit_code > 0:
+            return "Giving up: no restarts are left (run.restarts). The same command resumes."
+        echoes = [outcome.message for outcome in self.mailbox.outcomes().values()]
+        detail = echoes[0] if echoes else self.stderr.read_text(errors="replace")[-3000:]
+        return f"torchrun ended with status {exit_code}.\n{detail}".rstrip()
 
 
-def _kill_tree(torchrun: subprocess.Popen[bytes]) -> None:
+def _prepare() -> None:
+    die_with_parent()
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # it would kill torchrun, and a scheduler may send it to all
+
+
+def _processes(workers: list[Worker]) -> list[psutil.Process]:
+    """Those that still run, with their children. An id that has passed to a stranger is left alone."""
+    found = []
+    for worker in workers:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(worker.pid)
+            if os.getpid() in (parent.pid for parent in process.parents()):
+                found += [process, *process.children(recursive=True)]
+    return found
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _kill_family(torchrun: subprocess.Popen[bytes]) -> None:
     if torchrun.poll() is not None:
         return
     parent = psutil.Process(torchrun.pid)
     parent.suspend()  # or it would start new workers
-    family = [parent, *parent.children(recursive=True)]
-    for process in family:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
+    family = parent.children(recursive=True)
+    _kill([*family, parent])
     torchrun.wait()
-    psutil.wait_procs(family[1:], timeout=5)
+    psutil.wait_procs(family, timeout=5)

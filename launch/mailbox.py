@@ -2,9 +2,9 @@
 
 import json
 import os
-import time
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
 VARIABLE = "SAMESTEP_MAILBOX"
 
@@ -13,9 +13,19 @@ VARIABLE = "SAMESTEP_MAILBOX"
 class Outcome:
     status: int
     message: str = ""
-    retry: bool = False  # another attempt may end differently
-    echo: bool = False  # only the result of another rank's end
-    time: float = field(default_factory=time.time)
+    # final: another attempt would end alike. retry: it might not. replan: it has a better memory plan.
+    # echo: this rank only noticed that another had gone.
+    kind: Literal["final", "retry", "replan", "echo"] = "final"
+
+
+INTERRUPTED = Outcome(130, "Interrupted. The same command resumes from the last checkpoint, if there is one.")
+
+
+@dataclass(frozen=True)
+class Worker:
+    pid: int
+    rank: int
+    attempt: str
 
 
 class Mailbox:
@@ -23,17 +33,29 @@ class Mailbox:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.stop_file = folder / "stop"
+        self.at_work = folder / "at-work"  # exists once there is something to save
 
     @staticmethod
     def of_launcher() -> "Mailbox | None":
         return Mailbox(Path(os.environ[VARIABLE])) if VARIABLE in os.environ else None
 
-    def post(self, outcome: Outcome) -> None:
-        draft = self.folder / f"{os.getpid()}.draft"
-        draft.write_text(json.dumps(asdict(outcome)))
-        draft.replace(draft.with_suffix(".json"))
+    def sign_in(self, rank: int) -> None:
+        attempt = f"{os.environ['TORCHELASTIC_RESTART_COUNT']}+{os.environ['MASTER_PORT']}"
+        self._write("worker", asdict(Worker(os.getpid(), rank, attempt)))
 
-    def outcomes(self) -> list[Outcome]:
-        """Oldest first."""
-        found = [Outcome(**json.loads(path.read_text())) for path in self.folder.glob("*.json")]
-        return sorted(found, key=lambda outcome: outcome.time)
+    def post(self, outcome: Outcome) -> None:
+        self._write("outcome", asdict(outcome))
+
+    def workers(self) -> list[Worker]:
+        return [Worker(**json.loads(path.read_text())) for path in self.folder.glob("*.worker")]
+
+    def outcomes(self) -> dict[int, Outcome]:
+        """By process id, oldest first."""
+        paths = sorted(self.folder.glob("*.outcome"), key=lambda path: path.stat().st_mtime_ns)
+        return {int(path.stem): Outcome(**json.loads(path.read_text())) for path in paths}
+
+    def _write(self, suffix: str, content: dict[str, object]) -> None:
+        draft = self.folder / f"{os.getpid()}.draft"
+        draft.write_text(json.dumps(content))
+        draft.replace(draft.with_suffix(f".{suffix}"))

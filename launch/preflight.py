@@ -1,16 +1,13 @@
 """What is checked and shown before any device is taken."""
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from samestep.configs.layout import Layout
 from samestep.configs.schema import Split
 from samestep.data.prepared import Prepared
 from samestep.trainer.job import Job, prepare_job
-from samestep.trainer.logs.terminal import table
 from samestep.trainer.task import Task
 
 log = logging.getLogger(__name__)
@@ -29,7 +26,6 @@ def preflight(task: Task, layout: Layout, splits: Sequence[Split] = ALL_SPLITS) 
         ranks,
         job.precision,
     )
-    log.info(_geometry_table(job))
     for caution in task._cautions(job.precision):
         log.warning(caution)
     for split, examples in job.examples.items():
@@ -48,31 +44,3 @@ def _note_tally(split: Split, tally: Counter[str]) -> None:
         )
     for what, count in (+tally).items():
         log.info("data.%s: %d %s", split, count, what)
-
-
-def summary(job: Job) -> dict[str, Any]:
-    """For `samestep check --json`."""
-    layout = job.layout
-    facts = {"device": layout.device, "ranks": layout.ranks, "precision": job.precision, "steps": job.steps}
-    return facts | {"geometry": {split: _facts(job, split) for split in job.geometry}}
-
-
-def _facts(job: Job, split: Split) -> dict[str, Any]:
-    shape, micro = job.geometry[split], job.config.batch.micro
-    return {
-        "rows": shape.rows,
-        "global_batch": shape.size,
-        "share_per_rank": shape.share,
-        "micro_batches": 1 if micro == "auto" else math.ceil(shape.share[1] / micro),
-        "last_batch": shape.last,
-        "steps": job.steps if split == "train" else shape.batches,
-    }
-
-
-def _geometry_table(job: Job) -> str:
-    rows = [["", "rows", "global batch", "share per rank", "micro-batches", "last batch", "steps"]]
-    for split in job.geometry:
-        facts = _facts(job, split)
-        spans = ("-".join(map(str, dict.fromkeys(v))) if isinstance(v, tuple) else str(v) for v in facts.values())
-        rows.append([split, *spans])
-    return table(rows)

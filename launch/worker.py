@@ -2,16 +2,19 @@
 
 import os
 import sys
+import time
 import traceback
-from collections.abc import Callable
+from typing import NoReturn
 
-from samestep.configs.errors import Ending, Stopped
+from samestep.configs.errors import Ending, Restart, Stopped
 from samestep.configs.layout import Place
 from samestep.configs.schema import Config
-from samestep.launch.mailbox import Mailbox, Outcome
+from samestep.launch.mailbox import INTERRUPTED, Mailbox, Outcome
 from samestep.launch.process import die_with_parent, quieten_libraries
+from samestep.trainer.signals import StopRequest
 
-INTERRUPTED = 130
+_LOST_PEER = ("Connection closed by peer", "Connection reset", "Connection refused", "gloo/transport")
+_PASSING = ("NCCL", "CUDA error: unspecified launch failure", "ECC error", "DataLoader worker")
 
 
 def work(command: str, config: Config, place: Place) -> int:
@@ -19,46 +22,55 @@ def work(command: str, config: Config, place: Place) -> int:
     mailbox = Mailbox.of_launcher()
     if mailbox:
         die_with_parent()
+        mailbox.sign_in(place.rank)
         if place.rank == 0:
             os.dup2(1, 2)  # the launcher hides torchrun's stderr, which workers inherit
-    outcome = attempt(lambda: _run(command, config, place), place)
+    files = [os.environ.get("SAMESTEP_STOP_FILE"), str(mailbox.stop_file) if mailbox else None]
+    stop = StopRequest(filter(None, files), eager=place.ranks == 1, on_work=mailbox.at_work.touch if mailbox else None)
+    with stop.listening():
+        outcome = _attempt(command, config, place, stop)
+    if place.ranks > 1 or mailbox:
+        leave(outcome, place)
+    if outcome.message:
+        print(outcome.message, file=sys.stderr)
+    return outcome.status
+
+
+def leave(outcome: Outcome, place: Place) -> NoReturn:
+    """End this rank at once. Threads that wait for another rank would block a normal exit."""
+    status, mailbox = outcome.status, Mailbox.of_launcher()
     if mailbox:
         mailbox.post(outcome)
-    elif outcome.message and (place.rank == 0 or outcome.status != Stopped.status) and not outcome.echo:
+    elif outcome.message and not (status == Stopped.status and place.rank):
+        # With no launcher to choose one message, rank 0 speaks first, and its exit ends the others.
+        time.sleep(4 if outcome.kind == "echo" else 2 if place.rank else 0)
         print(outcome.message, file=sys.stderr)
-    if place.ranks == 1 and not mailbox:
-        return outcome.status
+    if status == Stopped.status and (mailbox or int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))):
+        status = 0  # torchrun would restart a stopped run
     sys.stdout.flush()
-    # Threads that wait for a rank that is gone would block a normal exit.
-    os._exit(0 if outcome.status == Stopped.status and mailbox else outcome.status)
+    sys.stderr.flush()
+    os._exit(status)
 
 
-def attempt(action: Callable[[], object], place: Place) -> Outcome:
+def _attempt(command: str, config: Config, place: Place, stop: StopRequest) -> Outcome:
     try:
         quieten_libraries()
-        action()
+        from samestep.launch import commands
+
+        if command == "train":
+            for _ in commands.train(config, place, stop=stop):
+                pass
+        else:
+            (commands.evaluate if command == "eval" else commands.predict)(config, place, stop=stop)
     except Ending as ending:
-        return Outcome(ending.status, str(ending))
+        return Outcome(ending.status, str(ending), "replan" if isinstance(ending, Restart) else "final")
     except KeyboardInterrupt:
-        return Outcome(INTERRUPTED, "Interrupted. The same command resumes from the last checkpoint, if any.")
+        return INTERRUPTED
     except Exception as error:
-        where = f"Rank {place.rank} of {place.ranks} failed:\n" if place.ranks > 1 else ""
-        return Outcome(1, where + traceback.format_exc().rstrip(), echo=_is_lost_peer(error))
+        message = f"Rank {place.rank} of {place.ranks} failed:\n" * (place.ranks > 1) + traceback.format_exc().rstrip()
+        if type(error).__module__.startswith("torch.distributed") or any(sign in str(error) for sign in _LOST_PEER):
+            return Outcome(1, message, "echo")
+        # A fault in the code or the data only repeats. One in the hardware or the file system may pass.
+        passing = type(error) in (OSError, TimeoutError) or isinstance(error, ConnectionError)
+        return Outcome(1, message, "retry" if passing or any(sign in str(error) for sign in _PASSING) else "final")
     return Outcome(0)
-
-
-def _run(command: str, config: Config, place: Place) -> None:
-    from samestep.launch import commands
-
-    if command == "train":
-        for _ in commands.train(config, place):
-            pass
-    elif command == "eval":
-        commands.evaluate(config, place)
-    else:
-        commands.predict(config, place)
-
-
-def _is_lost_peer(error: Exception) -> bool:
-    signs = ("Connection closed by peer", "Connection reset", "Broken pipe", "NCCL", "gloo/transport")
-    return type(error).__module__.startswith("torch.distributed") or any(sign in str(error) for sign in signs)

@@ -5,6 +5,7 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     HF_HUB_OFFLINE="1",
+    PYTHONPATH=os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")])),
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
 )
@@ -17,6 +18,7 @@ from hypothesis import settings  # noqa: E402
 from samestep.launch.process import quieten_libraries  # noqa: E402
 
 quieten_libraries()
+pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -6,7 +6,7 @@ import pytest
 from samestep.configs.errors import Refusal
 from samestep.configs.load import load
 from samestep.data.seeds import Stream, reseed
-from samestep.launch import commands
+from samestep.launch.check import check
 from samestep.launch.cli import main
 from samestep.trainer.job import create_task
 from support.ranks import predict, train
@@ -34,7 +34,7 @@ def test_with_uneven_it_scores_and_predicts_as_on_one_rank(cases):
 
 
 def test_leftover_frames_are_counted(cases, capsys):
-    commands.check(cases["audio_visual"].config(), 1, 1)
+    check(cases["audio_visual"].config(), 1, 1)
     assert "5 frames left over" in capsys.readouterr().out
 
 

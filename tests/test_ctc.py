@@ -11,6 +11,7 @@ import transformers
 from samestep.configs.errors import Refusal
 from samestep.data.media import read_audio
 from samestep.launch import commands
+from samestep.launch.check import check
 from samestep.trainer.job import create_task
 from samestep.trainer.model import create_model
 from support import tiny
@@ -83,7 +84,7 @@ def test_a_korean_vocabulary_grows_and_keeps_its_rows(cases):
     assert [dataset[at]["labels"].tolist() for at in range(8)] == [words(text).input_ids for text in texts]
     assert words.unk_token_id not in words(" ".join(texts)).input_ids
     with pytest.raises(Refusal, match=r"(?s)ko.csv:2 has .* options.vocabulary=extend"):
-        commands.check(
+        check(
             cases["ctc_layer_norm"].config(f"model.name={model}", f"data.train={file}", "options.vocabulary=keep"), 1, 1
         )
 
@@ -102,7 +103,7 @@ def test_a_rebuilt_vocabulary_has_only_the_data_and_a_model_without_one_gets_one
 def test_a_clip_that_cannot_be_aligned_is_named(cases, split):
     file = manifest("short", (4000, "fine"), (1600, "a" * 11))
     with pytest.raises(Refusal, match="short.csv:3 has a clip of 0.10 s, or 20 frames, but CTC needs 21"):
-        commands.check(cases["ctc_group_norm"].config(f"data.{split}={file}"), 1, 1)
+        check(cases["ctc_group_norm"].config(f"data.{split}={file}"), 1, 1)
 
 
 def test_very_short_and_very_long_clips_train_with_spec_augment(cases):

@@ -10,7 +10,7 @@ from torch import nn
 import samestep
 from samestep.configs.layout import Layout
 from samestep.configs.load import RECIPES, load, recipes
-from samestep.launch import commands
+from samestep.launch.check import check
 from samestep.launch.debug import debug
 from samestep.launch.init import init
 from samestep.trainer.job import create_task, prepare_job
@@ -141,7 +141,7 @@ def test_verify_passes_what_keeps_it(cases):
     assert verified(toy(), Sequences) < 1e-5
     assert verified(toy("batch.group=3"), FOLD) < 1e-5
     assert all(verified(cases[name].config()) < 1e-5 for name in CASES)
-    assert commands.check(cases["t5"].config(), 1, 1, verified=True)["verified"] > 0
+    assert check(cases["t5"].config(), 1, 1, verified=True)["verified"] > 0
 
 
 def test_a_shape_error_in_debug_mode_shows_the_micro_batch(monkeypatch):

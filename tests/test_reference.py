@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.cases import CASES, EVAL
+from support.cases import CASES, assert_is_reference
 from support.ranks import lines, train
 
 EVERY_TASK = [(name, ranks, micro) for name in CASES for ranks, micro in [(1, "auto"), (2, 1), (3, "auto")]]
@@ -11,14 +11,6 @@ MORE_CUTS = [
     for name in ("classification", "answers")
     for ranks, micro in [(1, 1), (1, 5), (2, "auto"), (3, 3), (4, 2), (4, "auto")]
 ]
-
-
-def assert_is_reference(case, reports):
-    _, losses, eval_loss = case.reference
-    assert case.error() < 1e-5
-    assert [report.loss for report in reports] == pytest.approx(losses, rel=1e-5)
-    assert reports[-1].scores["loss"] == pytest.approx(eval_loss, rel=1e-5)
-    assert reports[-1].scores["count"] == EVAL * case.group
 
 
 @pytest.mark.parametrize(("name", "ranks", "micro"), EVERY_TASK + MORE_CUTS)

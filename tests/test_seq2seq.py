@@ -2,7 +2,7 @@ import pytest
 import transformers
 
 from samestep.configs.errors import Failure
-from samestep.launch import commands
+from samestep.launch.check import check
 from samestep.trainer.tasks.text_scores import overlap
 from support import tiny
 from support.ranks import evaluate, predict, train
@@ -64,5 +64,5 @@ def test_a_tokenizer_that_does_not_know_the_language_is_warned_of(cases, capsys)
     transformers.BertTokenizer(
         {word: at for at, word in enumerate(["[PAD]", "[SEP]", "[UNK]", "[CLS]", "[MASK]", "cat"])}
     ).save_pretrained(model)
-    commands.check(cases["t5"].config(f"model.name={model}"), 1, 1)
+    check(cases["t5"].config(f"model.name={model}"), 1, 1)
     assert "of data.train becomes the unknown token" in capsys.readouterr().out

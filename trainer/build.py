@@ -3,8 +3,10 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import nn
 
 from samestep.configs.load import dump
 from samestep.trainer.checkpoint import resume, state
@@ -16,8 +18,15 @@ from samestep.trainer.logs.journal import Journal, Sink
 from samestep.trainer.logs.metrics_file import MetricsFile
 from samestep.trainer.logs.terminal import Bar
 from samestep.trainer.logs.wandb_run import WandbRun, choose_mode
+from samestep.trainer.memory.choose import choose_plan
+from samestep.trainer.memory.leaks import LeakWatch
+from samestep.trainer.memory.recovery import Allowance, is_out_of_memory
+from samestep.trainer.memory.setting import Setting
+from samestep.trainer.memory.trial import try_worst
 from samestep.trainer.model import create_model
 from samestep.trainer.optim import Optimizer
+from samestep.trainer.parallel import Strategy
+from samestep.trainer.parallel.blocks import recompute
 from samestep.trainer.parallel.replicated import Replicated
 from samestep.trainer.progress import Progress
 from samestep.trainer.run import Run
@@ -29,28 +38,71 @@ from samestep.trainer.world import World
 def build_run(job: Job, world: World, stop: StopRequest, *, bar: bool = True) -> Iterator[Run]:
     """A new run, or the folder's run at its newest whole checkpoint."""
     identity = resume.identity(job)
-    found = resume.resume_point(job, world, identity)
-    progress = resume.stored_progress(found[1]) if found else world.leaders(Progress())
-
-    engine = build_engine(job, world, stop)
-    model = engine.strategy.model.train()
-    optimizer = Optimizer(model, job.config.optim)
-    if found:
-        state.load_model(model, found[0])
-        state.load_optimizer(optimizer, found[0])
+    checkpoint, stored = resume.resume_point(job, world, identity) or (None, {})
+    progress = resume.stored_progress(stored) if checkpoint else world.leaders(Progress())
 
     with contextlib.ExitStack() as stack:
+        engine = stack.enter_context(build_engine(job, world, stop, plan=stored.get("plan")))
+        model = engine.strategy.model.train()
+        optimizer = Optimizer(model, job.config.optim)
+        if checkpoint:
+            state.load_model(model, checkpoint)
+            state.load_optimizer(optimizer, checkpoint)
+        if progress.step < job.steps:
+            try_worst(engine, optimizer)
+
+        def facts() -> dict[str, Any]:
+            return identity | {"plan": engine.allowance.record()}
+
         sinks = _open_sinks(job, progress, stack) if world.leads else []
         journal = Journal(job, progress, sinks, stack.enter_context(Bar(bar and world.leads)))
-        checkpoints = stack.enter_context(Store(job, world, model, optimizer, progress, lambda: identity))
-        yield Run(job, engine, optimizer, engine.loader("train"), progress, journal, checkpoints)
+        checkpoints = stack.enter_context(Store(job, world, model, optimizer, progress, facts))
+        leaks = LeakWatch(world.device, engine.allowance.limit)
+        yield Run(job, engine, optimizer, engine.loader("train"), progress, journal, checkpoints, leaks)
 
 
-def build_engine(job: Job, world: World, stop: StopRequest, exported: Path | None = None) -> Engine:
+@contextlib.contextmanager
+def build_engine(
+    job: Job, world: World, stop: StopRequest, *, exported: Path | None = None, plan: dict[str, Any] | None = None
+) -> Iterator[Engine]:
+    """The first thing to touch a GPU. `plan` is the one that a checkpoint recorded."""
     if world.device.type == "cuda":
         torch.cuda.set_device(world.device)
-    model = job.task.load(exported) if exported else create_model(job.task)
-    return Engine(job, world, Replicated(model, world), stop)
+    allowance = choose_plan(job, world, plan)
+    with contextlib.ExitStack() as stack, _stepping_down(allowance):
+        yield Engine(job, world, _strategy(job, world, allowance.plan.setting, exported, stack), allowance, stop)
+
+
+def _strategy(job: Job, world: World, setting: Setting, exported: Path | None, stack: contextlib.ExitStack) -> Strategy:
+    def load() -> nn.Module:
+        model = job.task.load(exported) if exported else create_model(job.task)
+        if setting.recompute:
+            recompute(job.task.blocks(model))
+        return model if "train" in job.examples else model.requires_grad_(False)
+
+    if not setting.uses_fsdp(job.layout):
+        return Replicated(load(), world)
+    from samestep.trainer.parallel.sharded import Sharded, device_mesh  # FSDP is slow to import
+
+    mesh = stack.enter_context(device_mesh(world, setting))
+    # The ranks of a node take turns, so that its host holds one whole model and not one for each.
+    turns = job.layout.per_node if setting.shard == "full" else 1
+    for turn in range(turns):
+        if turn == world.local_rank % turns:
+            strategy = Sharded(model := load(), job.task.blocks(model), world, setting, mesh)
+        world.barrier()
+    return strategy
+
+
+@contextlib.contextmanager
+def _stepping_down(allowance: Allowance) -> Iterator[None]:
+    """Outside a pass, no finer cut can help."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        allowance.step_down(f"Rank {allowance.rank} ran out of memory for the weights or the optimizer.")
 
 
 def _open_sinks(job: Job, progress: Progress, stack: contextlib.ExitStack) -> list[Sink]:

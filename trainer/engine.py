@@ -13,18 +13,24 @@ from samestep.configs.errors import Ending, Refusal
 from samestep.configs.schema import Split
 from samestep.data.batches import map_tensors, to_device
 from samestep.data.loader import Loader, Micro
-from samestep.data.sampler import LongestFirst, Order, StepSampler
 from samestep.data.seeds import Stream, reseed
 from samestep.data.split import Limits
 from samestep.trainer.cpu_kernels import fast_cpu_kernels
 from samestep.trainer.job import Job
+from samestep.trainer.memory.recovery import Allowance, is_out_of_memory
 from samestep.trainer.parallel import Strategy, T
 from samestep.trainer.precision import autocast
 from samestep.trainer.signals import StopRequest
 from samestep.trainer.world import World
 
-# What one more pass costs, in tokens: a GPU wants few and full micro-batches, a CPU takes many.
-_OVERHEAD = {"cuda": 1024, "cpu": 64}
+Position = tuple[int, int]  # the global batch, and the micro-batch within this rank's share
+
+
+@dataclass(frozen=True)
+class OutOfMemory:
+    """What a pass returns instead of its result, if this rank may try again with a finer cut."""
+
+    budget: int
 
 
 @dataclass(frozen=True)
@@ -32,68 +38,76 @@ class Engine:
     job: Job
     world: World
     strategy: Strategy
+    allowance: Allowance
     stop: StopRequest
 
+    @property
+    def lockstep(self) -> bool:
+        return self.allowance.plan.setting.uses_fsdp(self.job.layout)
+
     def loader(self, split: Split) -> Loader:
-        config, examples, shape = self.job.config, self.job.examples[split], self.job.geometry[split]
-        groups = shape.size // shape.group
-        order: Order = LongestFirst(examples.shapes, groups)
-        if split == "train":
-            order = StepSampler(len(examples.shapes), groups, config.seed, config.data.shuffle)
-        most = groups if config.batch.micro == "auto" else config.batch.micro // shape.group
-        limits = Limits(4096, 1 if self.job.task._one_at_a_time else most, _OVERHEAD[self.world.device.type])
-        batches = self.job.steps if split == "train" else shape.batches
-        return Loader(
-            *(examples, order, batches, self.job.task.collate, limits, config.seed),
-            rank=self.world.rank,
-            ranks=self.world.size,
-            workers=self._workers(),
-            pin=self.world.device.type == "cuda",
-        )
+        def limits() -> Limits:
+            return self.job.limits(split, self.allowance.budget(split), self.lockstep)
 
-    def backward(self, micro: Micro, position: tuple[int, int], weight: float, last: bool) -> Tensor:
-        """Add `weight` times the gradient of a micro-batch's loss. `position` is its step and its index."""
+        return self.job.loader(split, limits, rank=self.world.rank, workers=self._workers())
 
-        def loss(model: nn.Module) -> Tensor:
+    def backward(self, micro: Micro, position: Position, weight: float, last: bool) -> Tensor | OutOfMemory:
+        """Add `weight` times the gradient of a micro-batch's loss, and return the loss."""
+
+        def loss(model: nn.Module, batch: Any) -> Tensor:
             with autocast(self.world.device, self.job.precision):
                 value = self.job.task.loss(model, batch)
             if not isinstance(value, Tensor) or value.numel() != 1:
                 raise Refusal(f"{type(self.job.task).__name__}.loss must return one number: the sum over the batch.")
             return value.reshape(())
 
-        with self._on_device("train", micro, position) as batch:
-            return self.strategy.backward(loss, weight, last)
+        def run(batch: Any) -> Tensor:
+            return self.strategy.backward(lambda model: loss(model, batch), weight, last)
 
-    def infer(self, split: Split, micro: Micro, position: tuple[int, int], method: Callable[[Any, Any], T]) -> T:
-        with (
-            self._on_device(split, micro, position) as batch,
-            autocast(self.world.device, self.job.precision),
-        ):
-            return self.strategy.infer(lambda model: method(model, batch))
+        return self._pass("train", micro, position, run)
+
+    def infer(self, split: Split, micro: Micro, position: Position, method: Callable[[Any, Any], T]) -> T | OutOfMemory:
+        def run(batch: Any) -> T:
+            with autocast(self.world.device, self.job.precision):
+                return self.strategy.infer(lambda model: method(model, batch))
+
+        return self._pass(split, micro, position, run)
 
     @contextlib.contextmanager
-    def _on_device(self, split: Split, micro: Micro, position: tuple[int, int]) -> Iterator[Any]:
-        """The batch, moved once, with seeded random streams. An error says what it was working on."""
+    def eval_mode(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.strategy.model.modules()]
+        self.strategy.model.eval()
+        try:
+            yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    def _pass(self, split: Split, micro: Micro, position: Position, run: Callable[[Any], T]) -> T | OutOfMemory:
+        """`run` on the batch, which is moved once, with seeded random streams."""
         seed = reseed(self.job.config.seed, Stream.PASS, self.world.rank, *position)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
         try:
             with fast_cpu_kernels() if self.world.device.type == "cpu" else contextlib.nullcontext():
-                yield to_device(micro.batch, self.world.device)
-        except Ending:
-            raise
+                return run(to_device(micro.batch, self.world.device))
         except Exception as error:
-            shapes = map_tensors(lambda tensor: list(tensor.shape), micro.batch)
+            if not is_out_of_memory(error):
+                self._explain(error, split, micro)
+                raise
+        # Only out here are the failed pass's activations free.
+        return OutOfMemory(self.allowance.after_failure(split, micro, self.strategy.can_retry))
+
+    def _explain(self, error: Exception, split: Split, micro: Micro) -> None:
+        if isinstance(error, Ending):
+            return
+        examples, shapes = self.job.examples[split], map_tensors(lambda tensor: list(tensor.shape), micro.batch)
+        error.add_note(f"In a {split} micro-batch of {len(micro.rows)} rows: {examples.name(micro.rows)}")
+        error.add_note(f"Its shapes: {str(shapes)[:400]}")
+        if any(word in str(error) for word in ("shape", "size")):
             error.add_note(
-                f"In a {split} micro-batch of {len(micro.rows)} rows: {self.job.examples[split].name(micro.rows)}"
+                f"If the model folds several rows into one, set batch.group (now {examples.group}) to match."
             )
-            error.add_note(f"Its shapes: {str(shapes)[:400]}")
-            if any(word in str(error) for word in ("shape", "size")):
-                group = self.job.examples[split].group
-                error.add_note(
-                    f"If the model folds several rows into one, set batch.group (now {group}) to their number."
-                )
-            raise
 
     def _workers(self) -> int:
         asked = self.job.config.data.workers

@@ -1,6 +1,6 @@
 """Scoring and predicting. Each row counts once, on any number of ranks, and no logits are kept."""
 
-import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,8 +11,8 @@ from torch import Tensor
 from samestep.configs.errors import Refusal, Stopped
 from samestep.configs.schema import Split
 from samestep.data.batches import map_tensors
-from samestep.data.loader import Micro
-from samestep.trainer.engine import Engine
+from samestep.data.loader import Loader, Micro, Share
+from samestep.trainer.engine import Engine, OutOfMemory
 from samestep.trainer.logs.journal import Journal
 from samestep.trainer.model import share_buffers
 
@@ -45,22 +45,11 @@ def _samples(engine: Engine, predictions: list[Any]) -> list[dict[str, Any]]:
     task, dataset = engine.job.task, engine.job.examples["eval"].dataset
     rows = range(min(_SAMPLES, len(dataset)) if task._has("_sample") else 0)
     if task._has("_question"):
-        with _eval_mode(engine):  # on every rank, because sharded weights need them all
+        with engine.eval_mode():  # on every rank, because sharded weights need them all
             for row in rows:
                 micro = Micro(np.array([row]), task.collate([task._question(dataset[row])]), 0, filler=False)
-                (predictions[row],) = engine.infer("eval", micro, (0, row), task.predict)
+                (predictions[row],) = engine.infer("eval", micro, (0, row), task.predict)  # type: ignore[misc]
     return [task._sample(dataset[row], predictions[row]) for row in rows if engine.world.leads]
-
-
-@contextlib.contextmanager
-def _eval_mode(engine: Engine) -> Iterator[None]:
-    modes = [(module, module.training) for module in engine.strategy.model.modules()]
-    engine.strategy.model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def predict(engine: Engine, journal: Journal) -> Iterator[tuple[int, Any]]:
@@ -76,18 +65,29 @@ def _results(
     """The rows, the loss and the predictions of every rank's micro-batches."""
     loader = engine.loader(split)
     share_buffers(engine.strategy.model, engine.world)
-    with _eval_mode(engine):
+    with engine.eval_mode():
         for share in journal.track(split, loader.shares(), loader.batches):
-            own = []
-            for index, micro in enumerate(share.micros):
-                loss, outputs = engine.infer(split, micro, (share.index, index), method)
-                if not micro.filler:
-                    own.append((micro.rows.tolist(), float(loss), _per_row(outputs, micro, loader.examples.group)))
             # Once a batch, so that a stop does not have to wait for a long evaluation.
-            ranks = engine.world.gather((engine.stop.requested(), own))
-            if any(stop for stop, _ in ranks):
+            stops, budgets, results = zip(
+                *engine.world.gather(_infer(engine, split, loader, share, method)), strict=True
+            )
+            if any(stops):
                 raise Stopped(f"Stopped before the {split} rows were done.")
-            yield from (result for _, results in ranks for result in results)
+            engine.allowance.lower(split, min(budgets))
+            yield from itertools.chain.from_iterable(results)
+
+
+def _infer(engine: Engine, split: Split, loader: Loader, share: Share, method: Method) -> tuple[bool, int, list[Any]]:
+    """Whether this rank wants to stop, the budget that its share took, and the share's results."""
+    results: list[Any] = []
+    for index, micro in enumerate(share.micros):
+        outcome = engine.infer(split, micro, (share.index, index), method)
+        if isinstance(outcome, OutOfMemory):
+            stop, budget, results = _infer(engine, split, loader, loader.finer(share, outcome.budget), method)
+            return stop, min(budget, outcome.budget), results
+        if not micro.filler:
+            results.append((micro.rows.tolist(), float(outcome[0]), _per_row(outcome[1], micro, loader.examples.group)))
+    return engine.stop.requested(), engine.allowance.budget(split), results
 
 
 def _per_row(outputs: Any, micro: Micro, group: int) -> list[Any]:

@@ -1,6 +1,6 @@
 """Everything that is settled before a device is taken: the task, its data and the geometry."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,12 +11,18 @@ from samestep.configs.errors import Refusal, nearest
 from samestep.configs.layout import Layout
 from samestep.configs.schema import Config, Split
 from samestep.data.geometry import Geometry, geometry
+from samestep.data.loader import Loader
 from samestep.data.prepared import Prepared
+from samestep.data.sampler import LongestFirst, Order, StepSampler
 from samestep.data.seeds import Stream, reseed
 from samestep.data.sizes import Examples, Indexed, Ints
+from samestep.data.split import Limits
 from samestep.trainer import tasks
 from samestep.trainer.precision import choose_precision
 from samestep.trainer.task import Task
+
+# What one more pass costs, in tokens: a GPU wants few and full micro-batches, a CPU takes many.
+_OVERHEAD = {"cuda": 1024, "cpu": 64}
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,29 @@ class Job:
     @property
     def folder(self) -> Path:
         return Path(self.config.run.dir).expanduser()
+
+    def most_groups(self, split: Split) -> int:
+        """In one micro-batch."""
+        shape, micro = self.geometry[split], self.config.batch.micro
+        return (
+            1
+            if self.task._one_at_a_time
+            else (shape.size if micro == "auto" else min(micro, shape.size)) // shape.group
+        )
+
+    def limits(self, split: Split, budget: int, lockstep: bool) -> Limits:
+        return Limits(budget, self.most_groups(split), _OVERHEAD[self.layout.device], lockstep)
+
+    def order(self, split: Split) -> Order:
+        examples, groups = self.examples[split], self.geometry[split].size // self.geometry[split].group
+        if split != "train":
+            return LongestFirst(examples, groups)
+        return StepSampler(len(examples.shapes), groups, self.config.seed, self.config.data.shuffle)
+
+    def loader(self, split: Split, limits: Callable[[], Limits], rank: int, workers: int) -> Loader:
+        batches = self.steps if split == "train" else self.geometry[split].batches
+        parts = self.examples[split], self.order(split), batches, self.task.collate, limits, self.config.seed
+        return Loader(*parts, rank, self.layout.ranks, workers, pin=self.layout.device == "cuda")
 
 
 def create_task(config: Config, kind: type[Task] | None = None, home: Path | None = None) -> Task:

@@ -27,6 +27,9 @@ def train(run: Run) -> Iterator[Report]:
             break
         report, agreed = take_step(run, share, began)
         run.journal.step(report)
+        if agreed.leak:
+            run.leaks.report(run.engine.world)
+        run.leaks.note(report.step)
 
         if _score_is_due(run) and not agreed.stop:
             report = dataclasses.replace(report, scores=_score(run))

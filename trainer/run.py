@@ -7,6 +7,7 @@ from samestep.trainer.checkpoint.store import Store
 from samestep.trainer.engine import Engine
 from samestep.trainer.job import Job
 from samestep.trainer.logs.journal import Journal
+from samestep.trainer.memory.leaks import LeakWatch
 from samestep.trainer.optim import Optimizer
 from samestep.trainer.progress import Progress
 
@@ -20,3 +21,4 @@ class Run:
     progress: Progress
     journal: Journal
     checkpoints: Store
+    leaks: LeakWatch

@@ -4,20 +4,29 @@ import contextlib
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-from samestep.configs.errors import STOP_SIGNALS
+from samestep.configs.errors import STOP_SIGNALS, Stopped
 
 
 class StopRequest:
-    def __init__(self) -> None:
+    """`files` ask for a stop by existing. If `eager`, a signal that comes before `begin_work` stops at once."""
+
+    def __init__(
+        self, files: Iterable[str | Path] = (), eager: bool = False, on_work: Callable[[], None] | None = None
+    ) -> None:
+        self._files, self._eager, self._on_work = list(files), eager, on_work
         self._signalled: set[int] = set()
-        # A launcher asks through a file, because torchrun kills workers 30 s after it passes on a signal.
-        self._file = os.environ.get("SAMESTEP_STOP_FILE")
 
     def requested(self) -> bool:
-        return bool(self._signalled) or (self._file is not None and Path(self._file).exists())
+        return bool(self._signalled) or any(map(os.path.exists, self._files))
+
+    def begin_work(self) -> None:
+        """From here on there is something to save."""
+        self._eager = False
+        if self._on_work:
+            self._on_work()
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:
@@ -32,6 +41,8 @@ class StopRequest:
                 signal.signal(number, handler)
 
     def _note(self, number: int, _: object) -> None:
-        if number == signal.SIGINT and number in self._signalled:
+        if number == signal.SIGINT and (self._eager or number in self._signalled):
             raise KeyboardInterrupt
+        if self._eager:
+            raise SystemExit(Stopped.status)
         self._signalled.add(number)

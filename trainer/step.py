@@ -9,6 +9,7 @@ from torch import Tensor
 
 from samestep.configs.errors import Failure
 from samestep.data.loader import Share
+from samestep.trainer.engine import OutOfMemory
 from samestep.trainer.memory.usage import peak_bytes
 from samestep.trainer.optim import learning_rate
 from samestep.trainer.progress import Report
@@ -24,6 +25,7 @@ class Agreed(NamedTuple):
     grad_norm: float
     stop: bool
     save: bool
+    leak: bool
     peak_bytes: int
 
 
@@ -34,7 +36,7 @@ def take_step(run: Run, share: Share, began: float) -> tuple[Report, Agreed]:
     lr = learning_rate(job.config.optim, progress.step, job.steps)
 
     # The only division: by the number of loss terms in the whole step, known before any pass.
-    agreed = _agree(run, _accumulate(run, share, scale / max(share.terms, 1)))
+    agreed = _agree(run, *_accumulate(run, share, scale / max(share.terms, 1)))
     loss, norm = agreed.loss_sum / max(share.terms, 1), agreed.grad_norm / scale
     finite = math.isfinite(loss) and math.isfinite(norm)
     if finite:
@@ -52,26 +54,32 @@ def take_step(run: Run, share: Share, began: float) -> tuple[Report, Agreed]:
     return Report(progress.step, loss, lr, norm, not finite, rows, share.tokens, seconds, agreed.peak_bytes), agreed
 
 
-def _accumulate(run: Run, share: Share, weight: float) -> Tensor:
-    """Put this rank's share through the model. Returns the sum of its loss terms, still on the device."""
+def _accumulate(run: Run, share: Share, weight: float) -> tuple[Tensor, int]:
+    """Put this rank's share through the model. Returns its loss, still on the device, and the budget that it took."""
     total = torch.zeros((), dtype=torch.float64, device=run.engine.world.device)
     for index, micro in enumerate(share.micros):
         last = index == len(share.micros) - 1
         loss = run.engine.backward(micro, (share.index, index), 0.0 if micro.filler else weight, last)
+        if isinstance(loss, OutOfMemory):
+            run.optimizer.clear()  # the failed pass may have added a part of its gradient
+            total, budget = _accumulate(run, run.loader.finer(share, loss.budget), weight)
+            return total, min(budget, loss.budget)
         if not micro.filler:
             total += loss
-    return total
+    return total, run.engine.allowance.budget("train")
 
 
-def _agree(run: Run, loss_sum: Tensor) -> Agreed:
-    """One collective, so that every rank skips, saves and stops at the same step."""
+def _agree(run: Run, loss_sum: Tensor, budget: int) -> Agreed:
+    """One collective, so that every rank skips, saves, stops and cuts finer at the same step."""
     engine, device = run.engine, run.engine.world.device
-    flags = [engine.stop.requested(), run.checkpoints.wanted(), peak_bytes(device)]
+    flags = [engine.stop.requested(), run.checkpoints.wanted(), bool(run.leaks.warning), peak_bytes(device), -budget]
     on_host = torch.tensor(flags, dtype=torch.float64).to(device, non_blocking=True)
     squares = run.optimizer.squared_norm().to(device, non_blocking=True) / engine.strategy.copies
     ranks = engine.world.stack(torch.cat([torch.stack([loss_sum, squares]), on_host]))
-    (loss, squared_norm), (stop, save, peak) = ranks[:, :2].sum(0).tolist(), ranks[:, 2:].amax(0).tolist()
-    return Agreed(loss, math.sqrt(squared_norm), bool(stop), bool(save), int(peak))
+    loss, squared_norm = ranks[:, :2].sum(dim=0).tolist()
+    stop, save, leak, peak, lowest = map(int, ranks[:, 2:].amax(dim=0).tolist())
+    engine.allowance.lower("train", -lowest)
+    return Agreed(loss, math.sqrt(squared_norm), bool(stop), bool(save), bool(leak), peak)
 
 
 def _count_skip(run: Run, share: Share, scale_too_high: bool) -> None:

@@ -12,6 +12,7 @@ from samestep.configs import typed
 from samestep.configs.errors import Refusal
 from samestep.configs.schema import Config, Split
 from samestep.data.sizes import Size
+from samestep.trainer.parallel.blocks import find_blocks
 
 
 class Task:
@@ -67,6 +68,10 @@ class Task:
         """The loss, and the predictions for `metrics`. Override it to get both from one pass."""
         return self.loss(model, batch), self.predict(model, batch) if self._has("metrics") else None
 
+    def blocks(self, model: Any) -> list[nn.Module]:
+        """The parts to shard and to recompute one at a time. Every row must go through all of them."""
+        return find_blocks(model)
+
     def export(self, model: Any, folder: Path) -> None:
         """Write the trained model into `folder`, which exists and is empty."""
         save_model(model, str(folder / "model.safetensors"))
@@ -91,6 +96,14 @@ class Task:
     def _question(self, example: Any) -> Any:
         """An eval example as `predict` takes it, for a task whose `evaluate` does not predict."""
         return example
+
+    def _model_key(self) -> str | None:
+        """All that decides the model's shapes, if that is known. Memory estimates are cached under it."""
+        return None
+
+    def _generation_bytes(self, rows: int, length: int, split: Split) -> int:
+        """What generating adds to a forward pass."""
+        return 0
 
     def _has(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Task, method)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 import transformers
@@ -72,6 +73,14 @@ class Case:
         expected = self.reference[0] if expected is None else expected
         start, want, got = (vector(model) for model in (self.initial(), expected, self.load(folder)))
         return ((got - want).norm() / (want - start).norm()).item()
+
+
+def assert_is_reference(case, reports):
+    _, losses, eval_loss = case.reference
+    assert case.error() < 1e-5
+    assert [report.loss for report in reports] == pytest.approx(losses, rel=1e-5)
+    assert reports[-1].scores["loss"] == pytest.approx(eval_loss, rel=1e-5)
+    assert reports[-1].scores["count"] == EVAL * case.group
 
 
 def vector(model):
@@ -206,8 +215,9 @@ def ctc(folder, **settings):
         inputs = processor(
             audio=clips[row["audio"]], text=row["text"].upper(), sampling_rate=16000, return_tensors="pt"
         )
-        model.config.ctc_loss_reduction = "mean"  # for one clip: its loss over its label length
-        return model(**inputs).loss, 1
+        # The model runs in fp32. In fp32 too, CTC's own rounding would be as large as the tolerance.
+        scores, labels = model(inputs.input_values).logits[0].double().log_softmax(dim=-1), inputs.labels[0]
+        return F.ctc_loss(scores, labels, [len(scores)], [len(labels)], reduction="sum") / len(labels), 1
 
     data = {"input": "audio", "target": "text"}
     return table_case(folder, "ctc", model, rows, data, transformers.AutoModelForCTC.from_pretrained, loss, lr=0.02)

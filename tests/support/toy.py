@@ -1,13 +1,14 @@
 """A task with a very small model, for tests that are about the loop and not about a model."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 from torch import nn
 
-from samestep.configs.load import load
+from samestep.configs.load import dump, load
 from samestep.data.sizes import Size
 from samestep.trainer.task import Task
 
@@ -67,6 +68,11 @@ def toy(*overrides):
         "wandb": {"mode": "disabled"},
     }
     return load(settings, overrides)
+
+
+def toy_file(*overrides):
+    Path("toy.yaml").write_text(dump(toy("task=support.faults:Faulty", *overrides)))
+    return "toy.yaml"
 
 
 def weights(run="run"):

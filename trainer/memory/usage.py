@@ -1,9 +1,18 @@
-"""How much memory this process uses."""
+"""How much memory this process uses, and how much it may."""
 
+import contextlib
+import ctypes
+import functools
 import sys
+from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+
+from samestep.configs.layout import Layout
+from samestep.configs.schema import Memory
+from samestep.trainer.memory.estimate import CONTEXT
 
 
 def peak_bytes(device: torch.device) -> int:
@@ -15,3 +24,54 @@ def peak_bytes(device: torch.device) -> int:
     import resource
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def heap_bytes() -> int:
+    """Host memory in use. glibc's own count leaves out what is freed but not returned, and mapped files."""
+    if mallinfo := _mallinfo():
+        fields = mallinfo().fields
+        return int(fields[4] + fields[7])  # mapped chunks, and used chunks of the heap
+    return int(psutil.Process().memory_info().rss)
+
+
+@functools.cache
+def _mallinfo() -> Any:
+    class Info(ctypes.Structure):
+        _fields_ = (("fields", ctypes.c_size_t * 10),)
+
+    function = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
+    if function:
+        function.restype = Info
+    return function
+
+
+def limit_of(asked: Memory, layout: Layout) -> int | None:
+    """The bytes that one rank may use. None for a GPU that is not in this machine."""
+    if asked.limit_bytes:
+        return asked.limit_bytes
+    if layout.device == "cpu":
+        return host_room() // layout.per_node
+    # Asking creates this process's context, which an estimate counts again.
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() + CONTEXT if torch.cuda.is_available() else None
+
+
+def enforce(asked: Memory, device: torch.device) -> None:
+    """Hold a GPU to a stated limit, so that a big card can stand in for a small one."""
+    if asked.limit_bytes and device.type == "cuda":
+        total = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(min(max(asked.limit_bytes - CONTEXT, 0) / total, 1.0), device)
+
+
+def host_room(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
+    """Free host memory, within the limit of this process's cgroup and of every one above it."""
+    rooms = [psutil.virtual_memory().available]
+    for line in groups.read_text().splitlines() if groups.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        base, name = (root / "memory", "memory.limit_in_bytes") if controllers else (root, "memory.max")
+        own = Path(path.lstrip("/"))
+        for folder in [own, *own.parents] if controllers in ("", "memory") else []:
+            with contextlib.suppress(OSError, ValueError, StopIteration):  # no such file, or "max"
+                limit = int((base / folder / name).read_text())
+                stats = (line.split() for line in (base / folder / "memory.stat").read_text().splitlines())
+                rooms.append(limit - next(int(value) for key, value in stats if key in ("anon", "total_rss")))
+    return int(min(rooms))

@@ -11,6 +11,7 @@ T = TypeVar("T")
 class Strategy(Protocol):
     model: nn.Module
     copies: int  # how many ranks hold each gradient value
+    can_retry: bool  # whether a pass that has just failed left no collective half done
 
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> Tensor:
         """Add the gradient of `weight * loss(model)`, and return the loss.

@@ -23,7 +23,8 @@ class Replicated:
         self.model = model.to(world.device)
         self.copies = world.size
         self._caller: Any = Caller(model)
-        if world.size == 1:
+        self.can_retry = True
+        if world.size == 1 or not any(parameter.requires_grad for parameter in model.parameters()):
             return
         for parameter in model.parameters():
             if parameter.requires_grad:
@@ -38,7 +39,9 @@ class Replicated:
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> Tensor:
         with contextlib.nullcontext() if last or self.copies == 1 else self._caller.no_sync():
             value: Tensor = self._caller(loss)
+            self.can_retry = not last or self.copies == 1
             (value * (weight * self.copies)).backward()  # DDP takes the mean over ranks
+            self.can_retry = True
         return value.detach()
 
     def infer(self, function: Callable[[nn.Module], T]) -> T:

@@ -6,6 +6,7 @@ from typing import Any
 
 import transformers
 
+from samestep.configs.schema import Split
 from samestep.trainer.tasks.pretrained import PretrainedTask
 
 
@@ -42,6 +43,18 @@ class GenerativeTask(PretrainedTask):
         ends = set(self.generation.eos_token_id)
         rows = output[:, start:].tolist()
         return [row[: next((at for at, token in enumerate(row) if token in ends), len(row))] for row in rows]
+
+    def _generation_bytes(self, rows: int, length: int, split: Split) -> int:
+        if split == "eval" and not self._has("metrics"):
+            return 0
+        config, beams = self.model_config.get_text_config(decoder=True), self.config.eval.beams
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        width = heads * (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+        # Keys and values, which a beam search copies as it reorders them, and a few rows of scores.
+        cached = (
+            2 * config.num_hidden_layers * width * (length + self.config.data.max_target_length * (split == "eval"))
+        )
+        return int(4 * rows * beams * (cached * min(beams, 2) + 4 * config.vocab_size))
 
     def whole_modules(self, model: Any) -> list[str]:
         return []

@@ -158,6 +158,11 @@ class PretrainedTask(TableTask):
         else:
             (lora.merged(model) if settings.rank else model).save_pretrained(folder)
 
+    def _model_key(self) -> str | None:
+        if not type(self).__module__.startswith("samestep."):
+            return None  # a user's subclass may build anything
+        return cache.key_of(type(self), self.model_config.to_dict(), self.config.model)
+
     def _cautions(self, precision: str) -> list[str]:
         family = self.model_config.model_type
         if precision == "fp16" and any(name in family for name in ("t5", "gemma", "switch_transformers")):

@@ -1,0 +1,46 @@
+"""`samestep check`: the preflight and the memory plan, for a layout that need not be this machine's."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from samestep.configs.layout import Layout
+from samestep.configs.schema import Config
+from samestep.launch.preflight import preflight
+from samestep.trainer.job import create_task
+from samestep.trainer.logs.tables import geometry_facts, geometry_table, memory_table, shortfall
+from samestep.trainer.logs.terminal import printing
+from samestep.trainer.memory.plan import Planner
+from samestep.trainer.memory.usage import limit_of
+from samestep.trainer.verify import verify
+from samestep.trainer.world import choose_device
+
+log = logging.getLogger(__name__)
+
+
+def check(config: Config, gpus: int, nodes: int, *, shown: bool = True, verified: bool = False) -> dict[str, Any]:
+    """What `--json` prints. `problem` says why the job does not fit, if it does not."""
+    device = choose_device(config, 1) if config.device == "auto" else config.device
+    layout = Layout(device, gpus * nodes, gpus, "--nodes x --gpus" if nodes > 1 else "--gpus")
+    with printing(shown):
+        job = preflight(create_task(config), layout)
+        planner = Planner(job)
+        forecast = planner.forecast(limit_of(config.memory, layout))
+        log.info("%s\n%s", geometry_table(job, forecast.plan), memory_table(job, forecast))
+        facts: dict[str, Any] = {
+            "fits": forecast.fits,
+            "peak_bytes": forecast.estimate.peak,
+            "limit_bytes": forecast.limit,
+            "problem": None if forecast.fits else shortfall(planner, forecast),
+            "close_call": not forecast.fits and not forecast.hopeless,
+            "device": device,
+            "ranks": layout.ranks,
+            "precision": job.precision,
+            "setting": dataclasses.asdict(forecast.plan.setting) | {"budget": forecast.plan.budget},
+            "memory": dataclasses.asdict(forecast.estimate),
+            "geometry": {split: geometry_facts(job, split, forecast.plan) for split in job.geometry},
+        }
+        if verified:
+            facts["verified"] = verify(job)
+            log.info("Verified: two cuts of real examples give the same gradient, within %.1e.", facts["verified"])
+        return facts

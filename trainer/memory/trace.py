@@ -1,0 +1,137 @@
+"""What a pass through the real model takes, found with fake tensors: shapes without data."""
+
+import contextlib
+import copy
+import logging
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from samestep.data.batches import map_tensors
+from samestep.trainer.model import create_model
+from samestep.trainer.parallel.blocks import recompute
+from samestep.trainer.precision import autocast
+from samestep.trainer.task import Task
+
+
+def skeleton(task: Task) -> nn.Module:
+    """The model without its weights, unless the task can only build it for real."""
+    with contextlib.suppress(Exception), torch.device("meta"):
+        return create_model(task)
+    return create_model(task)
+
+
+def trace(
+    task: Task, model: nn.Module, batch: Any, device: str, precision: str, method: str, recomputed: bool
+) -> tuple[int, bool]:
+    """The peak bytes beyond weights and gradients, and whether the pass got to its end.
+
+    `method` is the task's method to run. A pass ends early where the model looks at a tensor's values.
+    """
+    training = method == "loss"
+    with _silenced(), FakeTensorMode(allow_non_fake_inputs=True) as fake:
+        tracker = Tracker()
+        try:
+            model = _faked(model).train(training)
+            if recomputed:
+                recompute(task.blocks(model))
+            for parameter in model.parameters():
+                parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
+            batch = map_tensors(fake.from_tensor, batch)
+            tracker.ignore([*model.parameters(), *model.buffers(), *(p.grad for p in model.parameters())])
+            with tracker, torch.set_grad_enabled(training), _Kernels(device):
+                map_tensors(tracker.count, batch)
+                with autocast(torch.device("cpu"), precision):
+                    result = getattr(task, method)(model, batch)
+                if training:
+                    # Not Tensor.backward, which would leave the kernels' mode before recomputing.
+                    engine: Any = torch.autograd.graph
+                    engine._engine_run_backward((result,), (torch.ones_like(result),), False, False, (), True, True)
+        except Exception as error:
+            logging.getLogger(__name__).debug("the memory trace of %s ended early: %r", method, error)
+            return tracker.peak, False
+    return tracker.peak, True
+
+
+class Tracker(TorchDispatchMode):
+    """Counts the storage of every tensor that an operator returns, until it is freed."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.live = self.peak = 0
+        self._known: set[int] = set()
+
+    def ignore(self, tensors: Any) -> None:
+        map_tensors(lambda tensor: self._known.add(id(tensor.untyped_storage())), tensors)
+
+    def count(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        if id(storage) not in self._known:
+            self._known.add(id(storage))
+            self.live += storage.nbytes()
+            self.peak = max(self.peak, self.live)
+            weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+
+    def _free(self, key: int, size: int) -> None:
+        self._known.discard(key)
+        self.live -= size
+
+    def __torch_dispatch__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        map_tensors(self.count, result)
+        if func is torch.ops.aten.convolution_backward.default:
+            # oneDNN and cuDNN copy their operands into a layout of their own.
+            self.peak = max(self.peak, self.live + sum(tensor.numel() * tensor.element_size() for tensor in args[:2]))
+        return result
+
+
+class _Kernels(TorchFunctionMode):
+    """Stand-ins for what fake tensors cannot run, and for the kernels that a GPU has and a CPU lacks."""
+
+    def __init__(self, device: str) -> None:
+        super().__init__()
+        self.cuda = device == "cuda"
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.ctc_loss:  # it keeps a table of frames x (2 labels + 1) for each clip
+            scores, labels = args[:2]
+            return scores.sum(-1, keepdim=True).expand(-1, -1, 2 * labels.shape[1] + 1).exp().sum() + scores.exp().sum()
+        if self.cuda and func is F.scaled_dot_product_attention and len(args) == 3:
+            kwargs = kwargs | {"dropout_p": 0.0}  # then the CPU also fuses it, and keeps no length x length matrix
+        if self.cuda and func is F.dropout and kwargs.get("training") and kwargs.get("p"):
+            return torch.native_dropout(args[0], kwargs["p"], True)[0]  # a mask of bytes, not of floats
+        if self.cuda and func in (F.layer_norm, F.group_norm, F.softmax):
+            args = (args[0].float(), *args[1:])  # as autocast does there
+        return func(*args, **kwargs)
+
+
+def _faked(model: nn.Module) -> nn.Module:
+    """A copy with fake weights, and with the random choices that need real values turned off."""
+    fakes: dict[int, Any] = {id(b): torch.empty(b.shape, dtype=b.dtype) for b in model.buffers()}
+    fakes |= {id(p): nn.Parameter(torch.empty(p.shape, dtype=p.dtype), p.requires_grad) for p in model.parameters()}
+    model = copy.deepcopy(model, fakes)
+    for module in model.modules():
+        for owner in (module, getattr(module, "config", None)):
+            for name in ("layerdrop", "apply_spec_augment"):
+                if value := getattr(owner, name, None):
+                    setattr(owner, name, type(value)(0))
+    return model
+
+
+@contextlib.contextmanager
+def _silenced() -> Iterator[None]:
+    """Fake tensors log the errors that we catch."""
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    before, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = before

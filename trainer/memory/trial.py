@@ -1,0 +1,56 @@
+"""The worst micro-batches, run for real before step 1, so that what is going to fail does so at once."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from samestep.configs.schema import Split
+from samestep.data.loader import Loader, Micro
+from samestep.data.sizes import Ints
+from samestep.data.split import padded
+from samestep.trainer.engine import Engine, OutOfMemory
+from samestep.trainer.optim import Optimizer
+
+_PROBES = 8
+
+
+def try_worst(engine: Engine, optimizer: Optimizer) -> None:
+    """Leaves no trace: gradients and statistics are put back, and each real pass seeds its own streams."""
+    statistics = [(buffer, buffer.to("cpu", copy=True)) for buffer in engine.strategy.model.buffers()]
+    _until_it_fits(engine, "train")
+    if engine.lockstep and not engine.job.task._model_key():
+        # A user's model may skip blocks for some rows, which the sharded modes have to refuse.
+        loader = engine.loader("train")
+        for group in np.unique(np.linspace(0, len(loader.examples.shapes) - 1, _PROBES).astype(np.int64)):
+            engine.backward(_micro(loader, group[None]), (0, 0), 0.0, last=True)
+    if "eval" in engine.job.examples:
+        with engine.eval_mode():
+            _until_it_fits(engine, "eval")
+    optimizer.clear()
+    with torch.no_grad():
+        for buffer, before in statistics:
+            if buffer.shape == before.shape:
+                buffer.copy_(before)
+
+
+def _until_it_fits(engine: Engine, split: Split) -> None:
+    loader, budget = engine.loader(split), engine.allowance.budget(split)
+    shapes, worst = loader.examples.shapes, loader.examples.longest[: loader.limits().groups]
+    while True:
+        while len(worst) > 1 and (tokens := padded(shapes[worst])) > budget:
+            worst = worst[: max(len(worst) * budget // tokens, 1)]
+        micro = _micro(loader, worst)
+        outcome: Any = (
+            engine.backward(micro, (0, 0), 0.0, last=engine.lockstep)  # DDP then exchanges nothing
+            if split == "train"
+            else engine.infer(split, micro, (0, 0), engine.job.task.evaluate)
+        )
+        if not isinstance(outcome, OutOfMemory):
+            break
+        budget = outcome.budget
+    engine.allowance.lower(split, min(engine.world.gather(budget)))
+
+
+def _micro(loader: Loader, groups: Ints) -> Micro:
+    return loader.share(0, 0, groups, [np.arange(len(groups))]).micros[0]

@@ -1,0 +1,45 @@
+"""A model's repeated blocks: the units that are sharded and recomputed one at a time."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def find_blocks(model: nn.Module) -> list[nn.Module]:
+    """The outermost members of a ModuleList or Sequential that are more than one layer, and share no weights."""
+    found = list(dict.fromkeys(_members(model)))
+    uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
+
+    def self_contained(block: nn.Module) -> bool:
+        own = Counter(id(p) for _, p in block.named_parameters(remove_duplicate=False))
+        return bool(own) and all(uses[key] == count for key, count in own.items())
+
+    return list(filter(self_contained, found))
+
+
+def _members(module: nn.Module) -> Iterator[nn.Module]:
+    listed = isinstance(module, nn.ModuleList | nn.Sequential)
+    for child in module.children():
+        if listed and any(True for _ in child.children()) and not isinstance(child, nn.ModuleList | nn.ModuleDict):
+            yield child
+        else:
+            yield from _members(child)
+
+
+def recompute(blocks: list[nn.Module]) -> None:
+    """Keep only each block's input, and run the block again during backward."""
+    for block in blocks:
+        block.forward = partial(_checkpointed, block.forward)
+
+
+def _checkpointed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*arguments, **options)
+    # A cache of keys and values would be filled twice.
+    options |= {name: None for name in ("cache", "past_key_values") if hasattr(options.get(name), "update")}
+    return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)

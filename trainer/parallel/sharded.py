@@ -1,0 +1,144 @@
+"""Gradients and optimizer state, and perhaps the weights, divided among the ranks by FSDP2."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._C._distributed_c10d import HashStore
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+
+from samestep.configs.errors import Refusal
+from samestep.trainer.memory.setting import Setting
+from samestep.trainer.parallel import Caller, T
+from samestep.trainer.world import World
+
+
+@contextlib.contextmanager
+def device_mesh(world: World, setting: Setting) -> Iterator[DeviceMesh]:
+    alone = not dist.is_initialized()  # offload on one GPU still goes through FSDP, which wants a group
+    if alone:
+        dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+    shards = setting.shards(world.layout)
+    try:
+        if shards == world.size:
+            yield init_device_mesh(world.device.type, (shards,))
+        else:
+            yield init_device_mesh(world.device.type, (world.size // shards, shards), mesh_dim_names=("copy", "shard"))
+    finally:
+        if alone:
+            dist.destroy_process_group()
+
+
+class Sharded:
+    """Gradients are exchanged after every micro-batch; holding them until the last would save no memory.
+
+    Each block's exchange is a collective, so all ranks must make the same passes through the same blocks.
+    """
+
+    can_retry = False
+
+    def __init__(self, model: nn.Module, blocks: list[nn.Module], world: World, setting: Setting, mesh: DeviceMesh):
+        self.model, self.copies, self._ranks = model, world.size // setting.shards(world.layout), world.size
+        self._keeps_weights = setting.shard != "full"
+        self._names = {module: name for name, module in model.named_modules()}
+        self._usual_order: list[nn.Module] | None = None
+        self._order: list[nn.Module] | None = None  # of the training pass that is under way
+        self._gathered: set[Tensor] = set()
+        _drop_layers_in_lockstep(model, blocks)
+
+        policy = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if setting.offload else OffloadPolicy()
+        self._root: Any = Caller(model)
+        self._units: list[Any] = [*blocks, self._root]
+        for unit in self._units:
+            reshard = unit is not self._root and not self._keeps_weights
+            fully_shard(unit, mesh=mesh, offload_policy=policy, reshard_after_forward=reshard)
+            unit.register_forward_pre_hook(self._note_weights)
+        for block in blocks:
+            block.register_forward_pre_hook(self._check_order, prepend=True)  # before its collective
+
+    def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> Tensor:
+        self._root.set_reshard_after_backward(last or not self._keeps_weights)
+        self._order = []
+        value: Tensor = self._root(loss)
+        order, self._order = self._order, None
+        if self._usual_order not in (None, order):
+            self._refuse(self._usual_order[len(order)])
+        self._usual_order = order
+        # FSDP exchanges only the gradients that exist, and another rank may have used what this one did not.
+        for parameter in self._gathered - _leaves(value):
+            parameter.grad = torch.zeros_like(parameter)
+        self._gathered.clear()
+        (value * (weight * self._ranks)).backward()  # FSDP takes the mean over ranks
+        if last:
+            self._reshard()
+        return value.detach()
+
+    def infer(self, function: Callable[[nn.Module], T]) -> T:
+        with torch.no_grad():
+            result: T = self._root(function)
+        self._reshard()
+        return result
+
+    def _reshard(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+    def _note_weights(self, unit: nn.Module, _: Any) -> None:
+        if self._order is not None:
+            self._gathered.update(p for p in unit.parameters() if p.requires_grad and not hasattr(p, "to_local"))
+
+    def _check_order(self, block: nn.Module, _: Any) -> None:
+        if self._order is None:
+            return
+        at = len(self._order)
+        if self._usual_order is not None and self._usual_order[at : at + 1] != [block]:
+            self._refuse(block)
+        self._order.append(block)
+
+    def _refuse(self, block: nn.Module) -> None:
+        if self._ranks > 1:
+            raise Refusal(
+                f"The model's blocks run in another order for some rows (first at {self._names[block]}), and sharded "
+                "ranks would wait for each other for ever. Set memory.shard=none and memory.offload=false, or give "
+                "the task a method blocks(model) that returns only the blocks that every row goes through."
+            )
+
+
+def _leaves(value: Tensor) -> set[Tensor]:
+    """The parameters that `value` depends on."""
+    seen: set[Any] = {None, value.grad_fn}
+    waiting: list[Any] = [value.grad_fn] if value.grad_fn else []
+    while waiting:
+        new = {node for node, _ in waiting.pop().next_functions} - seen
+        seen |= new
+        waiting += new
+    return {node.variable for node in seen if hasattr(node, "variable")}
+
+
+def _drop_layers_in_lockstep(model: nn.Module, blocks: list[nn.Module]) -> None:
+    """Layerdrop skips blocks at random. Here they always run, and a dropped one's output counts for nothing."""
+    stacks: list[Any] = [
+        m for m in model.modules() if hasattr(m, "layers") and set(m.children()) and _all_in(m, blocks)
+    ]
+    owners = [stack if hasattr(stack, "layerdrop") else getattr(stack, "config", None) for stack in stacks]
+    for stack, owner, rate in zip(stacks, owners, [getattr(owner, "layerdrop", 0) for owner in owners], strict=True):
+        if rate:
+            owner.layerdrop = 0.0  # type: ignore[union-attr]
+            for layer in stack.layers:
+                layer.register_forward_hook(partial(_maybe_drop, rate), with_kwargs=True)
+
+
+def _all_in(stack: Any, blocks: list[nn.Module]) -> bool:
+    return isinstance(stack.layers, nn.ModuleList) and set(stack.layers) <= set(blocks)
+
+
+def _maybe_drop(rate: float, layer: nn.Module, arguments: Any, options: Any, output: Any) -> Any:
+    if not layer.training or torch.rand([]) >= rate:
+        return output
+    given = arguments[0] if arguments else options["hidden_states"]
+    return given + 0 * output if isinstance(output, Tensor) else (given + 0 * output[0], *output[1:])
