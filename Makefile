@@ -1,14 +1,13 @@
 PYTHON ?= python3
 CFG    ?= classification
-GPUS   ?= 1
-NODES  ?= 1
 ARGS   ?=
 
+SIZE  := $(if $(GPUS),--gpus $(GPUS)) $(if $(NODES),--nodes $(NODES))
 BIN   := .venv/bin
 READY := .venv/.ready
 
 .DEFAULT_GOAL := help
-.PHONY: help install train debug check eval predict test test-all lint
+.PHONY: help install train debug check eval predict test test-all test-slurm slurm lint
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' Makefile
@@ -22,25 +21,31 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 train: $(READY) ## Train CFG on GPUS processes, or resume it
-	$(BIN)/samestep train "$(CFG)" $(ARGS) --gpus $(GPUS)
+	$(BIN)/samestep train "$(CFG)" $(ARGS) $(SIZE)
 
 debug: $(READY) ## Try CFG in one process, where breakpoint() works
-	$(BIN)/samestep train "$(CFG)" $(ARGS) --gpus $(GPUS) --debug
+	$(BIN)/samestep train "$(CFG)" $(ARGS) $(SIZE) --debug
 
 check: $(READY) ## Check CFG for NODES x GPUS without training
-	$(BIN)/samestep check "$(CFG)" $(ARGS) --gpus $(GPUS) --nodes $(NODES)
+	$(BIN)/samestep check "$(CFG)" $(ARGS) $(SIZE)
+
+slurm: $(READY) ## Check CFG and print its sbatch script; ARGS=--submit submits it
+	@$(BIN)/samestep slurm "$(CFG)" $(ARGS) $(SIZE)
 
 eval: $(READY) ## Score data.eval
-	$(BIN)/samestep eval "$(CFG)" $(ARGS) --gpus $(GPUS)
+	$(BIN)/samestep eval "$(CFG)" $(ARGS) $(SIZE)
 
 predict: $(READY) ## Write predictions for data.test
-	$(BIN)/samestep predict "$(CFG)" $(ARGS) --gpus $(GPUS)
+	$(BIN)/samestep predict "$(CFG)" $(ARGS) $(SIZE)
 
 test: $(READY) ## Run the tests (no GPU needed)
 	$(BIN)/python -m pytest
 
 test-all: $(READY) ## Also run every task in every memory mode on every number of ranks
-	$(BIN)/python -m pytest -m ''
+	$(BIN)/python -m pytest -m 'not slurm'
+
+test-slurm: $(READY) ## Test against a real two-node SLURM on this machine (needs root and Debian)
+	$(BIN)/python -m pytest -m slurm
 
 lint: $(READY) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

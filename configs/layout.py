@@ -1,8 +1,11 @@
 """How many ranks there are, and which one this is."""
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+
+from samestep.configs.errors import Refusal
 
 
 @dataclass(frozen=True)
@@ -20,16 +23,35 @@ class Place:
     ranks: int = 1
     per_node: int = 1
     origin: str = "--gpus"
+    sees_own_gpu_only: bool = False
 
 
-def assigned_place(env: Mapping[str, str] = os.environ) -> Place | None:
-    """The place that a launcher gave this process, if one did."""
+def torchrun_place(env: Mapping[str, str] = os.environ) -> Place | None:
+    """The place that torchrun, or anything that sets its variables, gave this process."""
     if "RANK" not in env or "WORLD_SIZE" not in env:
         return None
     ranks = int(env["WORLD_SIZE"])
     origin = "--gpus" if "SAMESTEP_MAILBOX" in env else "torchrun's WORLD_SIZE"
     local_rank, per_node = int(env.get("LOCAL_RANK", env["RANK"])), int(env.get("LOCAL_WORLD_SIZE", ranks))
     return Place(int(env["RANK"]), local_rank, ranks, per_node, origin)
+
+
+def srun_place(env: Mapping[str, str] = os.environ) -> Place | None:
+    """This task's place among srun's tasks. A batch script has some of these variables too, but no step."""
+    if "SLURM_STEP_ID" not in env or "SLURM_PROCID" not in env:
+        return None
+    tasks = int(env.get("SLURM_NTASKS", 1))
+    nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES") or 1)
+    spread = env.get("SLURM_STEP_TASKS_PER_NODE", "")
+    if tasks % nodes or len(set(re.findall(r"(?:^|,)(\d+)", spread))) > 1:
+        raise Refusal(f"srun spread {tasks} tasks unevenly over {nodes} nodes ({spread}). Set --ntasks-per-node.")
+    rank, local_rank = int(env["SLURM_PROCID"]), int(env.get("SLURM_LOCALID", 0))
+    return Place(rank, local_rank, tasks, tasks // nodes, "srun's tasks", "SLURM_GPUS_PER_TASK" in env)
+
+
+def slurm_gpus(env: Mapping[str, str] = os.environ) -> int:
+    """How many GPUs SLURM gave this job on this node."""
+    return int(env.get("SLURM_GPUS_ON_NODE") or 0)
 
 
 def cores() -> int:

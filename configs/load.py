@@ -1,15 +1,15 @@
 """Defaults, then a YAML file or a recipe, then key=value overrides."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
-import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from samestep.configs import typed
+from samestep.configs import typed, yaml_text
 from samestep.configs.errors import Refusal, nearest
 from samestep.configs.schema import Config, Split
 
@@ -27,10 +27,12 @@ def load(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) 
     defaults["run"]["dir"] = f"runs/{name}"
     # An empty section means its defaults.
     values = {k: v for k, v in values.items() if v is not None or not isinstance(defaults.get(k), dict)}
+    # The slurm section is shell text, where ${...} is not a reference to another setting.
+    layers = [values, *map(_override, overrides)]
+    layers = [layer | {"slurm": _literal(layer["slurm"])} if "slurm" in layer else layer for layer in layers]
     try:
-        merged = OmegaConf.merge(defaults, values, *map(_override, overrides))
-        resolved: Any = OmegaConf.to_container(merged, resolve=True)
-    except (OmegaConfBaseException, TypeError) as error:
+        resolved: Any = OmegaConf.to_container(OmegaConf.merge(defaults, *layers), resolve=True)
+    except (OmegaConfBaseException, TypeError, RecursionError) as error:
         key = getattr(error, "full_key", None) or "The config"
         raise Refusal(f"{key} cannot be read: {str(error).splitlines()[0]}") from None
     config = typed.build(Config, resolved)
@@ -40,7 +42,17 @@ def load(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) 
 
 def dump(config: Config) -> str:
     """YAML that loads as the same config."""
-    return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True, width=10_000)
+    values = dataclasses.asdict(config)
+    return yaml_text.write(_literal(values) | {"slurm": values["slurm"]})
+
+
+def _literal(value: Any) -> Any:
+    """With OmegaConf's ${ escaped."""
+    if isinstance(value, Mapping):
+        return {key: _literal(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_literal, value))
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _read(source: str) -> tuple[str, dict[str, Any]]:
@@ -63,7 +75,7 @@ def _read(source: str) -> tuple[str, dict[str, Any]]:
 
 
 def _mapping(path: Path) -> dict[str, Any]:
-    values = _parse(path.read_bytes(), str(path)) or {}
+    values = yaml_text.parse(path.read_text(encoding="utf-8-sig"), str(path)) or {}
     if not isinstance(values, dict):
         raise Refusal(f"{path} must hold `key: value` lines, such as `task: classification`.")
     return values
@@ -73,17 +85,10 @@ def _override(text: str) -> dict[str, Any]:
     key, equals, written = text.partition("=")
     if not equals or not key:
         raise Refusal(f"{text!r} is not an override. Write key=value, such as optim.lr=3e-5.")
-    value = _parse(written, f"The value of {key}")
+    value = yaml_text.parse(written, f"The value of {key}")
     for name in reversed(key.split(".")):
         value = {name: value}
     return dict(value)
-
-
-def _parse(text: str | bytes, origin: str) -> Any:
-    try:
-        return yaml.safe_load(text)
-    except yaml.YAMLError as error:
-        raise Refusal(f"{origin} is not valid YAML: {error}") from None
 
 
 def _check_together(config: Config) -> None:

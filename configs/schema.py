@@ -85,6 +85,7 @@ class Run:
     epochs: int = setting(3, "Passes over the training rows.", low=1)
     steps: int | None = setting(None, "Optimizer steps. Wins over `run.epochs`.", low=1)
     restarts: int = setting(3, "How often the ranks are restarted after one of them dies.", low=0)
+    hang_timeout: float = setting(600, "Seconds without any progress that count as a hang.", low=1)
 
 
 @dataclass(frozen=True)
@@ -130,6 +131,21 @@ class Wandb:
 
 
 @dataclass(frozen=True)
+class Slurm:
+    partition: str | None = setting(None, "The partition.")
+    account: str | None = setting(None, "The account.")
+    time: str | None = setting(None, "The time limit of one go, such as `12:00:00`.")
+    nodes: int = setting(1, "Nodes, unless `--nodes` is given.", low=1)
+    gpus: int = setting(1, "GPUs per node, unless `--gpus` is given.", low=1)
+    gpu_type: str | None = setting(None, "Such as `a100`.")
+    cpus: int | None = setting(None, "CPUs per node. Default: 4 for each GPU.", low=1)
+    memory: str | None = setting(None, "Memory per node, such as `64G`.")
+    warn_seconds: int = setting(180, "How long before the time limit to save. Allow for a step and a save.", low=1)
+    setup: list[str] = setting([], "Shell lines to run first, such as `module load cuda`.")
+    options: dict[str, Any] = setting({}, "Any other sbatch option by its long name. `true` for a bare flag.")
+
+
+@dataclass(frozen=True)
 class Config:
     task: str = setting("classification", "A built-in task, `FILE.py:Class` or `module:Class`.")
     options: dict[str, Any] = setting({}, "The task's own options.")
@@ -148,3 +164,4 @@ class Config:
     checkpoint: Checkpoint = Checkpoint()
     memory: Memory = Memory()
     wandb: Wandb = Wandb()
+    slurm: Slurm = Slurm()

@@ -7,6 +7,7 @@ from typing import Any
 
 import av
 import numpy as np
+from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -25,6 +26,7 @@ def read_video(path: Path, fps: int, side: int, rate: int) -> tuple[NDArray[np.u
     """What is on screen at each tick of `fps`, as frames x side x side x RGB, and the sound from the first tick."""
     sound_start, sound = _sound(path, rate)
     frames: list[Any] = []
+    scaler = VideoReformatter()  # PyAV's shared one keeps threads, which a forked process waits for in vain
     with _opened(path, "video") as (container, stream):
         nominal = 1 / float(stream.average_rate or fps)
         start, shown, end = 0.0, None, 0.0
@@ -32,7 +34,7 @@ def read_video(path: Path, fps: int, side: int, rate: int) -> tuple[NDArray[np.u
             time = end if frame.time is None else frame.time
             start = time if shown is None else start
             frames += [shown] * (round((time - start) * fps) - len(frames))
-            shown = frame.to_ndarray(width=side, height=side, format="rgb24", interpolation="AREA")
+            shown = scaler.reformat(frame, side, side, "rgb24", interpolation="AREA").to_ndarray()
             end = time + (float(frame.duration * frame.time_base) if frame.duration else nominal)
         if shown is None:
             raise BadRow(f"names {path}, which has no frames.")

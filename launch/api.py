@@ -5,10 +5,11 @@ from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Any
 
-from samestep.configs.layout import Place, assigned_place
+from samestep.configs.layout import Place, torchrun_place
 from samestep.configs.load import load
 from samestep.configs.schema import Config
 from samestep.launch import commands
+from samestep.launch.worker import on_hang
 from samestep.trainer.progress import Report
 from samestep.trainer.task import Task
 
@@ -38,8 +39,12 @@ def predict(config: Source, *overrides: str, task: type[Task] | None = None) -> 
     return commands.predict(*_arguments(config, overrides, task))
 
 
-def _arguments(source: Source, overrides: tuple[str, ...], task: type[Task] | None) -> tuple[Config, Place, Any]:
+def _arguments(
+    source: Source, overrides: tuple[str, ...], task: type[Task] | None
+) -> tuple[Config, Place, Any, None, commands.OnHang]:
     config = load(source, overrides)
     if task:
         config = dataclasses.replace(config, task=f"{task.__module__}:{task.__name__}")
-    return config, assigned_place() or Place(), task
+    place = torchrun_place() or Place()
+    # A hang ends the process, which is for a rank of many to do and not for a notebook.
+    return config, place, task, None, on_hang(place) if place.ranks > 1 else None

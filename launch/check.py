@@ -18,14 +18,19 @@ from samestep.trainer.world import choose_device
 log = logging.getLogger(__name__)
 
 
-def check(config: Config, gpus: int, nodes: int, *, shown: bool = True, verified: bool = False) -> dict[str, Any]:
-    """What `--json` prints. `problem` says why the job does not fit, if it does not."""
+def check(
+    config: Config, gpus: int, nodes: int, *, shown: bool = True, verified: bool = False, elsewhere: bool = False
+) -> dict[str, Any]:
+    """What `--json` prints. `problem` says why the job does not fit, if it does not.
+
+    If the job will run `elsewhere`, this machine's free memory says nothing about it.
+    """
     device = choose_device(config, 1) if config.device == "auto" else config.device
     layout = Layout(device, gpus * nodes, gpus, "--nodes x --gpus" if nodes > 1 else "--gpus")
     with printing(shown):
         job = preflight(create_task(config), layout)
         planner = Planner(job)
-        forecast = planner.forecast(limit_of(config.memory, layout))
+        forecast = planner.forecast(config.memory.limit_bytes if elsewhere else limit_of(config.memory, layout))
         log.info("%s\n%s", geometry_table(job, forecast.plan), memory_table(job, forecast))
         facts: dict[str, Any] = {
             "fits": forecast.fits,

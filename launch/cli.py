@@ -1,12 +1,15 @@
 """The command line. Heavy imports wait until a command needs them, so that --help is instant."""
 
 import argparse
+import contextlib
 import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from samestep.configs.errors import Ending, Refusal
+from samestep.launch.process import quieten_libraries
 
 if TYPE_CHECKING:
     from samestep.configs.schema import Config
@@ -61,6 +64,15 @@ def _parser() -> argparse.ArgumentParser:
     check.set_defaults(handler=_check)
     with_config("eval", "score data.eval with the run's model")
     with_config("predict", "write predictions for data.test")
+    slurm = with_config("slurm", "check, then print or submit an sbatch script")
+    slurm.add_argument("--nodes", type=_count, metavar="M", help="how many nodes to ask for")
+    slurm.add_argument("--submit", action="store_true", help="hand the script to sbatch")
+    slurm.set_defaults(handler=_slurm)
+    export = commands.add_parser("export", help="turn a checkpoint into a model folder")
+    export.add_argument("run", metavar="RUN_DIR", type=Path)
+    export.add_argument("--step", type=_count, help="which checkpoint (default: the best, else the newest)")
+    export.add_argument("--to", type=Path, metavar="FOLDER", help="default: RUN_DIR/model")
+    export.set_defaults(handler=_export)
     init = commands.add_parser("init", help="copy a recipe and its sample here, for editing")
     init.add_argument("recipe", metavar="RECIPE")
     init.set_defaults(handler=_init)
@@ -80,57 +92,22 @@ def _config(args: argparse.Namespace) -> "Config":
 
 
 def _run(args: argparse.Namespace, words: list[str]) -> int:
-    from samestep.configs.layout import Place, assigned_place
-    from samestep.launch.process import quieten_libraries
-    from samestep.launch.worker import work
+    from samestep.configs.layout import torchrun_place
+    from samestep.launch.start import start
 
-    config, place = _config(args), assigned_place()
-    if place and args.gpus not in (None, place.per_node):
-        raise Refusal(f"--gpus is {args.gpus}, but {place.per_node} processes were started per node. Leave it out.")
-    if args.debug:
-        if place and place.ranks > 1:
-            raise Refusal("--debug runs in one process. Start it without torchrun.")
-        quieten_libraries()
-        from samestep.launch.debug import debug
+    config = _config(args)
+    if not args.debug:
+        return start(args.command, config, args.gpus, words)
+    if torchrun_place():
+        raise Refusal("--debug runs in one process. Start it without torchrun.")
+    quieten_libraries()
+    from samestep.launch.debug import debug
 
-        debug(config, args.gpus or 1)
-        return 0
-    if place or (args.gpus or 1) == 1:
-        return work(args.command, config, place or Place())
-    from samestep.launch.local import launch
-
-    _check_geometry(args.command, config, args.gpus)
-    return launch(words, args.gpus, config)
-
-
-def _check_geometry(command: str, config: "Config", ranks: int) -> None:
-    """Refuse a bad batch size before anything is launched. The ranks check the rest, once they have the rows."""
-    from samestep.configs.schema import Split
-    from samestep.data.geometry import geometry
-
-    wanted: dict[str, list[Split]] = {
-        "train": ["train", "eval", "test"],
-        "eval": ["eval"],
-        "predict": ["test"],
-    }
-    splits = [split for split in wanted[command] if split == wanted[command][0] or getattr(config.data, split)]
-    try:
-        geometry(config.batch, ranks, dict.fromkeys(splits, 0))
-    except Refusal:
-        # Only the task knows its group and the rows, and with them every broken rule.
-        from samestep.configs.layout import Layout
-        from samestep.launch.process import quieten_libraries
-
-        quieten_libraries()
-        from samestep.trainer.job import create_task, prepare_job
-
-        prepare_job(create_task(config), Layout("cpu", ranks, ranks), wanted[command])
-        raise
+    debug(config, args.gpus or 1)
+    return 0
 
 
 def _check(args: argparse.Namespace, _: list[str]) -> int:
-    from samestep.launch.process import quieten_libraries
-
     config = _config(args)
     quieten_libraries()
     from samestep.launch.check import check
@@ -140,6 +117,35 @@ def _check(args: argparse.Namespace, _: list[str]) -> int:
         print(json.dumps(facts))
     if not facts["fits"]:
         raise Refusal(facts["problem"])
+    return 0
+
+
+def _slurm(args: argparse.Namespace, _: list[str]) -> int:
+    from samestep.launch import slurm
+
+    config = slurm.for_cluster(_config(args))
+    nodes, gpus = args.nodes or config.slurm.nodes, args.gpus or config.slurm.gpus
+    quieten_libraries()
+    from samestep.launch.check import check
+
+    with contextlib.redirect_stdout(sys.stderr):  # stdout is for the script
+        facts = check(config, gpus, nodes, elsewhere=True)
+    if not facts["fits"] and not facts["close_call"]:
+        raise Refusal(facts["problem"])
+    script = slurm.write_job(config, nodes, gpus)
+    print(
+        f"{slurm.submit(script)}\nIts log will be in {script.parents[1] / 'logs'}"
+        if args.submit
+        else script.read_text("utf-8")
+    )
+    return 0
+
+
+def _export(args: argparse.Namespace, _: list[str]) -> int:
+    quieten_libraries()
+    from samestep.launch.export import export_checkpoint
+
+    export_checkpoint(args.run, args.step, args.to)
     return 0
 
 

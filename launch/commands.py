@@ -16,7 +16,7 @@ from samestep.trainer.build import build_engine, build_run
 from samestep.trainer.engine import Engine
 from samestep.trainer.export import exported_step
 from samestep.trainer.folder import claim
-from samestep.trainer.job import create_task
+from samestep.trainer.job import Job, create_task
 from samestep.trainer.logs.journal import Journal, Sink
 from samestep.trainer.logs.metrics_file import MetricsFile
 from samestep.trainer.logs.terminal import Bar, printing
@@ -25,20 +25,27 @@ from samestep.trainer.predictions import write_predictions
 from samestep.trainer.progress import Progress, Report
 from samestep.trainer.signals import StopRequest
 from samestep.trainer.task import Task
-from samestep.trainer.world import join
+from samestep.trainer.watch import watching
+from samestep.trainer.world import World, join
 
 log = logging.getLogger(__name__)
 
+OnHang = Callable[[str], None] | None
+
 
 def train(
-    config: Config, place: Place, kind: type[Task] | None = None, stop: StopRequest | None = None
+    config: Config,
+    place: Place,
+    kind: type[Task] | None = None,
+    stop: StopRequest | None = None,
+    on_hang: OnHang = None,
 ) -> Generator[Report, None, None]:
     stop = stop or StopRequest()
 
     def once() -> Iterator[Report]:
         with printing(place.rank == 0), join(config, place) as world:
             job = preflight(create_task(config, kind), world.layout)
-            with claim(job.folder, world), build_run(job, world, stop) as run, stop.listening():
+            with _settled(job, world, on_hang), build_run(job, world, stop) as run, stop.listening():
                 stop.begin_work()
                 yield from loop.train(run)
 
@@ -50,15 +57,25 @@ def train(
 
 
 def evaluate(
-    config: Config, place: Place, kind: type[Task] | None = None, stop: StopRequest | None = None
+    config: Config,
+    place: Place,
+    kind: type[Task] | None = None,
+    stop: StopRequest | None = None,
+    on_hang: OnHang = None,
 ) -> dict[str, float]:
     def score(engine: Engine, journal: Journal) -> dict[str, float]:
         return evaluation.score(engine, journal, journal.progress.step)
 
-    return _with_trained(config, place, kind, stop or StopRequest(), "eval", score)
+    return _with_trained(config, place, kind, stop or StopRequest(), on_hang, "eval", score)
 
 
-def predict(config: Config, place: Place, kind: type[Task] | None = None, stop: StopRequest | None = None) -> Path:
+def predict(
+    config: Config,
+    place: Place,
+    kind: type[Task] | None = None,
+    stop: StopRequest | None = None,
+    on_hang: OnHang = None,
+) -> Path:
     def write(engine: Engine, journal: Journal) -> Path:
         results, folder = evaluation.predict(engine, journal), engine.job.folder
         if engine.world.leads:
@@ -67,7 +84,7 @@ def predict(config: Config, place: Place, kind: type[Task] | None = None, stop: 
             pass
         return folder / "predictions.jsonl"
 
-    return _with_trained(config, place, kind, stop or StopRequest(), "test", write)
+    return _with_trained(config, place, kind, stop or StopRequest(), on_hang, "test", write)
 
 
 def _with_trained(
@@ -75,6 +92,7 @@ def _with_trained(
     place: Place,
     kind: type[Task] | None,
     stop: StopRequest,
+    on_hang: OnHang,
     split: Split,
     work: Callable[[Engine, Journal], T],
 ) -> T:
@@ -87,7 +105,7 @@ def _with_trained(
             log.info("Using %s", exported or f"{config.model.name or 'a new model'}, since there is no {folder}")
             job = preflight(create_task(config, kind, exported), world.layout, [split])
             with (
-                claim(job.folder, world),
+                _settled(job, world, on_hang),
                 build_engine(job, world, stop, exported=exported) as engine,
                 Bar(world.leads) as bar,
             ):
@@ -98,6 +116,12 @@ def _with_trained(
         with _restarting_alone(place):
             return once()
         gc.collect()
+
+
+@contextlib.contextmanager
+def _settled(job: Job, world: World, on_hang: OnHang) -> Iterator[None]:
+    with claim(job.folder, world), watching(world, job.folder, job.config.run.hang_timeout, on_hang):
+        yield
 
 
 @contextlib.contextmanager

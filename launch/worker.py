@@ -4,6 +4,7 @@ import os
 import sys
 import time
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 from samestep.configs.errors import Ending, Restart, Stopped
@@ -36,6 +37,10 @@ def work(command: str, config: Config, place: Place) -> int:
     return outcome.status
 
 
+def on_hang(place: Place) -> Callable[[str], None]:
+    return lambda message: leave(Outcome(1, message, "retry"), place)
+
+
 def leave(outcome: Outcome, place: Place) -> NoReturn:
     """End this rank at once. Threads that wait for another rank would block a normal exit."""
     status, mailbox = outcome.status, Mailbox.of_launcher()
@@ -58,10 +63,12 @@ def _attempt(command: str, config: Config, place: Place, stop: StopRequest) -> O
         from samestep.launch import commands
 
         if command == "train":
-            for _ in commands.train(config, place, stop=stop):
+            for _ in commands.train(config, place, stop=stop, on_hang=on_hang(place)):
                 pass
         else:
-            (commands.evaluate if command == "eval" else commands.predict)(config, place, stop=stop)
+            (commands.evaluate if command == "eval" else commands.predict)(
+                config, place, stop=stop, on_hang=on_hang(place)
+            )
     except Ending as ending:
         return Outcome(ending.status, str(ending), "replan" if isinstance(ending, Restart) else "final")
     except KeyboardInterrupt:

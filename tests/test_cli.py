@@ -8,14 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from samestep.launch.cli import main
-from support.ranks import SAMESTEP, cli
-
-
-def run_main(*words):
-    with pytest.raises(SystemExit) as caught:
-        main(words)
-    return caught.value.code
+from support.ranks import SAMESTEP, cli, run_main
 
 
 def test_two_launches_at_once_stay_apart_and_take_the_reference_step(cases):

@@ -69,7 +69,7 @@ def test_mistakes_are_named(override, said):
 
 def test_a_script_can_train_and_then_evaluate_on_several_ranks(monkeypatch):
     def script(place):
-        monkeypatch.setattr("samestep.launch.api.assigned_place", lambda: place)
+        monkeypatch.setattr("samestep.launch.api.torchrun_place", lambda: place)
         samestep.train({"batch": {"size": 12}}, *QUIET, task=Toy)
         return samestep.evaluate({}, *QUIET, task=Toy)["count"]
 

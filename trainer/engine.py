@@ -85,12 +85,15 @@ class Engine:
 
     def _pass(self, split: Split, micro: Micro, position: Position, run: Callable[[Any], T]) -> T | OutOfMemory:
         """`run` on the batch, which is moved once, with seeded random streams."""
+        self.world.status.mark(f"a{'n' * (split == 'eval')} {split} pass")
         seed = reseed(self.job.config.seed, Stream.PASS, self.world.rank, *position)
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
         try:
             with fast_cpu_kernels() if self.world.device.type == "cpu" else contextlib.nullcontext():
-                return run(to_device(micro.batch, self.world.device))
+                result = run(to_device(micro.batch, self.world.device))
+            self.world.status.mark("the exchange of results, or the loading of rows")
+            return result
         except Exception as error:
             if not is_out_of_memory(error):
                 self._explain(error, split, micro)

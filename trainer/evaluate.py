@@ -33,6 +33,7 @@ def score(engine: Engine, journal: Journal, step: int) -> dict[str, float]:
     scores = {"loss": sum(losses) / max(int(examples.terms.sum()), 1), "count": len(examples)}
     if "perplexity" in (task._scores or ()):
         scores["perplexity"] = math.exp(min(scores["loss"], 700))
+    engine.world.status.mark("the computing of scores", patient=True)
     if engine.world.leads:
         scores |= {name: float(value) for name, value in task.metrics(predictions, examples.dataset).items()}
     scores = engine.world.leaders(scores)

@@ -49,5 +49,9 @@ def export(config: Config, kind: type[Task] | None, checkpoint: Path, folder: Pa
         (draft / _NOTE).write_text(json.dumps({"step": manifest.read(checkpoint)["progress"]["step"]}))
 
 
+def is_export(folder: Path) -> bool:
+    return (folder / _NOTE).exists()
+
+
 def exported_step(folder: Path) -> int:
-    return int(json.loads((folder / _NOTE).read_text())["step"]) if (folder / _NOTE).exists() else 0
+    return int(json.loads((folder / _NOTE).read_text())["step"]) if is_export(folder) else 0

@@ -36,7 +36,9 @@ def train(run: Run) -> Iterator[Report]:
         is_best = run.progress.best_step == report.step
         if agreed.stop or agreed.save or is_best or (every and report.step % every == 0):
             run.checkpoints.save()
+        run.engine.world.status.mark("the caller's code", patient=True)
         yield report
+        run.engine.world.status.mark("the loading of rows")
         if agreed.stop:
             _stop(run)
         began = time.perf_counter()

@@ -31,7 +31,7 @@ class Agreed(NamedTuple):
 
 def take_step(run: Run, share: Share, began: float) -> tuple[Report, Agreed]:
     job, progress = run.job, run.progress
-    progress.step += 1
+    progress.step = run.engine.world.status.step = progress.step + 1
     scale = progress.scale.value if job.precision == "fp16" else 1.0
     lr = learning_rate(job.config.optim, progress.step, job.steps)
 

@@ -4,21 +4,34 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from samestep.configs.errors import Refusal
-from samestep.configs.layout import Layout, Place
+from samestep.configs.errors import Refusal, Stopped
+from samestep.configs.layout import Layout, Place, slurm_gpus
 from samestep.configs.schema import Config
 
 T = TypeVar("T")
 
-# A rank may wait long for a healthy one, as during a download or an export.
+# A rank may wait long for a healthy one, as during a download. Telling that from a hang is watch.py's job.
 _PATIENCE = timedelta(days=7)
+
+
+@dataclass
+class Status:
+    """What this rank is doing, for the thread that watches for hangs."""
+
+    phase: str = "starting"
+    step: int = 0
+    marks: int = 0
+    patient: bool = True  # this phase may take any time
+
+    def mark(self, phase: str, *, patient: bool = False) -> None:
+        self.phase, self.patient, self.marks = phase, patient, self.marks + 1
 
 
 @dataclass(frozen=True)
@@ -29,6 +42,7 @@ class World:
     device: torch.device
     host: Any = None  # a gloo group for Python objects, which never touches a GPU
     background: Any = None  # the checkpoint thread's own group: sharing one with training deadlocks
+    status: Status = field(default_factory=Status)
 
     @property
     def size(self) -> int:
@@ -68,6 +82,11 @@ def choose_device(config: Config, per_node: int) -> str:
     if config.device == "cpu":
         return "cpu"
     found = torch.cuda.device_count()
+    if not found and slurm_gpus():
+        raise Refusal(
+            f"SLURM gave this job {slurm_gpus()} GPUs, but PyTorch {torch.__version__} sees none. "
+            "Load the CUDA driver in slurm.setup, install a CUDA build of PyTorch, or set device=cpu."
+        )
     if not found and config.device == "cuda":
         raise Refusal(f"device is cuda, but PyTorch {torch.__version__} sees no GPU. Use --cpu to run without.")
     if 0 < found < per_node:
@@ -78,14 +97,20 @@ def choose_device(config: Config, per_node: int) -> str:
 @contextlib.contextmanager
 def join(config: Config, place: Place) -> Iterator[World]:
     """Meet the other ranks. No GPU is touched yet."""
-    layout = Layout(choose_device(config, place.per_node), place.ranks, place.per_node, place.origin)
-    device = torch.device("cuda", place.local_rank) if layout.device == "cuda" else torch.device("cpu")
+    needed, index = (1, 0) if place.sees_own_gpu_only else (place.per_node, place.local_rank)
+    layout = Layout(choose_device(config, needed), place.ranks, place.per_node, place.origin)
+    device = torch.device("cuda", index) if layout.device == "cuda" else torch.device("cpu")
     if place.ranks == 1:
         yield World(0, 0, layout, device)
         return
     host, background = _groups(place, layout.device)
-    yield World(place.rank, place.local_rank, layout, device, host, background)
-    dist.barrier(group=host)  # not after an error: the others may be inside another collective
+    # The first rank to exit may get the others killed. After an error, though, they may never get here.
+    try:
+        yield World(place.rank, place.local_rank, layout, device, host, background)
+    except Stopped:
+        dist.barrier(group=host)
+        raise
+    dist.barrier(group=host)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Running commands on several real gloo ranks. They are forked, so imports are paid once."""
 
+import faulthandler
 import json
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ import traceback
 from pathlib import Path
 
 import jiwer  # noqa: F401
+import pytest
 import rouge_score.rouge_scorer  # noqa: F401
 import sacrebleu  # noqa: F401
 import sklearn.metrics  # noqa: F401
@@ -19,8 +21,10 @@ import torch.distributed.fsdp  # noqa: F401
 from samestep.configs.errors import Ending
 from samestep.configs.layout import Place
 from samestep.launch import commands
+from samestep.launch.cli import main
 
 SAMESTEP = [sys.executable, "-m", "samestep"]
+SECONDS = int(os.environ.get("RANK_SECONDS", 90))
 
 
 def free_port():
@@ -29,14 +33,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def on_ranks(count, function, per_node=None, seconds=120):
+def on_ranks(count, function, per_node=None, seconds=SECONDS):
     """Every rank's `function(place)`. The first error is raised here, and a hang is an error."""
     if count == 1:
         return [function(Place())]
     context, port, per_node = multiprocessing.get_context("fork"), free_port(), per_node or count
     results = context.SimpleQueue()
 
-    def main(rank):
+    def rank_main(rank):
+        faulthandler.dump_traceback_later(seconds - 1, file=sys.__stderr__)
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
         try:
             results.put((rank, function(Place(rank, rank % per_node, count, per_node)), None))
@@ -48,7 +53,7 @@ def on_ranks(count, function, per_node=None, seconds=120):
             time.sleep(seconds)
 
     sys.stdout.flush()
-    processes = [context.Process(target=main, args=[rank]) for rank in range(count)]
+    processes = [context.Process(target=rank_main, args=[rank]) for rank in range(count)]
     for process in processes:
         process.start()
     try:
@@ -91,8 +96,14 @@ def cli(*words, **options):
     return subprocess.run([*SAMESTEP, *map(str, words)], capture_output=True, text=True, timeout=200, **options)
 
 
-def wait_for(condition, seconds=120):
+def run_main(*words):
+    with pytest.raises(SystemExit) as caught:
+        main(words)
+    return caught.value.code
+
+
+def wait_for(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(pause)

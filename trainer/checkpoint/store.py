@@ -79,6 +79,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
         self._saved, self._saved_at = (step, self.progress.scored_step), time.monotonic()
 
     def wait(self) -> None:
+        self.world.status.mark("a save or the export", patient=True)
         pending, self._pending = self._pending, None
         if pending:
             pending.result()

@@ -57,7 +57,7 @@ def memory_table(job: Job, forecast: Forecast) -> str:
     if estimate.rough:
         lines.append("The model could not be traced, so its activations are only a rough estimate.")
     if forecast.limit is None:
-        lines.append("There is no GPU here to ask. Set memory.limit, such as memory.limit=24GiB, to plan for one.")
+        lines.append("The device is not here to ask. Set memory.limit, such as memory.limit=24GiB, to plan for it.")
     return "\n".join(lines)
 
 

@@ -8,7 +8,6 @@ import torch
 from samestep.configs.schema import Split
 from samestep.data.loader import Loader, Micro
 from samestep.data.sizes import Ints
-from samestep.data.split import padded
 from samestep.trainer.engine import Engine, OutOfMemory
 from samestep.trainer.optim import Optimizer
 
@@ -36,11 +35,8 @@ def try_worst(engine: Engine, optimizer: Optimizer) -> None:
 
 def _until_it_fits(engine: Engine, split: Split) -> None:
     loader, budget = engine.loader(split), engine.allowance.budget(split)
-    shapes, worst = loader.examples.shapes, loader.examples.longest[: loader.limits().groups]
     while True:
-        while len(worst) > 1 and (tokens := padded(shapes[worst])) > budget:
-            worst = worst[: max(len(worst) * budget // tokens, 1)]
-        micro = _micro(loader, worst)
+        micro = worst_micro(loader, budget)
         outcome: Any = (
             engine.backward(micro, (0, 0), 0.0, last=engine.lockstep)  # DDP then exchanges nothing
             if split == "train"
@@ -50,6 +46,14 @@ def _until_it_fits(engine: Engine, split: Split) -> None:
             break
         budget = outcome.budget
     engine.allowance.lower(split, min(engine.world.gather(budget)))
+
+
+def worst_micro(loader: Loader, budget: int | None = None) -> Micro:
+    """As many of the longest groups as the limits allow."""
+    shapes, worst = loader.examples.shapes, loader.examples.longest[: loader.limits().groups]
+    widths = np.maximum.accumulate(shapes[worst], axis=0).sum(axis=1)
+    fitting = int((widths * np.arange(1, len(worst) + 1) <= (budget or loader.limits().budget)).sum())
+    return _micro(loader, worst[: max(fitting, 1)])
 
 
 def _micro(loader: Loader, groups: Ints) -> Micro:

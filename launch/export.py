@@ -1,0 +1,35 @@
+"""`samestep export`: any checkpoint as a model folder, in one process."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from samestep.configs import typed
+from samestep.configs.errors import Refusal
+from samestep.configs.layout import Layout
+from samestep.configs.schema import Config
+from samestep.trainer.checkpoint import manifest, resume
+from samestep.trainer.export import export, is_export, step_to_export
+from samestep.trainer.logs.terminal import printing
+from samestep.trainer.world import World
+
+log = logging.getLogger(__name__)
+
+
+def export_checkpoint(run: Path, step: int | None, folder: Path | None) -> None:
+    folder, world = folder or run / "model", World(0, 0, Layout("cpu", 1, 1), torch.device("cpu"))
+    if folder.exists() and not is_export(folder) and (folder.is_file() or any(folder.iterdir())):
+        raise Refusal(f"{folder} holds something other than an exported model. Name a new folder with --to.")
+    with printing(True):
+        newest = resume.newest_whole(run, world)
+        if newest is None:
+            raise Refusal(f"{run} has no checkpoints. Name a run's folder, such as runs/classification.")
+        step = step or step_to_export(run, resume.stored_progress(newest[1]), world)
+        if step not in (steps := manifest.saved_steps(run)):
+            raise Refusal(f"{run} has no checkpoint of step {step}. It has {', '.join(map(str, steps[::-1]))}.")
+        checkpoint = manifest.step_folder(run, step)
+        if checkpoint != newest[0] and (fault := resume.damage(checkpoint, world)):
+            raise Refusal(f"{checkpoint} is damaged: {fault}.")
+        export(typed.build(Config, manifest.read(checkpoint)["config"]), None, checkpoint, folder)
+        log.info("Exported step %d to %s", step, folder)

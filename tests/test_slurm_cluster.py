@@ -1,0 +1,98 @@
+"""Against a real two-node SLURM on this machine. Needs root and Debian: `make test-slurm`."""
+
+import os
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from samestep.trainer.checkpoint import manifest
+from support.ranks import SAMESTEP, cli, lines, train, wait_for
+from support.toy import Toy, distance, toy, toy_file, weights
+from support.wandb_files import offline_files
+
+pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cluster():
+    testbed = Path(__file__).parent / "slurm-testbed"
+    with tempfile.TemporaryDirectory(prefix="slurm", dir="/tmp") as folder:
+        subprocess.run([testbed, "up", folder], check=True)
+        os.environ.update(SLURM_CONF=f"{folder}/run/slurm.conf", GLOO_SOCKET_IFNAME="lo")
+        yield
+        subprocess.run([testbed, "down", folder], check=True)
+
+
+def slurm(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True, timeout=200).stdout
+
+
+class Job:
+    def __init__(self, *overrides, gpus=2):
+        result = cli("slurm", toy_file(*overrides), "--nodes", 2, "--gpus", gpus, "--submit")
+        self.id = re.search(r"Submitted batch job (\d+)", result.stdout + result.stderr)[1]
+        Path("toy.yaml").write_text("the job must not read this")
+
+    def field(self, name):
+        return re.search(rf"\b{name}=(\S+)", slurm("scontrol", "show", "job", self.id))[1]
+
+    def log(self):
+        return "".join(path.read_text() for path in Path().rglob(f"slurm-{self.id}.log"))
+
+    def wait_for_steps(self, start):
+        """Until the job trains for the `start`-th time."""
+
+        def trains():
+            attempts = self.log().split("cpu ranks")
+            assert len(attempts) > start or self.field("JobState") not in ("FAILED", "COMPLETED"), self.log()
+            return len(attempts) > start and "\nstep " in attempts[start]
+
+        wait_for(trains, 200, pause=0.2)
+
+    def end(self):
+        wait_for(lambda: self.field("JobState") in ("COMPLETED", "FAILED", "CANCELLED"), 200, pause=0.5)
+        return self.field("JobState")
+
+
+def test_warned_preempted_and_requeued_it_ends_as_the_straight_run():
+    settings = "options.dropout=0.2", "run.steps=90"
+    job = Job(*settings, "options.pause=0.05", "wandb.mode=offline", "run.dir=my run's 100%")
+    job.wait_for_steps(1)
+    slurm("scancel", "--batch", "--signal=USR1", job.id)
+    job.wait_for_steps(2)
+    slurm("sbatch", "-p", "urgent", "-N2", "--exclusive", "--output=/dev/null", "--wrap", "true")
+    job.wait_for_steps(3)
+    assert (job.end(), job.field("Restarts")) == ("COMPLETED", "2")
+    assert job.log().count("Resuming from") == 2
+    assert "Traceback" not in job.log()
+    train(toy(*settings, "run.dir=straight"), 4, Toy, per_node=2)
+    run = "my run's 100%"
+    assert torch.equal(weights(run), weights("straight"))
+    assert [record["step"] for record in lines(f"{run}/metrics.jsonl") if "train/lr" in record] == list(range(1, 91))
+    assert (len(offline_files(run)), len({file.name for file in offline_files(run)})) == (3, 1)
+
+
+def test_a_cancelled_job_saves_and_stays_stopped():
+    job = Job("options.pause=0.05", "run.steps=100000", gpus=1)
+    job.wait_for_steps(1)
+    slurm("scancel", job.id)
+    assert (job.end(), job.field("Restarts")) == ("CANCELLED", "0")
+    assert f"Stopped and saved at step {manifest.saved_steps(Path('run'))[0]}" in job.log()
+
+
+def test_a_worker_that_dies_on_the_second_node_is_restarted():
+    job = Job("options={fault: die, call: 12}", "checkpoint.every=2", gpus=1)
+    assert (job.end(), job.log().count("Rank 1 died")) == ("COMPLETED", 1), job.log()
+    train(toy("run.dir=straight"), 2, Toy)
+    assert torch.equal(weights(), weights("straight"))
+
+
+def test_plain_srun_with_a_task_for_each_rank():
+    output = slurm("srun", "-N2", "--ntasks-per-node=2", *SAMESTEP, "train", toy_file())
+    assert output.count("on 4 cpu ranks") == 1
+    train(toy("run.dir=straight"), 1, Toy)
+    assert distance("run", "straight") < 1e-5
