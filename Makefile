@@ -7,7 +7,7 @@ BIN   := .venv/bin
 READY := .venv/.ready
 
 .DEFAULT_GOAL := help
-.PHONY: help install train debug check eval predict test test-all test-slurm slurm lint
+.PHONY: help install train debug check eval predict test test-all test-slurm slurm lint bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' Makefile
@@ -46,6 +46,10 @@ test-all: $(READY) ## Also run every task in every memory mode on every number o
 
 test-slurm: $(READY) ## Test against a real two-node SLURM on this machine (needs root and Debian)
 	$(BIN)/python -m pytest -m slurm
+
+bench: $(READY) ## Time samestep and its peers on DATA=folder; ARGS=--quick takes minutes
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	$(BIN)/python bench/speed.py "$(DATA)" $(ARGS)
 
 lint: $(READY) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -84,6 +84,7 @@ class Run:
     dir: str = setting("runs/NAME", "The run's folder. NAME is that of the config file or recipe.")
     epochs: int = setting(3, "Passes over the training rows.", low=1)
     steps: int | None = setting(None, "Optimizer steps. Wins over `run.epochs`.", low=1)
+    compile: bool = setting(False, "Run the model's blocks through `torch.compile`. It changes rounding and dropout.")
     restarts: int = setting(3, "How often the ranks are restarted after one of them dies.", low=0)
     hang_timeout: float = setting(600, "Seconds without any progress that count as a hang.", low=1)
 
@@ -91,6 +92,7 @@ class Run:
 @dataclass(frozen=True)
 class Log:
     every: int = setting(10, "Steps between training records.", low=1)
+    profile: bool = setting(False, "Write a trace of three steps to `logs/`, as `--profile` does.")
 
 
 @dataclass(frozen=True)

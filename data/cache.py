@@ -13,7 +13,7 @@ from filelock import FileLock
 from samestep.configs.errors import Refusal
 
 # Raise this whenever the same settings would now prepare something else.
-_VERSION = 1
+_VERSION = 2
 
 
 def root() -> Path:

@@ -75,6 +75,8 @@ def _balance(ordered: Ints, runs: list[Piece], ranks: int, limits: Limits) -> li
     high, best = _deal(widths, runs, ranks, limits, float("inf"))
     low = float(ordered.sum()) / ranks
     for attempt in range(_ROUNDS if ranks > 1 else 0):
+        if high < 1.01 * low:
+            break
         # The mean of the first deal is a far better guess than its slowest rank.
         mean = sum(limits.overhead + (end - start) * widths[start] for share in best for start, end in share)
         level = (low + high) / 2 if attempt else mean / ranks + limits.overhead

@@ -52,11 +52,12 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="wins over CFG")
         command.add_argument("--cpu", action="store_true", help="use the CPU and no GPU (same as device=cpu)")
         command.add_argument("--gpus", type=_count, metavar="N", help="processes per node, also with --cpu")
-        command.set_defaults(handler=_run, debug=False)
+        command.set_defaults(handler=_run, debug=False, profile=False)
         return command
 
     train = with_config("train", "train a model, or resume its run")
     train.add_argument("--debug", action="store_true", help="a short rehearsal in one process, for breakpoint()")
+    train.add_argument("--profile", action="store_true", help="write a trace of three steps to the run's logs")
     check = with_config("check", "check the config, the data, the batch geometry and the memory without training")
     check.add_argument("--nodes", type=_count, default=1, metavar="M", help="how many nodes to plan for")
     check.add_argument("--json", action="store_true", help="print one JSON object")
@@ -88,7 +89,7 @@ def _count(text: str) -> int:
 def _config(args: argparse.Namespace) -> "Config":
     from samestep.configs.load import load
 
-    return load(args.config, [*args.overrides, *["device=cpu"] * args.cpu])
+    return load(args.config, [*args.overrides, *["device=cpu"] * args.cpu, *["log.profile=true"] * args.profile])
 
 
 def _run(args: argparse.Namespace, words: list[str]) -> int:

@@ -20,6 +20,7 @@ from samestep.trainer.job import Job, create_task
 from samestep.trainer.logs.journal import Journal, Sink
 from samestep.trainer.logs.metrics_file import MetricsFile
 from samestep.trainer.logs.terminal import Bar, printing
+from samestep.trainer.logs.timing import profiled
 from samestep.trainer.parallel import T
 from samestep.trainer.predictions import write_predictions
 from samestep.trainer.progress import Progress, Report
@@ -47,7 +48,8 @@ def train(
             job = preflight(create_task(config, kind), world.layout)
             with _settled(job, world, on_hang), build_run(job, world, stop) as run, stop.listening():
                 stop.begin_work()
-                yield from loop.train(run)
+                trace = job.folder / "logs" / f"trace-rank-{world.rank}.json"
+                yield from profiled(loop.train(run), trace) if config.log.profile else loop.train(run)
 
     while True:
         with _restarting_alone(place):
@@ -110,7 +112,7 @@ def _with_trained(
                 Bar(world.leads) as bar,
             ):
                 sinks: list[Sink] = [MetricsFile(job.folder / "metrics.jsonl")] if world.leads else []
-                return work(engine, Journal(job, Progress(step=exported_step(folder)), sinks, bar))
+                return work(engine, Journal(job, Progress(step=exported_step(folder)), sinks, engine.waits, bar))
 
     while True:
         with _restarting_alone(place):

@@ -1,10 +1,11 @@
 """Settings of the whole process."""
 
 import ctypes
+import gc
+import importlib
 import os
 import signal
 import sys
-from typing import Any
 
 _PR_SET_PDEATHSIG = 1
 
@@ -15,16 +16,29 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def use_huge_pages() -> None:
+    """Otherwise every pass on the CPU takes its large tensors 4 KiB at a time. torch reads this when it is imported."""
+    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+def import_quickly(*modules: str) -> None:
+    """Importing torch and transformers makes a million objects that all stay. The collector need not visit them."""
+    gc.disable()
+    try:
+        quieten_libraries()
+        for module in modules:
+            importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def quieten_libraries() -> None:
-    """samestep says itself what matters of their notices. Download bars stay."""
+    """samestep says itself what matters of their notices."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     os.environ.setdefault("DATASETS_VERBOSITY", "error")
     os.environ.setdefault("HF_DATASETS_DISABLE_PROGRESS_BARS", "1")
-    from transformers.utils import logging
-
-    def without_bar(factory: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        return factory(*arguments, **options | {"disable": True})
-
-    logging.set_tqdm_hook(without_bar)

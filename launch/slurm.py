@@ -19,7 +19,8 @@ _MOST_REQUEUES = 100
 
 _BODY = """
 # A warning or a TERM becomes a file. The ranks see it, save at the same step, and exit.
-export SAMESTEP_STOP_FILE={logs}/".stop-$SLURM_JOB_ID-${{SLURM_RESTART_COUNT:-0}}"
+cd {logs} || exit 1
+export SAMESTEP_STOP_FILE="$PWD/.stop-$SLURM_JOB_ID-${{SLURM_RESTART_COUNT:-0}}"
 warned=
 trap 'warned=yes; touch "$SAMESTEP_STOP_FILE"' USR1
 trap 'touch "$SAMESTEP_STOP_FILE"' TERM

@@ -11,7 +11,7 @@ from samestep.configs.errors import Ending, Restart, Stopped
 from samestep.configs.layout import Place
 from samestep.configs.schema import Config
 from samestep.launch.mailbox import INTERRUPTED, Mailbox, Outcome
-from samestep.launch.process import die_with_parent, quieten_libraries
+from samestep.launch.process import die_with_parent, import_quickly, use_huge_pages
 from samestep.trainer.signals import StopRequest
 
 _LOST_PEER = ("Connection closed by peer", "Connection reset", "Connection refused", "gloo/transport")
@@ -59,7 +59,9 @@ def leave(outcome: Outcome, place: Place) -> NoReturn:
 
 def _attempt(command: str, config: Config, place: Place, stop: StopRequest) -> Outcome:
     try:
-        quieten_libraries()
+        use_huge_pages()
+        pretrained = ["transformers.modeling_utils", "transformers.masking_utils"] * bool(config.model.name)
+        import_quickly("samestep.launch.commands", "torch._dynamo", *pretrained)  # an optimizer imports _dynamo
         from samestep.launch import commands
 
         if command == "train":

@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Before any library reads them. Ranks are forked from this process, so it must start no thread pools.
 os.environ.update(
@@ -32,6 +33,9 @@ def _private_folders(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def _in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    yield
+    if "WANDB_SERVICE" in os.environ:  # a forked rank cannot use this process's connection to it
+        sys.modules["wandb"].teardown()
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from support import tiny
 from support.ranks import SAMESTEP, cli, run_main
 
 
@@ -50,7 +51,8 @@ def test_a_bad_geometry_is_refused_before_any_launch(cases, words, capsys, monke
 
 @pytest.mark.parametrize(("ranks", "passes"), [(1, 4), (2, 2), (4, 1)])
 def test_check_derives_the_accumulation(cases, capsys, ranks, passes):
-    file = cases["classification"].file("batch.size=8", "batch.micro=2")
+    table = tiny.write_table("even.csv", [{"text": "one length", "label": "ab"[row % 2]} for row in range(14)])
+    file = cases["classification"].file("batch.size=8", "batch.micro=2", f"data.train={table}")
     assert run_main("check", file, "--gpus", str(ranks), "--json") == 0
     facts = json.loads(capsys.readouterr().out)["geometry"]["train"]
     assert (facts["micro_batches"], facts["steps"], facts["last_batch"]) == (passes, 2, 6)

@@ -35,7 +35,7 @@ def stop_at(step, config, ranks=1, task=Toy):
 
 
 def records(run="run"):
-    timed = ("train/tokens_per_s", "train/data_wait", "train/rank_wait", "memory/peak_bytes")
+    timed = ("train/tokens_per_s", "train/seconds_per_step", "train/data_wait", "train/rank_wait", "memory/peak_bytes")
     return [
         {key: value for key, value in record.items() if key not in timed} for record in lines(f"{run}/metrics.jsonl")
     ]

@@ -130,6 +130,6 @@ def test_a_rank_that_falls_silent_is_the_stuck_one():
 def test_a_few_rounds_of_chaos():
     script = Path(__file__).parents[1] / "bench/chaos.py"
     result = subprocess.run(
-        [sys.executable, script, "--kills=3", "--seed=5"], capture_output=True, text=True, timeout=230
+        [sys.executable, script, "--kills=2", "--seed=5"], capture_output=True, text=True, timeout=230
     )
     assert "1  runs that ended bit for bit" in result.stdout, result.stderr

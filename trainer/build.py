@@ -17,6 +17,7 @@ from samestep.trainer.job import Job
 from samestep.trainer.logs.journal import Journal, Sink
 from samestep.trainer.logs.metrics_file import MetricsFile
 from samestep.trainer.logs.terminal import Bar
+from samestep.trainer.logs.timing import Waits
 from samestep.trainer.logs.wandb_run import WandbRun, choose_mode
 from samestep.trainer.memory.choose import choose_plan
 from samestep.trainer.memory.leaks import LeakWatch
@@ -26,7 +27,7 @@ from samestep.trainer.memory.trial import try_worst
 from samestep.trainer.model import create_model
 from samestep.trainer.optim import Optimizer
 from samestep.trainer.parallel import Strategy
-from samestep.trainer.parallel.blocks import recompute
+from samestep.trainer.parallel.blocks import compile_each, recompute
 from samestep.trainer.parallel.replicated import Replicated
 from samestep.trainer.progress import Progress
 from samestep.trainer.run import Run
@@ -55,7 +56,7 @@ def build_run(job: Job, world: World, stop: StopRequest, *, bar: bool = True) ->
             return identity | {"plan": engine.allowance.record()}
 
         sinks = _open_sinks(job, progress, stack) if world.leads else []
-        journal = Journal(job, progress, sinks, stack.enter_context(Bar(bar and world.leads)))
+        journal = Journal(job, progress, sinks, engine.waits, stack.enter_context(Bar(bar and world.leads)))
         checkpoints = stack.enter_context(Store(job, world, model, optimizer, progress, facts))
         leaks = LeakWatch(world.device, engine.allowance.limit)
         yield Run(job, engine, optimizer, engine.loader("train"), progress, journal, checkpoints, leaks)
@@ -70,12 +71,15 @@ def build_engine(
         torch.cuda.set_device(world.device)
     allowance = choose_plan(job, world, plan)
     with contextlib.ExitStack() as stack, _stepping_down(allowance):
-        yield Engine(job, world, _strategy(job, world, allowance.plan.setting, exported, stack), allowance, stop)
+        strategy = _strategy(job, world, allowance.plan.setting, exported, stack)
+        yield Engine(job, world, strategy, allowance, stop, Waits(world))
 
 
 def _strategy(job: Job, world: World, setting: Setting, exported: Path | None, stack: contextlib.ExitStack) -> Strategy:
     def load() -> nn.Module:
         model = job.task.load(exported) if exported else create_model(job.task)
+        if job.config.run.compile and "train" in job.examples:
+            compile_each(job.task.blocks(model) or [model])
         if setting.recompute:
             recompute(job.task.blocks(model))
         return model if "train" in job.examples else model.requires_grad_(False)

@@ -1,6 +1,6 @@
-"""Faster CPU kernels for matrix products and dropout masks. docs/benchmarks.md says what each gains.
+"""Faster CPU kernels for matrix products, dropout masks and attention. docs/benchmarks.md says what each gains.
 
-They replace PyTorch's below autograd, so they serve forward, backward and recomputation alike,
+They replace PyTorch's in its dispatcher, so they serve forward, backward and recomputation alike,
 and a model does not have to know.
 """
 
@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from samestep.trainer.cpu_attention import attention, fast_bits
+
 _WORTH_IT = 2**21  # multiply-adds; below this, calling oneDNN costs more than it saves
 _BLOCK = 2**16  # random numbers at a time, so that they stay in the cache
 
@@ -25,6 +27,7 @@ def fast_cpu_kernels() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         library.impl("bernoulli_.float", _bernoulli, "CPU")
+        library.impl("scaled_dot_product_attention", attention, "AutogradCPU")
         if _blas_is_held_back():
             library.impl("mm", _mm, "CPU")
             library.impl("addmm", _addmm, "CPU")
@@ -68,10 +71,9 @@ def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1)
 
 
 def _bernoulli(mask: Tensor, p: float = 0.5, *, generator: torch.Generator | None = None) -> Tensor:
-    """32 random bits per value from numpy's fastest generator, which torch's own seeds."""
     if not 0 <= p <= 1:
         raise RuntimeError(f"bernoulli_ expects p to be in [0, 1], but got p={p}")
-    source = np.random.SFC64(int(torch.randint(2**62, (), generator=generator)))
+    source = fast_bits(generator)
     keep = np.empty(mask.numel(), dtype=np.bool_)
     for start in range(0, len(keep), _BLOCK):
         block = keep[start : start + _BLOCK]

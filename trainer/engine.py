@@ -17,6 +17,7 @@ from samestep.data.seeds import Stream, reseed
 from samestep.data.split import Limits
 from samestep.trainer.cpu_kernels import fast_cpu_kernels
 from samestep.trainer.job import Job
+from samestep.trainer.logs.timing import Waits
 from samestep.trainer.memory.recovery import Allowance, is_out_of_memory
 from samestep.trainer.parallel import Strategy, T
 from samestep.trainer.precision import autocast
@@ -40,6 +41,7 @@ class Engine:
     strategy: Strategy
     allowance: Allowance
     stop: StopRequest
+    waits: Waits
 
     @property
     def lockstep(self) -> bool:
@@ -59,7 +61,8 @@ class Engine:
                 value = self.job.task.loss(model, batch)
             if not isinstance(value, Tensor) or value.numel() != 1:
                 raise Refusal(f"{type(self.job.task).__name__}.loss must return one number: the sum over the batch.")
-            return value.reshape(())
+            self.waits.watch(value)
+            return value.sum()
 
         def run(batch: Any) -> Tensor:
             return self.strategy.backward(lambda model: loss(model, batch), weight, last)
@@ -90,7 +93,8 @@ class Engine:
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
         try:
-            with fast_cpu_kernels() if self.world.device.type == "cpu" else contextlib.nullcontext():
+            own_kernels = self.world.device.type == "cpu" and not self.job.config.run.compile
+            with fast_cpu_kernels() if own_kernels else contextlib.nullcontext():
                 result = run(to_device(micro.batch, self.world.device))
             self.world.status.mark("the exchange of results, or the loading of rows")
             return result

@@ -22,7 +22,7 @@ from samestep.trainer.precision import choose_precision
 from samestep.trainer.task import Task
 
 # What one more pass costs, in tokens: a GPU wants few and full micro-batches, a CPU takes many.
-_OVERHEAD = {"cuda": 1024, "cpu": 64}
+_OVERHEAD = {"cuda": 1024, "cpu": 32}
 
 
 @dataclass(frozen=True)

@@ -62,7 +62,12 @@ class Optimizer:
     def step(self, lr: float, norm: float, scale: float) -> None:
         """Apply gradients that are `scale` times too large, and whose true norm is `norm`."""
         factor = min(1.0, self.clip / (norm + 1e-6) if self.clip else 1.0) / scale
-        if factor != 1:
+        first = next(iter(self.trained.values()))
+        if self.inner.defaults.get("fused") and local(first) is first:
+            # The kernel divides as it reads each gradient, which is how torch's GradScaler uses it.
+            divisor = torch.full((), 1 / factor, device=first.device) if factor != 1 else None
+            vars(self.inner)["grad_scale"] = divisor
+        elif factor != 1:
             torch._foreach_mul_(self._gradients, factor)
         for group in self.inner.param_groups:
             group["lr"] = lr

@@ -31,6 +31,7 @@ class Agreed(NamedTuple):
 
 def take_step(run: Run, share: Share, began: float) -> tuple[Report, Agreed]:
     job, progress = run.job, run.progress
+    run.engine.waits.data += time.perf_counter() - began
     progress.step = run.engine.world.status.step = progress.step + 1
     scale = progress.scale.value if job.precision == "fp16" else 1.0
     lr = learning_rate(job.config.optim, progress.step, job.steps)
@@ -76,6 +77,7 @@ def _agree(run: Run, loss_sum: Tensor, budget: int) -> Agreed:
     on_host = torch.tensor(flags, dtype=torch.float64).to(device, non_blocking=True)
     squares = run.optimizer.squared_norm().to(device, non_blocking=True) / engine.strategy.copies
     ranks = engine.world.stack(torch.cat([torch.stack([loss_sum, squares]), on_host]))
+    engine.waits.agreed()
     loss, squared_norm = ranks[:, :2].sum(dim=0).tolist()
     stop, save, leak, peak, lowest = map(int, ranks[:, 2:].amax(dim=0).tolist())
     engine.allowance.lower("train", -lowest)

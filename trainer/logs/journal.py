@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 from samestep.configs.units import show_bytes, show_seconds
 from samestep.trainer.job import Job
 from samestep.trainer.logs.terminal import Bar
+from samestep.trainer.logs.timing import Waits
 from samestep.trainer.progress import Progress, Report
 
 T = TypeVar("T")
@@ -21,13 +22,14 @@ class Sink(Protocol):
 
 
 class Journal:
-    def __init__(self, job: Job, progress: Progress, sinks: list[Sink], bar: Bar) -> None:
-        self.job, self.progress, self.sinks, self.bar = job, progress, sinks, bar
+    def __init__(self, job: Job, progress: Progress, sinks: list[Sink], waits: Waits, bar: Bar) -> None:
+        self.job, self.progress, self.sinks, self.waits, self.bar = job, progress, sinks, waits, bar
         self._began, self._first_step = time.monotonic(), progress.step
-        self._tokens, self._seconds = 0, 0.0
+        self._steps, self._tokens, self._seconds = 0, 0, 0.0  # since the last record
 
     def step(self, report: Report) -> None:
         progress, steps = self.progress, self.job.steps
+        self._steps += 1
         self._tokens += report.tokens
         self._seconds += report.seconds
         speed = self._tokens / self._seconds
@@ -40,6 +42,7 @@ class Journal:
             return
 
         loss = progress.loss_sum / progress.loss_terms if progress.loss_terms else math.nan
+        data_wait, rank_wait = self.waits.take(self._seconds)
         self._write(
             {
                 "step": report.step,
@@ -49,13 +52,18 @@ class Journal:
                 "train/grad_norm": report.grad_norm,
                 "train/skipped": progress.skipped,
                 "train/tokens_per_s": speed,
+                "train/seconds_per_step": self._seconds / self._steps,
+                "train/data_wait": data_wait,
+                "train/rank_wait": rank_wait,
                 "memory/peak_bytes": report.peak_bytes,
             }
             | ({"train/loss_scale": progress.scale.value} if self.job.precision == "fp16" else {})
         )
         level = logging.DEBUG if self.bar.visible else logging.INFO
-        log.log(level, "step %d/%d  loss %.4f  lr %.2e  %s", report.step, steps, loss, report.lr, pace)
-        progress.loss_sum, progress.loss_terms, self._tokens, self._seconds = 0.0, 0, 0, 0.0
+        waits = "".join(f"  {w:.0%} {on}" for on, w in (("data wait", data_wait), ("rank wait", rank_wait)) if w > 0.01)
+        log.log(level, "step %d/%d  loss %.4f  lr %.2e  %s%s", report.step, steps, loss, report.lr, pace, waits)
+        progress.loss_sum, progress.loss_terms = 0.0, 0
+        self._steps, self._tokens, self._seconds = 0, 0, 0.0
 
     def scores(self, step: int, scores: dict[str, float], samples: list[dict[str, Any]]) -> None:
         self._write({"step": step} | {f"eval/{name}": value for name, value in scores.items()})

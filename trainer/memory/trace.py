@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.data.batches import map_tensors
+from samestep.trainer.cpu_attention import attention
 from samestep.trainer.model import create_model
 from samestep.trainer.parallel.blocks import recompute
 from samestep.trainer.precision import autocast
@@ -36,7 +37,7 @@ def trace(
     `method` is the task's method to run. A pass ends early where the model looks at a tensor's values.
     """
     training = method == "loss"
-    with _silenced(), FakeTensorMode(allow_non_fake_inputs=True) as fake:
+    with _silenced(), torch.autograd.set_detect_anomaly(False), FakeTensorMode(allow_non_fake_inputs=True) as fake:
         tracker = Tracker()
         try:
             model = _faked(model).train(training)
@@ -106,6 +107,8 @@ class _Kernels(TorchFunctionMode):
             return scores.sum(-1, keepdim=True).expand(-1, -1, 2 * labels.shape[1] + 1).exp().sum() + scores.exp().sum()
         if self.cuda and func is F.scaled_dot_product_attention and len(args) == 3:
             kwargs = kwargs | {"dropout_p": 0.0}  # then the CPU also fuses it, and keeps no length x length matrix
+        if func is F.scaled_dot_product_attention and not self.cuda and not torch.is_autocast_enabled("cpu"):
+            return attention(*args, **kwargs)
         if self.cuda and func is F.dropout and kwargs.get("training") and kwargs.get("p"):
             return torch.native_dropout(args[0], kwargs["p"], True)[0]  # a mask of bytes, not of floats
         if self.cuda and func in (F.layer_norm, F.group_norm, F.softmax):

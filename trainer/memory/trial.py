@@ -1,11 +1,14 @@
 """The worst micro-batches, run for real before step 1, so that what is going to fail does so at once."""
 
+import contextlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
 from samestep.configs.schema import Split
+from samestep.data import cache
 from samestep.data.loader import Loader, Micro
 from samestep.data.sizes import Ints
 from samestep.trainer.engine import Engine, OutOfMemory
@@ -16,6 +19,10 @@ _PROBES = 8
 
 def try_worst(engine: Engine, optimizer: Optimizer) -> None:
     """Leaves no trace: gradients and statistics are put back, and each real pass seeds its own streams."""
+    mark = _mark(engine)
+    if all(engine.world.gather(mark is not None and mark.exists())):
+        return
+    plan = engine.allowance.plan
     statistics = [(buffer, buffer.to("cpu", copy=True)) for buffer in engine.strategy.model.buffers()]
     _until_it_fits(engine, "train")
     if engine.lockstep and not engine.job.task._model_key():
@@ -31,6 +38,20 @@ def try_worst(engine: Engine, optimizer: Optimizer) -> None:
         for buffer, before in statistics:
             if buffer.shape == before.shape:
                 buffer.copy_(before)
+    if mark and engine.allowance.plan == plan:
+        with contextlib.suppress(OSError):
+            mark.touch()
+
+
+def _mark(engine: Engine) -> Path | None:
+    """A file that says that this very trial has passed. On CPU it takes as long as a step, so it is not repeated."""
+    job, limit = engine.job, engine.allowance.limit
+    if engine.world.device.type != "cpu" or not job.task._model_key() or not limit:
+        return None
+    worst = [examples.sizes[examples.rows(examples.longest[:64])].tolist() for examples in job.examples.values()]
+    room = limit // 2**30 if limit > 2**32 else limit
+    key = cache.key_of(engine.allowance.record(), job.config.optim.name, job.config.run.compile, worst, room)
+    return cache.root() / f"{key}.tried"
 
 
 def _until_it_fits(engine: Engine, split: Split) -> None:

@@ -43,3 +43,13 @@ def _checkpointed(forward: Callable[..., Any], *arguments: Any, **options: Any) 
     # A cache of keys and values would be filled twice.
     options |= {name: None for name in ("cache", "past_key_values") if hasattr(options.get(name), "update")}
     return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)
+
+
+def compile_each(blocks: list[nn.Module]) -> None:
+    """Like blocks share one graph, and it takes any shape. Evaluation is not compiled: generating would recompile."""
+    for block in blocks:
+        block.forward = partial(_when_training, torch.compile(block.forward, dynamic=True), block.forward)
+
+
+def _when_training(compiled: Callable[..., Any], plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    return (compiled if torch.is_grad_enabled() else plain)(*arguments, **options)

@@ -24,9 +24,16 @@ class Replicated:
         self.copies = world.size
         self._caller: Any = Caller(model)
         self.can_retry = True
-        if world.size == 1 or not any(parameter.requires_grad for parameter in model.parameters()):
-            return
-        for parameter in model.parameters():
+        if world.size > 1 and any(parameter.requires_grad for parameter in model.parameters()):
+            self._wrap()
+        for module in model.modules() if world.device.type == "cpu" else ():
+            # A pass then adds its few rows to the dense gradient, instead of filling a whole matrix with zeros
+            # first. Only now: DDP would have expected a gradient that stays sparse.
+            if isinstance(module, nn.Embedding) and not module.scale_grad_by_freq:
+                module.sparse = True
+
+    def _wrap(self) -> None:
+        for parameter in self.model.parameters():
             if parameter.requires_grad:
                 # DDP moves a gradient that exists into its buckets, so there are never two copies.
                 parameter.grad = parameter.new_zeros(()).expand_as(parameter)

@@ -1,13 +1,18 @@
 """Running CTC models so that a clip's output does not depend on its neighbours."""
 
+import contextlib
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.modeling_outputs import Wav2Vec2BaseModelOutput
 
 from samestep.configs.errors import Refusal
+from samestep.trainer.tasks import frozen
+
+_UNRELATED = ("_name_or_path", "vocab_size", "pad_token_id", "architectures")  # to what the encoder computes
 
 
 def takes_padding(config: Any) -> bool:
@@ -25,13 +30,39 @@ def frames_of(model: nn.Module, inputs: int) -> int:
     raise Refusal(f"{type(model).__name__} does not say how many frames it makes of a clip, so CTC cannot be checked.")
 
 
-def logits_of(model: Any, inputs: dict[str, Tensor], samples: list[int], frames: list[int]) -> Tensor:
+def logits_of(model: Any, batch: dict[str, Any], cache_encoder: bool | str) -> Tensor:
+    """A frozen encoder, or else its frozen convolutions, runs once for each clip if `cache_encoder` allows."""
+    encoder, arguments = model.base_model, (model, batch["inputs"], batch["samples"], batch["frames"])
+    if not cache_encoder or not takes_padding(model.config):
+        return _logits(*arguments)
+    whole = frozen.is_frozen(encoder) and (cache_encoder is True or not _is_random(model.config))
+    part = encoder if whole else encoder.feature_extractor
+    if not frozen.is_frozen(part) or frozen.is_sharded(part):
+        with frozen.steady(encoder) if whole else contextlib.nullcontext():
+            return _logits(*arguments)
+
+    def run(clip: Tensor) -> Tensor:
+        _keep_norm_from_padding(model, [len(clip)])
+        return part(clip[None])[0][0] if whole else part(clip[None])[0].T  # type: ignore[no-any-return]
+
+    settings = {key: value for key, value in model.config.to_dict().items() if key not in _UNRELATED}
+    clips = zip(batch["names"], batch["inputs"]["input_values"], batch["samples"], strict=True)
+    outputs = [frozen.output_of(part, settings, name, clip[:samples], run) for name, clip, samples in clips]
+    padded = nn.utils.rnn.pad_sequence(outputs, batch_first=True)
+    with frozen.answering(part, Wav2Vec2BaseModelOutput(last_hidden_state=padded) if whole else padded.mT):
+        return _logits(*arguments)
+
+
+def _is_random(config: Any) -> bool:
+    """Whether the encoder drops or masks anything in training."""
+    rates = ["hidden_dropout", "activation_dropout", "attention_dropout", "feat_proj_dropout", "layerdrop"]
+    rates += ["mask_time_prob", "mask_feature_prob"] * getattr(config, "apply_spec_augment", True)
+    return any(getattr(config, name, 0) for name in rates)
+
+
+def _logits(model: Any, inputs: dict[str, Tensor], samples: list[int], frames: list[int]) -> Tensor:
     config = model.config
-    if takes_padding(config) and config.feat_extract_norm == "group":
-        first = model.base_model.feature_extractor.conv_layers[0]
-        lengths = [(count - first.conv.kernel_size[0]) // first.conv.stride[0] + 1 for count in samples]
-        # It stays until the next batch, because recomputation runs this layer again during backward.
-        first.layer_norm.forward = partial(_norm_each, first.layer_norm, lengths)
+    _keep_norm_from_padding(model, samples)
     if not getattr(config, "apply_spec_augment", False) or max(frames) > config.mask_time_length:
         return model(**inputs).logits  # type: ignore[no-any-return]
     config.apply_spec_augment = False  # it raises an error on a batch that is shorter than one mask
@@ -39,6 +70,14 @@ def logits_of(model: Any, inputs: dict[str, Tensor], samples: list[int], frames:
         return model(**inputs).logits  # type: ignore[no-any-return]
     finally:
         config.apply_spec_augment = True
+
+
+def _keep_norm_from_padding(model: Any, samples: list[int]) -> None:
+    if takes_padding(model.config) and model.config.feat_extract_norm == "group":
+        first = model.base_model.feature_extractor.conv_layers[0]
+        lengths = [(count - first.conv.kernel_size[0]) // first.conv.stride[0] + 1 for count in samples]
+        # It stays until the next batch, because recomputation runs this layer again during backward.
+        first.layer_norm.forward = partial(_norm_each, first.layer_norm, lengths)
 
 
 def _norm_each(norm: nn.GroupNorm, lengths: list[int], hidden: Tensor) -> Tensor:

@@ -46,6 +46,9 @@ class AudioVisual(TableTask):
             raise Refusal(f"model.config does not fit {kind.__name__}: {error}.") from None
         return kind(**settings)
 
+    def blocks(self, model: Any) -> list[nn.Module]:
+        return [model.see, model.hear] if isinstance(model, SyncModel) else super().blocks(model)
+
     def dataset(self, split: Split) -> Prepared | None:
         frames = super().dataset(split)
         return frames if frames is None or split == "test" else _WithShiftedSound(frames.folder)

@@ -1,5 +1,6 @@
 """Speech recognition with connectionist temporal classification."""
 
+import hashlib
 import itertools
 import logging
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import transformers
 from torch import Tensor, nn
 
 from samestep.configs.errors import Refusal
-from samestep.configs.schema import Split, setting
+from samestep.configs.schema import Auto, Split, setting
 from samestep.data.batches import pad
 from samestep.data.media import read_audio
 from samestep.data.prepared import Encoded
@@ -36,6 +37,10 @@ class CTC(PretrainedTask):
     class Options:
         vocabulary: Literal["keep", "extend", "rebuild"] = setting(
             "extend", "`extend` adds the training data's new characters; `rebuild` has only the data's."
+        )
+        cache_encoder: bool | Auto = setting(
+            "auto",
+            "Run frozen parts once per clip. `auto`: where exact. `true`: also turn off their dropout and masks.",
         )
 
     @property
@@ -106,6 +111,11 @@ class CTC(PretrainedTask):
         model.config.update({"vocab_size": config.vocab_size, "pad_token_id": config.pad_token_id})
         return model  # type: ignore[no-any-return]
 
+    def model(self) -> nn.Module:
+        if self.options.cache_encoder is True and self._one_at_a_time:
+            raise Refusal(f"options.cache_encoder is for wav2vec2 and its kin, not {self.model_config.model_type}.")
+        return super().model()
+
     def encoding(self) -> Any:
         return [super().encoding(), self.extractor.to_dict(), self.model_config.to_dict()]
 
@@ -168,6 +178,9 @@ class CTC(PretrainedTask):
             if len(set(samples)) > 1:
                 inputs["attention_mask"] = torch.arange(max(samples)) < torch.tensor(samples)[:, None]
         batch = {"inputs": inputs, "samples": samples, "frames": [example["frames"] for example in examples]}
+        batch["names"] = [
+            hashlib.sha256(clip[self.extractor.model_input_names[0]].tobytes()).hexdigest()[:32] for clip in clips
+        ]
         if "labels" in examples[0]:
             labels = [example["labels"] for example in examples]
             batch |= {"labels": pad(labels, 0), "lengths": [len(row) for row in labels]}
@@ -187,7 +200,7 @@ class CTC(PretrainedTask):
         return text_scores.error_rates(list(map(self.spell, predictions)), dataset.column("reference"))
 
     def _logits(self, model: Any, batch: Any) -> Tensor:
-        return acoustic.logits_of(model, batch["inputs"], batch["samples"], batch["frames"])
+        return acoustic.logits_of(model, batch, self.options.cache_encoder)
 
     def _loss(self, logits: Tensor, batch: Any) -> Tensor:
         """Each clip's loss is divided by the length of its transcript."""

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.activations import NewGELUActivation
 from transformers.initialization import no_init_weights
 
 from samestep.configs.errors import Refusal, nearest
@@ -36,7 +37,7 @@ class PretrainedTask(TableTask):
         return str(self._home or Path(str(self.config.model.name)).expanduser().as_posix())
 
     def fetch(self, kind: Any, source: str | None = None, **arguments: Any) -> Any:
-        with _plain_errors(source or self.source):
+        with _plain_errors(source or self.source), _download_bars_only():
             return kind.from_pretrained(source or self.source, trust_remote_code=False, **arguments)
 
     @cached_property
@@ -124,6 +125,9 @@ class PretrainedTask(TableTask):
             with no_init_weights():
                 model = self.auto.from_config(copy.deepcopy(self.model_config), dtype=torch.float32)
             model.tie_weights()
+        for name, module in list(model.named_modules()):
+            if type(module) is NewGELUActivation:  # the same function as one kernel, not eight
+                model.set_submodule(name, nn.GELU("tanh"))
         if self.config.model.lora.rank:
             lora.attach(model, self.config.model.lora, self.whole_modules(model))
         return model  # type: ignore[no-any-return]
@@ -156,12 +160,13 @@ class PretrainedTask(TableTask):
             name = str(base.resolve()) if base.is_dir() else base.as_posix()
             lora.save_adapter(model, self.whole_modules(model), name, folder)
         else:
-            (lora.merged(model) if settings.rank else model).save_pretrained(folder)
+            with _download_bars_only():
+                (lora.merged(model) if settings.rank else model).save_pretrained(folder)
 
     def _model_key(self) -> str | None:
         if not type(self).__module__.startswith("samestep."):
             return None  # a user's subclass may build anything
-        return cache.key_of(type(self), self.model_config.to_dict(), self.config.model)
+        return cache.key_of(type(self), self.model_config.to_dict(), self.config.model, self.options)
 
     def _cautions(self, precision: str) -> list[str]:
         family = self.model_config.model_type
@@ -180,3 +185,14 @@ def _plain_errors(source: str) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         raise Refusal(f"model.name is {source}, which cannot be loaded: {str(error).splitlines()[0]}") from None
+
+
+@contextlib.contextmanager
+def _download_bars_only() -> Iterator[None]:
+    """Those come from the hub's library. transformers' own would be drawn by every rank."""
+    hook = transformers.logging.set_tqdm_hook
+    before = hook(lambda factory, arguments, options: factory(*arguments, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        hook(before)

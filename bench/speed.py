@@ -1,0 +1,154 @@
+"""samestep beside its peers, on the same rows, taking turns.
+
+Usage: python bench/speed.py DATA_FOLDER [--device cuda] [--quick] [--only WORKLOAD ...]
+
+The first round tries every setting of the Trainer, and later rounds keep the fastest. Each run is added to
+the results file as it ends, and a run that is already there is not repeated. docs/benchmarks.md has the method.
+"""
+
+import argparse
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from samestep.configs.layout import cores
+from samestep.launch.process import quieten_libraries
+from samestep.trainer.cpu_kernels import fast_cpu_kernels
+
+from tables import Result, best_trainer, chart, tables  # isort: skip
+from workloads import WORKLOADS, stage  # isort: skip
+
+Spec = dict[str, Any]
+
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # samestep sets it for itself, and a tuned peer gets it too
+
+
+def trainer_settings(name: str, share: int, cuda: bool) -> Iterator[Spec]:
+    micros = [micro for micro in ((4, 8, 16) if cuda else (1, 2, 4)) if micro < share] + [share] * cuda
+    yield from ({"order": "batch_rebalance", "micro": micro} for micro in micros)
+    yield {"order": "group_by_length", "micro": micros[-1] if cuda else min(2, share)}
+    if WORKLOADS[name].task == "causal_lm":
+        yield {"order": "sequential", "micro": micros[-1], "packed": True}
+
+
+def contenders(name: str, turn: int, args: argparse.Namespace, results: list[Result]) -> Iterator[tuple[str, Spec]]:
+    """One round. It reads `results` as they come, for Lightning takes the micro-batch that suited the Trainer."""
+    share = WORKLOADS[name].batch // args.ranks
+    yield "samestep", {"micro": share} if name == "equal-micro" else {}
+    if name == "equal-length":
+        yield "bare DDP", {"peer": "bare", "order": "sequential", "micro": share, "tuned": True}
+        return
+    yield "Trainer, defaults", {"peer": "trainer", "order": "sequential", "micro": min(share, 8)}
+    if name == "equal-micro":
+        return
+    # The speech workloads make the same passes, so one search serves both.
+    searched = "speech" if name == "speech-head" and best_trainer(results, "speech") else name
+    known = best_trainer(results, searched) if searched != name or turn else None
+    for spec in [known] if known else trainer_settings(name, share, args.device == "cuda"):
+        yield "Trainer, best", {"peer": "trainer", "tuned": True} | spec
+    micro = (best_trainer(results, name) or {"micro": share})["micro"]
+    yield "Lightning", {"peer": "lightning", "order": "sequential", "micro": micro, "tuned": True}
+
+
+def command_of(name: str, spec: Spec, args: argparse.Namespace, folder: Path) -> list[str]:
+    if "peer" in spec:
+        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={args.ranks}", "--standalone"]
+        given = json.dumps(spec | {"workload": name, "device": args.device})
+        return [*torchrun, "--local-addr=127.0.0.1", str(Path(__file__).with_name("peers.py")), str(folder), given]
+    (folder / "ours.yaml").write_text(json.dumps(WORKLOADS[name].settings(args.data)))
+    overrides = [f"data.train={folder / 'train.jsonl'}", f"run.dir={folder / 'run'}", f"device={args.device}"]
+    overrides += ["data.shuffle=false", "log.every=1", f"run.epochs={WORKLOADS[name].epochs}"]
+    overrides += [f"batch.micro={spec.get('micro', 'auto')}", "precision=bf16" if args.device == "cuda" else "seed=0"]
+    return [sys.executable, "-m", "samestep", "train", str(folder / "ours.yaml"), *overrides, f"--gpus={args.ranks}"]
+
+
+def measure(name: str, spec: Spec, args: argparse.Namespace, folder: Path, first_step_only: bool = False) -> Result:
+    for stale in (folder / "run", folder / "cache/frozen"):  # a job pays for its own frozen outputs
+        shutil.rmtree(stale, ignore_errors=True)
+    (folder / "peaks.jsonl").write_text("")
+    env = os.environ | {"OMP_NUM_THREADS": str(max(cores() // args.ranks, 1)), "SAMESTEP_CACHE": str(folder / "cache")}
+    env |= {"GLOO_SOCKET_IFNAME": "lo"} | (HUGE_PAGES if spec.get("tuned") else {})
+    command = command_of(name, spec, args, folder) + ["run.steps=1"] * first_step_only
+    began, ends, output = time.perf_counter(), [], []
+    with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        for line in process.stdout or ():
+            output.append(line)
+            if line.startswith("step "):
+                ends.append(time.perf_counter() - began)
+    job = time.perf_counter() - began
+    if process.returncode:
+        raise SystemExit(f"{' '.join(command)} failed:\n{''.join(output)[-3000:]}")
+    log = folder / ("peaks.jsonl" if "peer" in spec else "run/metrics.jsonl")
+    records = [json.loads(line) for line in log.read_text().splitlines()]
+    seconds = ends[-1] - ends[0] + records[0]["train/seconds_per_step"] * WORKLOADS[name].head_only
+    return {"seconds": seconds, "job": job, "first": ends[0], "peak": max(r["memory/peak_bytes"] for r in records)}
+
+
+def matmul_peak(args: argparse.Namespace) -> float:
+    """FLOP/s of all ranks: the best of PyTorch's kernel and samestep's, on large matrices."""
+    cuda = args.device == "cuda"
+    torch.set_num_threads(max(cores() // args.ranks, 1))
+    a = torch.randn(size := 8192 if cuda else 2048, size, device=args.device).to(
+        torch.bfloat16 if cuda else torch.float
+    )
+
+    def rate() -> float:
+        began = time.perf_counter()
+        (a @ a)[0, 0].item()
+        return 2 * size**3 / (time.perf_counter() - began)
+
+    usual = max(rate() for _ in range(4))
+    with fast_cpu_kernels():
+        return float(args.ranks * max(usual, *(rate() for _ in range(4))))
+
+
+def run_workload(name: str, args: argparse.Namespace, results: list[Result], folder: Path) -> None:
+    work = stage(WORKLOADS[name], args.data, args.steps, folder) | {"peak_flops": matmul_peak(args)}
+    work["cold"] = measure(name, {}, args, folder, first_step_only=True)["first"]
+    for turn in range(args.rounds):
+        for contender, spec in contenders(name, turn, args, results):
+            run = {"workload": name, "contender": contender, "spec": spec, "round": turn}
+            if contender in args.without or any(run.items() <= result.items() for result in results):
+                continue
+            results.append(result := run | work | measure(name, spec, args, folder))
+            with args.results.open("a") as file:
+                file.write(json.dumps(result) + "\n")
+            print(f"{name}, {contender} {spec}: {result['seconds']:.1f} s of {result['job']:.1f} s", file=sys.stderr)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=lambda text: Path(text).absolute())
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--ranks", type=int, default=min(torch.cuda.device_count() or 2, 2))
+    parser.add_argument("--steps", type=int, help="timed steps (default: 2 on CPU, 50 on GPUs)")
+    parser.add_argument("--rounds", type=int, default=3, help="0 only shows the results so far")
+    parser.add_argument("--quick", action="store_true", help="one round of classification")
+    parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
+    parser.add_argument("--without", nargs="+", default=[], metavar="CONTENDER")
+    parser.add_argument("--results", type=Path, default=Path("runs/bench/results.jsonl"))
+    args = parser.parse_args()
+    args.steps = args.steps or (50 if args.device == "cuda" else 2)
+    if args.quick:
+        args.only, args.rounds = ["classification"], 1
+    quieten_libraries()
+    args.results.parent.mkdir(parents=True, exist_ok=True)
+    results = [json.loads(line) for line in args.results.read_text().splitlines()] if args.results.exists() else []
+    for name in args.only if args.rounds else ():
+        with tempfile.TemporaryDirectory() as folder:
+            run_workload(name, args, results, Path(folder))
+    print(tables(results))
+    chart(results, args.results.with_suffix(".svg"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""The output of a frozen part of a model, computed once for each example and kept on disk."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
+
+from samestep.data import cache
+
+
+def is_frozen(part: nn.Module) -> bool:
+    return not any(parameter.requires_grad for parameter in part.parameters())
+
+
+def is_sharded(part: nn.Module) -> bool:
+    """Then every rank has to run it for every micro-batch."""
+    return any(hasattr(module, "reshard") for module in part.modules())
+
+
+@contextlib.contextmanager
+def steady(part: nn.Module) -> Iterator[None]:
+    """Without dropout and masking."""
+    training = part.training
+    part.eval()
+    try:
+        yield
+    finally:
+        part.train(training)
+
+
+@contextlib.contextmanager
+def answering(part: nn.Module, output: Any) -> Iterator[None]:
+    """`part` returns `output` instead of running."""
+    own = vars(part).get("forward")
+    part.forward = lambda *_, **__: output
+    try:
+        yield
+    finally:
+        del part.forward
+        if own:
+            part.forward = own
+
+
+def output_of(part: nn.Module, settings: Any, name: str, example: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
+    """`run(example)`, which must be one example alone, so that it is the same from the disk and afresh.
+
+    `name` stands for the example's content, and `settings` for all but the weights that `run` depends on.
+    """
+
+    def compute() -> Tensor:
+        with torch.no_grad(), steady(part):
+            return run(example).contiguous()
+
+    if is_fake(example):
+        return compute()
+    if "weights_key" not in vars(part):
+        vars(part)["weights_key"] = _weights_key(part)
+    kind = example.device.type
+    precision = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
+    path = cache.root() / "frozen" / cache.key_of(part.weights_key, settings, kind, precision) / name
+    with contextlib.suppress(OSError, SafetensorError):
+        return load_file(path)["output"].to(example.device, copy=True)
+    with torch.random.fork_rng([]):  # what is drawn afterwards must not depend on what the disk had
+        output = compute()
+    with contextlib.suppress(OSError, SafetensorError):  # it is only a cache
+        _keep(output, path)
+    return output
+
+
+def _weights_key(part: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in part.state_dict().items():
+        digest.update(name.encode())
+        digest.update(tensor.cpu().contiguous().numpy())
+    return digest.hexdigest()
+
+
+def _keep(output: Tensor, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if shutil.disk_usage(path.parent).free > _free_at_first(path.parent) / 2:
+        save_file({"output": output}, draft := path.with_suffix(f".{os.urandom(4).hex()}"))
+        draft.replace(path)
+
+
+@functools.cache
+def _free_at_first(folder: Path) -> int:
+    return shutil.disk_usage(folder).free
