@@ -7,7 +7,7 @@ BIN   := .venv/bin
 READY := .venv/.ready
 
 .DEFAULT_GOAL := help
-.PHONY: help install train debug check eval predict test test-all test-slurm slurm lint bench
+.PHONY: help install train debug check eval predict test test-all test-gpu test-slurm slurm lint bench
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' Makefile
@@ -39,10 +39,13 @@ predict: $(READY) ## Write predictions for data.test
 	$(BIN)/samestep predict "$(CFG)" $(ARGS) $(SIZE)
 
 test: $(READY) ## Run the tests (no GPU needed)
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2
 
 test-all: $(READY) ## Also run every task in every memory mode on every number of ranks
-	$(BIN)/python -m pytest -m 'not slurm'
+	$(BIN)/python -m pytest --numprocesses 2 -m 'not gpu and not slurm'
+
+test-gpu: $(READY) ## Run the reference, memory and resume tests on this machine's GPUs
+	$(BIN)/python -m pytest -m gpu -rs tests/test_gpu.py
 
 test-slurm: $(READY) ## Test against a real two-node SLURM on this machine (needs root and Debian)
 	$(BIN)/python -m pytest -m slurm

@@ -114,8 +114,8 @@ def _flops(model: Any, sizes: Any) -> float:
     strides = list(getattr(model.config, "conv_stride", []))
     total = 0.0
     for name, module in model.named_modules():
-        weight = getattr(module, "weight", None)
-        if weight is None or weight.ndim < 2 or "Embedding" in type(module).__name__:
+        weight: Any = getattr(module, "weight", None)
+        if getattr(weight, "ndim", 0) < 2 or "Embedding" in type(module).__name__:
             continue
         positions: float = inputs
         if name in ("lm_head", "classifier") or "pooler" in name:

@@ -1,6 +1,7 @@
 """Defaults, then a YAML file or a recipe, then key=value overrides."""
 
 import dataclasses
+import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,6 +13,8 @@ from omegaconf.errors import OmegaConfBaseException
 from samestep.configs import typed, yaml_text
 from samestep.configs.errors import Refusal, nearest
 from samestep.configs.schema import Config, Split
+from samestep.configs.secrets import refuse_secrets
+from samestep.configs.text_files import read_text
 
 RECIPES = Path(__file__).parent / "recipes"
 
@@ -22,22 +25,50 @@ def recipes() -> list[str]:
 
 def load(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """`source` is a YAML file, the name of a recipe, or the settings themselves."""
-    name, values = ("run", dict(source)) if isinstance(source, Mapping) else _read(str(source))
+    name, values, lines = ("run", dict(source), {}) if isinstance(source, Mapping) else _read(str(source))
     defaults = dataclasses.asdict(Config())
     defaults["run"]["dir"] = f"runs/{name}"
     # An empty section means its defaults.
     values = {k: v for k, v in values.items() if v is not None or not isinstance(defaults.get(k), dict)}
-    # The slurm section is shell text, where ${...} is not a reference to another setting.
     layers = [values, *map(_override, overrides)]
+    try:
+        resolved = _merged(defaults, layers)
+        refuse_secrets(resolved)
+        config = _as_meant(typed.build(Config, resolved))
+        _check_together(config)
+    except Refusal as refusal:
+        overridden = tuple(f"{override.partition('=')[0]}." for override in overrides)
+        lines = {key: line for key, line in lines.items() if not f"{key}.".startswith(overridden)}
+        raise Refusal("\n".join(_located(fault, str(source), lines) for fault in str(refusal).split("\n"))) from None
+    return config
+
+
+def _merged(defaults: dict[str, Any], layers: list[dict[str, Any]]) -> Any:
+    # The slurm section is shell text, where ${...} is not a reference to another setting.
     layers = [layer | {"slurm": _literal(layer["slurm"])} if "slurm" in layer else layer for layer in layers]
     try:
-        resolved: Any = OmegaConf.to_container(OmegaConf.merge(defaults, *layers), resolve=True)
+        return OmegaConf.to_container(OmegaConf.merge(defaults, *layers), resolve=True)
     except (OmegaConfBaseException, TypeError, RecursionError) as error:
         key = getattr(error, "full_key", None) or "The config"
         raise Refusal(f"{key} cannot be read: {str(error).splitlines()[0]}") from None
-    config = typed.build(Config, resolved)
-    _check_together(config)
-    return config
+
+
+def _located(fault: str, file: str, lines: dict[str, int]) -> str:
+    """A fault starts with its key."""
+    line = lines.get(fault.partition(" ")[0])
+    return f"{file}, line {line}: {fault}" if line else fault
+
+
+def _as_meant(config: Config) -> Config:
+    """With ~ and a spelt-out tab resolved, so that no reader has to."""
+
+    def expanded(paths: Any) -> Any:
+        return list(map(expanded, paths)) if isinstance(paths, list) else paths and os.path.expanduser(paths)
+
+    data = config.data
+    paths = {split: expanded(getattr(data, split)) for split in get_args(Split)}
+    separator = "\t" if data.separator in ("tab", r"\t") else data.separator
+    return dataclasses.replace(config, data=dataclasses.replace(data, **paths, separator=separator))
 
 
 def dump(config: Config) -> str:
@@ -55,27 +86,29 @@ def _literal(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
-def _read(source: str) -> tuple[str, dict[str, Any]]:
-    path = Path(source).expanduser()
+def _read(source: str) -> tuple[str, dict[str, Any], dict[str, int]]:
+    """The run's name, the settings, and the line of each."""
+    path = Path(os.path.expanduser(source))
     if path.is_file():
-        return path.stem, _mapping(path)
+        text = read_text(path)
+        return path.stem, _mapping(text, path), yaml_text.lines_of(text)
     if source not in recipes():
         raise Refusal(
             f"{source} is neither a file nor a recipe. The recipes are {', '.join(recipes())}; "
             f"the nearest is {nearest(path.stem, recipes())}."
         )
     # A recipe that is run by name finds its samples where it is installed.
-    values = _mapping(RECIPES / f"{source}.yaml")
+    values = _mapping(read_text(path := RECIPES / f"{source}.yaml"), path)
     for split in get_args(Split):
         if split in values.get("data", {}):
             values["data"][split] = str(RECIPES / values["data"][split])
     if ".py:" in values["task"]:
         values["task"] = str(RECIPES / values["task"])
-    return source, values
+    return source, values, {}
 
 
-def _mapping(path: Path) -> dict[str, Any]:
-    values = yaml_text.parse(path.read_text(encoding="utf-8-sig"), str(path)) or {}
+def _mapping(text: str, path: Path) -> dict[str, Any]:
+    values = yaml_text.parse(text, str(path)) or {}
     if not isinstance(values, dict):
         raise Refusal(f"{path} must hold `key: value` lines, such as `task: classification`.")
     return values
@@ -85,7 +118,7 @@ def _override(text: str) -> dict[str, Any]:
     key, equals, written = text.partition("=")
     if not equals or not key:
         raise Refusal(f"{text!r} is not an override. Write key=value, such as optim.lr=3e-5.")
-    value = yaml_text.parse(written, f"The value of {key}")
+    value: Any = written if written in (",", "|", "\t") else yaml_text.parse(written, f"The value of {key}")
     for name in reversed(key.split(".")):
         value = {name: value}
     return dict(value)
@@ -102,3 +135,11 @@ def _check_together(config: Config) -> None:
         )
     if not config.data.inputs:
         raise Refusal("data.input is an empty list. Name at least one column.")
+    if config.data.holdout and config.data.eval:
+        raise Refusal("data.holdout and data.eval both say what to score. Set one of them to null.")
+    if config.data.separator is not None and (len(config.data.separator) != 1 or config.data.separator in '"\r\n'):
+        raise Refusal(f"data.separator is {config.data.separator!r}, but takes one character, or the word tab.")
+    try:
+        "".encode(config.data.encoding or "utf-8")
+    except LookupError:
+        raise Refusal(f"data.encoding is {config.data.encoding!r}, but takes a name such as cp932 or cp1252.") from None

@@ -30,6 +30,7 @@ class Lora:
 class Model:
     name: str | None = setting(None, "A hub id or a folder.")
     config: dict[str, Any] = setting({}, "Overrides for the model's own config.")
+    remote_code: bool = setting(False, "Run Python code that comes with the model. Only for one that you trust.")
     train_only: list[str] = setting([], "Patterns of parameter names to train. The rest is frozen.")
     lora: Lora = Lora()
 
@@ -43,21 +44,33 @@ class MaxRows:
 
 @dataclass(frozen=True)
 class Data:
-    train: str | None = setting(None, "The training rows. Paths are relative to the working directory.")
-    eval: str | None = setting(None, "The rows to score.")
-    test: str | None = setting(None, "The rows to predict. They need no target column.")
+    train: str | list[str] | None = setting(None, "The training rows: files or globs, from the working directory.")
+    eval: str | list[str] | None = setting(None, "The rows to score.")
+    test: str | list[str] | None = setting(None, "The rows to predict. They need no target column.")
+    holdout: float | None = setting(
+        None, "With no `data.eval`: training rows to score instead, or their share.", low=1e-9
+    )
     input: str | list[str] = setting("text", "The input column, or a list of columns.")
     target: str | None = setting("label", "The target column.")
     prefix: str = setting("", 'Text to put before each input, such as `"summarize: "`.')
     max_length: int = setting(512, "Most tokens in an input. The model's own limit applies too.", low=4)
     max_target_length: int = setting(128, "Most tokens in a generated answer or a seq2seq target.", low=2)
     max_rows: MaxRows = MaxRows()
+    skip_bad: bool = setting(False, "Skip and count bad rows. Otherwise they stop the run before it starts.")
+    encoding: str | None = setting(None, "Of files that are not UTF-8 and have no byte-order mark, such as `cp932`.")
+    separator: str | None = setting(None, "Between the cells of a line. Default: the one that the header has.")
+    quotes: bool | Auto = setting("auto", "Whether quotes enclose cells. If false, they are just text.")
+    columns: list[str] = setting([], "The names of the columns, for files without a header.")
     shuffle: bool = setting(True, "Take the training groups in a new order each epoch.")
     workers: int | Auto = setting("auto", "Processes per rank that load steps ahead.", low=0)
 
     @property
     def inputs(self) -> list[str]:
         return [self.input] if isinstance(self.input, str) else self.input
+
+    def sources(self, split: Split) -> list[str]:
+        given: str | list[str] | None = getattr(self, split)
+        return [given] if isinstance(given, str) else given or []
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,13 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from samestep.configs import familiar
 from samestep.configs.errors import Refusal, nearest
 
 T = TypeVar("T")
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NOTHING = ("none", "no", "off", "false")
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
 
 
@@ -75,35 +77,44 @@ def _section(schema: Any, values: Mapping[str, Any], prefix: str, known: list[st
 
 
 def _unknown(key: str, value: Any, known: list[str]) -> Iterator[str]:
-    if isinstance(value, Mapping) and value:
+    last = key.rpartition(".")[2]
+    if (advice := familiar.advice(last)) and not any(leaf.rpartition(".")[2] == last for leaf in known):
+        yield f"{key} is not a setting. {advice}"
+    elif isinstance(value, Mapping) and value:
         for name, inner in value.items():
             yield from _unknown(f"{key}.{name}", inner, known)
     elif not known:
         yield f"{key} is not a setting: this task has no options."
     else:
-        name = key.rpartition(".")[2]
-        misplaced = [leaf for leaf in known if leaf.rpartition(".")[2] == name]
+        misplaced = [leaf for leaf in known if leaf.rpartition(".")[2] == last]
         yield f"{key} is not a setting. Did you mean {nearest(key, misplaced or known)}?"
 
 
 def _convert(value: Any, kind: Any) -> Any:
     """`value` as a `kind`, or a TypeError."""
     origin, args = get_origin(kind) or kind, get_args(kind)
-    if origin is Any or (origin is Literal and value in args) or (origin is type(None) and value is None):
+    word = str(value).lower()
+    if origin is Any or (origin is Literal and value in args):
         return value
-    if origin in (Union, types.UnionType):
+    if origin is type(None) and word in _NOTHING:
+        return None
+    if origin is Literal:
+        for choice in args:
+            if word == str(choice).lower() or (choice in ("none", "disabled") and word in _NOTHING):
+                return choice
+    elif origin in (Union, types.UnionType):
         for option in args:
             try:
                 return _convert(value, option)
             except TypeError:
                 continue
-    elif origin in (list, tuple) and value is not None:
+    elif origin in (list, tuple) and value is not None and value is not False:
         items = value if isinstance(value, list | tuple) else [value]
         return origin(_convert(item, args[0] if args else Any) for item in items)
     elif origin is dict and isinstance(value, Mapping):
         return {name: _convert(item, args[1] if args else Any) for name, item in value.items()}
-    elif origin is bool and str(value).lower() in _TRUTH:
-        return _TRUTH[str(value).lower()]
+    elif origin is bool and word in _TRUTH:
+        return _TRUTH[word]
     elif isinstance(value, str | int | float) and not isinstance(value, bool):
         if origin is str:
             return str(value)

@@ -1,19 +1,25 @@
 """Work that is done once and kept on disk. Whichever rank comes first does it; the others wait."""
 
+import contextlib
 import hashlib
 import json
+import logging
 import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from samestep.configs.errors import Refusal
 
+log = logging.getLogger(__name__)
+
+NEWS_EVERY = 5  # seconds
+
 # Raise this whenever the same settings would now prepare something else.
-_VERSION = 2
+_VERSION = 3
 
 
 def root() -> Path:
@@ -33,7 +39,7 @@ def entry(key: Any, fill: Callable[[Path], None], fresh: Callable[[Path], bool] 
     partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
+        with _acquired(FileLock(folder.with_suffix(".lock")), partial / "news"):
             if folder.is_dir() and fresh(folder):
                 return folder
             for old in (partial, folder):
@@ -50,6 +56,21 @@ def entry(key: Any, fill: Callable[[Path], None], fresh: Callable[[Path], bool] 
             "If that disk is full or read-only, set SAMESTEP_CACHE to another folder."
         ) from error
     return folder
+
+
+def tell(folder: Path, news: str) -> None:
+    """Say how far the filling of `folder` is, here and in the ranks that wait for it."""
+    log.info(news)
+    (folder / "news").write_text(news, encoding="utf-8")
+
+
+def _acquired(lock: FileLock, news: Path) -> contextlib.AbstractContextManager[Any]:
+    while True:
+        try:
+            return lock.acquire(timeout=NEWS_EVERY)
+        except Timeout:
+            with contextlib.suppress(OSError, ValueError):
+                log.info(news.read_text(encoding="utf-8"))
 
 
 def remember(key: Any, compute: Callable[[], Any]) -> Any:

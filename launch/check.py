@@ -8,8 +8,9 @@ from samestep.configs.layout import Layout
 from samestep.configs.schema import Config
 from samestep.launch.preflight import preflight
 from samestep.trainer.job import create_task
-from samestep.trainer.logs.tables import geometry_facts, geometry_table, memory_table, shortfall
-from samestep.trainer.logs.terminal import printing
+from samestep.trainer.logs.data_report import data_facts
+from samestep.trainer.logs.tables import geometry_facts, geometry_rows, memory_table, shortfall
+from samestep.trainer.logs.terminal import printing, table
 from samestep.trainer.memory.plan import Planner
 from samestep.trainer.memory.usage import limit_of
 from samestep.trainer.verify import verify
@@ -31,7 +32,7 @@ def check(
         job = preflight(create_task(config), layout)
         planner = Planner(job)
         forecast = planner.forecast(config.memory.limit_bytes if elsewhere else limit_of(config.memory, layout))
-        log.info("%s\n%s", geometry_table(job, forecast.plan), memory_table(job, forecast))
+        log.info("%s\n%s", table(geometry_rows(job, forecast.plan)), memory_table(job, forecast))
         facts: dict[str, Any] = {
             "fits": forecast.fits,
             "peak_bytes": forecast.estimate.peak,
@@ -43,6 +44,7 @@ def check(
             "precision": job.precision,
             "setting": dataclasses.asdict(forecast.plan.setting) | {"budget": forecast.plan.budget},
             "memory": dataclasses.asdict(forecast.estimate),
+            "data": data_facts(job),
             "geometry": {split: geometry_facts(job, split, forecast.plan) for split in job.geometry},
         }
         if verified:

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
+from samestep.configs import familiar
+from samestep.configs.display import say
 from samestep.configs.errors import Ending, Refusal
 from samestep.launch.process import quieten_libraries
 
@@ -20,21 +22,25 @@ _ABOUT = """State the global batch, and every machine takes the same optimizer s
   samestep train my.yaml --gpus 4         train on 4 GPUs; the same command resumes
   samestep train my.yaml --cpu            train on the CPU, with or without a GPU
   samestep train my.yaml optim.lr=3e-5    override any setting"""
+_HELP: list[list[str]] = [["-h"], ["--help"], []]
 _STATUS = "exit status: 0 done, 1 crashed, 2 refused, 75 stopped by a signal and saved"
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     parser, words = _parser(), list(sys.argv[1:] if argv is None else argv)
-    args, rest = parser.parse_known_args(words)
+    # The flags after `convert` are another program's.
+    args, rest = parser.parse_known_args(words[:1] if words[:1] == ["convert"] and words[1:2] not in _HELP else words)
     # argparse stops collecting key=value words at the first flag.
     if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
-        parser.error(f"unrecognized arguments: {' '.join(rest)}. Settings are written as key=value.")
+        flags = [word.partition("=")[0] for word in rest if word.startswith("-")] or rest
+        advice = "".join(f"\n  {flag}: {found}" for flag in flags if (found := familiar.advice(flag)))
+        parser.error(f"unrecognized arguments: {' '.join(flags)}. Settings are written as key=value.{advice}")
     if rest:
         args.overrides += rest
     try:
         sys.exit(args.handler(args, words))
     except Ending as ending:
-        print(ending, file=sys.stderr)
+        say(str(ending), sys.stderr)
         sys.exit(ending.status)
     except KeyboardInterrupt:
         sys.exit(130)
@@ -73,10 +79,19 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("run", metavar="RUN_DIR", type=Path)
     export.add_argument("--step", type=_count, help="which checkpoint (default: the best, else the newest)")
     export.add_argument("--to", type=Path, metavar="FOLDER", help="default: RUN_DIR/model")
+    export.add_argument("--remote-code", action="store_true", help="run Python code that came with the model")
     export.set_defaults(handler=_export)
     init = commands.add_parser("init", help="copy a recipe and its sample here, for editing")
     init.add_argument("recipe", metavar="RECIPE")
     init.set_defaults(handler=_init)
+    report = commands.add_parser("report", help="write one HTML page about runs")
+    report.add_argument("runs", metavar="RUN_DIR", type=Path, nargs="+")
+    report.add_argument("--to", type=Path, metavar="FILE", help="default: report.html in the first RUN_DIR")
+    report.set_defaults(handler=_report)
+    convert = commands.add_parser("convert", help="print the config that equals a Hugging Face script's command")
+    convert.add_argument("words", metavar="COMMAND", nargs="*", help="the command, or a shell script or JSON file")
+    convert.add_argument("--gpus", metavar="N", help="how many GPUs it ran on, if it does not say")
+    convert.set_defaults(handler=_convert)
     return parser
 
 
@@ -146,7 +161,7 @@ def _export(args: argparse.Namespace, _: list[str]) -> int:
     quieten_libraries()
     from samestep.launch.export import export_checkpoint
 
-    export_checkpoint(args.run, args.step, args.to)
+    export_checkpoint(args.run, args.step, args.to, args.remote_code)
     return 0
 
 
@@ -155,4 +170,19 @@ def _init(args: argparse.Namespace, _: list[str]) -> int:
 
     config = init(args.recipe)
     print(f"Wrote {config} and its sample. Point its paths at your data, then: samestep train {config}")
+    return 0
+
+
+def _report(args: argparse.Namespace, _: list[str]) -> int:
+    from samestep.launch.report import report
+
+    report(args.runs, path := args.to or args.runs[0] / "report.html")
+    say(f"Wrote {path}", sys.stdout)
+    return 0
+
+
+def _convert(_: argparse.Namespace, words: list[str]) -> int:
+    from samestep.launch.convert import convert
+
+    sys.stdout.buffer.write(f"{convert(words[1:])}\n".encode())  # a config is UTF-8 in any locale
     return 0

@@ -3,9 +3,11 @@
 import contextlib
 import gc
 import logging
+import sys
 from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
+from samestep.configs.display import say
 from samestep.configs.errors import Restart
 from samestep.configs.layout import Place
 from samestep.configs.schema import Config, Split
@@ -81,7 +83,8 @@ def predict(
     def write(engine: Engine, journal: Journal) -> Path:
         results, folder = evaluation.predict(engine, journal), engine.job.folder
         if engine.world.leads:
-            log.info("Wrote %s", write_predictions(results, folder))
+            gaps = getattr(engine.job.examples["test"].dataset, "gaps", ())
+            log.info("Wrote %s", write_predictions(results, folder, gaps))
         for _ in results:  # the other ranks still have their part to compute
             pass
         return folder / "predictions.jsonl"
@@ -134,4 +137,4 @@ def _restarting_alone(place: Place) -> Iterator[None]:
     except Restart as restart:
         if place.ranks > 1:
             raise
-        print(restart, flush=True)
+        say(str(restart), sys.stdout)

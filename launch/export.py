@@ -17,7 +17,7 @@ from samestep.trainer.world import World
 log = logging.getLogger(__name__)
 
 
-def export_checkpoint(run: Path, step: int | None, folder: Path | None) -> None:
+def export_checkpoint(run: Path, step: int | None, folder: Path | None, remote_code: bool = False) -> None:
     folder, world = folder or run / "model", World(0, 0, Layout("cpu", 1, 1), torch.device("cpu"))
     if folder.exists() and not is_export(folder) and (folder.is_file() or any(folder.iterdir())):
         raise Refusal(f"{folder} holds something other than an exported model. Name a new folder with --to.")
@@ -31,5 +31,8 @@ def export_checkpoint(run: Path, step: int | None, folder: Path | None) -> None:
         checkpoint = manifest.step_folder(run, step)
         if checkpoint != newest[0] and (fault := resume.damage(checkpoint, world)):
             raise Refusal(f"{checkpoint} is damaged: {fault}.")
-        export(typed.build(Config, manifest.read(checkpoint)["config"]), None, checkpoint, folder)
+        config = typed.build(Config, manifest.read(checkpoint)["config"])
+        if config.model.remote_code and not remote_code:  # a checkpoint's own word is not enough
+            raise Refusal(f"{run} needs the code of {config.model.name}. If you trust the run, add --remote-code.")
+        export(config, None, checkpoint, folder)
         log.info("Exported step %d to %s", step, folder)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from samestep.configs.display import say
 from samestep.configs.errors import STOP_SIGNALS, Stopped
 from samestep.configs.layout import cores
 from samestep.configs.schema import Config
@@ -34,7 +35,7 @@ def launch(arguments: list[str], ranks: int, config: Config, rendezvous: tuple[s
         with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
             outcome = _Torchrun(Mailbox(Path(folder)), signals, alone=rendezvous is ONE_NODE).run(command, ranks)
         if outcome.message:
-            print(outcome.message, file=sys.stderr, flush=True)
+            say(outcome.message, sys.stderr)
         if outcome.kind != "replan":  # these do not count as restarts, for each plan is leaner than the last
             return outcome.status
 
@@ -91,7 +92,7 @@ class _Torchrun:
             self.explained.add(worker.attempt)
             died = f"Rank {worker.rank} died without a word: it was killed, perhaps for lack of host memory."
             message = outcome.message if outcome else died
-            print(message if message not in self.told else f"Rank {worker.rank} failed again.", file=sys.stderr)
+            say(message if message not in self.told else f"Rank {worker.rank} failed again.", sys.stderr)
             self.told.add(message)
         if since > _GRACE:
             # They wait in a collective that can never end, and torchrun would give them 30 s.
@@ -106,7 +107,7 @@ class _Torchrun:
         if self.signals.seen and not self.mailbox.stop_file.exists():
             # Through a file, because torchrun kills its workers 30 s after it passes on a signal.
             self.mailbox.stop_file.touch()
-            print("Stopping after this step. A second Ctrl-C stops at once, without saving.", file=sys.stderr)
+            say("Stopping after this step. A second Ctrl-C stops at once, without saving.", sys.stderr)
         return None
 
     def _last_words(self, exit_code: int) -> str:

@@ -34,7 +34,7 @@ def start(command: str, config: Config, gpus: int | None, words: list[str]) -> i
 def _check_geometry(command: str, config: Config, layout: Layout) -> None:
     """Refuse a bad batch size before anything is launched. The ranks check the rest, once they have the rows."""
     first, *others = _SPLITS[command]
-    splits = [first, *(split for split in others if getattr(config.data, split))]
+    splits = [first, *(split for split in others if config.data.sources(split))]
     try:
         geometry(config.batch, layout.ranks, dict.fromkeys(splits, 0))
     except Refusal:

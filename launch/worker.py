@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
+from samestep.configs.display import say
 from samestep.configs.errors import Ending, Restart, Stopped
 from samestep.configs.layout import Place
 from samestep.configs.schema import Config
@@ -33,7 +34,7 @@ def work(command: str, config: Config, place: Place) -> int:
     if place.ranks > 1 or mailbox:
         leave(outcome, place)
     if outcome.message:
-        print(outcome.message, file=sys.stderr)
+        say(outcome.message, sys.stderr)
     return outcome.status
 
 
@@ -49,7 +50,7 @@ def leave(outcome: Outcome, place: Place) -> NoReturn:
     elif outcome.message and not (status == Stopped.status and place.rank):
         # With no launcher to choose one message, rank 0 speaks first, and its exit ends the others.
         time.sleep(4 if outcome.kind == "echo" else 2 if place.rank else 0)
-        print(outcome.message, file=sys.stderr)
+        say(outcome.message, sys.stderr)
     if status == Stopped.status and (mailbox or int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))):
         status = 0  # torchrun would restart a stopped run
     sys.stdout.flush()

@@ -8,6 +8,7 @@ import math
 import random
 import subprocess
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -70,7 +71,7 @@ OPENINGS = [
 CLOSINGS = ["", " Thank you.", " Please help.", " I would be grateful for an answer by the end of the week."]
 
 
-def tickets(count):
+def tickets(count: int) -> list[dict[str, str]]:
     """Distinct support messages, each with its team and the thing that it is about."""
     every = [
         {"text": opening + request.format(thing) + closing, "label": team, "thing": thing}
@@ -80,7 +81,7 @@ def tickets(count):
     return random.Random(0).sample(every, count)
 
 
-def write(recipe, rows, held_out, suffix="csv"):
+def write(recipe: str, rows: list[Any], held_out: int, suffix: str = "csv") -> None:
     """The last rows become the eval and test files."""
     folder = SAMPLES / recipe
     folder.mkdir(parents=True, exist_ok=True)
@@ -99,7 +100,7 @@ def write(recipe, rows, held_out, suffix="csv"):
                 writer.writerows(part)
 
 
-def texts():
+def texts() -> None:
     write("classification", [{"label": t["label"], "text": t["text"]} for t in tickets(640)], 80)
     reply = "I have passed your message about the {thing} to our {label} team."
     write("causal_lm", [{"prompt": t["text"], "answer": reply.format(**t)} for t in tickets(224)], 16, "jsonl")
@@ -108,7 +109,7 @@ def texts():
     )
 
 
-def speech():
+def speech() -> None:
     """Needs espeak-ng."""
     folder, rng, rows = SAMPLES / "ctc" / "audio", random.Random(0), []
     folder.mkdir(parents=True, exist_ok=True)
@@ -116,7 +117,7 @@ def speech():
         text = f"{rng.choice(['order', 'return', 'repair', 'find'])} {rng.choice(['my', 'the'])} {rng.choice(THINGS)}"
         voice = ["-v", rng.choice(["en-us", "en-gb", "en-us+f3"]), "-s", str(rng.randint(130, 180))]
         wav = subprocess.run(["espeak-ng", "--stdout", *voice, text], capture_output=True, check=True).stdout
-        with av.open(io.BytesIO(wav)) as source, av.open(folder / f"{at:02}.ogg", "w") as target:
+        with av.open(io.BytesIO(wav), "r") as source, av.open(folder / f"{at:02}.ogg", "w") as target:
             stream = target.add_stream("libopus", rate=16000, layout="mono", bit_rate=24000)
             for frame in [*source.decode(audio=0), None]:
                 target.mux(stream.encode(frame))
@@ -124,7 +125,7 @@ def speech():
     write("ctc", rows, 8)
 
 
-def edits():
+def edits() -> None:
     folder, rng, rows = SAMPLES / "image_lm" / "images", random.Random(0), []
     folder.mkdir(parents=True, exist_ok=True)
     colours = ["red", "green", "blue"]
@@ -139,7 +140,7 @@ def edits():
     write("image_lm", rng.sample(rows, len(rows)), 8)
 
 
-def videos():
+def videos() -> None:
     """A disc that grows as a tone gets louder."""
     folder, rng = SAMPLES / "audio_visual" / "videos", np.random.default_rng(0)
     folder.mkdir(parents=True, exist_ok=True)
@@ -158,7 +159,7 @@ def videos():
     write("audio_visual", [{"video": f"videos/{at:02}.mp4"} for at in range(12)], 2)
 
 
-def spirals():
+def spirals() -> None:
     rng, rows = random.Random(0), []
     for _ in range(1200):
         arm, turn = rng.randrange(3), rng.uniform(0.2, 1)

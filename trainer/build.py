@@ -16,6 +16,8 @@ from samestep.trainer.engine import Engine
 from samestep.trainer.job import Job
 from samestep.trainer.logs.journal import Journal, Sink
 from samestep.trainer.logs.metrics_file import MetricsFile
+from samestep.trainer.logs.records import as_lines, read_records
+from samestep.trainer.logs.tables import start_record
 from samestep.trainer.logs.terminal import Bar
 from samestep.trainer.logs.timing import Waits
 from samestep.trainer.logs.wandb_run import WandbRun, choose_mode
@@ -55,7 +57,7 @@ def build_run(job: Job, world: World, stop: StopRequest, *, bar: bool = True) ->
         def facts() -> dict[str, Any]:
             return identity | {"plan": engine.allowance.record()}
 
-        sinks = _open_sinks(job, progress, stack) if world.leads else []
+        sinks = _open_sinks(job, progress, engine.allowance, stack) if world.leads else []
         journal = Journal(job, progress, sinks, engine.waits, stack.enter_context(Bar(bar and world.leads)))
         checkpoints = stack.enter_context(Store(job, world, model, optimizer, progress, facts))
         leaks = LeakWatch(world.device, engine.allowance.limit)
@@ -69,6 +71,8 @@ def build_engine(
     """The first thing to touch a GPU. `plan` is the one that a checkpoint recorded."""
     if world.device.type == "cuda":
         torch.cuda.set_device(world.device)
+        if job.precision == "fp32":
+            torch.backends.cudnn.allow_tf32 = False  # or convolutions would keep only three digits
     allowance = choose_plan(job, world, plan)
     with contextlib.ExitStack() as stack, _stepping_down(allowance):
         strategy = _strategy(job, world, allowance.plan.setting, exported, stack)
@@ -109,9 +113,12 @@ def _stepping_down(allowance: Allowance) -> Iterator[None]:
         allowance.step_down(f"Rank {allowance.rank} ran out of memory for the weights or the optimizer.")
 
 
-def _open_sinks(job: Job, progress: Progress, stack: contextlib.ExitStack) -> list[Sink]:
-    with writing(job.folder / "config.yaml"):
+def _open_sinks(job: Job, progress: Progress, allowance: Allowance, stack: contextlib.ExitStack) -> list[Sink]:
+    starts, start = job.folder / "starts.jsonl", start_record(job, progress.step, allowance.plan, allowance.forecast)
+    with writing(job.folder):
         replace_text(job.folder / "config.yaml", dump(job.config))
+        if progress.step < job.steps:
+            replace_text(starts, as_lines([*read_records(starts), start]))
     metrics = MetricsFile(job.folder / "metrics.jsonl")
     metrics.rewind(progress.step)
     mode = choose_mode(job.config.wandb.mode)

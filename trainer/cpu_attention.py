@@ -37,7 +37,7 @@ def attention(
         bias = torch.where(mask, 0.0, -math.inf) if mask is not None and mask.dtype == torch.bool else mask
         if bias is None or is_fake(bias) or bias.amax(dim=-1).isfinite().all():  # every query sees some key
             scaled = query * (query.shape[-1] ** -0.5 if scale is None else scale)
-            return _Attention.apply(scaled, key, value, bias, dropout_p)  # type: ignore[no-any-return]
+            return _Attention.apply(scaled, key, value, bias, dropout_p)  # type: ignore[no-any-return, no-untyped-call]
     return torch.ops.aten.scaled_dot_product_attention.default.decompose(  # type: ignore[no-any-return]
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )

@@ -49,7 +49,7 @@ def _samples(engine: Engine, predictions: list[Any]) -> list[dict[str, Any]]:
         with engine.eval_mode():  # on every rank, because sharded weights need them all
             for row in rows:
                 micro = Micro(np.array([row]), task.collate([task._question(dataset[row])]), 0, filler=False)
-                (predictions[row],) = engine.infer("eval", micro, (0, row), task.predict)  # type: ignore[misc]
+                (predictions[row],) = engine.infer("eval", micro, (0, row), task._try)  # type: ignore[misc]
     return [task._sample(dataset[row], predictions[row]) for row in rows if engine.world.leads]
 
 

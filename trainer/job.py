@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from torch.utils.data import Subset
 
 from samestep.configs.errors import Refusal, nearest
 from samestep.configs.layout import Layout
 from samestep.configs.schema import Config, Split
 from samestep.data.geometry import Geometry, geometry
+from samestep.data.holdout import hold_out, take
 from samestep.data.loader import Loader
 from samestep.data.prepared import Prepared
 from samestep.data.sampler import LongestFirst, Order, StepSampler
@@ -41,6 +41,14 @@ class Job:
     @property
     def folder(self) -> Path:
         return Path(self.config.run.dir).expanduser()
+
+    @property
+    def title(self) -> str:
+        return " of ".join(filter(None, [self.config.task, self.config.model.name]))
+
+    @property
+    def hardware(self) -> str:
+        return f"{self.layout.ranks} {self.layout.device} rank{'s' * (self.layout.ranks > 1)}, {self.precision}"
 
     def most_groups(self, split: Split) -> int:
         """In one micro-batch."""
@@ -78,7 +86,7 @@ def create_task(config: Config, kind: type[Task] | None = None, home: Path | Non
 def prepare_job(task: Task, layout: Layout, splits: Sequence[Split]) -> Job:
     """Read and check `splits`. The first must exist; the others may."""
     config = task.config
-    datasets = {split: found for split in splits if (found := _dataset(task, split)) is not None}
+    datasets = _datasets(task, splits)
     if splits[0] not in datasets:
         raise Refusal(f"There is no {splits[0]} data. Set data.{splits[0]} to a file.")
     rows = {split: len(dataset) for split, dataset in datasets.items()}
@@ -91,6 +99,16 @@ def prepare_job(task: Task, layout: Layout, splits: Sequence[Split]) -> Job:
     return Job(config, layout, choose_precision(config.precision, layout.device), task, examples, shapes)
 
 
+def _datasets(task: Task, splits: Sequence[Split]) -> dict[Split, Indexed]:
+    config, found = task.config, dict[Split, Indexed | None]()
+    if config.data.holdout and {"train", "eval"} & set(splits) and (whole := _dataset(task, "train")) is not None:
+        group = max(config.batch.group, task.group)
+        found["train"], held = hold_out(whole, config.data.holdout, group, config.seed)
+        found["eval"] = _first(held, config.data.max_rows.eval)
+    parts = {split: found[split] if split in found else _dataset(task, split) for split in splits}
+    return {split: dataset for split, dataset in parts.items() if dataset is not None}
+
+
 def _dataset(task: Task, split: Split) -> Indexed | None:
     reseed(task.config.seed, Stream.SETUP, ("train", "eval", "test").index(split) + 1)
     dataset = task.dataset(split)
@@ -98,10 +116,15 @@ def _dataset(task: Task, split: Split) -> Indexed | None:
         raise Refusal(f"The {split} data set must be map-style, with __len__ and __getitem__.")
     if dataset is not None and not len(dataset):
         raise Refusal(f"The {split} data set has no rows.")
-    most = getattr(task.config.data.max_rows, split)
-    if dataset is not None and most and most < len(dataset) and not isinstance(dataset, Prepared):
-        return Subset(dataset, range(most))
-    return dataset  # type: ignore[no-any-return]
+    if dataset is None or isinstance(dataset, Prepared):  # it has read no more than data.max_rows
+        return dataset
+    return _first(dataset, getattr(task.config.data.max_rows, split))
+
+
+def _first(dataset: Indexed, most: int | None) -> Indexed:
+    if most and isinstance(dataset, Prepared):  # a row of the file may be a whole video
+        most = int((np.cumsum(dataset.starts_row) <= most).sum())
+    return take(dataset, np.arange(most)) if most and most < len(dataset) else dataset
 
 
 def _sizes(task: Task, dataset: Indexed) -> Ints:
@@ -114,7 +137,7 @@ def _sizes(task: Task, dataset: Indexed) -> Ints:
 
 def _check_best(task: Task, best: str, has_eval: bool) -> None:
     if not has_eval:
-        raise Refusal(f"eval.best is {best}, but there is nothing to score. Set data.eval.")
+        raise Refusal(f"eval.best is {best}, but there is nothing to score. Set data.eval or data.holdout.")
     known = ["loss", *(task._scores or ())]
     if best not in known and (task._scores is not None or not task._has("metrics")):
         raise Refusal(f"eval.best is {best!r}, but the scores are {', '.join(known)}. Use {nearest(best, known)}?")

@@ -1,7 +1,7 @@
 """predictions.jsonl: one object per test row, in the file's order."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,15 @@ from PIL import Image
 from samestep.trainer.disk import replace_text, writing
 
 
-def write_predictions(results: Iterable[tuple[int, Any]], folder: Path) -> Path:
+def write_predictions(results: Iterable[tuple[int, Any]], folder: Path, gaps: Sequence[int]) -> Path:
+    """`gaps` are where bad rows were skipped. They get null, so that the lines still match the file's."""
     path = folder / "predictions.jsonl"
-    lines = {}
+    lines = [(gap - 0.5, '{"prediction": null}') for gap in gaps]
     for row, prediction in results:
         plain = storable(prediction, folder, f"predictions/{row:06}.png")
-        lines[row] = json.dumps({"prediction": plain}, ensure_ascii=False, default=lambda value: value.tolist())
+        lines.append((row, json.dumps({"prediction": plain}, ensure_ascii=False, default=lambda value: value.tolist())))
     with writing(path):
-        replace_text(path, "".join(f"{lines[row]}\n" for row in sorted(lines)))
+        replace_text(path, "".join(f"{line}\n" for _, line in sorted(lines)))
     return path
 
 

@@ -89,6 +89,10 @@ class Task:
         """Warnings for the start of a run."""
         return []
 
+    def _labels(self, dataset: Any) -> dict[str, int]:
+        """How many rows each class has, most first."""
+        return {}
+
     def _sample(self, example: Any, prediction: Any) -> dict[str, Any]:
         """An eval example and its prediction as a person would look at them: texts and images by name."""
         return {}
@@ -96,6 +100,10 @@ class Task:
     def _question(self, example: Any) -> Any:
         """An eval example as `predict` takes it, for a task whose `evaluate` does not predict."""
         return example
+
+    def _try(self, model: Any, batch: Any) -> Any:
+        """`predict` for a `_question`. It may be shorter."""
+        return self.predict(model, batch)
 
     def _model_key(self) -> str | None:
         """All that decides the model's shapes, if that is known. Memory estimates are cached under it."""

@@ -58,6 +58,19 @@ class Toy(Task):
         return {"accuracy": sum(guess == dataset[row]["y"] for row, guess in enumerate(predictions)) / len(dataset)}
 
 
+class Wide(Task):
+    """Few weights, and 16 MiB of activations for each row."""
+
+    def dataset(self, split):
+        return torch.ones(256, 1, 1) if split == "train" else None
+
+    def model(self):
+        return nn.Linear(1, 1024)
+
+    def loss(self, model, batch):
+        return model(batch).expand(-1, 1024, -1).sin().cos().square().sum() / 2**20
+
+
 def toy(*overrides):
     settings = {
         "device": "cpu",

@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 _MAY_CHANGE = (
     *("device", "precision", "run", "log", "checkpoint", "memory", "wandb", "slurm"),
     *("batch.micro", "batch.uneven", "batch.eval_size", "eval.every", "eval.patience", "eval.beams"),
-    *("data.train", "data.eval", "data.test", "data.workers", "data.max_rows"),
+    *("data.train", "data.eval", "data.test", "data.workers", "data.max_rows", "data.skip_bad"),
+    *("data.encoding", "data.separator", "data.quotes", "data.columns", "model.remote_code"),
 )
 
 

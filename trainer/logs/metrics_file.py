@@ -6,20 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from samestep.trainer.disk import replace_text, writing
+from samestep.trainer.logs.records import as_lines, read_records
 from samestep.trainer.predictions import storable
-
-
-def read_records(path: Path) -> list[dict[str, Any]]:
-    """The whole records. A kill may have cut the last line short."""
-    records = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            record = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(record, dict) and "step" in record:
-            records.append(record)
-    return records
 
 
 class MetricsFile:
@@ -30,13 +18,13 @@ class MetricsFile:
         """Drop the records of steps that a resume will take again."""
         kept = [record for record in read_records(self.path) if record["step"] <= step]
         with writing(self.path):
-            replace_text(self.path, "".join(json.dumps(record) + "\n" for record in kept))
+            replace_text(self.path, as_lines(kept))
 
     def write(self, record: dict[str, Any]) -> None:
         # JSON has no NaN.
         plain = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
         with writing(self.path), self.path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps(plain) + "\n")
+            file.write(as_lines([plain]))
 
     def show(self, step: int, samples: list[dict[str, Any]]) -> None:
         """samples.json, beside the metrics, holds those of the latest evaluation."""

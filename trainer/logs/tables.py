@@ -1,5 +1,6 @@
 """The geometry and the memory plan, as they are shown."""
 
+import time
 from typing import Any
 
 from samestep.configs.schema import Split
@@ -26,16 +27,16 @@ def geometry_facts(job: Job, split: Split, plan: Plan) -> dict[str, Any]:
     }
 
 
-def geometry_table(job: Job, plan: Plan) -> str:
-    rows = [["", "rows", "global batch", "share per rank", "micro-batches", "last batch", "steps"]]
+def geometry_rows(job: Job, plan: Plan) -> list[list[str]]:
+    rows = [["Batches", "rows", "global batch", "share per rank", "micro-batches", "last batch", "steps"]]
     for split in job.geometry:
         facts = geometry_facts(job, split, plan)
         spans = ("-".join(map(str, dict.fromkeys(v))) if isinstance(v, tuple) else str(v) for v in facts.values())
         rows.append([split, *spans])
-    return table(rows)
+    return rows
 
 
-def memory_table(job: Job, forecast: Forecast) -> str:
+def memory_rows(forecast: Forecast) -> list[list[str]]:
     estimate = forecast.estimate
     parts = {
         "weights": estimate.weights,
@@ -50,8 +51,12 @@ def memory_table(job: Job, forecast: Forecast) -> str:
         "limit": forecast.limit,
         "host, per node": estimate.host,
     }
-    rows = [[name, show_bytes(value or 0)] for at, (name, value) in enumerate(parts.items()) if value or at < 3]
-    lines = [f"Memory per rank, {choice(job, forecast.plan)}", table(rows)]
+    return [[name, show_bytes(value or 0)] for at, (name, value) in enumerate(parts.items()) if value or at < 3]
+
+
+def memory_table(job: Job, forecast: Forecast) -> str:
+    estimate = forecast.estimate
+    lines = [f"Memory per rank, {choice(job, forecast.plan)}", table(memory_rows(forecast))]
     if estimate.whole_state > estimate.state:
         lines.append(f"Held whole, weights, gradients and optimizer would take {show_bytes(estimate.whole_state)}.")
     if estimate.rough:
@@ -70,3 +75,16 @@ def shortfall(planner: Planner, forecast: Forecast) -> str:
 
 def choice(job: Job, plan: Plan) -> str:
     return f"with {plan.setting}, and up to {plan.budget or plan.eval_budget:,} {job.task._unit} in a micro-batch"
+
+
+def start_record(job: Job, step: int, plan: Plan, forecast: Forecast | None) -> dict[str, Any]:
+    """A line of starts.jsonl. There is no `forecast` if the plan is the one that the run had before."""
+    return {
+        "step": step,
+        "time": time.strftime("%Y-%m-%d %H:%M:%S %Z"),
+        "job": job.title,
+        "hardware": job.hardware,
+        "plan": choice(job, plan).removeprefix("with "),
+        "geometry": geometry_rows(job, plan),
+        "memory": memory_rows(forecast) if forecast else None,
+    }

@@ -7,14 +7,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from samestep.configs.display import harmless, say
+
 
 class _Printer(logging.Handler):
     """Looks up sys.stdout for each line, because a progress bar redirects it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        with contextlib.suppress(OSError):  # a closed pipe must not end the run
-            print(prefix + record.getMessage(), flush=True)
+        say(prefix + record.getMessage(), sys.stdout)
+
+
+class _Stamped(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"{self.formatTime(record)} {harmless(record.getMessage())}"
 
 
 @contextlib.contextmanager
@@ -36,8 +42,8 @@ def printing(shown: bool) -> contextlib.AbstractContextManager[None]:
 
 
 def log_file(path: Path) -> contextlib.AbstractContextManager[None]:
-    handler = logging.FileHandler(path, encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(_Stamped())
     handler.handleError = lambda record: None  # type: ignore[method-assign]  # the checkpoint names a full disk
     return _handled_by(handler)
 

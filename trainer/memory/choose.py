@@ -6,7 +6,8 @@ from typing import Any
 from samestep.configs.errors import Refusal
 from samestep.configs.units import show_bytes
 from samestep.trainer.job import Job
-from samestep.trainer.logs.tables import choice, geometry_table, memory_table, shortfall
+from samestep.trainer.logs.tables import choice, geometry_rows, memory_table, shortfall
+from samestep.trainer.logs.terminal import table
 from samestep.trainer.memory import usage
 from samestep.trainer.memory.plan import Planner
 from samestep.trainer.memory.recovery import Allowance, recall
@@ -19,7 +20,7 @@ def choose_plan(job: Job, world: World, checkpointed: dict[str, Any] | None = No
     limits = world.gather(usage.limit_of(job.config.memory, job.layout))
     limit = min(filter(None, limits), default=None)
     usage.enforce(job.config.memory, world.device)
-    plan = None
+    plan, forecast = None, None
     if world.leads and (plan := recall(job, checkpointed)):
         log.info("Memory: as before, %s", choice(job, plan))
     elif world.leads:
@@ -31,5 +32,5 @@ def choose_plan(job: Job, world: World, checkpointed: dict[str, Any] | None = No
         log.info("Memory: %s, %s", room, choice(job, plan := forecast.plan))
     agreed: Any = world.leaders(plan)
     if world.leads:
-        log.info(geometry_table(job, agreed))
-    return Allowance(job, agreed, world.rank, limit)
+        log.info(table(geometry_rows(job, agreed)))
+    return Allowance(job, agreed, world.rank, limit, forecast)

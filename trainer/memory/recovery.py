@@ -15,7 +15,7 @@ from samestep.configs.units import show_bytes
 from samestep.data.loader import Micro
 from samestep.trainer.disk import writing
 from samestep.trainer.job import Job
-from samestep.trainer.memory.plan import Plan, Planner
+from samestep.trainer.memory.plan import Forecast, Plan, Planner
 from samestep.trainer.memory.setting import Setting
 
 log = logging.getLogger(__name__)
@@ -31,8 +31,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Allowance:
     """The plan in force. Its budgets only fall, and a run remembers them for as long as its layout stays."""
 
-    def __init__(self, job: Job, plan: Plan, rank: int, limit: int | None) -> None:
+    def __init__(self, job: Job, plan: Plan, rank: int, limit: int | None, forecast: Forecast | None) -> None:
         self.job, self.plan, self.rank, self.limit = job, plan, rank, limit
+        self.forecast = forecast  # on rank 0, if the plan is a new one
 
     def budget(self, split: Split) -> int:
         return self.plan.budget if split == "train" else self.plan.eval_budget

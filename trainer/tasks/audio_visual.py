@@ -15,7 +15,8 @@ from samestep.configs.errors import Refusal
 from samestep.configs.schema import Split, setting
 from samestep.configs.user_code import find_code, names_code
 from samestep.data.media import Floats, read_video
-from samestep.data.prepared import Encoded, Prepared
+from samestep.data.prepare import Encoded
+from samestep.data.prepared import Prepared
 from samestep.data.row import BadRow, Row
 from samestep.data.sizes import Size
 from samestep.trainer.tasks.sync_model import AUDIO_FEATURES, GROUP, SyncModel

@@ -1,6 +1,7 @@
 """Next-token prediction on plain text, on prompts with answers, or on conversations."""
 
 import contextlib
+import itertools
 import json
 from functools import cached_property
 from typing import Any
@@ -12,12 +13,14 @@ from torch import Tensor
 from samestep.configs.errors import Refusal
 from samestep.configs.schema import Split
 from samestep.data.batches import pad, padded_inputs
-from samestep.data.prepared import Encoded
+from samestep.data.prepare import Encoded
 from samestep.data.row import BadRow, Row
 from samestep.data.sizes import Size
 from samestep.trainer.tasks import chat
 from samestep.trainer.tasks.generative import GenerativeTask
 from samestep.trainer.tasks.token_loss import IGNORE, targets, token_loss
+
+_SAMPLE_TOKENS = 32  # of an answer that is only generated to be looked at
 
 
 class CausalLM(GenerativeTask):
@@ -80,7 +83,7 @@ class CausalLM(GenerativeTask):
         column = self.config.data.inputs[0]
         value = row.value(column)
         if isinstance(value, str) and column == "messages":  # a CSV file holds them as JSON
-            with contextlib.suppress(ValueError):
+            with contextlib.suppress(ValueError, RecursionError):
                 value = json.loads(value)
         return value if isinstance(value, list) else None
 
@@ -103,6 +106,21 @@ class CausalLM(GenerativeTask):
     def predict(self, model: Any, batch: Any) -> list[Any]:
         rows = self.generate(model, batch, self.new_tokens)
         return [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in rows]
+
+    def _question(self, example: Any) -> Any:
+        """Up to the first answer or, of plain text, the first half."""
+        ids, first = example["ids"], int((example["labels"] != IGNORE).argmax())
+        return {"ids": ids[: first + 1 if first else (len(ids) + 1) // 2]}
+
+    def _sample(self, example: Any, prediction: Any) -> dict[str, Any]:
+        prompt = self._question(example)["ids"]
+        rest = itertools.takewhile(IGNORE.__ne__, example["labels"][len(prompt) - 1 :].tolist())
+        texts = self.tokenizer.batch_decode([prompt.tolist(), list(rest)], skip_special_tokens=True)
+        return {"input": texts[0], "prediction": prediction, "target": texts[1]}
+
+    def _try(self, model: Any, batch: Any) -> list[Any]:
+        most = max(min(self.new_tokens, _SAMPLE_TOKENS, self.positions - batch["input_ids"].shape[1]), 1)
+        return [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in self.generate(model, batch, most)]
 
 
 def _shorten(prompt: list[int], room: int) -> list[int]:

@@ -5,7 +5,7 @@ from typing import Any
 import jinja2
 
 from samestep.configs.errors import Refusal
-from samestep.data.row import BadRow
+from samestep.data.row import BadRow, checked
 
 Messages = list[dict[str, Any]]
 
@@ -51,6 +51,7 @@ def check(messages: Any) -> Messages:
         isinstance(m, dict) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str) for m in messages
     ):
         raise BadRow('must hold messages such as {"role": "user", "content": "..."}.')
+    checked("".join(message["content"] for message in messages), "messages")
     return list(messages)
 
 

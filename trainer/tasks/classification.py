@@ -1,23 +1,27 @@
 """A class or a number for one text or a pair."""
 
-import math
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep.configs.errors import Refusal, nearest
 from samestep.configs.schema import Auto, Split, setting
 from samestep.data.batches import pad, padded_inputs
-from samestep.data.prepared import Encoded
+from samestep.data.numbers import decimal_mark, read_number
+from samestep.data.prepare import Encoded
 from samestep.data.row import BadRow, Row
 from samestep.data.sizes import Size
+from samestep.trainer.tasks import labels
 from samestep.trainer.tasks.pretrained import PretrainedTask
+
+_READ_THE_FIRST_TOKEN = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 
 
 class Classification(PretrainedTask):
@@ -26,6 +30,8 @@ class Classification(PretrainedTask):
     @dataclass(frozen=True)
     class Options:
         regression: bool | Auto = setting("auto", "`auto`: if the targets are numbers, and not all whole.")
+        labels: list[str] = setting([], "The classes, in order. Default: the model's own if they fit, else the data's.")
+        decimal: Literal["auto", "point", "comma"] = setting("auto", "The decimal mark of regression targets.")
 
     @property
     def _scores(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -38,28 +44,51 @@ class Classification(PretrainedTask):
     def configure(self, config: Any) -> None:
         config.pad_token_id = self.tokenizer.pad_token_id  # decoders find a row's last token by it
         has_head = any("ForSequenceClassification" in name for name in config.architectures or [])
-        if self.config.data.train is None and has_head:
+        if not self.config.data.train and has_head:
             return
-        found = self.distinct("train", lambda row: [_label(row.text(self.target))])
-        numbers = [number for label in found if (number := _number(label)) is not None]
-        regression = self.options.regression
-        if regression == "auto":
-            fractions = not all(number.is_integer() for number in numbers)
-            regression = len(numbers) > len(found) / 2 and (fractions or (has_head and config.num_labels == 1))
-        if regression:
+        if not self.options.labels and self._is_regression(has_head and config.num_labels == 1):
             config.id2label, config.label2id, config.problem_type = {0: "value"}, {"value": 0}, "regression"
-        elif not (has_head and config.num_labels > 1 and _covers(config.id2label, found)):
-            if len(found) == 1:
-                raise Refusal(f"Every training row has the label {found[0]!r}. Check data.target.")
-            # With no label at all, every row is bad, and encoding says why.
-            names = sorted(found, key=float) if len(numbers) == len(found) else found
-            config.id2label = dict(enumerate(names or ["0", "1"]))
-            config.label2id = {name: index for index, name in config.id2label.items()}
-            config.problem_type = "single_label_classification"
+            return
+        names = self.options.labels or labels.class_names(self._targets("train"))
+        if has_head and config.num_labels > 1 and not self.options.labels and labels.covers(config.id2label, names):
+            return
+        if len(names) == 1:
+            raise Refusal(f"Every training row has the label {names[0]!r}. Check data.target.")
+        config.id2label = dict(enumerate(names or ["0", "1"]))  # with no label at all, encoding says what is wrong
+        config.label2id = {name: index for index, name in config.id2label.items()}
+        config.problem_type = "single_label_classification"
+
+    def model(self) -> nn.Module:
+        model: Any = super().model()
+        if self.model_config.model_type in _READ_THE_FIRST_TOKEN:
+            # After the last attention no token sees another, so the rest of that layer serves one token only.
+            last = model.base_model.encoder.layer[-1].attention.output
+            last.register_forward_pre_hook(lambda _, states: tuple(state[:, :1] for state in states))
+        return model  # type: ignore[no-any-return]
+
+    def _targets(self, split: Split) -> dict[str, int]:
+        return self.count(split, lambda row: [row.text(self.target).strip()])
+
+    def _is_regression(self, head_regresses: bool) -> bool:
+        if self.options.regression != "auto":
+            return bool(self.options.regression)
+        cells, mark = self._targets("train"), self._mark("train") or ","
+        numbers = [number for cell in cells if (number := read_number(cell, mark)) is not None]
+        return len(numbers) > len(cells) / 2 and (head_regresses or not all(map(float.is_integer, numbers)))
 
     @cached_property
-    def classes(self) -> dict[str, int]:
-        return _spellings(self.model_config.id2label)
+    def _marks(self) -> dict[Split, str | None]:
+        return {}
+
+    def _mark(self, split: Split) -> str | None:
+        if split not in self._marks:
+            given = {"point": ".", "comma": ","}.get(self.options.decimal)
+            self._marks[split] = given or decimal_mark(self._targets(split))
+        return self._marks[split]
+
+    @cached_property
+    def classes(self) -> labels.Classes:
+        return labels.Classes(self.model_config.id2label)
 
     def encoding(self) -> Any:
         return [super().encoding(), self.model_config.id2label]
@@ -75,21 +104,35 @@ class Classification(PretrainedTask):
         for row, (tokens, cut) in zip(rows, self.fitted(self.max_length, **texts), strict=True):
             names, ids = tokens.keys() & {"input_ids", "token_type_ids"}, tokens["input_ids"]
             fields: dict[str, Any] = {name: np.array(tokens[name], dtype=np.int32) for name in sorted(names)}
+            tally = self.tally(ids, cut)
             if split != "test":
-                fields["label"] = self._target(row)
-            examples.append([Encoded(fields, Size(len(ids)), self.tally(ids, cut))])
+                cell = row.text(self.target).strip()
+                fields["label"] = self._value(cell, split) if self.regression else self._class(cell, tally)
+            examples.append([Encoded(fields, Size(len(ids)), tally)])
         return examples
 
-    def _target(self, row: Row) -> float:
-        label = _label(row.text(self.target))
-        if self.regression:
-            if (number := _number(label)) is None:
-                raise BadRow(f"has the target {label!r}, but regression needs a number (options.regression).")
-            return number
-        if label not in self.classes and label.casefold() not in self.classes:
-            known = self.model_config.id2label.values()
-            raise BadRow(f"has the label {label!r}, which is not a training label. Is {nearest(label, known)!r} meant?")
-        return self.classes[label if label in self.classes else label.casefold()]
+    def _value(self, cell: str, split: Split) -> float:
+        mark = self._mark(split)
+        if mark is None and "," in cell:
+            raise BadRow(
+                f"has the target {cell!r}, which can be read in two ways. Set options.decimal: point or comma."
+            )
+        if (number := read_number(cell, mark or ".")) is None:
+            raise BadRow(f"has the target {cell[:80]!r}, but regression needs a number (options.regression, .decimal).")
+        return number
+
+    def _class(self, cell: str, tally: dict[str, int]) -> int:
+        names = self.model_config.id2label
+        if (index := self.classes.index(cell)) is None:
+            meant = nearest(cell[:80], names.values())
+            raise BadRow(f"has the label {cell[:80]!r}, which is not a training label. Is {meant!r} meant?")
+        if cell != names[index]:
+            tally[f"labelled {cell!r} count as {names[index]!r}"] = 1
+        return index
+
+    def _labels(self, dataset: Any) -> dict[str, int]:
+        counts = Counter([] if self.regression else dataset.column("label"))
+        return {self.model_config.id2label[index]: count for index, count in counts.most_common()}
 
     def collate(self, examples: list[Any]) -> Any:
         left = self.model_config.model_type == "xlnet"  # it classifies from the last position
@@ -115,47 +158,26 @@ class Classification(PretrainedTask):
         if self.regression:
             errors = np.subtract(predictions, truth)
             return {"mse": np.square(errors).mean(), "mae": np.abs(errors).mean()}
-        guesses = [self.classes[label] for label in predictions]
+        guesses = [self.classes.index(label) for label in predictions]
         f1 = metrics.f1_score(truth, guesses, average="macro", zero_division=0)
         return {"accuracy": metrics.accuracy_score(truth, guesses), "f1": f1}
+
+    def _sample(self, example: Any, prediction: Any) -> dict[str, Any]:
+        target = example["label"] if self.regression else self.model_config.id2label[example["label"]]
+        text = self.tokenizer.decode(example["input_ids"], skip_special_tokens=True)
+        return {"input": text, "prediction": prediction, "target": target}
 
     def _logits(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
         no_cache = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
         logits: Tensor = model(**inputs, **no_cache).logits
         return logits.float()
 
-    def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         if self.regression:
-            return F.mse_loss(logits[:, 0], labels.float(), reduction="sum")
-        return F.cross_entropy(logits, labels, reduction="sum")
+            return F.mse_loss(logits[:, 0], targets.float(), reduction="sum")
+        return F.cross_entropy(logits, targets, reduction="sum")
 
     def _decide(self, logits: Tensor) -> list[Any]:
         if self.regression:
             return logits[:, 0].tolist()
         return [self.model_config.id2label[index] for index in logits.argmax(dim=1).tolist()]
-
-
-def _number(text: str) -> float | None:
-    try:
-        number = float(text)
-    except ValueError:
-        return None
-    return number if math.isfinite(number) and "_" not in text else None
-
-
-def _label(cell: str) -> str:
-    return cell.strip()
-
-
-def _spellings(id2label: dict[int, str]) -> dict[str, int]:
-    """The ways in which data may name each class: by its name in any case, or by its index."""
-    named = {name: index for index, name in id2label.items()}
-    by_index = {} if any(_number(name) is not None for name in named) else {str(i): i for i in id2label}
-    return by_index | {name.casefold(): index for name, index in named.items()} | named
-
-
-def _covers(id2label: dict[int, str], labels: list[str]) -> bool:
-    """Whether a trained head already has the data's classes."""
-    names = {name.casefold() for name in id2label.values()}
-    by_name = all(label.casefold() in names for label in labels)
-    return by_name or set(labels) == set(map(str, id2label))

@@ -18,7 +18,7 @@ from samestep.configs.errors import Refusal
 from samestep.configs.schema import Auto, Split, setting
 from samestep.data.batches import pad
 from samestep.data.media import read_audio
-from samestep.data.prepared import Encoded
+from samestep.data.prepare import Encoded
 from samestep.data.row import BadRow, Row
 from samestep.data.sizes import Size
 from samestep.trainer.tasks import acoustic, text_scores, vocabulary
@@ -75,8 +75,8 @@ class CTC(PretrainedTask):
         if not self.rebuilds and (self._home or self.options.vocabulary == "keep" or not self.config.data.train):
             return given
         spell = vocabulary.Speller(() if self.rebuilds else given.get_vocab())
-        found = self.distinct(
-            "train", lambda row: spell(row.text(self.target)).replace(" ", ""), sorted(spell.characters)
+        found = list(
+            self.count("train", lambda row: spell(row.text(self.target)).replace(" ", ""), sorted(spell.characters))
         )
         if self.rebuilds:
             return vocabulary.rebuilt(found)
@@ -122,7 +122,7 @@ class CTC(PretrainedTask):
     @cached_property
     def _skeleton(self) -> nn.Module:
         with torch.device("meta"):
-            return self.auto.from_config(self.model_config)  # type: ignore[no-any-return]
+            return self.without_weights()
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         return [[self._clip(row, split)] for row in rows]
@@ -139,7 +139,7 @@ class CTC(PretrainedTask):
             return Encoded(fields, Size(frames))
 
         text = self.spell(row.text(self.target))
-        labels, unknown = self._labels(text)
+        labels, unknown = self._symbols(text)
         if unknown and split == "train":
             raise BadRow(f"has {unknown!r}, which the vocabulary lacks. Set options.vocabulary=extend.")
         # A blank has to come between two equal symbols.
@@ -149,7 +149,7 @@ class CTC(PretrainedTask):
         fields |= {"labels": np.array(labels, dtype=np.int32), "reference": text}
         return Encoded(fields, Size(frames), {"tokens": len(labels), "unknown": len(unknown)})
 
-    def _labels(self, text: str) -> tuple[list[int], str]:
+    def _symbols(self, text: str) -> tuple[list[int], str]:
         """The symbols' numbers, and the characters that have none."""
         tokenizer = self.tokenizer
         if not vocabulary.is_by_character(tokenizer):

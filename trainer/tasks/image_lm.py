@@ -20,12 +20,11 @@ from samestep.configs.schema import Split, setting
 from samestep.configs.user_code import find_code, names_code
 from samestep.data import cache
 from samestep.data.media import IMAGE_SUFFIXES, read_image
-from samestep.data.prepared import Encoded
-from samestep.data.row import BadRow, Row
+from samestep.data.prepare import Encoded
+from samestep.data.row import BadRow, Row, checked
 from samestep.trainer.checkpoint.manifest import base_folder
 from samestep.trainer.tasks.causal_lm import CausalLM
 from samestep.trainer.tasks.image_codes import ImageTokenizer, PatchCodebook, PretrainedVQ
-from samestep.trainer.tasks.token_loss import IGNORE
 
 _MARKS = ["<image>", "</image>"]
 _CODEBOOK = "codebook.npy"
@@ -195,8 +194,8 @@ class ImageLM(CausalLM):
             return self.codec.decode([token - self.offset for token in ids[1 : 1 + self.codec.length]])
         return self.tokenizer.decode(ids, skip_special_tokens=True)
 
-    def _question(self, example: Any) -> Any:
-        return {"ids": example["ids"][: int((example["labels"] == IGNORE).sum()) + 1]}
+    def _try(self, model: Any, batch: Any) -> list[Any]:
+        return self.predict(model, batch)
 
     def _sample(self, example: Any, prediction: Any) -> dict[str, Any]:
         prompt = self._question(example)["ids"].tolist()
@@ -214,8 +213,8 @@ class ImageLM(CausalLM):
 def _cells(row: Row, columns: list[str]) -> list[str]:
     """The cells that are not empty. One may hold a list, such as of several images."""
     values = [value if isinstance(value := row.value(c), list) else [row.text(c, optional=True)] for c in columns]
-    return [str(cell) for cells in values for cell in cells if str(cell).strip()]
+    return [checked(str(cell), columns[0]) for cells in values for cell in cells if str(cell or "").strip()]
 
 
 def _names_image(cell: str) -> bool:
-    return cell.strip().lower().endswith(IMAGE_SUFFIXES)
+    return cell.strip().strip('"').lower().endswith(IMAGE_SUFFIXES)

@@ -1,10 +1,9 @@
 """Tasks whose model and tokenizer come from transformers."""
 
-import contextlib
 import copy
 import json
 import logging
-from collections.abc import Iterator
+import os
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,6 +17,7 @@ from transformers.initialization import no_init_weights
 from samestep.configs.errors import Refusal, nearest
 from samestep.data import cache
 from samestep.trainer.tasks import lora
+from samestep.trainer.tasks.hub import download_bars_only, plain_errors
 from samestep.trainer.tasks.table import TableTask
 
 log = logging.getLogger(__name__)
@@ -37,8 +37,12 @@ class PretrainedTask(TableTask):
         return str(self._home or Path(str(self.config.model.name)).expanduser().as_posix())
 
     def fetch(self, kind: Any, source: str | None = None, **arguments: Any) -> Any:
-        with _plain_errors(source or self.source), _download_bars_only():
-            return kind.from_pretrained(source or self.source, trust_remote_code=False, **arguments)
+        with plain_errors(source or self.source), download_bars_only():
+            return kind.from_pretrained(source or self.source, trust_remote_code=self._trusted, **arguments)
+
+    @property
+    def _trusted(self) -> bool:
+        return self.config.model.remote_code
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -121,15 +125,21 @@ class PretrainedTask(TableTask):
     def model(self) -> nn.Module:
         if self._home is None and torch.get_default_device().type != "meta":
             model: Any = self.pretrained(self.source, self.model_config)
-        else:  # only the shapes matter: the weights will come from a checkpoint, or are not needed
-            with no_init_weights():
-                model = self.auto.from_config(copy.deepcopy(self.model_config), dtype=torch.float32)
-            model.tie_weights()
+        else:  # the weights will come from a checkpoint, or are not needed
+            model = self.without_weights()
         for name, module in list(model.named_modules()):
             if type(module) is NewGELUActivation:  # the same function as one kernel, not eight
                 model.set_submodule(name, nn.GELU("tanh"))
         if self.config.model.lora.rank:
             lora.attach(model, self.config.model.lora, self.whole_modules(model))
+        return model  # type: ignore[no-any-return]
+
+    def without_weights(self) -> nn.Module:
+        config = copy.deepcopy(self.model_config)
+        config.name_or_path = os.path.expanduser(str(self.config.model.name))  # where any code of its own lies
+        with plain_errors(self.source), no_init_weights():
+            model = self.auto.from_config(config, dtype=torch.float32, trust_remote_code=self._trusted)
+        model.tie_weights()
         return model  # type: ignore[no-any-return]
 
     def pretrained(self, source: str, config: Any) -> nn.Module:
@@ -160,7 +170,7 @@ class PretrainedTask(TableTask):
             name = str(base.resolve()) if base.is_dir() else base.as_posix()
             lora.save_adapter(model, self.whole_modules(model), name, folder)
         else:
-            with _download_bars_only():
+            with download_bars_only():
                 (lora.merged(model) if settings.rank else model).save_pretrained(folder)
 
     def _model_key(self) -> str | None:
@@ -177,22 +187,3 @@ class PretrainedTask(TableTask):
     def _describe(self, folder: Path) -> None:
         self.model_config.save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
-
-
-@contextlib.contextmanager
-def _plain_errors(source: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError) as error:
-        raise Refusal(f"model.name is {source}, which cannot be loaded: {str(error).splitlines()[0]}") from None
-
-
-@contextlib.contextmanager
-def _download_bars_only() -> Iterator[None]:
-    """Those come from the hub's library. transformers' own would be drawn by every rank."""
-    hook = transformers.logging.set_tqdm_hook
-    before = hook(lambda factory, arguments, options: factory(*arguments, **options | {"disable": True}))
-    try:
-        yield
-    finally:
-        hook(before)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from samestep.configs.schema import Split
 from samestep.data.batches import pad, padded_inputs
-from samestep.data.prepared import Encoded
+from samestep.data.prepare import Encoded
 from samestep.data.row import Row
 from samestep.data.sizes import Size
 from samestep.trainer.tasks import text_scores

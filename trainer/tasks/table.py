@@ -1,16 +1,18 @@
 """What the built-in tasks share: rows from the user's files, encoded once."""
 
+import contextlib
 import dataclasses
 import itertools
-import os
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 from typing import Any
 
 from samestep.configs.errors import Refusal
 from samestep.configs.schema import Split
-from samestep.data import cache, sources
-from samestep.data.prepared import Encoded, Prepared, prepare
+from samestep.data import cache, readers
+from samestep.data.prepare import Encoded, Recipe, prepare
+from samestep.data.prepared import Prepared
 from samestep.data.row import BadRow, Row
 from samestep.trainer.task import Task
 
@@ -27,14 +29,17 @@ class TableTask(Task):
         return None
 
     def dataset(self, split: Split) -> Prepared | None:
-        source = getattr(self.config.data, split)
-        if source is None:
+        data = self.config.data
+        if not data.sources(split):
             return None
-        key, rows = [self._key(split), self.encoding()], partial(self.rows, split)
-        return prepare(key, f"data.{split} ({source})", rows, partial(self.encode, split=split), self.chunk)
+        name = f"data.{split} ({', '.join(data.sources(split))})"
+        group = self.config.batch.group if data.skip_bad and self.group == 1 else 1  # a video is whole groups
+        work = partial(self.rows, split), partial(self.encode, split=split)
+        recipe = Recipe(name, *work, data.inputs, self.chunk, group, data.skip_bad)
+        return prepare([self._key(split), self.encoding(), group], recipe)
 
     def rows(self, split: Split) -> Iterator[Row]:
-        return itertools.islice(sources.rows(self._source(split)), getattr(self.config.data.max_rows, split))
+        return itertools.islice(readers.rows(self.config.data, split), getattr(self.config.data.max_rows, split))
 
     @property
     def target(self) -> str:
@@ -42,38 +47,28 @@ class TableTask(Task):
             raise Refusal(f"Task {self.config.task} needs data.target, the name of the target column.")
         return self.config.data.target
 
-    def distinct(self, split: Split, read: Callable[[Row], Any], key: Any = None) -> list[str]:
-        """Every string that `read` yields for a split's rows, sorted. `key` is whatever else `read` depends on."""
+    def count(self, split: Split, read: Callable[[Row], Iterable[str]], key: Any = None) -> dict[str, int]:
+        """How often `read` yields each string for a split's rows. `key` is whatever else `read` depends on."""
 
-        def tolerant(row: Row) -> Any:
-            try:
-                return read(row)
-            except BadRow:  # encoding names these rows later
-                return ()
+        def scan() -> dict[str, int]:
+            counts = Counter[str]()
+            for row in self.rows(split):
+                with contextlib.suppress(BadRow):  # encoding names these rows later
+                    counts.update(read(row))
+            return dict(sorted(counts.items()))
 
-        def scan() -> list[str]:
-            return sorted(set(itertools.chain.from_iterable(map(tolerant, self.rows(split)))))
-
-        found: list[str] = cache.remember([self._key(split), "distinct", key], scan)
+        found: dict[str, int] = cache.remember([self._key(split), "count", key], scan)
         return found
 
-    def _source(self, split: Split) -> str:
-        source: str | None = getattr(self.config.data, split)
-        if source is None:
-            raise Refusal(f"data.{split} is not set. Give it a file, such as data.{split}={split}.csv.")
-        return source
+    @cached_property
+    def _digests(self) -> dict[Split, list[str]]:
+        return {}
 
     def _key(self, split: Split) -> Any:
-        config, source = self.config, self._source(split)
-        reading = dataclasses.asdict(config.data) | {"max_rows": getattr(config.data.max_rows, split)}
-        for unrelated in ("train", "eval", "test", "shuffle", "workers"):
+        data = self.config.data
+        reading = dataclasses.asdict(data) | {"max_rows": getattr(data.max_rows, split)}
+        for unrelated in ("train", "eval", "test", "holdout", "shuffle", "workers"):
             del reading[unrelated]
-        return [
-            type(self).__qualname__,
-            split,
-            source,
-            os.path.abspath(source),
-            sources.digest(source),
-            reading,
-            config.options,
-        ]
+        if split not in self._digests:
+            self._digests[split] = readers.digest(data, split)
+        return [type(self).__qualname__, split, self._digests[split], reading, self.config.options]

@@ -42,7 +42,7 @@ def token_loss(model: Any, inputs: dict[str, Any], wanted: dict[str, Tensor]) ->
     if type(head) is not nn.Linear or tail.learns:
         return _cross_entropy(finish, head(hidden), wanted["ids"])
     arguments = hidden, head.weight, head.bias, wanted["ids"], finish, torch.is_grad_enabled()
-    return _Chunked.apply(*arguments)  # type: ignore[no-any-return]
+    return _Chunked.apply(*arguments)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _cross_entropy(finish: Finish, projected: Tensor, ids: Tensor) -> Tensor:

@@ -1,0 +1,53 @@
+"""Keeping tokens and keys out of all that samestep writes.
+
+A config is saved, sent to wandb and frozen for SLURM, so one that holds a secret is refused.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from samestep.configs.errors import Refusal
+
+_NAME = r"(?:(?:hf|hub|auth|access|api)_?token|(?:api|access|secret)_?key|secret|passw(?:or)?d)"
+_KEY = re.compile(rf"token|(?:\w+_)?{_NAME}", re.I)
+_VARIABLE = rf"\w*(?:_TOKEN|{_NAME.upper()})"
+_SHAPES = [
+    r"\bhf_[A-Za-z0-9]{30,}",
+    r"\bwandb_v1_\w{20,}",
+    r"\bwandb login\b.*\b[0-9a-f]{40}\b",
+    r"(?<=://)[^/\s:@]+:[^/\s@$]+(?=@)",
+    rf"\b{_VARIABLE}=[\"']?[^\s\"'$`,]{{8,}}",
+]
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_KEY.fullmatch(name))
+
+
+def masked(text: str) -> str:
+    """Without what looks like a token, and without those that the environment holds."""
+    for name, value in os.environ.items():
+        if len(value) >= 12 and not value.startswith("/") and re.fullmatch(_VARIABLE, name):
+            text = text.replace(value, "***")
+    return re.sub("|".join(_SHAPES), "***", text)
+
+
+def refuse_secrets(values: Mapping[str, Any]) -> None:
+    for key in _holders(values, ""):
+        raise Refusal(
+            f"{key} holds a token or a key, and a config is saved with the run and sent to wandb. Remove it and "
+            "export it in your shell, as HF_TOKEN or WANDB_API_KEY for example. SLURM jobs inherit that."
+        )
+
+
+def _holders(value: Any, key: str) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from _holders(item, f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list):
+        for item in value:
+            yield from _holders(item, key)
+    elif isinstance(value, str) and value and (masked(value) != value or is_secret_name(key.rpartition(".")[2])):
+        yield key

@@ -1,0 +1,185 @@
+"""Encoding a split's rows once, into the cache, and naming the bad ones."""
+
+import hashlib
+import itertools
+import json
+import os
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from samestep.configs.errors import Refusal
+from samestep.data import cache
+from samestep.data.prepared import Prepared
+from samestep.data.row import BadRow, Row
+from samestep.data.sizes import Ints, Size
+
+_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """One example. Its fields are plain values, or arrays of any shape."""
+
+    fields: dict[str, Any]
+    size: Size
+    tally: dict[str, int] = field(default_factory=dict)  # summed over the split, for the data report
+
+
+Outcome = list[Encoded] | BadRow
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str  # of the split, for messages
+    rows: Callable[[], Iterable[Row]]
+    encode: Callable[[list[Row]], list[list[Encoded]]]  # for each row its examples: one, unless it is a video
+    inputs: list[str]  # the columns by which two rows are the same
+    chunk: int  # rows to encode at once
+    group: int  # rows that are skipped together
+    skip_bad: bool
+
+
+def prepare(key: Any, recipe: Recipe) -> Prepared:
+    return Prepared(cache.entry(key, lambda folder: _fill(folder, recipe), _media_unchanged))
+
+
+def _fill(folder: Path, recipe: Recipe) -> None:
+    writer, source, seen, told = _Writer(folder, recipe.inputs), iter(recipe.rows()), 0, time.monotonic()
+    while rows := list(itertools.islice(source, max(recipe.chunk // recipe.group, 1) * recipe.group)):
+        outcomes = list(_encoded(rows, recipe))
+        writer.add(rows, _whole_groups(outcomes, recipe.group) if recipe.skip_bad else outcomes)
+        seen += len(rows)
+        if len(writer.gaps) == seen >= 1000 and not recipe.skip_bad:  # a wrong column, most likely
+            break
+        if time.monotonic() - told > cache.NEWS_EVERY:
+            cache.tell(folder, f"Preparing {recipe.name}: {seen:,} rows so far")
+            told = time.monotonic()
+    if (count := len(writer.gaps)) and not (recipe.skip_bad and writer.examples):
+        way = ["Mend them, or set data.skip_bad=true to go on without them."] * bool(writer.examples)
+        heading = f"{recipe.name} has {count:,} bad row{'s' * (count > 1)}:"
+        raise Refusal("\n".join(["\n  ".join([heading, *writer.faults()]), *way]))
+    if not writer.examples:
+        raise Refusal(f"{recipe.name} has no rows.")
+    writer.close()
+
+
+def _encoded(rows: list[Row], recipe: Recipe) -> Iterator[Outcome]:
+    """Many rows at once, which is fast, and by halves where some are bad, to name them."""
+    try:
+        yield from recipe.encode(rows)
+    except BadRow as fault:
+        if len(rows) == 1:
+            yield fault.with_traceback(None)
+        else:
+            yield from _encoded(rows[: len(rows) // 2], recipe)
+            yield from _encoded(rows[len(rows) // 2 :], recipe)
+
+
+def _whole_groups(outcomes: list[Outcome], group: int) -> list[Outcome]:
+    spoilt = {at // group for at, outcome in enumerate(outcomes) if isinstance(outcome, BadRow)}
+    fellow = BadRow("is in a group with a bad row.")
+    return [o if isinstance(o, BadRow) or at // group not in spoilt else fellow for at, o in enumerate(outcomes)]
+
+
+def _stamp(path: str | Path) -> list[int] | None:
+    """The time of the last change of status is one that no copy or editor can set back."""
+    try:
+        stat = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
+def _media_unchanged(folder: Path) -> bool:
+    return all(_stamp(path) == stamp for path, stamp in json.loads((folder / "media.json").read_text()).items())
+
+
+class _Writer:
+    def __init__(self, folder: Path, inputs: list[str]) -> None:
+        self.folder, self.inputs = folder, inputs
+        self.examples = 0
+        self.gaps: list[int] = []
+        self._faults: dict[str, tuple[str, int]] = {}  # where each of the first few came first, and how often
+        self._file: Any = None
+        self._schema: Any = None
+        self._index: list[Ints] = []
+        self._files: dict[str, int] = {}
+        self._arrays: dict[str, tuple[str, tuple[int, ...]]] = {}
+        self._media: dict[str, list[int] | None] = {}
+        self._tally: Counter[str] = Counter()
+        self._fingerprint = hashlib.sha256()
+
+    def add(self, rows: list[Row], outcomes: list[Outcome]) -> None:
+        records, index = [], []
+        for row, outcome in zip(rows, outcomes, strict=True):
+            self._media |= {str(path): _stamp(path) for path in row.media.values()}
+            if isinstance(outcome, BadRow):
+                self._skip(row, str(outcome))
+                continue
+            origin, identity = (self._files.setdefault(row.file, len(self._files)), row.line), self._identify(row)
+            for nth, example in enumerate(outcome):
+                records.append({name: self._plain(name, value) for name, value in example.fields.items()})
+                index.append((*example.size, *origin, nth, example.tally.pop("truncated", 0), identity))
+                self._tally.update(example.tally)
+            self.examples += len(outcome)
+        if not records:
+            return
+        batch = pa.RecordBatch.from_pylist(records, schema=self._schema)
+        if self._file is None:
+            self._schema = batch.schema
+            self._file = pa.ipc.new_file(str(self.folder / "examples.arrow"), self._schema)
+        self._file.write_batch(batch)
+        self._index.append(np.array(index, dtype=np.int64))
+
+    def faults(self) -> list[str]:
+        lines = [
+            f"{first}{f' (and {count - 1:,} more)' * (count > 1)} {fault}"
+            for fault, (first, count) in self._faults.items()
+        ]
+        others = len(self.gaps) - sum(count for _, count in self._faults.values())
+        return lines + [f"and {others:,} more."] * bool(others)
+
+    def close(self) -> None:
+        self._file.close()
+        np.save(self.folder / "index.npy", np.concatenate(self._index))
+        notes = {"files": list(self._files), "arrays": self._arrays, "tally": self._tally, "gaps": self.gaps}
+        notes |= {"faults": self.faults(), "fingerprint": self._fingerprint.hexdigest()}
+        (self.folder / "notes.json").write_text(json.dumps(notes))
+        (self.folder / "media.json").write_text(json.dumps(self._media))
+
+    def _skip(self, row: Row, fault: str) -> None:
+        self.gaps.append(self.examples)
+        if fault in self._faults or len(self._faults) < _SHOWN:
+            first, count = self._faults.get(fault, (f"{row.file}:{row.line}", 0))
+            self._faults[fault] = first, count + 1
+
+    def _plain(self, name: str, value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return value
+        self._arrays[name] = value.dtype.str, value.shape[1:]
+        return value.tobytes()
+
+    def _identify(self, row: Row) -> int:
+        """Add the row to the fingerprint, and return a hash of its inputs.
+
+        Checkpoints store the fingerprint, so it follows the user's content: not our encoding, and not where media lie.
+        """
+        digests = {}
+        for cell, path in row.media.items():
+            with path.open("rb") as file:
+                digests[cell] = hashlib.file_digest(file, "sha256").hexdigest()
+
+        def content(value: Any) -> Any:
+            return list(map(content, value)) if isinstance(value, list) else digests.get(str(value), value)
+
+        cells = {column: content(value) for column, value in row.read.items()} if digests else row.read
+        self._fingerprint.update(json.dumps(cells, sort_keys=True, default=str).encode())
+        inputs = repr([cells.get(column) for column in self.inputs]).encode(errors="backslashreplace")
+        return int.from_bytes(hashlib.blake2b(inputs, digest_size=7).digest())

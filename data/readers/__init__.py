@@ -1,0 +1,77 @@
+"""Reading users' tables, row by row. Cells stay text, and a row that is out of shape says so when it is read."""
+
+import glob
+import hashlib
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from samestep.configs.errors import Refusal
+from samestep.configs.schema import Data, Split
+from samestep.data.readers import arrow, delimited, excel, json_rows
+from samestep.data.readers.source import HUB, Source
+from samestep.data.row import Row
+
+_READERS: dict[str, Callable[[Source], Iterator[Row]]] = {
+    **dict.fromkeys([".csv", ".tsv", ".txt"], delimited.rows),
+    **dict.fromkeys([".json", ".jsonl", ".ndjson"], json_rows.rows),
+    **dict.fromkeys([".xlsx", ".xlsm"], excel.rows),
+    ".parquet": arrow.parquet_rows,
+}
+
+
+def rows(data: Data, split: Split) -> Iterator[Row]:
+    for source in _sources(data, split):
+        try:
+            yield from _reader(source)(source)
+        except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
+            raise Refusal(f"{source.path} cannot be read: {error}. Save or copy it again.") from None
+
+
+def digest(data: Data, split: Split) -> list[str]:
+    """Changes whenever the content does, whatever a file's size and date say."""
+    found = []
+    for source in _sources(data, split):
+        _reader(source)
+        found += [source.path, os.path.abspath(source.path), source.part or ""]
+        if source.path.startswith(HUB):
+            found.append(arrow.dataset(source)._fingerprint)
+        for path in filter(Path.is_file, [Path(source.path), *sorted(Path(source.path).rglob("*"))]):
+            try:
+                with path.open("rb") as file:
+                    found.append(hashlib.file_digest(file, "sha256").hexdigest())
+            except OSError as error:
+                raise Refusal(f"{path} cannot be read: {error.strerror}.") from None
+    return found
+
+
+def _sources(data: Data, split: Split) -> Iterator[Source]:
+    if not data.sources(split):
+        raise Refusal(f"data.{split} is not set. Give it a file, such as data.{split}={split}.csv.")
+    for given in data.sources(split):
+        name, _, part = (given, "", "") if _paths(given) and not given.startswith(HUB) else given.partition("#")
+        if not (paths := _paths(name)):
+            raise Refusal(f"There is no file {name}. Data paths are relative to {Path.cwd()}.")
+        yield from (Source(path, part or None, data, split) for path in paths)
+
+
+def _paths(name: str) -> list[str]:
+    def natural(path: str) -> list[str]:  # part-2 comes before part-10
+        return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", path)]
+
+    if name.startswith(HUB) or os.path.exists(name):
+        return [name]
+    return sorted(glob.glob(name.replace("\\", "/"), recursive=True), key=natural)
+
+
+def _reader(source: Source) -> Callable[[Source], Iterator[Row]]:
+    if source.path.startswith(HUB) or os.path.isdir(source.path):
+        if source.path.startswith(HUB) or {"state.json", "dataset_dict.json"} & set(os.listdir(source.path)):
+            return arrow.dataset_rows
+        raise Refusal(f"{source.path} is a folder, and not one of `datasets`. Name its files, as {source.path}/*.csv.")
+    if source.suffix not in _READERS:
+        raise Refusal(f"{source.path} has an unknown format. Save it as one of {', '.join(_READERS)}.")
+    return _READERS[source.suffix]

@@ -1,0 +1,81 @@
+"""Parquet files, and the data sets of the `datasets` library, in a folder or on the hub."""
+
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from samestep.configs.errors import Refusal
+from samestep.data import cache
+from samestep.data.readers.source import HUB, Source
+from samestep.data.row import Row, plain_name
+
+_BATCH = 256
+
+
+def parquet_rows(source: Source) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        with source.binary() as binary:
+            file = pyarrow.parquet.ParquetFile(binary)
+            yield from _rows(source, file.schema_arrow, file.iter_batches(_BATCH))
+    except pyarrow.ArrowException as error:
+        raise Refusal(f"{source.path} is not a whole Parquet file: {error}") from None
+
+
+def dataset_rows(source: Source) -> Iterator[Row]:
+    found = dataset(source)
+    return _rows(source, found.features.arrow_schema, found.with_format("arrow").iter(_BATCH))
+
+
+def dataset(source: Source) -> Any:
+    import datasets
+
+    try:
+        whole = _from_hub(source.path) if source.path.startswith(HUB) else datasets.load_from_disk(source.path)
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        raise Refusal(
+            f"data.{source.split} is {source.path}, which cannot be loaded: {error}".splitlines()[0]
+        ) from None
+    return whole[source.choose(list(whole), "split")] if isinstance(whole, dict) else whole
+
+
+@functools.cache
+def _from_hub(path: str) -> Any:
+    import datasets
+
+    name, _, config = path.removeprefix(HUB).removeprefix("//datasets/").partition(":")
+    return datasets.load_dataset(name, config or None)
+
+
+def _rows(source: Source, schema: Any, batches: Iterable[Any]) -> Iterator[Row]:
+    features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+    wanted = [name for name in schema.names if plain_name(name) in source.wanted]
+    records = (record for batch in batches for record in batch.select(wanted).to_pylist())
+    for number, record in enumerate(records, 1):
+        cells = {name: _cell(value, features.get(name)) for name, value in record.items()}
+        yield Row(source.path, number, dict.fromkeys(schema.names) | cells)
+
+
+def _cell(value: Any, feature: Any) -> Any:
+    if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
+        return feature["names"][value] if value in range(len(feature["names"])) else None
+    if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
+        return _as_file(value["bytes"], value["path"]) if value["bytes"] else value["path"]
+    return None if value != value else value  # NaN is how pandas writes a missing value
+
+
+def _as_file(content: bytes, name: str | None) -> str:
+    """Tasks take media by path. Decoders go by the content, so the ending only has to be an image's."""
+    path = (
+        cache.root().absolute() / "media" / (hashlib.sha256(content).hexdigest() + (Path(name or "").suffix or ".png"))
+    )
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (draft := path.with_suffix(f".{os.urandom(4).hex()}")).write_bytes(content)
+        draft.replace(path)
+    return str(path)

@@ -1,0 +1,93 @@
+"""CSV, TSV and plain text."""
+
+import contextlib
+import csv
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from samestep.configs.errors import Refusal
+from samestep.data.readers.grid import TOP, Header, Line, find_header, named
+from samestep.data.readers.source import Source
+from samestep.data.row import MOST_CHARACTERS, Row
+
+_HINT = "Quote a cell that holds the separator or a line break, or set data.separator or data.quotes."
+
+
+def rows(source: Source) -> Iterator[Row]:
+    csv.field_size_limit(4 * MOST_CHARACTERS)
+    separator, header = _separator(source)
+    if source.suffix == ".txt" and not header.known and len(source.wanted) == 1:  # an example on each line
+        (column,), lines = source.wanted, enumerate(source.lines(), 1)
+        return (Row(source.path, number, {column: line.rstrip("\n")}) for number, line in lines if line.strip())
+    quotes = source.data.quotes
+    if quotes == "auto":
+        quotes = separator != "\t" or not _quotes_are_text(source, header)
+    dialect = {
+        "delimiter": separator,
+        "quoting": csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        "skipinitialspace": len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:]),
+    }
+    if header.line:
+        header = header._replace(names=next(_parsed(source, header.line, dialect))[1])
+    return named(source, header, _parsed(source, header.line + 1, dialect), _HINT)
+
+
+def _separator(source: Source) -> tuple[str, Header]:
+    """The separator under which a header shows best. Where all do alike, the file's ending decides."""
+    top = list(itertools.islice(source.lines(), TOP))
+    usual = ",\t;|" if source.suffix == ".csv" else "\t,;|"
+    options = {separator: find_header(source, _loosely(top, separator)) for separator in source.data.separator or usual}
+    return max(options.items(), key=lambda option: (option[1].known, not option[1].known and len(option[1].names)))
+
+
+def _loosely(lines: Iterable[str], separator: str) -> list[Line]:
+    reader, found, number = csv.reader(lines, delimiter=separator), [], 1
+    with contextlib.suppress(csv.Error):
+        for cells in reader:
+            found.append((number, [re.sub(r'^( +)"(.*)"$', r"\1\2", cell) for cell in cells]))
+            number = reader.line_num + 1
+    return found
+
+
+def _parsed(source: Source, first: int, dialect: dict[str, Any]) -> Iterator[Line]:
+    reader, number = csv.reader(itertools.islice(source.lines(), first - 1, None), strict=True, **dialect), first
+    try:
+        for cells in reader:
+            yield number, cells
+            number = first + reader.line_num
+    except csv.Error as error:
+        raise Refusal(
+            f"{source.path}:{number} has a quoted cell that does not end properly ({error}). Double each quote "
+            "within a quoted cell, or set data.quotes=false if quotes are just text in this file."
+        ) from None
+
+
+def _quotes_are_text(source: Source, header: Header) -> bool:
+    """Many TSV files are written without quoting. Then every line is a row, and quotes stand where no
+    quoting program would have left them."""
+    odd = False
+    for number, line in itertools.islice(enumerate(source.lines(), 1), max(header.line - 1, 0), None):
+        cells = line.rstrip("\n").split("\t")
+        if number == header.line and line.startswith('"'):
+            return False
+        if line.strip() and len(cells) != len(header.names):
+            return False
+        odd = odd or any(not _as_a_program_quotes(cell) for cell in cells if '"' in cell)
+    return odd and (len(header.names) > 1 or not _parses(source, header))
+
+
+def _as_a_program_quotes(cell: str) -> bool:
+    inside = cell[1:-1]
+    return cell[0] == cell[-1] == '"' and '"' not in inside.replace('""', "") and bool(re.search('[",;]', inside))
+
+
+def _parses(source: Source, header: Header) -> bool:
+    """With one column, a cell of several lines looks like several rows."""
+    try:
+        return any(
+            "\n" in cell for _, cells in list(_parsed(source, header.line + 1, {"delimiter": "\t"})) for cell in cells
+        )
+    except Refusal:
+        return False

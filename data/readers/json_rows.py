@@ -1,0 +1,97 @@
+"""JSON: an object on each line, objects one after another, an array of objects, or an object around one."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from samestep.configs.errors import Refusal
+from samestep.data.readers.source import Source
+from samestep.data.row import MOST_CHARACTERS, Row, plain_name
+
+MOST_DEPTH = 100
+
+# Numbers stay as they are written: 1.10 is not 1.1 until a task says that it is a number.
+_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None, strict=False)
+_BETWEEN = re.compile(r"[\s,]*")
+_TOO_DEEP = f"is nested more than {MOST_DEPTH} levels deep."
+
+
+def rows(source: Source) -> Iterator[Row]:
+    with source.text() as file:
+        first = file.read(MOST_CHARACTERS).lstrip().partition("\n")[0]
+    by_line = source.suffix != ".json" and first.strip() != "{" and not first.startswith("[")
+    for line, value, fault in _lines(source) if by_line or _is_object(first) else _values(source):
+        if _is_wrapper(source, value):
+            (inner,) = (item for item in value.values() if isinstance(item, list))
+            yield from (_row(source, at, item, fault) for at, item in enumerate(inner, 1))
+        else:
+            yield _row(source, line, value, fault)
+
+
+def _row(source: Source, line: int, value: Any, fault: str | None) -> Row:
+    if isinstance(value, dict):
+        return Row(source.path, line, value, fault)
+    return Row(source.path, line, {}, fault or "is not an object with named columns.")
+
+
+def _is_object(text: str) -> bool:
+    return text.startswith("{") and not _decoded(text)[1]
+
+
+def _is_wrapper(source: Source, value: Any) -> bool:
+    """Such as {"data": [ROW, ...]}."""
+    lists = [item for item in value.values() if isinstance(item, list)] if isinstance(value, dict) else []
+    if len(lists) != 1 or not lists[0] or not isinstance(lists[0][0], dict):
+        return False
+    return source.wanted.isdisjoint(map(plain_name, value)) and not source.wanted.isdisjoint(
+        map(plain_name, lists[0][0])
+    )
+
+
+def _lines(source: Source) -> Iterator[tuple[int, Any, str | None]]:
+    return (
+        (line, *_decoded(text.rstrip().removesuffix(",")))
+        for line, text in enumerate(source.lines(), 1)
+        if text.strip()
+    )
+
+
+def _decoded(text: str) -> tuple[Any, str | None]:
+    try:
+        value = _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        return None, f"is not JSON: {error.msg} at column {error.colno}."
+    except RecursionError:
+        return None, _TOO_DEEP
+    return value, _depth_fault(value, text)
+
+
+def _values(source: Source) -> Iterator[tuple[int, Any, str | None]]:
+    with source.text() as file:
+        text = file.read().rstrip()
+    at, end, line, counted = len(text) - len(text.lstrip()), len(text), 1, 0
+    if text.startswith("[", at):
+        if not text.endswith("]"):
+            raise Refusal(f"{source.path}:{text.count(chr(10)) + 1} ends before its array does. Copy the file again.")
+        at, end = at + 1, end - 1
+    while (at := _BETWEEN.match(text, at).end()) < end:  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, at), at
+        try:
+            value, at = _DECODER.raw_decode(text, at)
+        except json.JSONDecodeError as error:
+            raise Refusal(f"{source.path}:{error.lineno} is not JSON: {error.msg} at column {error.colno}.") from None
+        except RecursionError:
+            raise Refusal(f"{source.path}:{line} {_TOO_DEEP}") from None
+        yield line, value, _depth_fault(value, text[counted:at])
+
+
+def _depth_fault(value: Any, text: str) -> str | None:
+    if text.count("[") + text.count("{") <= MOST_DEPTH:
+        return None
+    level = [value]
+    for _ in range(MOST_DEPTH + 1):
+        nests = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        level = list(itertools.chain.from_iterable(nests))
+    return _TOO_DEEP if nests else None

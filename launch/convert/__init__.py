@@ -1,0 +1,76 @@
+"""`samestep convert`: the command line of a Hugging Face example script, as the equal samestep config."""
+
+import textwrap
+from collections.abc import Sequence
+from typing import Any
+
+from samestep.configs import familiar, yaml_text
+from samestep.configs.display import harmless
+from samestep.configs.errors import Refusal
+from samestep.configs.load import load
+from samestep.configs.schema import Config
+from samestep.configs.secrets import is_secret_name
+from samestep.configs.typed import leaves
+from samestep.launch.convert import deepspeed, scripts, training
+from samestep.launch.convert.command_line import parse
+from samestep.launch.convert.draft import Draft
+
+
+def convert(words: Sequence[str]) -> str:
+    """YAML, with all that did not carry over as comments below it."""
+    command = parse(words)
+    draft = Draft(command.flags)
+    scripts.choose_task(draft, command.script)
+    deepspeed.fold_in(draft)
+    training.translate(draft, command.gpus)
+    for flag, key in familiar.RENAMED.items():
+        if flag in draft.flags and not (
+            key == "optim.warmup" and key in draft.settings and not draft.peek(flag, float)
+        ):
+            draft.settings[key] = draft.take(flag)
+    scripts.name_data(draft)
+    for flag, value in draft.flags.items():
+        shown = f"--{flag}" if value is True or is_secret_name(flag) or "token" in flag else f"--{flag} {value}"
+        if flag in familiar.NEEDLESS:
+            draft.needless.append(f"--{flag}: {familiar.NEEDLESS[flag]}")
+        else:
+            draft.no_equal.append(shown)
+    return yaml_text.write(_nested(draft.settings)) + _comments(draft)
+
+
+def _nested(settings: dict[str, Any]) -> dict[str, Any]:
+    """In the order of the schema, with each value as the schema reads it."""
+
+    def nest(flat: dict[str, Any]) -> dict[str, Any]:
+        tree: dict[str, Any] = {}
+        for key, value in flat.items():
+            *sections, name = key.split(".")
+            branch = tree
+            for section in sections:
+                branch = branch.setdefault(section, {})
+            branch[name] = value
+        return tree
+
+    try:
+        config = load(nest(settings))
+    except Refusal as refusal:
+        raise Refusal(f"These arguments give no valid config:\n{refusal}") from None
+    ordered: dict[str, Any] = {}
+    for leaf, _, _ in leaves(Config):
+        ordered |= {key: value for key, value in settings.items() if key.startswith(f"{leaf}.")}
+        if leaf in settings:
+            value: Any = config
+            for name in leaf.split("."):
+                value = getattr(value, name)
+            ordered[leaf] = int(value) if isinstance(value, float) and value.is_integer() else value
+    return nest(ordered)
+
+
+def _comments(draft: Draft) -> str:
+    lines = []
+    for heading, notes in {"Note": draft.notes, "No equal": draft.no_equal, "Not needed": draft.needless}.items():
+        lines += ["", f"# {heading}:"] * bool(notes)
+        for note in notes:
+            text = " ".join(harmless(note).split())
+            lines += textwrap.wrap(text, 110, initial_indent="#   ", subsequent_indent="#     ", break_on_hyphens=False)
+    return "\n".join(lines)

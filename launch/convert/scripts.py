@@ -1,0 +1,144 @@
+"""What each example script does by default: its task, its lengths and its columns."""
+
+import contextlib
+import re
+from typing import Any
+
+from samestep.configs.errors import Refusal
+from samestep.configs.schema import Data
+from samestep.data import readers
+from samestep.launch.convert.draft import Draft, switch
+
+# Each kind by a part of its script's name, and by flags that only it has.
+_KINDS = {
+    "translation": ("translation", "source_lang target_lang"),
+    "summarization": ("summarization", "summary_column predict_with_generate max_source_length source_prefix"),
+    "ctc": ("ctc", "audio_column_name freeze_feature_encoder chars_to_ignore"),
+    "causal_lm": ("clm", "block_size validation_split_percentage"),
+    "classification": ("glue|classification|xnli", "task_name max_seq_length text_column_names label_column_name"),
+}
+_GLUE = {
+    **{task: ["sentence"] for task in ("cola", "sst2")},
+    **{task: ["sentence1", "sentence2"] for task in ("mrpc", "rte", "stsb", "wnli")},
+    "mnli": ["premise", "hypothesis"],
+    "qnli": ["question", "sentence"],
+    "qqp": ["question1", "question2"],
+}
+_SUMMARIES = {
+    "cnn_dailymail": ["article", "highlights"],
+    "xsum": ["document", "summary"],
+    "samsum": ["dialogue", "summary"],
+}
+# The CTC script replaces the model's own values with these.
+_CTC_CONFIG = {
+    **dict.fromkeys(["attention_dropout", "activation_dropout", "feat_proj_dropout", "hidden_dropout"], 0.0),
+    **{"final_dropout": 0.0, "layerdrop": 0.0, "mask_time_prob": 0.05, "mask_feature_prob": 0.0},
+}
+
+
+def choose_task(draft: Draft, script: str) -> None:
+    old = str(draft.take("task", ""))  # of run_seq2seq.py
+    if pair := re.fullmatch(r"translation_(\w+?)_to_(\w+)", old):
+        draft.flags = {"source_lang": pair[1], "target_lang": pair[2]} | draft.flags
+    named = [kind for kind, (name, _) in _KINDS.items() if re.search(name, old or script)]
+    hinted = [kind for kind, (_, flags) in _KINDS.items() if draft.flags.keys() & flags.split()]
+    foreign = script.startswith("run_") and script != "run_seq2seq"
+    if not named and (foreign or not hinted):
+        raise Refusal(
+            f"{f'{script}.py is not a script that converts' if foreign else 'The arguments do not say what to train'}. "
+            "Name run_glue.py, run_classification.py, run_summarization.py, run_translation.py, run_clm.py or "
+            "run_speech_recognition_ctc.py before them."
+        )
+    draft.kind = (named or hinted)[0]
+    draft.settings["task"] = "seq2seq" if draft.kind in ("translation", "summarization") else draft.kind
+    if draft.kind != "ctc":
+        draft.settings["data.max_length"] = 128 if draft.kind == "classification" else 1024
+
+
+def name_data(draft: Draft) -> None:
+    glue = str(draft.take("task_name", "")).lower()
+    name, config = draft.take("dataset_name", glue and "nyu-mll/glue"), draft.take("dataset_config_name", glue)
+    parts = {
+        "train": draft.take("train_split_name"),
+        "eval": draft.take("eval_split_name", "test" * (draft.kind == "ctc")),
+    }
+    if glue == "mnli":
+        parts["eval"] = "validation_matched"
+    parts |= {"test": "test_matched" * (glue == "mnli")} if "do_predict" in draft.flags else {}
+    for split, part in parts.items() if name else ():
+        first, *others = str(part or "").split("+")
+        source = ":".join(filter(None, ["hf", name, config]))
+        draft.settings[f"data.{split}"] = (
+            [f"{source}#{p}" for p in (first, *others)] if others else f"{source}#{first}".rstrip("#")
+        )
+    if "data.train" not in draft.settings:
+        draft.notes.append("The command names no training data. Set data.train.")
+    known = _GLUE.get(glue) or _SUMMARIES.get(str(name).rpartition("/")[2])
+    inputs, target = _COLUMNS[draft.kind](draft, known)
+    draft.settings |= {"data.input": inputs[0] if len(inputs) == 1 else inputs, "data.target": target}
+
+
+def _header(draft: Draft, guess: list[str]) -> list[str]:
+    """The columns of the training file, which the scripts go by when none are named."""
+    source = str(draft.settings.get("data.train", "hf:"))
+    with contextlib.suppress(Refusal):
+        for row in (
+            readers.rows(Data(source, input=guess, target=None), "train") if not source.startswith("hf:") else ()
+        ):
+            if row.cells:
+                return list(row.cells)
+    draft.notes.append("The training rows could not be looked at, so check data.input and data.target.")
+    return guess
+
+
+def _classification(draft: Draft, known: list[str] | None) -> tuple[list[str], Any]:
+    target, named = draft.take("label_column_name", "label"), draft.take("text_column_names")
+    if named or known:
+        return known or str(named).split(","), target
+    others = [name for name in _header(draft, ["text", target]) if name != target] or ["text"]
+    return ["sentence1", "sentence2"] if {"sentence1", "sentence2"} <= set(others) else others[:2], target
+
+
+def _summarization(draft: Draft, known: list[str] | None) -> tuple[list[str], Any]:
+    text, summary = draft.take("text_column"), draft.take("summary_column")
+    first, second, *_ = (
+        [text, summary] if text and summary else known or [*_header(draft, ["text", "summary"]), "summary"]
+    )
+    return [text or first], summary or second
+
+
+def _translation(draft: Draft, _: list[str] | None) -> tuple[list[str], Any]:
+    source, target = draft.take("source_lang"), draft.take("target_lang")
+    if not source or not target:
+        raise Refusal("A translation needs --source_lang and --target_lang.")
+    if re.search("mbart|m2m|nllb", str(draft.settings.get("model.name")).lower()):
+        draft.no_equal.append(
+            "the language tokens of this model: samestep uses those that its tokenizer was saved with"
+        )
+    return [f"translation.{str(source).split('_')[0]}"], f"translation.{str(target).split('_')[0]}"
+
+
+def _causal_lm(draft: Draft, _: list[str] | None) -> tuple[list[str], Any]:
+    draft.notes.append("run_clm.py joins all text and cuts it into blocks. Here each row is one example.")
+    if "data.eval" not in draft.settings:
+        draft.settings["data.holdout"] = draft.take("validation_split_percentage", 5, float) / 100
+    names = _header(draft, ["text"])
+    return ["text" if "text" in names else names[0]], None
+
+
+def _ctc(draft: Draft, _: list[str] | None) -> tuple[list[str], Any]:
+    draft.settings["options.vocabulary"] = "rebuild"
+    draft.settings |= {f"model.config.{name}": draft.take(name, usual, float) for name, usual in _CTC_CONFIG.items()}
+    if draft.take("freeze_feature_extractor freeze_feature_encoder", True, switch):
+        masked = ["masked_spec_embed"] * (draft.settings["model.config.mask_time_prob"] > 0)
+        draft.settings["model.train_only"] = ["feature_projection", ".encoder.", *masked, "lm_head"]
+    return [draft.take("audio_column_name", "audio")], draft.take("text_column_name", "text")
+
+
+_COLUMNS = {
+    "classification": _classification,
+    "summarization": _summarization,
+    "translation": _translation,
+    "causal_lm": _causal_lm,
+    "ctc": _ctc,
+}

@@ -1,0 +1,167 @@
+"""YAML as people type it, model names that do not load, remote code, and secrets."""
+
+import http.server
+import json
+import threading
+from operator import attrgetter
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from samestep.configs.errors import Refusal
+from samestep.configs.load import load
+from samestep.trainer.job import create_task
+from support import tiny
+from support.ranks import free_port, predict, run_main, train
+from support.toy import toy_file
+
+TOKEN = "hf_" + "x" * 34
+
+
+def from_text(text, *overrides):
+    Path("my.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return load("my.yaml", overrides)
+
+
+@pytest.mark.parametrize(
+    ("text", "key", "value"),
+    [
+        ("data: {shuffle: no}", "data.shuffle", False),
+        ("data: {target: no}", "data.target", "no"),
+        ("wandb: {mode: off}", "wandb.mode", "disabled"),
+        ("memory: {shard: None}", "memory.shard", "none"),
+        ("optim: {clip: off}", "optim.clip", None),
+        ("optim: {name: AdamW}", "optim.name", "adamw"),
+        ("slurm:\n  time: 12:00:00", "slurm.time", "12:00:00"),
+        ("memory: {limit: 11GB}", "memory.limit_bytes", 11 * 10**9),
+        ("memory: {limit: 11 GiB}", "memory.limit_bytes", 11 * 2**30),
+        ("data: {train: ~/a.csv}", "data.train", str(Path.home() / "a.csv")),
+        ("data: {separator: tab}", "data.separator", "\t"),
+        ("optim:\r\n\tlr:\t0.5\t# fast\r\n", "optim.lr", 0.5),
+        ("\ufeffseed: 3", "seed", 3),
+        ("seed: 3".encode("utf-16"), "seed", 3),
+    ],
+)
+def test_each_gives_the_meant_value(text, key, value):
+    assert attrgetter(key)(from_text(text)) == value
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("seed: 1\nrun: {}\nseed: 2", "line 3: seed is already set on line 1"),
+        ("optim:\n  lr: 1\n\tclip: 1", "my.yaml, line 3"),
+        ('data:\n  train: "C:\\users\\a.csv"', "line 2.*single quotes"),
+        ("seed: 1\noptim:\n  lr: 0,1", "line 3: optim.lr is '0,1'"),
+        ("seed: 1\nmemory:\n  limit: 11", "line 3: memory.limit.*with a unit"),
+        ("seed: 1\n# é".encode("cp1252"), "line 2, is not utf-8"),
+        ("data: {encoding: japanese}", "line 1: data.encoding"),
+        ("\ngradient_accumulation_steps: 4", "line 2: .*Use batch.size, the whole batch"),
+        ("optim:\n  learning_rate: 1", "Use optim.lr"),
+        ("fp16: {enabled: true}", "fp16 is not a setting. Use precision"),
+    ],
+)
+def test_or_a_message_with_the_line(text, said):
+    with pytest.raises(Refusal, match=said):
+        from_text(text)
+
+
+def test_an_override_is_not_blamed_on_the_file():
+    with pytest.raises(Refusal, match="^seed is -1"):
+        from_text("seed: 1", "seed=-1")
+
+
+def test_a_familiar_flag_is_told_its_equal(capsys):
+    assert run_main("train", "classification", "--learning_rate", "1e-4", "--no_cuda") == 2
+    assert "--learning_rate: Use optim.lr.\n  --no_cuda: Use device: cpu, or --cpu." in capsys.readouterr().err
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("owner/gated", "is gated: accept its terms"),
+        ("owner/misspelt", "no model on the hub: check the spelling"),
+        ("owner/unreachable", "the hub cannot be reached"),
+        ("models/mine/final", "is no folder"),
+    ],
+)
+def test_a_model_that_does_not_load_gets_one_sentence(cases, name, said, monkeypatch):
+    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        endpoint = f"http://127.0.0.1:{free_port() if 'unreachable' in name else server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        for setting, value in {"ENDPOINT": endpoint, "HUGGINGFACE_CO_URL_TEMPLATE": template}.items():
+            monkeypatch.setattr(constants, setting, value)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
+        with pytest.raises(Refusal, match=f"^model.name is {name}, which [^\n]*{said}[^\n]*$"):
+            create_task(cases["classification"].config(f"model.name={name}")).dataset("train")
+        server.shutdown()
+
+
+def test_a_models_own_code_runs_only_when_turned_on(cases, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("modules").absolute()))
+    folder = Path(tiny.bert("custom"))
+    (folder / "own.py").write_text(
+        "import pathlib\nimport transformers as t\npathlib.Path('ran').touch()\n"
+        "class Config(t.BertConfig):\n    model_type = 'own'\n"
+        "class Model(t.BertForSequenceClassification):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForSequenceClassification": "own.Model"}
+    stored = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(stored | {"model_type": "own", "auto_map": classes}))
+    with pytest.raises(Refusal, match="model.remote_code=true"):
+        train(cases["classification"].config("model.name=custom"))
+    assert not Path("ran").exists()
+    train(config := cases["classification"].config("model={name: custom, remote_code: true}"))
+    assert (Path("ran").exists(), len(predict(config))) == (True, 11)
+    assert (run_main("export", "run"), run_main("export", "run", "--remote-code")) == (2, 0)
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        f"slurm.setup=[export HF_TOKEN={TOKEN}]",
+        "slurm.setup=['export WANDB_API_KEY=\"s3cr3t-s3cr3t\"']",
+        "slurm.options.export=ALL,AWS_SECRET_ACCESS_KEY=s3cr3t-s3cr3t",
+        "model.config.token=s3cr3t",
+        "options.openai_api_key=s3cr3t",
+        "data.prefix=${oc.env:MY_TOKEN}",
+        "data.train=https://me:s3cr3t@example.invalid/a.csv",
+        f"seed={TOKEN}",
+    ],
+)
+def test_a_config_with_a_secret_is_refused_without_repeating_it(override, capsys, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "s3cr3t-from-the-shell")
+    assert run_main("slurm", "classification", override) == 2
+    message = capsys.readouterr().err
+    assert ("holds a token or a key" in message, "s3cr3t" in message, TOKEN in message) == (True, False, False)
+    assert not Path("runs").exists()
+
+
+def test_what_only_names_a_secret_is_fine():
+    lines = ['export HF_TOKEN="$(cat ~/.token)"', "export WANDB_API_KEY=$MY_KEY"]
+    assert load({"slurm": {"setup": lines}, "options": {"pad_token": "<pad>"}}).slurm.setup == lines
+
+
+def test_a_secret_in_an_error_is_masked_and_none_reaches_the_run(capsys, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", secret := "s3cr3t-from-the-shell")
+    monkeypatch.setattr("support.toy.Toy.export", lambda *_: {}[secret])
+    monkeypatch.setattr("samestep.launch.worker.import_quickly", lambda *_: None)
+    assert run_main("train", toy_file("run.steps=1", "wandb.mode=offline")) == 1
+    assert "KeyError: '***'" in capsys.readouterr().err
+    assert not [path for path in Path("run").rglob("*") if path.is_file() and secret.encode() in path.read_bytes()]
