@@ -71,6 +71,7 @@ def as_csv(rows, **dialect):
         ("a.jsonl", "".join(json.dumps(row, indent=1) for row in OBJECTS)),
         ("a.jsonl.gz", gzip.compress("\n".join(map(json.dumps, OBJECTS)).replace("text", "Text").encode())),
     ],
+    ids=lambda value: value if len(value) < 12 else "",
 )
 def test_an_ordinary_file_gives_the_clean_rows(name, content):
     assert read(saved(name, content)) == ROWS

@@ -1,0 +1,75 @@
+"""What was released keeps working: its names, and what users stored with it.
+
+Never edit `format_1/`, and never remove or change a line of `public.txt`.
+"""
+
+import dataclasses
+import inspect
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import samestep
+from samestep.configs.load import load, recipes
+from samestep.configs.schema import Config
+from samestep.configs.typed import leaves
+from samestep.launch.cli import _parser
+from samestep.trainer import tasks
+from support.ranks import lines, run_main, train
+
+HERE = Path(__file__).parent
+
+
+def offered():
+    for name in samestep.__all__:
+        thing = getattr(samestep, name)
+        yield signature(name, thing) if inspect.isfunction(thing) else f"class {name}"
+    for name, member in vars(samestep.Task).items():
+        if not name.startswith("_"):
+            yield signature(f"Task.{name}", member) if inspect.isfunction(member) else f"Task.{name}"
+    yield from (f"Report.{field.name}" for field in dataclasses.fields(samestep.Report))
+    yield f"Size{samestep.Size._fields}"
+    for command, parser in _parser()._subparsers._group_actions[0].choices.items():
+        yield from (f"samestep {command} {(a.option_strings or [a.metavar])[-1]}" for a in parser._actions[1:])
+    yield from (f"recipe {name}" for name in recipes())
+    schemas = {"key ": Config} | {f"task {name} options.": tasks.find(name).Options for name in tasks.BUILT_IN}
+    yield from (f"task {name}" for name in tasks.BUILT_IN)
+    for prefix, schema in schemas.items():
+        for key, _, field in leaves(schema, prefix) if schema else ():
+            yield f"{key} = {field.default_factory() if field.default is dataclasses.MISSING else field.default!r}"
+
+
+def signature(name, function):
+    parameters = (p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values())
+    return f"{name}({', '.join(map(str, parameters))})"
+
+
+def test_the_public_names_commands_and_keys_are_the_released_ones():
+    assert set(offered()) == set((HERE / "public.txt").read_text().splitlines())
+
+
+@pytest.fixture
+def stored():
+    shutil.copytree(HERE / "format_1", ".", dirs_exist_ok=True)
+    return load_file("step-4.safetensors")
+
+
+@pytest.mark.parametrize("ranks", [1, 3])
+def test_a_run_in_format_1_resumes(stored, ranks):
+    """It was saved at step 2 by two sharded ranks. Left alone, that run went on to step-4.safetensors."""
+    reports = train(load("run/config.yaml", ["run.steps=4", "memory.shard=auto"]), ranks)
+    assert [report.step for report in reports] == [3, 4]
+    torch.testing.assert_close(load_file("run/model/model.safetensors"), stored, rtol=0, atol=1e-6)
+    assert [record["step"] for record in lines("run/metrics.jsonl") if "train/loss" in record] == [1, 2, 3, 4]
+
+
+def test_a_run_in_format_1_exports_and_reports_without_its_data_or_model(stored):
+    shutil.rmtree("model")
+    Path("rows.csv").unlink()
+    assert (run_main("export", "run"), run_main("report", "run")) == (0, 0)
+    exported = load_file("run/model/model.safetensors")
+    changed = {name.split(".")[-2] for name in stored if not torch.equal(stored[name], exported[name])}
+    assert changed == {"classifier", "dense"}
