@@ -113,7 +113,7 @@ def matmul_peak(args: argparse.Namespace) -> float:
 
 def run_workload(name: str, args: argparse.Namespace, results: list[Result], folder: Path) -> None:
     work = stage(WORKLOADS[name], args.data, args.steps, folder) | {"peak_flops": matmul_peak(args)}
-    work["cold"] = measure(name, {}, args, folder, first_step_only=True)["first"]
+    work["cold"] = measure(name, {}, args, folder, first_step_only=True)["first"]  # and now the caches are warm
     for turn in range(args.rounds):
         for contender, spec in contenders(name, turn, args, results):
             run = {"workload": name, "contender": contender, "spec": spec, "round": turn}

@@ -34,7 +34,7 @@ def read_text(path: Path) -> str:
 def encoding_of(opener: Opener, named: str | None = None) -> str:
     """An encoding that reads the whole file. `named` is for a file that has no mark and is not UTF-8."""
     with opener() as file:
-        start = file.read(64)
+        start = file.read(4)
     if marked := next((name for mark, name in _MARKS.items() if start.startswith(mark)), None):
         return _checked(opener, marked)
     try:

@@ -50,6 +50,7 @@ def parse(text: str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
         hint = " In double quotes a backslash is special: use single quotes." * ("escape" in str(error))
+        hint += " Indent with spaces, not tabs." * ("'\\t'" in str(error.problem))
         raise Refusal(f"{origin}{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise Refusal(f"{origin} is not YAML: {str(error).splitlines()[0]}.") from None

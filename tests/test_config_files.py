@@ -51,7 +51,7 @@ def test_each_gives_the_meant_value(text, key, value):
     ("text", "said"),
     [
         ("seed: 1\nrun: {}\nseed: 2", "line 3: seed is already set on line 1"),
-        ("optim:\n  lr: 1\n\tclip: 1", "my.yaml, line 3"),
+        ("optim:\n  lr: 1\n\tclip: 1", "my.yaml, line 3.*with spaces"),
         ('data:\n  train: "C:\\users\\a.csv"', "line 2.*single quotes"),
         ("seed: 1\noptim:\n  lr: 0,1", "line 3: optim.lr is '0,1'"),
         ("seed: 1\nmemory:\n  limit: 11", "line 3: memory.limit.*with a unit"),

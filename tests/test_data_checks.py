@@ -193,7 +193,7 @@ def test_the_report_shows_what_the_rows_are_like(cases, capsys, monkeypatch):
     for line in (
         "Preparing data.train (mine.csv): 4 rows so far",
         "1 (25%)",
-        r"train labels: a 75%, b\x1b[2J 25%",
+        r"train labels: a 3 (75%), b\x1b[2J 1 (25%)",
         "1 labelled 'A' count as 'a'",
         "1 rows of data.eval are in data.train too: eval.csv:3",
     ):

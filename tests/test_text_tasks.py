@@ -145,4 +145,4 @@ def test_a_long_prompt_leaves_room_for_the_answer(cases):
     dataset = create_task(cases["answers"].config(f"data.train={file}", "data.max_length=16")).dataset("train")
     assert dataset.sizes.tolist() == [[15, 4, 0]]
     assert dataset[0]["labels"][-1] == 1
-    assert dataset.tally["truncated"] == 1
+    assert dataset.truncated == 1

@@ -38,10 +38,10 @@ def on_ranks(count, function, per_node=None, seconds=SECONDS):
     if count == 1:
         return [function(Place())]
     context, port, per_node = multiprocessing.get_context("fork"), free_port(), per_node or count
-    results = context.SimpleQueue()
+    results, stacks = context.SimpleQueue(), os.memfd_create("stacks")
 
     def rank_main(rank):
-        faulthandler.dump_traceback_later(seconds - 1, file=sys.__stderr__)
+        faulthandler.dump_traceback_later(seconds - 5, file=stacks)
         os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
         try:
             results.put((rank, function(Place(rank, rank % per_node, count, per_node)), None))
@@ -59,7 +59,7 @@ def on_ranks(count, function, per_node=None, seconds=SECONDS):
     try:
         values, deadline = {}, time.monotonic() + seconds
         while len(values) < count:
-            assert time.monotonic() < deadline, f"the ranks hang; only {sorted(values)} ended"
+            assert time.monotonic() < deadline, f"the ranks hang:\n{os.pread(stacks, 20_000, 0).decode()}"
             if results.empty():
                 assert not any(process.exitcode for process in processes), "a rank died"
                 time.sleep(0.01)
@@ -69,6 +69,7 @@ def on_ranks(count, function, per_node=None, seconds=SECONDS):
                 raise error
         return [values[rank] for rank in range(count)]
     finally:
+        os.close(stacks)
         for process in processes:
             process.kill()
             process.join()

@@ -32,7 +32,7 @@ def show_data(job: Job) -> None:
         log.info(table(rows))
     for split, found in facts.items():
         if labels := found["labels"]:
-            shares = [f"{name[:30]} {count / found['rows']:.0%}" for name, count in labels.items()]
+            shares = [f"{name[:30]} {count:,} ({count / found['rows']:.0%})" for name, count in labels.items()]
             shown = shares if len(shares) <= 2 * _SHOWN else [*shares[:_SHOWN], f"({len(shares)} in all)", shares[-1]]
             log.info("  %s labels: %s", split, ", ".join(shown))
     for split, examples in job.examples.items():
