@@ -1,8 +1,10 @@
 import os
 import sys
 
+os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))  # for test_gpu.py alone
 # Before any library reads them. Ranks are forked from this process, so it must start no thread pools.
 os.environ.update(
+    CUDA_VISIBLE_DEVICES="",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     HF_HUB_OFFLINE="1",
@@ -14,11 +16,14 @@ for name in [name for name in os.environ if name.startswith("SLURM_") or name ==
     del os.environ[name]
 
 import pytest  # noqa: E402
+import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 from samestep.launch.process import quieten_libraries  # noqa: E402
 
 quieten_libraries()
+# The first backward pass starts a thread for each device, and fake tensors make a CUDA build pretend to have one.
+torch.ones((), requires_grad=True).backward()
 pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -15,8 +15,7 @@ from support.ranks import SAMESTEP, cli, run_main
 def test_two_launches_at_once_stay_apart_and_take_the_reference_step(cases):
     case = cases["answers"]
     command = [*SAMESTEP, "train", case.file("device=auto"), "--gpus", "2"]
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, "env": env}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     launches = {run: subprocess.Popen([*command, f"run.dir={run}"], **pipes) for run in "ab"}
     for run, launch in launches.items():
         output = launch.communicate(timeout=200)[0]

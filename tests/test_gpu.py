@@ -4,6 +4,7 @@ CUDA cannot be forked, so each run is a real launch. `make test-all` runs the sa
 """
 
 import json
+import os
 import subprocess
 import sys
 
@@ -22,13 +23,16 @@ SGD = "optim={name: sgd, lr: 0.2, schedule: constant}"
 )
 def launch(request):
     """Runs a command on up to three ranks, and returns what it printed."""
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": os.environ["TEST_GPUS"]}
+    if env["CUDA_VISIBLE_DEVICES"] == "all":
+        del env["CUDA_VISIBLE_DEVICES"]
     count = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    most = min(int(subprocess.check_output(count)), 3) if request.param == "cuda" else 2
+    most = min(int(subprocess.check_output(count, env=env)), 3) if request.param == "cuda" else 2
     if not most:
         pytest.skip("there is no GPU")
 
     def run(command, file, *words, ranks=most):
-        result = cli(command, file, f"device={request.param}", "precision=fp32", *words, "--gpus", ranks)
+        result = cli(command, file, f"device={request.param}", "precision=fp32", *words, "--gpus", ranks, env=env)
         assert result.returncode == 0, result.stderr
         return result.stdout
 

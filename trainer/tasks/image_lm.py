@@ -100,10 +100,11 @@ class ImageLM(CausalLM):
         old = model.get_input_embeddings().num_embeddings
         model.resize_token_embeddings(config.vocab_size, mean_resizing=False)
         model.config.image_token_offset = self.offset
-        # New rows start among the old ones, so that they neither drown the text's logits nor all look alike.
+        # Each new token starts near an old one, so that the model tells them apart from the first step.
+        twins = torch.randint(old, (config.vocab_size - old,))
         for layer in model.get_input_embeddings(), model.get_output_embeddings():
             known, new = layer.weight.data[:old], layer.weight.data[old:]
-            new.copy_(known.mean(dim=0) + torch.randn_like(new) * known.std() / 10)
+            new.copy_(known[twins] + torch.randn_like(new) * known.std() / 10)
         return model  # type: ignore[no-any-return]
 
     def whole_modules(self, model: Any) -> list[str]:
