@@ -95,6 +95,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     quieten_libraries()
-    print("| Model | Micro-batch | Setting | Predicted MiB | Measured MiB | Error |\n|---|---|---|---|---|---|")
+    if (torchrun_place() or Place()).rank == 0:
+        print("| Model | Micro-batch | Setting | Predicted MiB | Measured MiB | Error |\n|---|---|---|---|---|---|")
     for pair in SHARDS if torchrun_place() else PAIRS:  # under torchrun it compares the sharding modes
         compare(args.data, args.device, *pair)

@@ -102,6 +102,8 @@ class _Kernels(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func is torch.rand and args[:1] == ([],):  # a draw for layerdrop, which the model branches on
+            return torch.tensor(1.0)
         if func is F.ctc_loss:  # it keeps a table of frames x (2 labels + 1) for each clip
             scores, labels = args[:2]
             return scores.sum(-1, keepdim=True).expand(-1, -1, 2 * labels.shape[1] + 1).exp().sum() + scores.exp().sum()
