@@ -1,5 +1,7 @@
 """One rank's share of each global batch, collated and ready."""
 
+import gc
+import os
 import signal
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -15,6 +17,11 @@ from samestep.data.sampler import Order
 from samestep.data.seeds import Stream, reseed
 from samestep.data.sizes import Examples, Ints
 from samestep.data.split import Limits, padded, split
+
+if hasattr(os, "register_at_fork"):
+    # A forked worker must not collect its parent's garbage. An old process group or video decoder among
+    # that would wait for ever for its threads, which were not forked.
+    os.register_at_fork(after_in_child=gc.freeze)
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,6 @@
+import gc
 import math
+import os
 from pathlib import Path
 
 import pytest
@@ -134,3 +136,27 @@ def test_gpus_that_are_not_there_are_refused(monkeypatch, found, device, said):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: found)
     with pytest.raises(Refusal, match=said):
         world.choose_device(toy(f"device={device}"), per_node=4)
+
+
+def test_a_loader_worker_leaves_its_parents_garbage_alone():
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            Path(f"freed-by-{os.getpid()}").touch()
+
+    class Collecting(Toy):
+        def collate(self, examples):
+            if torch.utils.data.get_worker_info():
+                gc.collect()
+            return super().collate(examples)
+
+    gc.disable()
+    try:
+        Garbage()
+        train(toy("data.workers=1", "run.steps=1"), task=Collecting)
+    finally:
+        gc.enable()
+    gc.collect()
+    assert [path.name for path in Path().glob("freed-*")] == [f"freed-by-{os.getpid()}"]

@@ -1,6 +1,7 @@
 """Gradients and optimizer state, and perhaps the weights, divided among the ranks by FSDP2."""
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -16,6 +17,9 @@ from samestep.configs.errors import Refusal
 from samestep.trainer.memory.setting import Setting
 from samestep.trainer.parallel import Caller, T
 from samestep.trainer.world import World
+
+# T5's blocks return a view, but nothing changes it in place.
+warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP\w*T5Block\) returned a view")
 
 
 @contextlib.contextmanager

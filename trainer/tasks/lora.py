@@ -1,8 +1,6 @@
 """LoRA through peft. The model keeps its class, so tasks treat it like any other."""
 
-import contextlib
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -64,13 +62,6 @@ def save_adapter(model: Any, whole: list[str], base: str, folder: Path) -> None:
 def with_adapter(model: Any, folder: Path) -> Any:
     import peft
 
-    with _untied_on_purpose():
-        return peft.PeftModel.from_pretrained(model, folder).merge_and_unload()
-
-
-@contextlib.contextmanager
-def _untied_on_purpose() -> Iterator[None]:
-    """An adapter holds both of two tied layers, with equal values."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*tie_word_embeddings")
-        yield
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # the adapter holds both tied layers, alike
+        return peft.PeftModel.from_pretrained(model, folder).merge_and_unload()
