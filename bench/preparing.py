@@ -28,9 +28,9 @@ def prepare(rows: int) -> None:
             csv.writer(file).writerows((label, f"{text} Order {at}.") for at, (label, text) in enumerate(picked))
 
         def seconds(*overrides: str) -> float:
-            began = time.perf_counter()
+            began = time.process_time()
             create_task(load("classification", overrides)).dataset("train")
-            return time.perf_counter() - began
+            return time.process_time() - began
 
         seconds()  # the imports
         before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -41,7 +41,9 @@ def prepare(rows: int) -> None:
 
 if __name__ == "__main__":
     quieten_libraries()
-    print("| Rows | File, MiB | First time, s | From the cache, s | Added peak memory, MiB |\n|---|---|---|---|---|")
+    print(
+        "| Rows | File, MiB | First time, CPU s | From the cache, CPU s | Added peak memory, MiB |\n|---|---|---|---|---|"
+    )
     for count in 100_000, 1_000_000:
         (process := multiprocessing.get_context("spawn").Process(target=prepare, args=[count])).start()
         process.join()
