@@ -41,9 +41,8 @@ def prepare(rows: int) -> None:
 
 if __name__ == "__main__":
     quieten_libraries()
-    print(
-        "| Rows | File, MiB | First time, CPU s | From the cache, CPU s | Added peak memory, MiB |\n|---|---|---|---|---|"
-    )
+    print("| Rows | File, MiB | First time, CPU s | From the cache, CPU s | Added peak memory, MiB |")
+    print("|---|---|---|---|---|")
     for count in 100_000, 1_000_000:
         (process := multiprocessing.get_context("spawn").Process(target=prepare, args=[count])).start()
         process.join()

@@ -14,7 +14,7 @@ _CAUSES = {
     "RepositoryNotFoundError": "is no folder, and no model on the hub: check the spelling, or log in if it is private.",
     "HFValidationError": "is no folder, and no name of the form OWNER/MODEL.",
     "LocalEntryNotFoundError": "is not on this machine, and the hub cannot be reached: check the spelling, or run "
-    "`samestep check` once on a machine with internet that shares this one's HF_HOME.",
+    "`hf download` for it on a machine with internet that shares this one's HF_HOME.",
 }
 
 
