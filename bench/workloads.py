@@ -91,7 +91,6 @@ def stage(workload: Workload, data: Path, steps: int, folder: Path) -> dict[str,
     amount = sum(len(examples[at]["audio"]) / 16_000 if speech else examples.sizes[at, [0, 2]].sum() for at in timed)
     return {
         "amount": float(amount) * workload.epochs,
-        "unit": "audio s" if speech else "tokens",
         "flops": _flops(skeleton(task), examples.sizes[timed]) * workload.epochs,
     }
 

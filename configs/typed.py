@@ -41,6 +41,15 @@ def leaves(schema: Any, prefix: str = "") -> Iterator[tuple[str, Any, dataclasse
             yield prefix + field.name, hints[field.name], field
 
 
+def dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """The dotted key and the value of every leaf of nested mappings."""
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from dotted(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value
+
+
 def describe(kind: Any) -> str:
     """A type in a user's words."""
     origin, args = get_origin(kind) or kind, get_args(kind)

@@ -31,6 +31,11 @@ def key_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()[:24]
 
 
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def entry(key: Any, fill: Callable[[Path], None], fresh: Callable[[Path], bool] = lambda _: True) -> Path:
     """The folder for `key`. `fill` writes it if it is missing or no longer `fresh`."""
     folder = root() / key_of(_VERSION, key)

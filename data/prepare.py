@@ -171,10 +171,7 @@ class _Writer:
 
         Checkpoints store the fingerprint, so it follows the user's content: not our encoding, and not where media lie.
         """
-        digests = {}
-        for cell, path in row.media.items():
-            with path.open("rb") as file:
-                digests[cell] = hashlib.file_digest(file, "sha256").hexdigest()
+        digests = {cell: cache.sha256_of(path) for cell, path in row.media.items()}
 
         def content(value: Any) -> Any:
             return list(map(content, value)) if isinstance(value, list) else digests.get(str(value), value)

@@ -1,4 +1,4 @@
-"""Faster CPU kernels for matrix products, dropout masks and attention. docs/benchmarks.md says what each gains.
+"""Faster CPU kernels for matrix products, dropout masks and attention.
 
 They replace PyTorch's in its dispatcher, so they serve forward, backward and recomputation alike,
 and a model does not have to know.

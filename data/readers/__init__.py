@@ -1,7 +1,6 @@
 """Reading users' tables, row by row. Cells stay text, and a row that is out of shape says so when it is read."""
 
 import glob
-import hashlib
 import os
 import re
 import zipfile
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from samestep.configs.errors import Refusal
 from samestep.configs.schema import Data, Split
+from samestep.data.cache import sha256_of
 from samestep.data.readers import arrow, delimited, excel, json_rows
 from samestep.data.readers.source import HUB, Source
 from samestep.data.row import Row
@@ -41,8 +41,7 @@ def digest(data: Data, split: Split) -> list[str]:
             found.append(arrow.dataset(source)._fingerprint)
         for path in filter(Path.is_file, [Path(source.path), *sorted(Path(source.path).rglob("*"))]):
             try:
-                with path.open("rb") as file:
-                    found.append(hashlib.file_digest(file, "sha256").hexdigest())
+                found.append(sha256_of(path))
             except OSError as error:
                 raise Refusal(f"{path} cannot be read: {error.strerror}.") from None
     return found

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 from samestep.configs import familiar, yaml_text
@@ -59,9 +60,7 @@ def _nested(settings: dict[str, Any]) -> dict[str, Any]:
     for leaf, _, _ in leaves(Config):
         ordered |= {key: value for key, value in settings.items() if key.startswith(f"{leaf}.")}
         if leaf in settings:
-            value: Any = config
-            for name in leaf.split("."):
-                value = getattr(value, name)
+            value = attrgetter(leaf)(config)
             ordered[leaf] = int(value) if isinstance(value, float) and value.is_integer() else value
     return nest(ordered)
 

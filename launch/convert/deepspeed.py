@@ -1,9 +1,9 @@
 """A DeepSpeed JSON file. What it states wins over the flags, and what it leaves at "auto" comes from them."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from samestep.configs.errors import Refusal
+from samestep.configs.typed import dotted
 from samestep.launch.convert.command_line import read_json
 from samestep.launch.convert.draft import Draft
 
@@ -33,7 +33,7 @@ _NEEDLESS = {
 def fold_in(draft: Draft) -> None:
     if (given := draft.take("deepspeed")) is None:
         return
-    stated = dict(_flat(given if isinstance(given, dict) else read_json(str(given))))
+    stated = dict(dotted(given if isinstance(given, dict) else read_json(str(given))))
     values = {key: value for key, value in stated.items() if value != "auto"}
     for key, flag in _AS_FLAGS.items():
         if key in values:
@@ -84,8 +84,3 @@ def _differ(flag: Any, value: Any) -> bool:
         return float(flag) != float(value)
     except (TypeError, ValueError):
         return str(flag).lower() != str(value).lower()
-
-
-def _flat(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        yield from _flat(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]

@@ -1,5 +1,7 @@
 """The Trainer's own arguments, where their value or their default differs from samestep's."""
 
+import math
+
 from samestep.configs.errors import Refusal
 from samestep.launch.convert.draft import Draft, switch, whole
 
@@ -73,7 +75,7 @@ def _length(draft: Draft) -> None:
     elif not 0 < epochs < 1e9:
         raise Refusal(f"--num_train_epochs is {epochs:g}, but must be above 0.")
     else:
-        draft.settings["run.epochs"] = int(-(-epochs // 1))
+        draft.settings["run.epochs"] = math.ceil(epochs)
         if epochs % 1:
             draft.no_equal.append(f"--num_train_epochs {epochs:g}: rounded up. run.steps ends within an epoch")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.configs.errors import Refusal
+from samestep.data.cache import sha256_of
 from samestep.trainer.disk import replace_text
 
 FORMAT = 1
@@ -34,8 +35,7 @@ def saved_steps(run: Path) -> list[int]:
 
 
 def describe_file(path: Path) -> dict[str, Any]:
-    with path.open("rb") as file:
-        return {"bytes": path.stat().st_size, "sha256": hashlib.file_digest(file, "sha256").hexdigest()}
+    return {"bytes": path.stat().st_size, "sha256": sha256_of(path)}
 
 
 def write(folder: Path, content: Manifest) -> None:

@@ -3,12 +3,12 @@
 import dataclasses
 import logging
 import shutil
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from samestep.configs.errors import Refusal
 from samestep.configs.schema import Config
+from samestep.configs.typed import dotted
 from samestep.data.fingerprint import fingerprint
 from samestep.trainer.checkpoint import manifest
 from samestep.trainer.checkpoint.manifest import Damaged, Manifest
@@ -94,8 +94,8 @@ def _ways_out(run: Path) -> str:
 
 def _check_same(job: Job, stored: Manifest, own: dict[str, Any]) -> None:
     # A key that is newer than the checkpoint had its default there.
-    before = dict(_flat(dataclasses.asdict(Config()))) | dict(_flat(stored["config"]))
-    now = dict(_flat(own["config"]))
+    before = dict(dotted(dataclasses.asdict(Config()))) | dict(dotted(stored["config"]))
+    now = dict(dotted(own["config"]))
     changes = [
         f"{key}: {before.get(key)!r} then, {now.get(key)!r} now"
         for key in sorted(before.keys() | now.keys())
@@ -117,14 +117,6 @@ def _check_same(job: Job, stored: Manifest, own: dict[str, Any]) -> None:
             f"{job.folder} is at step {step}, past this run's end at {job.steps}. "
             "Raise run.steps or run.epochs, or set another run.dir."
         )
-
-
-def _flat(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flat(value, f"{prefix}{name}.")
-        else:
-            yield f"{prefix}{name}", value
 
 
 def _clear_the_way(run: Path, step: int) -> None:
