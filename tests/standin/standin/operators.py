@@ -1,0 +1,81 @@
+"""Every operator that has a CPU kernel runs on the device through that kernel, under a real card's rules."""
+
+import contextlib
+import functools
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from standin import card
+from standin.storage import CPU_KERNEL, find, on_device, on_host, register
+
+# On CUDA, these read a value or a size back from the device.
+_READ_BACK = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "bincount", "_ctc_loss"}
+_COPIES = {"copy_", "_foreach_copy_"}
+_INDEXING = {"index", "index_put_", "_index_put_impl_"}
+_ALLOCATING = {"empty", "empty_strided"}
+
+
+@contextlib.contextmanager
+def drawing_from(generator):
+    """CPU kernels take their random numbers from `generator` instead of the host's."""
+    host_state = torch.get_rng_state()
+    torch.set_rng_state(generator.get_state())
+    try:
+        yield
+    finally:
+        generator.set_state(torch.get_rng_state())
+        torch.set_rng_state(host_state)
+
+
+def _check_devices(operator, tensors, device):
+    name = operator._opname
+    may_mix = name in _COPIES or (name in _INDEXING and not tensors[0].is_cpu)
+    if not may_mix and any(tensor.is_cpu and tensor.ndim for tensor in tensors):
+        raise RuntimeError(f"Expected all tensors to be on the same device, but found gpu:0 and cpu, in {operator}")
+    if isinstance(device, torch.device) and device.index not in (None, 0, card.selected):
+        raise RuntimeError(f"{operator} is for {device}, but this process has selected card {card.selected}")
+
+
+def _blocks_the_host(name, tensors, arguments, options):
+    if name == "copy_" and tensors[0].is_cpu != tensors[1].is_cpu:
+        non_blocking = arguments[2] if len(arguments) > 2 else options.get("non_blocking")
+        return not non_blocking or (tensors[0].is_cpu and not tensors[0].is_pinned())
+    return name in _READ_BACK or (name in _INDEXING and any(tensor.dtype == torch.bool for tensor in tensors[1:]))
+
+
+def _run(operator, *arguments, **options):
+    card.use()
+    tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, torch.Tensor)]
+    _check_devices(operator, tensors, options.get("device"))
+    card.busy |= operator._opname not in _ALLOCATING
+    if _blocks_the_host(operator._opname, tensors, arguments, options):
+        card.wait()
+
+    twins = {id(tensor): on_host(tensor) for tensor in tensors}
+
+    def twin(leaf):
+        return torch.device("cpu") if isinstance(leaf, torch.device) else twins.get(id(leaf), leaf)
+
+    is_random = torch.Tag.nondeterministic_seeded in operator.tags
+    with drawing_from(card.generator) if is_random else contextlib.nullcontext():
+        result = operator(*tree_map(twin, arguments), **tree_map(twin, options))
+    if operator.namespace == "c10d":  # the twins must outlive the collective
+        torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
+
+    for tensor in tensors:  # resize_ and out= may have given a twin new bytes
+        host = twins[id(tensor)]
+        if (host.shape, host.stride()) != (tensor.shape, tensor.stride()):
+            on_device(host, into=tensor)
+    given = {id(twins[id(tensor)]): tensor for tensor in tensors}
+    return tree_map_only(torch.Tensor, lambda host: given[id(host)] if id(host) in given else on_device(host), result)
+
+
+_names = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")
+for _name in {*_names, "aten::copy_", "aten::convolution", "aten::convolution_backward"}:
+    if _name.startswith(("aten::", "c10d::")):
+        _operator = find(_name)
+        if _operator.is_view or _operator._opname == "set_":  # they touch no bytes
+            register(_operator, "PrivateUse1", functools.partial(_operator.redispatch, CPU_KERNEL))
+        else:
+            register(_operator, "PrivateUse1", functools.partial(_run, _operator))
