@@ -69,7 +69,7 @@ def compare(data: Path, device: str, workload: str, *overrides: str) -> None:
             job = prepare_job(create_task(config), world.layout, ["train"])
             with build_engine(job, world, StopRequest()) as engine:
                 model = engine.strategy.model.train()
-                optimizer, micro = Optimizer(model, config.optim), worst_micro(engine.loader("train"))
+                optimizer, micro = Optimizer(model, config.optim), worst_micro(engine.loaders["train"])
 
                 def step() -> None:
                     for index in range(2):

@@ -3,6 +3,7 @@
 #: The value carries over as it is.
 RENAMED = {
     "model_name_or_path": "model.name",
+    "model_revision": "model.revision",
     "trust_remote_code": "model.remote_code",
     "train_file": "data.train",
     "validation_file": "data.eval",
@@ -30,6 +31,7 @@ RENAMED = {
     "save_total_limit": "checkpoint.keep",
     "gradient_checkpointing": "memory.recompute",
     "seed": "seed",
+    "run_name": "wandb.name",
 }
 
 _BATCH = "`batch.size`, the whole batch: per device x accumulation x GPUs. Accumulation follows from it"
@@ -44,7 +46,7 @@ CONVERTED = {
     **dict.fromkeys(["max_grad_norm", "gradient_clipping", "gradient_clip_val"], "`optim.clip`"),
     **dict.fromkeys(["optim", "adafactor"], "`optim.name`"),
     "lr_scheduler_type": "`optim.schedule`",
-    **dict.fromkeys(["fp16", "bf16"], "`precision`"),
+    **dict.fromkeys(["fp16", "bf16", "tf32"], "`precision`"),
     **dict.fromkeys(["no_cuda", "use_cpu"], "`device: cpu`, or `--cpu`"),
     "logging_steps": "`log.every`",
     **dict.fromkeys(["eval_steps", "eval_strategy", "evaluation_strategy"], "`eval.every`"),

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from samestep.configs.errors import Refusal
 
+_ORDINARY_STEPS = range(0xFFFFFFF0)  # SLURM numbers its interactive, batch and extern steps above these
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -14,6 +16,7 @@ class Layout:
     ranks: int
     per_node: int
     origin: str = "--gpus"  # where the number of ranks came from, for messages
+    bf16: bool = True  # whether every rank's GPU has it. A plan for other GPUs assumes so: fp16 takes the same memory
 
 
 @dataclass(frozen=True)
@@ -38,15 +41,22 @@ def torchrun_place(env: Mapping[str, str] = os.environ) -> Place | None:
 
 def srun_place(env: Mapping[str, str] = os.environ) -> Place | None:
     """This task's place among srun's tasks. A batch script has some of these variables too, but no step."""
-    if "SLURM_STEP_ID" not in env or "SLURM_PROCID" not in env:
+    if "SLURM_STEP_ID" not in env or "SLURM_PROCID" not in env or _in_interactive_shell(env):
         return None
-    tasks = int(env.get("SLURM_NTASKS", 1))
+    tasks = int(env.get("SLURM_STEP_NUM_TASKS") or env.get("SLURM_NTASKS") or 1)
     nodes = int(env.get("SLURM_STEP_NUM_NODES") or env.get("SLURM_NNODES") or 1)
     spread = env.get("SLURM_STEP_TASKS_PER_NODE", "")
     if tasks % nodes or len(set(re.findall(r"(?:^|,)(\d+)", spread))) > 1:
         raise Refusal(f"srun spread {tasks} tasks unevenly over {nodes} nodes ({spread}). Set --ntasks-per-node.")
     rank, local_rank = int(env["SLURM_PROCID"]), int(env.get("SLURM_LOCALID", 0))
     return Place(rank, local_rank, tasks, tasks // nodes, "srun's tasks", "SLURM_GPUS_PER_TASK" in env)
+
+
+def _in_interactive_shell(env: Mapping[str, str]) -> bool:
+    """The shell of `salloc` or `srun --pty bash` has a task's variables, but no other task runs what is typed there."""
+    if int(env["SLURM_STEP_ID"]) not in _ORDINARY_STEPS:
+        return True
+    return "SLURM_PTY_PORT" in env and os.isatty(0) and os.getsid(0) != os.getpid()
 
 
 def slurm_gpus(env: Mapping[str, str] = os.environ) -> int:

@@ -29,6 +29,7 @@ class Lora:
 @dataclass(frozen=True)
 class Model:
     name: str | None = setting(None, "A hub id or a folder.")
+    revision: str | None = setting(None, "A branch, tag or commit on the hub. Default: `main`.")
     config: dict[str, Any] = setting({}, "Overrides for the model's own config.")
     remote_code: bool = setting(False, "Run Python code that comes with the model. Only for one that you trust.")
     train_only: list[str] = setting([], "Patterns of parameter names to train. The rest is frozen.")
@@ -140,9 +141,12 @@ class Memory:
 @dataclass(frozen=True)
 class Wandb:
     mode: Literal["auto", "online", "offline", "disabled"] = setting(
-        "auto", "`auto` is online if you are logged in, else offline."
+        "auto", "`auto` is online if you are logged in and wandb can be reached, else offline."
     )
-    project: str = setting("samestep", "The wandb project.")
+    project: str = setting("samestep", "The wandb project. `WANDB_PROJECT` replaces the default.")
+    name: str | None = setting(None, "The run's name. Default: `WANDB_NAME`, else the name of the run's folder.")
+    entity: str | None = setting(None, "The user or team. Default: `WANDB_ENTITY`, else that of your login.")
+    tags: list[str] = setting([], "The run's tags. Default: `WANDB_TAGS`.")
 
 
 @dataclass(frozen=True)
@@ -166,8 +170,8 @@ class Config:
     options: dict[str, Any] = setting({}, "The task's own options.")
     seed: int = setting(0, "Decides new weights, the data order and dropout.", low=0, high=2**32 - 1)
     device: Literal["auto", "cuda", "cpu"] = setting("auto", "`auto` takes GPUs if there are any.")
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "`auto` is bf16 on GPUs that have it, fp16 on other GPUs, and fp32 on CPU."
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = setting(
+        "auto", "`auto` is bf16 if all GPUs have it, else fp16, and fp32 on CPU. `tf32` is fp32 with TF32 products."
     )
     model: Model = Model()
     data: Data = Data()

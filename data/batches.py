@@ -1,7 +1,9 @@
 """Building and moving batches: tensors in any nest of dicts, lists, tuples and dataclasses."""
 
+import copy
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,19 +13,39 @@ import torch
 def map_tensors(change: Callable[[torch.Tensor], Any], batch: Any) -> Any:
     if isinstance(batch, torch.Tensor):
         return change(batch)
-    if isinstance(batch, Mapping):
-        return {key: map_tensors(change, value) for key, value in batch.items()}
-    if isinstance(batch, list | tuple):
-        items = [map_tensors(change, item) for item in batch]
-        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
-        fields = [field.name for field in dataclasses.fields(batch) if field.init]
-        return dataclasses.replace(batch, **{name: map_tensors(change, getattr(batch, name)) for name in fields})
-    return batch
+    return _map_members(lambda member: map_tensors(change, member), batch)
 
 
 def to_device(batch: Any, device: torch.device) -> Any:
-    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+    """An object with a `to` method of its own moves itself. The given batch stays where it is."""
+    if isinstance(batch, torch.Tensor):
+        return batch.to(device, non_blocking=True)
+    move = functools.partial(to_device, device=device)
+    if not _moves_itself(batch):
+        return _map_members(move, batch)
+    # The tensors of a mapping go first, because the `to` of transformers' mappings would wait for each copy.
+    own = _map_members(move, batch) if isinstance(batch, MutableMapping) else copy.copy(batch)
+    moved = own.to(device)
+    return own if moved is None else moved
+
+
+def _moves_itself(batch: Any) -> bool:
+    return callable(getattr(type(batch), "to", None))
+
+
+def _map_members(change: Callable[[Any], Any], batch: Any) -> Any:
+    """A copy of a container with changed members. Anything else stays as it is."""
+    if isinstance(batch, Mapping):
+        changed = copy.copy(batch) if isinstance(batch, MutableMapping) and _moves_itself(batch) else {}
+        changed.update({key: change(value) for key, value in batch.items()})
+        return changed
+    if isinstance(batch, list | tuple):
+        items = list(map(change, batch))
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        fields = [field.name for field in dataclasses.fields(batch) if field.init]
+        return dataclasses.replace(batch, **{name: change(getattr(batch, name)) for name in fields})
+    return batch
 
 
 def pad(rows: Sequence[Any], value: float, *, left: bool = False) -> torch.Tensor:

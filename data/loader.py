@@ -3,8 +3,9 @@
 import gc
 import os
 import signal
+import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +47,16 @@ class Share:
         return replace(self, micros=pinned)
 
 
+class _Requests:
+    """What the workers are to load. They were forked earlier, so each request carries the limits in force."""
+
+    indices = range(0)
+    limits: Limits
+
+    def __iter__(self) -> Iterator[tuple[int, Limits]]:
+        return ((index, self.limits) for index in self.indices)
+
+
 @dataclass
 class Loader:
     examples: Examples
@@ -58,10 +69,13 @@ class Loader:
     ranks: int = 1
     workers: int = 0
     pin: bool = False
+    _ahead: DataLoader[Share] | None = field(default=None, init=False)
+    _requests: _Requests = field(default_factory=_Requests, init=False)
 
-    def __getitem__(self, index: int) -> Share:
+    def __getitem__(self, request: tuple[int, Limits]) -> Share:
+        index, limits = request
         epoch, groups = self.order.batch(index)
-        cut = split(self.examples.shapes[groups], self.ranks, self.limits())[self.rank]
+        cut = split(self.examples.shapes[groups], self.ranks, limits)[self.rank]
         return self.share(index, epoch, groups, cut)
 
     def share(self, index: int, epoch: int, groups: Ints, cut: list[Ints]) -> Share:
@@ -84,14 +98,38 @@ class Loader:
         (cut,) = split(self.examples.shapes[groups], 1, replace(self.limits(), budget=budget))
         return replace(share, micros=self.share(share.index, self.order.batch(share.index)[0], groups, cut).micros)
 
+    def start(self) -> None:
+        """Fork the workers, which then serve the whole run.
+
+        Do it before the weights are loaded: a forked process keeps a copy of all memory that its parent changes.
+        """
+        dataset: Any = self
+        self._ahead = DataLoader(
+            dataset,
+            batch_size=None,
+            sampler=self._requests,
+            collate_fn=lambda share: share,
+            num_workers=self.workers,
+            persistent_workers=self.workers > 0,
+            multiprocessing_context="fork" if self.workers else None,
+            worker_init_fn=_leave_signals_to_the_rank,
+            pin_memory=self.pin,
+        )
+        iter(self._ahead)
+
+    def stop(self) -> None:
+        """A DataLoader ends its workers when it is freed."""
+        self._ahead = None
+
     def shares(self, start: int = 0) -> Iterator[Share]:
         """The shares from `start` on, loaded ahead. Earlier rows are never read."""
+        assert self._ahead is not None, "the loader has not been started"
         while start < self.batches:
-            limits = self.limits()
-            for share in self._ahead(start):
+            self._requests.indices, self._requests.limits = range(start, self.batches), self.limits()
+            for share in self._ahead:
                 yield share
                 start += 1
-                if self.limits() != limits:  # what was loaded ahead was cut for the old limits
+                if self.limits() != self._requests.limits:  # what was loaded ahead was cut for the old limits
                     break
 
     def _fetch(self, epoch: int, row: int) -> Any:
@@ -104,21 +142,18 @@ class Loader:
             error.add_note(f"While loading row {row} of the data set.")
             raise
 
-    def _ahead(self, start: int) -> DataLoader[Share]:
-        dataset: Any = self
-        return DataLoader(
-            dataset,
-            batch_size=None,
-            sampler=range(start, self.batches),
-            collate_fn=lambda share: share,
-            num_workers=self.workers,
-            multiprocessing_context="fork" if self.workers else None,
-            worker_init_fn=_leave_signals_to_the_rank,
-            pin_memory=self.pin,
-        )
-
 
 def _leave_signals_to_the_rank(_: int) -> None:
-    """A terminal or a scheduler signals every process, but the rank needs its loader to end the step."""
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+    """A terminal or a scheduler signals every process, but the rank needs its loader to end the step.
+
+    So a worker obeys only the signals that the rank itself sends, as Python does when it exits.
+    """
+    rank = os.getppid()
+
+    def listen() -> None:
+        while signal.sigwaitinfo(STOP_SIGNALS).si_pid != rank:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    threading.Thread(target=listen, daemon=True).start()

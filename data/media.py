@@ -1,4 +1,4 @@
-"""Decoding audio, video and images."""
+"""Decoding audio, video and images. PyAV is imported on use, so that images load without it."""
 
 import contextlib
 import warnings
@@ -6,9 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
@@ -27,6 +25,8 @@ def read_audio(path: Path, rate: int) -> Floats:
 
 def read_video(path: Path, fps: int, side: int, rate: int) -> tuple[NDArray[np.uint8], Floats]:
     """What is on screen at each tick of `fps`, as frames x side x side x RGB, and the sound from the first tick."""
+    from av.video.reformatter import VideoReformatter
+
     sound_start, sound = _sound(path, rate)
     frames: list[Any] = []
     scaler = VideoReformatter()  # PyAV's shared one keeps threads, which a forked process waits for in vain
@@ -70,6 +70,8 @@ def read_image(path: Path) -> Image.Image:
 
 def _sound(path: Path, rate: int) -> tuple[float, Floats]:
     """When the sound starts, and its samples."""
+    import av
+
     resampler, parts, start, seconds = av.AudioResampler(format="fltp", rate=rate), [], None, 0.0
     with _opened(path, "audio") as (container, stream):
         for frame in container.decode(stream):
@@ -92,6 +94,8 @@ def _check_length(path: Path, seconds: float) -> None:
 
 @contextlib.contextmanager
 def _opened(path: Path, kind: str) -> Iterator[tuple[Any, Any]]:
+    import av
+
     try:
         # A playlist in disguise must not make FFmpeg open a connection.
         with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}) as container:

@@ -1,5 +1,6 @@
 """What the splitter and the step know about examples without loading them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
@@ -32,6 +33,7 @@ class Examples:
     dataset: Indexed
     sizes: Ints  # rows x 3, in the order of Size's fields
     group: int
+    where: Callable[[int], str] = "row {}".format  # a row as the user knows it: by file and line where there is one
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -60,7 +62,5 @@ class Examples:
         return (groups[:, None] * self.group + np.arange(self.group)).reshape(-1)
 
     def name(self, rows: Ints, most: int = 8) -> str:
-        """Rows as the user knows them: by file and line where there is one."""
-        where = getattr(self.dataset, "where", "row {}".format)
-        names = list(dict.fromkeys(where(int(row)) for row in sorted(rows)))
+        names = list(dict.fromkeys(self.where(int(row)) for row in sorted(rows)))
         return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -7,6 +7,7 @@ from typing import Any
 from samestep.configs.layout import Layout
 from samestep.configs.schema import Config
 from samestep.launch.preflight import preflight
+from samestep.trainer import devices
 from samestep.trainer.job import create_task
 from samestep.trainer.logs.data_report import data_facts
 from samestep.trainer.logs.tables import geometry_facts, geometry_rows, memory_table, shortfall
@@ -27,11 +28,15 @@ def check(
     If the job will run `elsewhere`, this machine's free memory says nothing about it.
     """
     device = choose_device(config, 1) if config.device == "auto" else config.device
-    layout = Layout(device, gpus * nodes, gpus, "--nodes x --gpus" if nodes > 1 else "--gpus")
+    cards = [devices.gpu(index) for index in range(min(gpus, devices.gpu_count()))]
+    here = [] if elsewhere else cards if device == "cuda" else [devices.CPU]
+    origin = "--nodes x --gpus" if nodes > 1 else "--gpus"
+    layout = Layout(device, gpus * nodes, gpus, origin, bf16=all(map(devices.has_bf16, here)))
     with printing(shown):
         job = preflight(create_task(config), layout)
         planner = Planner(job)
-        forecast = planner.forecast(config.memory.limit_bytes if elsewhere else limit_of(config.memory, layout))
+        limits = (limit_of(config.memory, layout, device) for device in here)
+        forecast = planner.forecast(min(limits, default=config.memory.limit_bytes))
         log.info("%s\n%s", table(geometry_rows(job, forecast.plan)), memory_table(job, forecast))
         facts: dict[str, Any] = {
             "fits": forecast.fits,

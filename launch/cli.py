@@ -143,11 +143,14 @@ def _slurm(args: argparse.Namespace, _: list[str]) -> int:
     nodes, gpus = args.nodes or config.slurm.nodes, args.gpus or config.slurm.gpus
     quieten_libraries()
     from samestep.launch.check import check
+    from samestep.launch.preflight import download
 
     with contextlib.redirect_stdout(sys.stderr):  # stdout is for the script
         facts = check(config, gpus, nodes, elsewhere=True)
     if not facts["fits"] and not facts["close_call"]:
         raise Refusal(facts["problem"])
+    with contextlib.redirect_stdout(sys.stderr):
+        download(config)
     script = slurm.write_job(config, nodes, gpus)
     print(
         f"{slurm.submit(script)}\nIts log will be in {script.parents[1] / 'logs'}"

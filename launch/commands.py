@@ -4,14 +4,16 @@ import contextlib
 import gc
 import logging
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 
 from samestep.configs.display import say
 from samestep.configs.errors import Restart
 from samestep.configs.layout import Place
 from samestep.configs.schema import Config, Split
-from samestep.launch.preflight import preflight
+from samestep.data import hub
+from samestep.data.prepared import Prepared
+from samestep.launch.preflight import ALL_SPLITS, preflight
 from samestep.trainer import evaluate as evaluation
 from samestep.trainer import loop
 from samestep.trainer.build import build_engine, build_run
@@ -47,7 +49,7 @@ def train(
 
     def once() -> Iterator[Report]:
         with printing(place.rank == 0), join(config, place) as world:
-            job = preflight(create_task(config, kind), world.layout)
+            job = preflight(_downloaded(create_task(config, kind), ALL_SPLITS, world), world.layout)
             with _settled(job, world, on_hang), build_run(job, world, stop) as run, stop.listening():
                 stop.begin_work()
                 trace = job.folder / "logs" / f"trace-rank-{world.rank}.json"
@@ -83,7 +85,8 @@ def predict(
     def write(engine: Engine, journal: Journal) -> Path:
         results, folder = evaluation.predict(engine, journal), engine.job.folder
         if engine.world.leads:
-            gaps = getattr(engine.job.examples["test"].dataset, "gaps", ())
+            dataset = engine.job.examples["test"].dataset
+            gaps = dataset.gaps if isinstance(dataset, Prepared) else []
             log.info("Wrote %s", write_predictions(results, folder, gaps))
         for _ in results:  # the other ranks still have their part to compute
             pass
@@ -108,7 +111,7 @@ def _with_trained(
     def once() -> T:
         with printing(place.rank == 0), join(config, place) as world:
             log.info("Using %s", exported or f"{config.model.name or 'a new model'}, since there is no {folder}")
-            job = preflight(create_task(config, kind, exported), world.layout, [split])
+            job = preflight(_downloaded(create_task(config, kind, exported), [split], world), world.layout, [split])
             with (
                 _settled(job, world, on_hang),
                 build_engine(job, world, stop, exported=exported) as engine,
@@ -121,6 +124,17 @@ def _with_trained(
         with _restarting_alone(place):
             return once()
         gc.collect()
+
+
+def _downloaded(task: Task, splits: Sequence[Split], world: World) -> Task:
+    """Rank 0 asks the hub for all ranks. Another node asks only if it does not share the local cache."""
+    if world.leads:
+        task._download(splits)
+    hub.pins.update(world.leaders(hub.pins))
+    if world.local_rank == 0:
+        task._download(splits)
+    world.barrier()
+    return task
 
 
 @contextlib.contextmanager

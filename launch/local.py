@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,7 @@ from samestep.configs.layout import cores
 from samestep.configs.schema import Config
 from samestep.launch.mailbox import INTERRUPTED, VARIABLE, Mailbox, Outcome, Worker
 from samestep.launch.process import die_with_parent
+from samestep.launch.worker_stderr import WorkerStderr
 
 # Port 0 is any free one.
 ONE_NODE = ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
@@ -33,7 +35,8 @@ def launch(arguments: list[str], ranks: int, config: Config, rendezvous: tuple[s
     signals = _Signals()
     while True:
         with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
-            outcome = _Torchrun(Mailbox(Path(folder)), signals, alone=rendezvous is ONE_NODE).run(command, ranks)
+            mailbox, logs = Mailbox(Path(folder)), Path(config.run.dir).expanduser() / "logs"
+            outcome = _Torchrun(mailbox, logs, signals, alone=rendezvous is ONE_NODE).run(command, ranks)
         if outcome.message:
             say(outcome.message, sys.stderr)
         if outcome.kind != "replan":  # these do not count as restarts, for each plan is leaner than the last
@@ -48,9 +51,10 @@ class _Signals:
 
 
 class _Torchrun:
-    def __init__(self, mailbox: Mailbox, signals: _Signals, alone: bool) -> None:
+    def __init__(self, mailbox: Mailbox, logs: Path, signals: _Signals, alone: bool) -> None:
         self.mailbox, self.signals, self.alone = mailbox, signals, alone
         self.stderr = mailbox.folder / "stderr"
+        self.worker_stderr = WorkerStderr(mailbox, logs)
         self.failed: dict[str, float] = {}  # when each attempt lost its first worker
         self.explained: set[str] = set()
         self.told: set[str] = set()
@@ -68,15 +72,18 @@ class _Torchrun:
             return outcome
         finally:
             _kill_family(process)
+            self.worker_stderr.copy_to_logs(self.mailbox.workers(), ended=True)
 
     def _look(self, exit_code: int | None) -> Outcome | None:
         """How the run ended, if it has."""
         workers = self.mailbox.workers()
         gone = [worker for worker in workers if not psutil.pid_exists(worker.pid)]
         outcomes = self.mailbox.outcomes()  # after `gone`, or an outcome could be missed
-        for outcome in outcomes.values():
+        self.worker_stderr.copy_to_logs(workers)
+        for pid, outcome in outcomes.items():
             if outcome.status not in (0, Stopped.status) and outcome.kind in ("final", "replan")[: 1 + self.alone]:
-                return outcome
+                crashed = outcome.status == 1 and outcome.kind == "final"
+                return replace(outcome, message=outcome.message + self.worker_stderr.tail(pid)) if crashed else outcome
         for worker in sorted(gone, key=lambda worker: worker.pid in outcomes):
             self._note_loss(worker, outcomes.get(worker.pid), [w for w in workers if w.attempt == worker.attempt])
         if exit_code is not None:
@@ -90,8 +97,8 @@ class _Torchrun:
         since = time.monotonic() - self.failed.setdefault(worker.attempt, time.monotonic())
         if worker.attempt not in self.explained and not (outcome and outcome.kind == "echo"):
             self.explained.add(worker.attempt)
-            died = f"Rank {worker.rank} died without a word: it was killed, perhaps for lack of host memory."
-            message = outcome.message if outcome else died
+            cause = outcome.message if outcome else self.worker_stderr.cause_of_death(worker)
+            message = cause + self.worker_stderr.tail(worker.pid)
             say(message if message not in self.told else f"Rank {worker.rank} failed again.", sys.stderr)
             self.told.add(message)
         if since > _GRACE:

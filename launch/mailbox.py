@@ -1,7 +1,9 @@
 """How workers tell their launcher how they ended. torchrun flattens every exit status to 1."""
 
+import faulthandler
 import json
 import os
+import sys
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
@@ -42,7 +44,18 @@ class Mailbox:
 
     def sign_in(self, rank: int) -> None:
         attempt = f"{os.environ['TORCHELASTIC_RESTART_COUNT']}+{os.environ['MASTER_PORT']}"
+        # Workers inherit torchrun's stderr, which the launcher hides. Rank 0 keeps the terminal for its progress bars.
+        with self.stderr_file(os.getpid()).open("ab") as file:
+            os.dup2(file.fileno() if rank else sys.stdout.fileno(), 2)
+        faulthandler.enable(self.crash_file(os.getpid()).open("ab"), all_threads=False)
         self._write("worker", asdict(Worker(os.getpid(), rank, attempt)))
+
+    def stderr_file(self, pid: int) -> Path:
+        return self.folder / f"{pid}.stderr"
+
+    def crash_file(self, pid: int) -> Path:
+        """Where a worker that native code aborts leaves the cause and its Python stack."""
+        return self.folder / f"{pid}.crash"
 
     def post(self, outcome: Outcome) -> None:
         self._write("outcome", asdict(outcome))

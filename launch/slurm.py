@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import json
 import re
 import shlex
 import shutil
@@ -13,6 +14,7 @@ from typing import Any
 from samestep.configs.errors import Refusal
 from samestep.configs.load import dump
 from samestep.configs.schema import Config
+from samestep.data import hub
 
 _OURS = {"nodes", "ntasks", "ntasks-per-node", "signal", "requeue", "no-requeue", "open-mode", "wrap", "array"}
 _MOST_REQUEUES = 100
@@ -52,14 +54,15 @@ def for_cluster(config: Config) -> Config:
 def write_job(config: Config, nodes: int, gpus: int) -> Path:
     """Freeze the config and write its script, both into the run's folder. Returns the script's path."""
     folder, frozen = Path(config.run.dir).expanduser().absolute(), dump(config)
-    stem = hashlib.sha256(f"{frozen}{nodes}x{gpus}{Path.cwd()}".encode()).hexdigest()[:8]
+    pins = [f"export {hub.PINS_VARIABLE}={shlex.quote(json.dumps(hub.pins))}"] if hub.pins else []
+    stem = hashlib.sha256(f"{frozen}{pins}{nodes}x{gpus}{Path.cwd()}".encode()).hexdigest()[:8]
     config_path, path = folder / "slurm" / f"{stem}.yaml", folder / "slurm" / f"{stem}.sbatch"
     command = [sys.executable, "-P", "-m", "samestep", "train", str(config_path), "--gpus", str(gpus)]
     header = [_directive(name, value) for name, value in _options(config, folder, nodes, gpus).items()]
     body = _BODY.format(
         logs=shlex.quote(str(folder / "logs")),
         here=shlex.quote(str(Path.cwd())),
-        setup="".join(f"{line}\n" for line in config.slurm.setup),
+        setup="".join(f"{line}\n" for line in [*pins, *config.slurm.setup]),
         command=shlex.join(command),
         most=_MOST_REQUEUES,
     )

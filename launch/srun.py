@@ -11,6 +11,7 @@ from samestep.configs.layout import Place, cores, slurm_gpus
 from samestep.configs.schema import Config
 
 _ROLL_CALL = 120  # seconds. srun starts all tasks at once, but a network file system may lag by a minute.
+_RENDEZVOUS = 600  # seconds at least. From a cold file system, a node may need minutes to import torch.
 
 
 def check_tasks(task: Place, processes: int | None, config: Config) -> None:
@@ -31,20 +32,22 @@ def check_tasks(task: Place, processes: int | None, config: Config) -> None:
 
 def become_rank(task: Place, config: Config) -> None:
     """Set what torchrun would have."""
-    host, port = _meet(task, config)
-    os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+    hosts, port = _meet(task, config)
+    os.environ.update(MASTER_ADDR=hosts[0], MASTER_PORT=str(port))
     threads = int(os.environ.get("SLURM_CPUS_PER_TASK") or cores() // task.per_node)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(min(threads, cores()), 1)))
 
 
 def rendezvous(task: Place, config: Config) -> tuple[str, ...]:
     """torchrun's flags for this node."""
-    host, port = _meet(task, config)
+    hosts, port = _meet(task, config)
+    seconds = int(max(config.run.hang_timeout, _RENDEZVOUS))
     return (
         f"--nnodes={task.ranks}",
-        f"--rdzv-endpoint={host}:{port}",
+        f"--rdzv-endpoint={hosts[0]}:{port}",
         f"--rdzv-id={_step()}",
-        f"--rdzv-conf=is_host={int(not task.rank)}",
+        f"--rdzv-conf=is_host={int(not task.rank)},read_timeout={seconds},join_timeout={seconds}",
+        f"--local-addr={hosts[task.rank]}",  # the name that a node has for itself may be "localhost"
     )
 
 
@@ -52,8 +55,8 @@ def _step() -> str:
     return "-".join(os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
 
 
-def _meet(task: Place, config: Config) -> tuple[str, int]:
-    """Where task 0 will listen, once all tasks have shown up."""
+def _meet(task: Place, config: Config) -> tuple[list[str], int]:
+    """The nodes, and the port on which task 0 will listen, once all tasks have shown up."""
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ["SLURM_JOB_NODELIST"]
     hosts = subprocess.run(
         ["scontrol", "show", "hostnames", nodes], capture_output=True, text=True, check=True
@@ -67,7 +70,7 @@ def _meet(task: Place, config: Config) -> tuple[str, int]:
         except OSError:
             raise Refusal(f"Port {port} is taken on {hosts[0]}. Submit again, or export another MASTER_PORT.") from None
     _roll_call(task, hosts, config)
-    return hosts[0], port
+    return hosts, port
 
 
 def _roll_call(task: Place, hosts: list[str], config: Config) -> None:

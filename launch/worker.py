@@ -16,7 +16,7 @@ from samestep.launch.process import die_with_parent, import_quickly, use_huge_pa
 from samestep.trainer.signals import StopRequest
 
 _LOST_PEER = ("Connection closed by peer", "Connection reset", "Connection refused", "gloo/transport")
-_PASSING = ("NCCL", "CUDA error: unspecified launch failure", "ECC error", "DataLoader worker")
+_PASSING = ("NCCL", "CUDA error: unspecified launch failure", "ECC error", "DataLoader worker (pid")
 
 
 def work(command: str, config: Config, place: Place) -> int:
@@ -25,8 +25,6 @@ def work(command: str, config: Config, place: Place) -> int:
     if mailbox:
         die_with_parent()
         mailbox.sign_in(place.rank)
-        if place.rank == 0:
-            os.dup2(1, 2)  # the launcher hides torchrun's stderr, which workers inherit
     files = [os.environ.get("SAMESTEP_STOP_FILE"), str(mailbox.stop_file) if mailbox else None]
     stop = StopRequest(filter(None, files), eager=place.ranks == 1, on_work=mailbox.at_work.touch if mailbox else None)
     with stop.listening():
@@ -80,7 +78,14 @@ def _attempt(command: str, config: Config, place: Place, stop: StopRequest) -> O
         message = f"Rank {place.rank} of {place.ranks} failed:\n" * (place.ranks > 1) + traceback.format_exc().rstrip()
         if type(error).__module__.startswith("torch.distributed") or any(sign in str(error) for sign in _LOST_PEER):
             return Outcome(1, message, "echo")
-        # A fault in the code or the data only repeats. One in the hardware or the file system may pass.
-        passing = type(error) in (OSError, TimeoutError) or isinstance(error, ConnectionError)
-        return Outcome(1, message, "retry" if passing or any(sign in str(error) for sign in _PASSING) else "final")
+        return Outcome(1, message, "retry" if _may_pass(error) else "final")
     return Outcome(0)
+
+
+def _may_pass(error: Exception) -> bool:
+    """A fault in the code or the data only repeats. One in the hardware or the file system may pass."""
+    if isinstance(error, TimeoutError | ConnectionError):
+        return True
+    # Decoders raise OSError too, but with no error number. A loader's worker passes the number on only as text.
+    from_the_system = type(error) is OSError and "[Errno" in str(error)
+    return from_the_system or any(sign in str(error) for sign in _PASSING)

@@ -1,7 +1,7 @@
 import os
 import sys
 
-os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))  # for test_gpu.py alone
+os.environ.setdefault("TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))  # see support/gpu.py
 # Before any library reads them. Ranks are forked from this process, so it must start no thread pools.
 os.environ.update(
     CUDA_VISIBLE_DEVICES="",
@@ -12,7 +12,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
 )
-for name in [name for name in os.environ if name.startswith("SLURM_") or name == "WANDB_API_KEY"]:
+for name in [name for name in os.environ if name.startswith("SLURM_") or name in ("WANDB_API_KEY", "USE_HUB_KERNELS")]:
     del os.environ[name]
 
 import pytest  # noqa: E402
@@ -27,6 +27,25 @@ torch.ones((), requires_grad=True).backward()
 pytest.register_assert_rewrite("support")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--real-gpus", action="store_true", help="run tests/gpu on this machine's GPUs, not the stand-in")
+
+
+@pytest.fixture(scope="session")
+def gpus(request):
+    from support.gpu import RealGpus, StandIns
+
+    return RealGpus() if request.config.getoption("--real-gpus") else StandIns()
+
+
+@pytest.fixture(scope="session")
+def stand_ins(request):
+    """For tests that set up or inspect the card."""
+    if request.config.getoption("--real-gpus"):
+        pytest.skip("needs the stand-in GPU")
+    return request.getfixturevalue("gpus")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,19 +1,14 @@
 """YAML as people type it, model names that do not load, remote code, and secrets."""
 
-import http.server
-import json
-import threading
 from operator import attrgetter
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
 
 from samestep.configs.errors import Refusal
 from samestep.configs.load import load
-from samestep.trainer.job import create_task
 from support import tiny
-from support.ranks import free_port, predict, run_main, train
+from support.ranks import predict, run_main, train
 from support.toy import toy_file
 
 TOKEN = "hf_" + "x" * 34
@@ -77,53 +72,9 @@ def test_a_familiar_flag_is_told_its_equal(capsys):
     assert "--learning_rate: Use optim.lr.\n  --no_cuda: Use device: cpu, or --cpu." in capsys.readouterr().err
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
-    def do_HEAD(self):
-        self.send_response(401)
-        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-
-    do_GET = do_HEAD
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.mark.parametrize(
-    ("name", "said"),
-    [
-        ("owner/gated", "is gated: accept its terms"),
-        ("owner/misspelt", "no model on the hub: check the spelling"),
-        ("owner/unreachable", "the hub cannot be reached"),
-        ("models/mine/final", "is no folder"),
-    ],
-)
-def test_a_model_that_does_not_load_gets_one_sentence(cases, name, said, monkeypatch):
-    with http.server.HTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        endpoint = f"http://127.0.0.1:{free_port() if 'unreachable' in name else server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        for setting, value in {"ENDPOINT": endpoint, "HUGGINGFACE_CO_URL_TEMPLATE": template}.items():
-            monkeypatch.setattr(constants, setting, value)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda _: None)
-        with pytest.raises(Refusal, match=f"^model.name is {name}, which [^\n]*{said}[^\n]*$"):
-            create_task(cases["classification"].config(f"model.name={name}")).dataset("train")
-        server.shutdown()
-
-
 def test_a_models_own_code_runs_only_when_turned_on(cases, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path("modules").absolute()))
-    folder = Path(tiny.bert("custom"))
-    (folder / "own.py").write_text(
-        "import pathlib\nimport transformers as t\npathlib.Path('ran').touch()\n"
-        "class Config(t.BertConfig):\n    model_type = 'own'\n"
-        "class Model(t.BertForSequenceClassification):\n    config_class = Config\n"
-    )
-    classes = {"AutoConfig": "own.Config", "AutoModelForSequenceClassification": "own.Model"}
-    stored = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(stored | {"model_type": "own", "auto_map": classes}))
+    tiny.with_own_code("custom")
     with pytest.raises(Refusal, match="model.remote_code=true"):
         train(cases["classification"].config("model.name=custom"))
     assert not Path("ran").exists()

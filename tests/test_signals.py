@@ -93,6 +93,14 @@ def test_restarts_are_bounded():
     assert "no restarts are left" in result.stderr
 
 
+def test_a_rank_that_aborts_has_its_stderr_shown_and_kept_in_its_log():
+    result = cli("train", toy_file("options={fault: abort}", "run.restarts=0"), "--gpus", 2)
+    assert result.returncode == 1
+    assert all(part in result.stderr for part in ("Rank 1 died in native code", "Aborted", "faults.py", "srcIndex <"))
+    assert "host memory" not in result.stderr
+    assert "Assertion `srcIndex < srcSelectDimSize` failed.\n" in Path("run/logs/rank-1.log").read_text()
+
+
 def test_a_hang_names_the_rank_and_the_run_recovers():
     result = cli(
         "train", toy_file("options={fault: hang, call: 12}", "run.hang_timeout=2", "checkpoint.every=2"), "--gpus", 2

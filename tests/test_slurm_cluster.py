@@ -1,7 +1,9 @@
 """Against a real two-node SLURM on this machine. Needs root and Debian: `make test-slurm`."""
 
 import os
+import pty
 import re
+import shlex
 import subprocess
 import tempfile
 from pathlib import Path
@@ -21,7 +23,8 @@ pytestmark = [pytest.mark.slurm, pytest.mark.timeout(600)]
 def _cluster():
     testbed = Path(__file__).parent / "slurm-testbed"
     with tempfile.TemporaryDirectory(prefix="slurm", dir="/tmp") as folder:
-        subprocess.run([testbed, "up", folder], check=True)
+        env = os.environ | {"SLURM_TESTBED_CONF": "LaunchParameters=use_interactive_step"}
+        subprocess.run([testbed, "up", folder], check=True, env=env)
         os.environ.update(SLURM_CONF=f"{folder}/run/slurm.conf", GLOO_SOCKET_IFNAME="lo")
         yield
         subprocess.run([testbed, "down", folder], check=True)
@@ -53,8 +56,8 @@ class Job:
 
         wait_for(trains, 200, pause=0.2)
 
-    def end(self):
-        wait_for(lambda: self.field("JobState") in ("COMPLETED", "FAILED", "CANCELLED"), 200, pause=0.5)
+    def end(self, seconds=200):
+        wait_for(lambda: self.field("JobState") in ("COMPLETED", "FAILED", "CANCELLED"), seconds, pause=0.5)
         return self.field("JobState")
 
 
@@ -73,7 +76,7 @@ def test_warned_preempted_and_requeued_it_ends_as_the_straight_run():
     run = "my run's 100%"
     assert torch.equal(weights(run), weights("straight"))
     assert [record["step"] for record in lines(f"{run}/metrics.jsonl") if "train/lr" in record] == list(range(1, 91))
-    assert (len(offline_files(run)), len({file.name for file in offline_files(run)})) == (3, 1)
+    assert len({file.name for file in offline_files(run)}) == 3
 
 
 def test_a_cancelled_job_saves_and_stays_stopped():
@@ -96,3 +99,24 @@ def test_plain_srun_with_a_task_for_each_rank():
     assert output.count("on 4 cpu ranks") == 1
     train(toy("run.dir=straight"), 1, Toy)
     assert distance("run", "straight") < 1e-5
+
+
+@pytest.mark.parametrize("shell", ["salloc -N1 -n4", "srun -N1 -n4 --pty bash"])
+def test_a_shell_with_four_tasks_starts_its_own_ranks(shell):
+    typed = shlex.join([*SAMESTEP, "train", toy_file(), "--gpus", "2"])
+    terminal, device = pty.openpty()
+    with subprocess.Popen(["setsid", "--ctty", "--wait", *shell.split()], stdin=device, stdout=device, stderr=device):
+        os.write(terminal, f"{typed} > output 2>&1; exit\n".encode())
+    assert "on 2 cpu ranks" in Path("output").read_text()
+    assert Path("run/model").is_dir()
+
+
+def test_a_node_that_needs_over_a_minute_to_start_torchrun_is_waited_for():
+    Path("slow").mkdir()
+    Path("slow/sitecustomize.py").write_text(
+        "import socket, sys, time\n"
+        "if socket.gethostname() == 'node1' and 'torch.distributed.run' in sys.orig_argv:\n"
+        "    time.sleep(150)\n"
+    )
+    job = Job(f"slurm.setup=['export PYTHONPATH={Path('slow').absolute()}:$PYTHONPATH']", gpus=1)
+    assert job.end(seconds=300) == "COMPLETED", job.log()

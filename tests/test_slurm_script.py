@@ -9,6 +9,7 @@ from samestep.configs.errors import Refusal
 from samestep.configs.layout import Place, srun_place
 from samestep.configs.load import load
 from samestep.launch import srun
+from samestep.launch.local import ONE_NODE
 from samestep.launch.slurm import write_job
 from samestep.trainer.world import choose_device
 from support.ranks import run_main
@@ -70,8 +71,16 @@ def test_a_clash_of_tasks_and_gpus_is_refused_at_once(monkeypatch, capsys):
     assert "--ntasks-per-node=4" in second
 
 
+@pytest.mark.parametrize("step", [{"STEP_ID": 0xFFFFFFFA}, {"STEP_NUM_TASKS": 1}], ids=["salloc", "srun -n1"])
+def test_a_shell_in_an_allocation_of_four_tasks_starts_its_own_ranks(monkeypatch, step):
+    launches = []
+    in_step(monkeypatch, NNODES=1, **step)
+    monkeypatch.setattr("samestep.launch.local.launch", lambda words, *rest: launches.append(rest) or 0)
+    assert run_main("train", toy_file(), "--gpus", "4") == 0
+    assert [(ranks, rendezvous) for ranks, _, rendezvous in launches] == [(4, ONE_NODE)]
+
+
 def test_a_job_with_gpus_does_not_fall_back_to_the_cpu(monkeypatch):
-    monkeypatch.setattr("torch.cuda.device_count", lambda: 0)
     in_step(monkeypatch, GPUS_ON_NODE=2)
     with pytest.raises(Refusal, match="SLURM gave this job 2 GPUs"):
         choose_device(toy("device=auto"), 2)

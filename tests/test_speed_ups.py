@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from torch import nn
 
 from samestep.data import cache
 from samestep.trainer import cpu_attention
@@ -17,7 +16,7 @@ from samestep.trainer.tasks.token_loss import IGNORE, targets, token_loss
 from support.cases import vector
 from support.faults import Faulty
 from support.ranks import lines, train
-from support.toy import Toy, distance, toy
+from support.toy import Speaker, Toy, distance, toy
 
 
 @pytest.mark.parametrize("tile", [40, 2**17])
@@ -54,19 +53,6 @@ def test_attention_drops_at_its_rate_and_leaves_a_blind_query_to_pytorch():
         weights = F.scaled_dot_product_attention(ones, ones, torch.eye(300).expand(2, 2, -1, -1), dropout_p=0.1)
         assert not F.scaled_dot_product_attention(ones, ones, ones, blind, 0.1).any()
     assert (weights == 0).float().mean() == pytest.approx(0.1, abs=0.002)
-
-
-class Speaker(nn.Module):
-    def __init__(self, tail):
-        super().__init__()
-        self.embed, self.head, self.tail = nn.Embedding(3000, 8), nn.Linear(8, 3000), tail
-        self.head.weight, self.heat = self.embed.weight, nn.Parameter(torch.tensor(0.7))
-
-    def get_output_embeddings(self):
-        return self.head
-
-    def forward(self, ids, use_cache=False):
-        return transformers.modeling_outputs.CausalLMOutput(logits=self.tail(self, self.head(self.embed(ids))))
 
 
 def in_place(_, logits):

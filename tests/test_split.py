@@ -59,7 +59,7 @@ def test_no_cut_splits_a_group_or_changes_the_step(groups, group, per_step, rank
     loaders = [
         Loader(examples, sampler, 1, list, lambda: Limits(600, 3, 64), 0, r, ranks) for r in range(min(ranks, 14))
     ]
-    batches = [micro.batch for loader in loaders for micro in loader[0].micros if not micro.filler]
+    batches = [micro.batch for loader in loaders for micro in loader[0, loader.limits()].micros if not micro.filler]
     assert sorted(row for batch in batches for row in batch) == sorted(examples.rows(sampler.batch(0)[1]))
     for batch in batches:
         folded = np.reshape(batch, (-1, group))

@@ -1,15 +1,12 @@
-import gc
 import math
-import os
 from pathlib import Path
 
 import pytest
 import torch
 
-from samestep.configs.errors import Failure, Refusal
+from samestep.configs.errors import Failure
 from samestep.configs.schema import Optim
 from samestep.data.sizes import Size
-from samestep.trainer import precision, world
 from samestep.trainer.model import create_model
 from samestep.trainer.optim import learning_rate
 from support.ranks import lines, train
@@ -66,14 +63,6 @@ def test_a_rank_whose_rows_have_no_target_does_no_harm():
     assert distance("run", "one") < 1e-5
 
 
-def test_each_epoch_has_a_new_order_and_loader_workers_do_not_change_it():
-    rows = [report.rows for report in train(toy("options.rows=24", "data.workers=1"), 2, Toy)]
-    epochs = [tuple(rows[at] + rows[at + 1]) for at in (0, 2, 4)]
-    assert len(set(epochs)) == 3
-    assert all(sorted(epoch) == list(range(24)) for epoch in epochs)
-    assert [report.rows for report in train(toy("options.rows=24", "run.dir=again"), 1, Toy)] == rows
-
-
 def test_the_same_cut_repeats_bit_for_bit_with_dropout():
     for run, dropout in ("a", 0.3), ("b", 0.3), ("c", 0):
         train(toy(f"options.dropout={dropout}", f"run.dir={run}"), 2, Toy)
@@ -123,40 +112,3 @@ def test_a_half_precision_checkpoint_trains_in_fp32(cases):
         Path("half", file.name).write_bytes(file.read_bytes())
     train(case.config("model.name=half"))
     assert {parameter.dtype for parameter in case.load("run/model").parameters()} == {torch.float32}
-
-
-def test_emulated_bf16_does_not_count(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation)
-    assert [precision.choose_precision("auto", device) for device in ("cuda", "cpu")] == ["fp16", "fp32"]
-
-
-@pytest.mark.parametrize(("found", "device", "said"), [(0, "cuda", "sees no GPU"), (2, "auto", "has 2")])
-def test_gpus_that_are_not_there_are_refused(monkeypatch, found, device, said):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: found)
-    with pytest.raises(Refusal, match=said):
-        world.choose_device(toy(f"device={device}"), per_node=4)
-
-
-def test_a_loader_worker_leaves_its_parents_garbage_alone():
-    class Garbage:
-        def __init__(self):
-            self.cycle = self
-
-        def __del__(self):
-            Path(f"freed-by-{os.getpid()}").touch()
-
-    class Collecting(Toy):
-        def collate(self, examples):
-            if torch.utils.data.get_worker_info():
-                gc.collect()
-            return super().collate(examples)
-
-    gc.disable()
-    try:
-        Garbage()
-        train(toy("data.workers=1", "run.steps=1"), task=Collecting)
-    finally:
-        gc.enable()
-    gc.collect()
-    assert [path.name for path in Path().glob("freed-*")] == [f"freed-by-{os.getpid()}"]

@@ -1,6 +1,7 @@
 """From a job to a live run: the model on its device, the optimizer, the logs and the checkpoints."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,9 @@ import torch
 from torch import nn
 
 from samestep.configs.load import dump
+from samestep.configs.schema import Split
+from samestep.data.loader import Loader
+from samestep.trainer import devices
 from samestep.trainer.checkpoint import resume, state
 from samestep.trainer.checkpoint.store import Store
 from samestep.trainer.disk import replace_text, writing
@@ -25,8 +29,9 @@ from samestep.trainer.memory.choose import choose_plan
 from samestep.trainer.memory.leaks import LeakWatch
 from samestep.trainer.memory.recovery import Allowance, is_out_of_memory
 from samestep.trainer.memory.setting import Setting
+from samestep.trainer.memory.trace import skeleton
 from samestep.trainer.memory.trial import try_worst
-from samestep.trainer.model import create_model
+from samestep.trainer.model import create_model, load_model
 from samestep.trainer.optim import Optimizer
 from samestep.trainer.parallel import Strategy
 from samestep.trainer.parallel.blocks import compile_each, recompute
@@ -61,7 +66,7 @@ def build_run(job: Job, world: World, stop: StopRequest, *, bar: bool = True) ->
         journal = Journal(job, progress, sinks, engine.waits, stack.enter_context(Bar(bar and world.leads)))
         checkpoints = stack.enter_context(Store(job, world, model, optimizer, progress, facts))
         leaks = LeakWatch(world.device, engine.allowance.limit)
-        yield Run(job, engine, optimizer, engine.loader("train"), progress, journal, checkpoints, leaks)
+        yield Run(job, engine, optimizer, engine.loaders["train"], progress, journal, checkpoints, leaks)
 
 
 @contextlib.contextmanager
@@ -69,19 +74,41 @@ def build_engine(
     job: Job, world: World, stop: StopRequest, *, exported: Path | None = None, plan: dict[str, Any] | None = None
 ) -> Iterator[Engine]:
     """The first thing to touch a GPU. `plan` is the one that a checkpoint recorded."""
-    if world.device.type == "cuda":
-        torch.cuda.set_device(world.device)
-        if job.precision == "fp32":
-            torch.backends.cudnn.allow_tf32 = False  # or convolutions would keep only three digits
-    allowance = choose_plan(job, world, plan)
-    with contextlib.ExitStack() as stack, _stepping_down(allowance):
-        strategy = _strategy(job, world, allowance.plan.setting, exported, stack)
-        yield Engine(job, world, strategy, allowance, stop, Waits(world))
+    with devices.using(world.device, tf32=job.precision == "tf32"), contextlib.ExitStack() as stack:
+        allowance = choose_plan(job, world, plan)
+        loaders = _start_loaders(job, world, allowance, stack)
+        with _stepping_down(allowance):
+            strategy = _strategy(job, world, allowance.plan.setting, exported, stack)
+            yield Engine(job, world, strategy, allowance, loaders, stop, Waits(world))
+
+
+def _start_loaders(job: Job, world: World, allowance: Allowance, stack: contextlib.ExitStack) -> dict[Split, Loader]:
+    workers, lockstep = _worker_count(job, world), allowance.plan.setting.uses_fsdp(job.layout)
+    if workers and not job.task._model_key():
+        skeleton(job.task)  # a user's `model` may set attributes that its `collate` needs in the workers
+
+    def start(split: Split) -> Loader:
+        loader = job.loader(split, lambda: job.limits(split, allowance.budget(split), lockstep), world.rank, workers)
+        loader.start()
+        stack.callback(loader.stop)
+        return loader
+
+    return {split: start(split) for split in job.examples if split != "test" or "train" not in job.examples}
+
+
+def _worker_count(job: Job, world: World) -> int:
+    asked, threads = job.config.data.workers, torch.get_num_threads()
+    if sys.platform != "linux":  # they are forked
+        return 0
+    if asked != "auto":
+        return asked
+    # On CPU a worker takes its core from the model, which pays only where there are several.
+    return max(1, min(threads - 1, 4)) if devices.is_gpu(world.device) else int(threads >= 4)
 
 
 def _strategy(job: Job, world: World, setting: Setting, exported: Path | None, stack: contextlib.ExitStack) -> Strategy:
     def load() -> nn.Module:
-        model = job.task.load(exported) if exported else create_model(job.task)
+        model = load_model(job.task, exported) if exported else create_model(job.task)
         if job.config.run.compile and "train" in job.examples:
             compile_each(job.task.blocks(model) or [model])
         if setting.recompute:

@@ -1,12 +1,10 @@
 """A model on its device, and how a micro-batch is put through it."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from samestep.configs.errors import Ending, Refusal
@@ -14,8 +12,9 @@ from samestep.configs.schema import Split
 from samestep.data.batches import map_tensors, to_device
 from samestep.data.loader import Loader, Micro
 from samestep.data.seeds import Stream, reseed
-from samestep.data.split import Limits
+from samestep.trainer import devices
 from samestep.trainer.cpu_kernels import fast_cpu_kernels
+from samestep.trainer.hub_kernels import without_hub_kernels
 from samestep.trainer.job import Job
 from samestep.trainer.logs.timing import Waits
 from samestep.trainer.memory.recovery import Allowance, is_out_of_memory
@@ -40,6 +39,7 @@ class Engine:
     world: World
     strategy: Strategy
     allowance: Allowance
+    loaders: dict[Split, Loader]
     stop: StopRequest
     waits: Waits
 
@@ -47,17 +47,11 @@ class Engine:
     def lockstep(self) -> bool:
         return self.allowance.plan.setting.uses_fsdp(self.job.layout)
 
-    def loader(self, split: Split) -> Loader:
-        def limits() -> Limits:
-            return self.job.limits(split, self.allowance.budget(split), self.lockstep)
-
-        return self.job.loader(split, limits, rank=self.world.rank, workers=self._workers())
-
     def backward(self, micro: Micro, position: Position, weight: float, last: bool) -> Tensor | OutOfMemory:
         """Add `weight` times the gradient of a micro-batch's loss, and return the loss."""
 
         def loss(model: nn.Module, batch: Any) -> Tensor:
-            with autocast(self.world.device, self.job.precision):
+            with autocast(self.world.device, self.job.precision, weight):
                 value = self.job.task.loss(model, batch)
             if not isinstance(value, Tensor) or value.numel() != 1:
                 raise Refusal(f"{type(self.job.task).__name__}.loss must return one number: the sum over the batch.")
@@ -78,23 +72,22 @@ class Engine:
 
     @contextlib.contextmanager
     def eval_mode(self) -> Iterator[None]:
-        modes = [(module, module.training) for module in self.strategy.model.modules()]
+        modes = {module: module.training for module in self.strategy.model.modules()}
         self.strategy.model.eval()
         try:
             yield
         finally:
-            for module, training in modes:
+            self.strategy.model.train(modes[self.strategy.model])  # a model may do more there than set its flags
+            for module, training in modes.items():
                 module.training = training
 
     def _pass(self, split: Split, micro: Micro, position: Position, run: Callable[[Any], T]) -> T | OutOfMemory:
         """`run` on the batch, which is moved once, with seeded random streams."""
         self.world.status.mark(f"a{'n' * (split == 'eval')} {split} pass")
-        seed = reseed(self.job.config.seed, Stream.PASS, self.world.rank, *position)
-        if self.world.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        devices.seed(self.world.device, reseed(self.job.config.seed, Stream.PASS, self.world.rank, *position))
         try:
             own_kernels = self.world.device.type == "cpu" and not self.job.config.run.compile
-            with fast_cpu_kernels() if own_kernels else contextlib.nullcontext():
+            with fast_cpu_kernels() if own_kernels else contextlib.nullcontext(), without_hub_kernels():
                 result = run(to_device(micro.batch, self.world.device))
             self.world.status.mark("the exchange of results, or the loading of rows")
             return result
@@ -115,13 +108,3 @@ class Engine:
             error.add_note(
                 f"If the model folds several rows into one, set batch.group (now {examples.group}) to match."
             )
-
-    def _workers(self) -> int:
-        asked = self.job.config.data.workers
-        if sys.platform != "linux":  # they are forked
-            return 0
-        if asked != "auto":
-            return asked
-        # On CPU a loader takes its core from the model, which pays only where there are several.
-        threads = torch.get_num_threads()
-        return max(1, min(threads - 1, 4)) if self.world.device.type == "cuda" else int(threads >= 4)

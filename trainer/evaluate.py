@@ -64,7 +64,7 @@ def _results(
     engine: Engine, journal: Journal, split: Split, method: Method
 ) -> Iterator[tuple[list[int], float, list[Any]]]:
     """The rows, the loss and the predictions of every rank's micro-batches."""
-    loader = engine.loader(split)
+    loader = engine.loaders[split]
     share_buffers(engine.strategy.model, engine.world)
     with engine.eval_mode():
         for share in journal.track(split, loader.shares(), loader.batches):

@@ -15,7 +15,7 @@ from samestep.data.loader import Loader
 from samestep.data.prepared import Prepared
 from samestep.data.sampler import LongestFirst, Order, StepSampler
 from samestep.data.seeds import Stream, reseed
-from samestep.data.sizes import Examples, Indexed, Ints
+from samestep.data.sizes import Examples, Indexed
 from samestep.data.split import Limits
 from samestep.trainer import tasks
 from samestep.trainer.precision import choose_precision
@@ -91,12 +91,10 @@ def prepare_job(task: Task, layout: Layout, splits: Sequence[Split]) -> Job:
         raise Refusal(f"There is no {splits[0]} data. Set data.{splits[0]} to a file.")
     rows = {split: len(dataset) for split, dataset in datasets.items()}
     shapes = geometry(config.batch, layout.ranks, rows, task.group, layout.origin)
-    examples = {
-        split: Examples(dataset, _sizes(task, dataset), shapes[split].group) for split, dataset in datasets.items()
-    }
+    examples = {split: _examples(task, dataset, shapes[split].group) for split, dataset in datasets.items()}
     if "train" in examples and config.eval.best:
         _check_best(task, config.eval.best, "eval" in examples)
-    return Job(config, layout, choose_precision(config.precision, layout.device), task, examples, shapes)
+    return Job(config, layout, choose_precision(config.precision, layout), task, examples, shapes)
 
 
 def _datasets(task: Task, splits: Sequence[Split]) -> dict[Split, Indexed]:
@@ -127,12 +125,12 @@ def _first(dataset: Indexed, most: int | None) -> Indexed:
     return take(dataset, np.arange(most)) if most and most < len(dataset) else dataset
 
 
-def _sizes(task: Task, dataset: Indexed) -> Ints:
+def _examples(task: Task, dataset: Indexed, group: int) -> Examples:
     if isinstance(dataset, Prepared):
-        return dataset.sizes
+        return Examples(dataset, dataset.sizes, group, dataset.where)
     if not task._has("size"):
-        return np.tile(np.array(task.size(None), dtype=np.int64), (len(dataset), 1))
-    return np.array([task.size(dataset[row]) for row in range(len(dataset))], dtype=np.int64)
+        return Examples(dataset, np.tile(np.array(task.size(None), dtype=np.int64), (len(dataset), 1)), group)
+    return Examples(dataset, np.array([task.size(dataset[row]) for row in range(len(dataset))], dtype=np.int64), group)
 
 
 def _check_best(task: Task, best: str, has_eval: bool) -> None:

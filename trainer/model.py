@@ -1,6 +1,7 @@
 """The task's model, made ready to train."""
 
 import fnmatch
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 
 from samestep.configs.errors import Refusal, nearest
 from samestep.data.seeds import Stream, reseed
+from samestep.trainer.hub_kernels import built_without_hub_kernels
 from samestep.trainer.task import Task
 from samestep.trainer.world import World
 
@@ -15,7 +17,7 @@ from samestep.trainer.world import World
 def create_model(task: Task) -> nn.Module:
     """The same weights on every rank, in fp32, frozen as `model.train_only` says."""
     reseed(task.config.seed, Stream.SETUP)
-    model = task.model()
+    model = built_without_hub_kernels(task.model)
     if not isinstance(model, nn.Module):
         raise Refusal(f"{type(task).__name__}.model() returned {type(model).__name__}, not an nn.Module.")
     model.float()
@@ -23,6 +25,11 @@ def create_model(task: Task) -> nn.Module:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise Refusal("The model has no parameter to train.")
     return model
+
+
+def load_model(task: Task, folder: Path) -> nn.Module:
+    """The model that the task exported into `folder`."""
+    return built_without_hub_kernels(lambda: task.load(folder))
 
 
 def _freeze(model: nn.Module, patterns: list[str]) -> None:
@@ -47,6 +54,19 @@ def buffers(model: nn.Module) -> dict[str, Tensor]:
     """The buffers that are part of the model's state, such as batch norm's statistics."""
     kept = model.state_dict().keys()
     return {name: buffer for name, buffer in model.named_buffers() if name in kept}
+
+
+class BufferCopy:
+    """Lets passes that do not count leave no trace in statistics such as batch norm's."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._copies = [(buffer, buffer.clone()) for buffer in model.buffers()]
+
+    def restore(self) -> None:
+        with torch.no_grad():
+            for buffer, copy in self._copies:
+                if buffer.shape == copy.shape:
+                    buffer.copy_(copy)
 
 
 def share_buffers(model: nn.Module, world: World) -> None:

@@ -1,26 +1,40 @@
 """Mixed precision. Weights, gradients and optimizer state are always fp32."""
 
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+from samestep.configs.layout import Layout
+
+#: The dtype that each kind of mixed precision computes in.
+MIXED = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+#: What the loss of the running forward pass will be multiplied by. A loss that takes a part of its gradient
+#: early, in fp16, has to apply this factor first, or small values would round to zero.
+loss_factor = ContextVar("loss_factor", default=1.0)
 
 
-def choose_precision(asked: str, device: str) -> str:
+def choose_precision(asked: str, layout: Layout) -> str:
     if asked != "auto":
         return asked
-    if device == "cpu":
+    if layout.device == "cpu":
         return "fp32"
-    # Without a GPU this is a plan for another machine, and both kinds take the same memory.
-    native = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
-    return "bf16" if native else "fp16"
+    return "bf16" if layout.bf16 else "fp16"
 
 
-def autocast(device: torch.device, precision: str) -> torch.autocast:
-    # The cache would hold a second copy of all weights, and sharded weights change under it.
-    dtype = None if precision == "fp32" else DTYPES[precision]
-    return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+@contextlib.contextmanager
+def autocast(device: torch.device, precision: str, factor: float = 1.0) -> Iterator[None]:
+    """For a forward pass whose loss will be multiplied by `factor`."""
+    before = loss_factor.set(factor if precision == "fp16" and factor else 1.0)
+    try:
+        # The cache would hold a second copy of all weights, and sharded weights change under it.
+        with torch.autocast(device.type, MIXED.get(precision), enabled=precision in MIXED, cache_enabled=False):
+            yield
+    finally:
+        loss_factor.reset(before)
 
 
 @dataclass
@@ -35,9 +49,8 @@ class LossScale:
     good_steps: int = 0
     interval: int = 2000
 
-    def update(self, finite: bool) -> None:
-        self.good_steps = self.good_steps + 1 if finite else 0
-        if not finite:
-            self.value = max(self.value / 2, 1.0)
-        elif self.good_steps >= self.interval:
-            self.value, self.good_steps = self.value * 2, 0
+    def succeeded(self, value: float) -> None:
+        """A step was finite at `value`, which is lower than the present one if that overflowed."""
+        self.value, self.good_steps = value, self.good_steps + 1 if value == self.value else 1
+        if self.good_steps >= self.interval:
+            self.value, self.good_steps = value * 2, 0

@@ -11,6 +11,7 @@ from samestep.configs.errors import Failure
 from samestep.data.loader import Share
 from samestep.trainer.engine import OutOfMemory
 from samestep.trainer.memory.usage import peak_bytes
+from samestep.trainer.model import BufferCopy
 from samestep.trainer.optim import learning_rate
 from samestep.trainer.progress import Report
 from samestep.trainer.run import Run
@@ -33,11 +34,9 @@ def take_step(run: Run, share: Share, began: float) -> tuple[Report, Agreed]:
     job, progress = run.job, run.progress
     run.engine.waits.data += time.perf_counter() - began
     progress.step = run.engine.world.status.step = progress.step + 1
-    scale = progress.scale.value if job.precision == "fp16" else 1.0
     lr = learning_rate(job.config.optim, progress.step, job.steps)
 
-    # The only division: by the number of loss terms in the whole step, known before any pass.
-    agreed = _agree(run, *_accumulate(run, share, scale / max(share.terms, 1)))
+    agreed, scale = _find_gradient(run, share)
     loss, norm = agreed.loss_sum / max(share.terms, 1), agreed.grad_norm / scale
     finite = math.isfinite(loss) and math.isfinite(norm)
     if finite:
@@ -45,14 +44,29 @@ def take_step(run: Run, share: Share, began: float) -> tuple[Report, Agreed]:
         progress.loss_sum += agreed.loss_sum
         progress.loss_terms += share.terms
         progress.skipped_in_a_row = 0
+        if job.precision == "fp16":
+            progress.scale.succeeded(scale)
     else:
-        _count_skip(run, share, scale_too_high=math.isfinite(loss) and scale > 1)
-    if job.precision == "fp16":
-        progress.scale.update(finite)
+        _count_skip(run, share)
     run.optimizer.clear()
 
     rows, seconds = share.rows.tolist(), time.perf_counter() - began
     return Report(progress.step, loss, lr, norm, not finite, rows, share.tokens, seconds, agreed.peak_bytes), agreed
+
+
+def _find_gradient(run: Run, share: Share) -> tuple[Agreed, float]:
+    """Leave the step's gradient times the returned loss scale. An overflow repeats the step at half the scale."""
+    scale = run.progress.scale.value if run.job.precision == "fp16" else 1.0
+    statistics = BufferCopy(run.engine.strategy.model) if scale > 1 else None
+    while True:
+        # The only division: by the number of loss terms in the whole step, known before any pass.
+        agreed = _agree(run, *_accumulate(run, share, scale / max(share.terms, 1)))
+        overflowed = math.isfinite(agreed.loss_sum) and not math.isfinite(agreed.grad_norm)
+        if not overflowed or statistics is None or scale <= 1:
+            return agreed, scale
+        run.optimizer.clear()
+        statistics.restore()
+        scale /= 2
 
 
 def _accumulate(run: Run, share: Share, weight: float) -> tuple[Tensor, int]:
@@ -84,10 +98,10 @@ def _agree(run: Run, loss_sum: Tensor, budget: int) -> Agreed:
     return Agreed(loss, math.sqrt(squared_norm), bool(stop), bool(save), bool(leak), peak)
 
 
-def _count_skip(run: Run, share: Share, scale_too_high: bool) -> None:
+def _count_skip(run: Run, share: Share) -> None:
     job, progress = run.job, run.progress
     progress.skipped += 1
-    progress.skipped_in_a_row += not scale_too_high  # a loss scale has to overflow to find its level
+    progress.skipped_in_a_row += 1
     if progress.skipped_in_a_row < min(_GIVE_UP_AFTER, job.steps):
         return
     cause = (

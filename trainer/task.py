@@ -82,6 +82,9 @@ class Task:
         load_model(model, folder / "model.safetensors")
         return model
 
+    def _download(self, splits: Sequence[Split]) -> None:
+        """Fetch all that the task will need from the hub, weights included."""
+
     def _describe(self, folder: Path) -> None:
         """Save what `_home` needs, so that a checkpoint can be exported without the data or a hub."""
 

@@ -1,11 +1,9 @@
 """This rank's place among the others, and the few ways in which they talk."""
 
 import contextlib
-import functools
-import os
+import socket
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from datetime import timedelta
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import torch
@@ -14,11 +12,10 @@ import torch.distributed as dist
 from samestep.configs.errors import Refusal, Stopped
 from samestep.configs.layout import Layout, Place, slurm_gpus
 from samestep.configs.schema import Config
+from samestep.trainer import devices
+from samestep.trainer.rendezvous import process_groups
 
 T = TypeVar("T")
-
-# A rank may wait long for a healthy one, as during a download. Telling that from a hang is watch.py's job.
-_PATIENCE = timedelta(days=7)
 
 
 @dataclass
@@ -78,10 +75,10 @@ class World:
 
 
 def choose_device(config: Config, per_node: int) -> str:
-    """ "cuda" or "cpu". Counting GPUs takes no memory on them."""
+    """Either "cuda" or "cpu"."""
     if config.device == "cpu":
         return "cpu"
-    found = torch.cuda.device_count()
+    found = devices.gpu_count()
     if not found and slurm_gpus():
         raise Refusal(
             f"SLURM gave this job {slurm_gpus()} GPUs, but PyTorch {torch.__version__} sees none. "
@@ -96,29 +93,31 @@ def choose_device(config: Config, per_node: int) -> str:
 
 @contextlib.contextmanager
 def join(config: Config, place: Place) -> Iterator[World]:
-    """Meet the other ranks. No GPU is touched yet."""
+    """Meet the other ranks. No GPU memory is taken yet."""
     needed, index = (1, 0) if place.sees_own_gpu_only else (place.per_node, place.local_rank)
     layout = Layout(choose_device(config, needed), place.ranks, place.per_node, place.origin)
-    device = torch.device("cuda", index) if layout.device == "cuda" else torch.device("cpu")
-    if place.ranks == 1:
-        yield World(0, 0, layout, device)
-        return
-    host, background = _groups(place, layout.device)
+    device = devices.gpu(index) if layout.device == "cuda" else devices.CPU
+    if devices.is_gpu(device):
+        devices.prefer_expandable_segments()
+    groups = process_groups(place, devices.backend(device)) if place.ranks > 1 else ()
+    world = _agree_on_hardware(World(place.rank, place.local_rank, layout, device, *groups))
     # The first rank to exit may get the others killed. After an error, though, they may never get here.
     try:
-        yield World(place.rank, place.local_rank, layout, device, host, background)
+        yield world
     except Stopped:
-        dist.barrier(group=host)
+        world.barrier()
         raise
-    dist.barrier(group=host)
+    world.barrier()
 
 
-@functools.cache
-def _groups(place: Place, device: str) -> tuple[Any, Any]:
-    """Made once for a process, so that a script can train and then evaluate."""
-    if not dist.is_initialized():
-        if place.ranks == place.per_node and os.path.exists("/sys/class/net/lo"):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
-        dist.init_process_group(backend, rank=place.rank, world_size=place.ranks, timeout=_PATIENCE)
-    return dist.new_group(backend="gloo", timeout=_PATIENCE), dist.new_group(backend="gloo", timeout=_PATIENCE)
+def _agree_on_hardware(world: World) -> World:
+    """What `auto` resolves to has to be the same on every rank, whatever cards they have."""
+    own = world.layout.device, devices.has_bf16(world.device), socket.gethostname()
+    kinds, bf16, hosts = zip(*world.gather(own), strict=True)
+    if len(set(kinds)) > 1:
+        rank = kinds.index("cpu")
+        raise Refusal(
+            f"Rank {rank} on {hosts[rank]} sees no GPU, but rank {kinds.index('cuda')} does. "
+            "Check that node's driver and CUDA_VISIBLE_DEVICES, or use --cpu on all nodes."
+        )
+    return replace(world, layout=replace(world.layout, bf16=all(bf16)))

@@ -31,6 +31,13 @@ def rows(data: Data, split: Split) -> Iterator[Row]:
             raise Refusal(f"{source.path} cannot be read: {error}. Save or copy it again.") from None
 
 
+def download(data: Data, split: Split) -> None:
+    """Fetch those of a split's data sets that are on the hub."""
+    for source in _sources(data, split) if any(name.startswith(HUB) for name in data.sources(split)) else ():
+        if source.path.startswith(HUB):
+            arrow.dataset(source)
+
+
 def digest(data: Data, split: Split) -> list[str]:
     """Changes whenever the content does, whatever a file's size and date say."""
     found = []

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.configs.errors import Refusal
-from samestep.data import cache
+from samestep.data import cache, hub
 from samestep.data.readers.source import HUB, Source
 from samestep.data.row import Row, plain_name
 
@@ -46,10 +46,8 @@ def dataset(source: Source) -> Any:
 
 @functools.cache
 def _from_hub(path: str) -> Any:
-    import datasets
-
     name, _, config = path.removeprefix(HUB).removeprefix("//datasets/").partition(":")
-    return datasets.load_dataset(name, config or None)
+    return hub.load_dataset(name, config or None)
 
 
 def _rows(source: Source, schema: Any, batches: Iterable[Any]) -> Iterator[Row]:

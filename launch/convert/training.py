@@ -25,7 +25,7 @@ def translate(draft: Draft, gpus: int | None) -> None:
 
 
 def _precision(draft: Draft) -> None:
-    asked = [name for name in ("fp16", "bf16") if draft.take(name, False, switch)]
+    asked = [name for name in ("fp16", "bf16", "tf32") if draft.take(name, False, switch)]
     draft.settings["precision"] = asked[0] if asked else "fp32"
     if not asked and "device" not in draft.settings:
         draft.notes.append("The Trainer's default is fp32. On a GPU, `precision: auto` is faster.")

@@ -100,7 +100,7 @@ class Cases:
     @functools.cache  # noqa: B019
     def __getitem__(self, name):
         folder = self.root / name
-        folder.mkdir()
+        folder.mkdir(exist_ok=True)
         return CASES[name](folder)
 
 
@@ -189,10 +189,11 @@ def chat(folder):
 
 
 def seq2seq(folder, make):
+    pytest.importorskip("rouge_score")
     model = make(folder / "model")
     words = transformers.AutoTokenizer.from_pretrained(model)
-    rows = [{"translation": {"en": a, "ro": b}} for a, b in pairs()]
-    data = {"input": "translation.en", "target": "translation.ro", "prefix": "say: ", "max_target_length": 40}
+    rows = [{"translation": {"en": a, "ro": b[:11].strip()}} for a, b in pairs()]
+    data = {"input": "translation.en", "target": "translation.ro", "prefix": "say: ", "max_target_length": 12}
 
     def loss(model, row):
         inputs = words("say: " + row["translation"]["en"], text_target=row["translation"]["ro"], return_tensors="pt")
@@ -203,6 +204,7 @@ def seq2seq(folder, make):
 
 
 def ctc(folder, **settings):
+    pytest.importorskip("jiwer")
     model = tiny.speech(folder / "model", **settings)
     processor, rng = transformers.Wav2Vec2Processor.from_pretrained(model), np.random.default_rng(0)
     texts = tiny.sentences(TRAIN + EVAL, 3, longest=3)

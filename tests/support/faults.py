@@ -15,7 +15,7 @@ from support.toy import Toy
 class Faulty(Toy):
     @dataclass
     class Options(Toy.Options):
-        fault: str = ""  # forward, backward or eval run out of memory; also raise, die, hang and freeze
+        fault: str = ""  # forward, backward or eval run out of memory; also raise, abort, die, hang and freeze
         rank: int = 1
         call: int = 4  # of `loss` in training mode, or in eval mode for the eval fault; the first is the trial's
         always: bool = False  # also after a restart
@@ -40,6 +40,9 @@ class Faulty(Toy):
             raise torch.OutOfMemoryError("injected")
         elif options.fault == "raise":
             raise ValueError("a bug in the task")
+        elif options.fault == "abort":
+            os.write(2, b"Indexing.cu:1553: Assertion `srcIndex < srcSelectDimSize` failed.\n")
+            os.abort()
         elif options.fault == "hang":
             wait_for_ever()
         else:
@@ -49,6 +52,21 @@ class Faulty(Toy):
     def run_out(self, _):
         self.hook.remove()
         raise torch.OutOfMemoryError("injected")
+
+
+class BadRow(Toy):
+    """Row 17 cannot be decoded."""
+
+    class Rows(list):
+        def __getitem__(self, row):
+            if row == 17 and torch.utils.data.get_worker_info():
+                with Path("struck").open("a") as file:
+                    file.write(".")
+                raise OSError("image file is truncated")
+            return super().__getitem__(row)
+
+    def dataset(self, split):
+        return self.Rows(super().dataset(split))
 
 
 def wait_for_ever():

@@ -1,27 +1,29 @@
 """Running commands on several real gloo ranks. They are forked, so imports are paid once."""
 
+import contextlib
 import faulthandler
+import importlib
 import json
 import multiprocessing
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import traceback
 from pathlib import Path
 
-import jiwer  # noqa: F401
 import pytest
-import rouge_score.rouge_scorer  # noqa: F401
-import sacrebleu  # noqa: F401
-import sklearn.metrics  # noqa: F401
-import torch.distributed.fsdp  # noqa: F401
 
 from samestep.configs.errors import Ending
 from samestep.configs.layout import Place
 from samestep.launch import commands
 from samestep.launch.cli import main
+
+for module in "jiwer", "rouge_score.rouge_scorer", "sacrebleu", "sklearn.metrics", "torch.distributed.fsdp":
+    with contextlib.suppress(ImportError):  # `make test-gpu` skips the tests that need it
+        importlib.import_module(module)
 
 SAMESTEP = [sys.executable, "-m", "samestep"]
 SECONDS = int(os.environ.get("RANK_SECONDS", 90))
@@ -37,42 +39,48 @@ def on_ranks(count, function, per_node=None, seconds=SECONDS):
     """Every rank's `function(place)`. The first error is raised here, and a hang is an error."""
     if count == 1:
         return [function(Place())]
-    context, port, per_node = multiprocessing.get_context("fork"), free_port(), per_node or count
-    results, stacks = context.SimpleQueue(), os.memfd_create("stacks")
+    return in_processes(multiprocessing.get_context("fork"), count, function, per_node, seconds)
 
-    def rank_main(rank):
-        faulthandler.dump_traceback_later(seconds - 5, file=stacks)
-        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-        try:
-            results.put((rank, function(Place(rank, rank % per_node, count, per_node)), None))
-        except Ending as ending:
-            results.put((rank, None, ending))
-            time.sleep(seconds)
-        except BaseException:
-            results.put((rank, None, RuntimeError(f"rank {rank}: {traceback.format_exc()}")))
-            time.sleep(seconds)
 
-    sys.stdout.flush()
-    processes = [context.Process(target=rank_main, args=[rank]) for rank in range(count)]
-    for process in processes:
-        process.start()
-    try:
-        values, deadline = {}, time.monotonic() + seconds
-        while len(values) < count:
-            assert time.monotonic() < deadline, f"the ranks hang:\n{os.pread(stacks, 20_000, 0).decode()}"
-            if results.empty():
-                assert not any(process.exitcode for process in processes), "a rank died"
-                time.sleep(0.01)
-                continue
-            rank, values[rank], error = results.get()
-            if error:
-                raise error
-        return [values[rank] for rank in range(count)]
-    finally:
-        os.close(stacks)
+def in_processes(context, count, function, per_node=None, seconds=SECONDS, env=None):
+    results, per_node = context.SimpleQueue(), per_node or count
+    env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"} | (env or {})
+    with tempfile.NamedTemporaryFile("r") as stacks:
+        places = [Place(rank, rank % per_node, count, per_node) for rank in range(count)]
+        common = function, env, results, stacks.name, seconds
+        processes = [context.Process(target=_rank_main, args=[place, *common]) for place in places]
+        sys.stdout.flush()
         for process in processes:
-            process.kill()
-            process.join()
+            process.start()
+        try:
+            values, deadline = {}, time.monotonic() + seconds
+            while len(values) < count:
+                assert time.monotonic() < deadline, f"the ranks hang:\n{stacks.read(20_000)}"
+                if results.empty():
+                    assert not any(process.exitcode for process in processes), "a rank died"
+                    time.sleep(0.01)
+                    continue
+                rank, values[rank], error = results.get()
+                if error:
+                    raise error
+            return [values[rank] for rank in range(count)]
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def _rank_main(place, function, env, results, stacks, seconds):
+    os.environ.update(env)
+    with open(stacks, "a") as file:
+        faulthandler.dump_traceback_later(seconds - 5, file=file)
+        try:
+            results.put((place.rank, function(place), None))
+        except Ending as ending:
+            results.put((place.rank, None, ending))
+        except BaseException:
+            results.put((place.rank, None, RuntimeError(f"rank {place.rank}: {traceback.format_exc()}")))
+        time.sleep(seconds)  # an exit would fail the other ranks' collectives
 
 
 def train(config, ranks=1, task=None, **more):

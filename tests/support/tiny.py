@@ -5,8 +5,8 @@ import json
 import random
 from pathlib import Path
 
-import av
 import numpy as np
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
@@ -63,6 +63,20 @@ def bert(folder, labels=("a", "b", "c"), head=True):
         config,
         words,
     )
+
+
+def with_own_code(folder):
+    """A BERT that needs the Python file in its folder. Importing that leaves a file called `ran`."""
+    folder = Path(bert(folder))
+    (folder / "own.py").write_text(
+        "import pathlib\nimport transformers as t\npathlib.Path('ran').touch()\n"
+        "class Config(t.BertConfig):\n    model_type = 'own'\n"
+        "class Model(t.BertForSequenceClassification):\n    config_class = Config\n"
+    )
+    classes = {"AutoConfig": "own.Config", "AutoModelForSequenceClassification": "own.Model"}
+    stored = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(stored | {"model_type": "own", "auto_map": classes}))
+    return folder
 
 
 def gpt2(folder):
@@ -130,6 +144,7 @@ def speech(folder, kind=transformers.Wav2Vec2Config, characters="ABCDEFGHIJKLMNO
 
 def write_audio(path, samples, rate=16000, codec="pcm_f32le"):
     """`samples` is channels x time."""
+    av = pytest.importorskip("av")
     layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(samples)]
     with av.open(str(path), "w") as file:
         stream = file.add_stream(codec, rate=rate, layout=layout)
@@ -141,6 +156,7 @@ def write_audio(path, samples, rate=16000, codec="pcm_f32le"):
 
 def write_video(path, frames, seed=0, fps=25, sound=True, times=None):
     """Frame i has the grey level 8 i, under noise. `times` are in frames."""
+    av = pytest.importorskip("av")
     rng, times = np.random.default_rng(seed), times or range(frames)
     with av.open(str(path), "w") as file:
         picture = file.add_stream("ffv1", rate=fps, width=16, height=16, pix_fmt="bgr0")

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -69,6 +70,23 @@ class Wide(Task):
 
     def loss(self, model, batch):
         return model(batch).expand(-1, 1024, -1).sin().cos().square().sum() / 2**20
+
+
+class Speaker(nn.Module):
+    """A language model without layers. `tail` is what it does to its logits."""
+
+    def __init__(self, tail=lambda _, logits: logits, tied=True):
+        super().__init__()
+        self.embed, self.head, self.tail = nn.Embedding(3000, 8), nn.Linear(8, 3000), tail
+        self.heat = nn.Parameter(torch.tensor(0.7))
+        if tied:
+            self.head.weight = self.embed.weight
+
+    def get_output_embeddings(self):
+        return self.head
+
+    def forward(self, ids, use_cache=False):
+        return SimpleNamespace(logits=self.tail(self, self.head(self.embed(ids))))
 
 
 def toy(*overrides):

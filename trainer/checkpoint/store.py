@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
@@ -93,7 +94,8 @@ class Store(contextlib.AbstractContextManager["Store"]):
 
     def _refuse_broken(self, weights: dict[str, Tensor]) -> None:
         names = [f"model/{name}" for name in self.optimizer.trained]
-        broken = [name for name in names if not local(weights[name]).sum().isfinite()]
+        finite = torch.stack([local(weights[name]).sum() for name in names]).isfinite().tolist()
+        broken = [name for name, is_finite in zip(names, finite, strict=True) if not is_finite]
         for name in (name for names in self.world.gather(broken[:1]) for name in names):
             raise Failure(
                 f"{name} is not finite after step {self.progress.step}, so nothing was saved. "

@@ -1,13 +1,13 @@
 """Where the time of a step goes."""
 
 import logging
-import time
 from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from samestep.trainer.devices import Moment
 from samestep.trainer.progress import Report
 from samestep.trainer.world import World
 
@@ -22,14 +22,14 @@ class Waits:
     def __init__(self, world: World) -> None:
         self.data = 0.0
         self._world = world
-        self._spans: list[tuple[Any, Any]] = []
-        self._done: Any = None
+        self._spans: list[tuple[Moment, Moment]] = []
+        self._done: Moment | None = None
 
     def watch(self, loss: torch.Tensor) -> None:
         """Note when the backward pass of `loss` has done this rank's own work, before DDP waits for the exchange."""
 
         def note() -> None:
-            self._done = self._now()
+            self._done = Moment(self._world.device)
 
         engine: Any = torch.autograd.Variable._execution_engine
         if loss.requires_grad:
@@ -38,26 +38,14 @@ class Waits:
     def agreed(self) -> None:
         """The ranks have met."""
         if self._done is not None and self._world.size > 1:
-            self._spans.append((self._done, self._now()))
+            self._spans.append((self._done, Moment(self._world.device)))
 
     def take(self, seconds: float) -> tuple[float, float]:
         """Both waits as shares of `seconds`, as the mean over ranks, and start anew. All ranks call it."""
-        if self._world.device.type == "cuda" and self._spans:
-            self._spans[-1][1].synchronize()
-            others = sum(start.elapsed_time(end) for start, end in self._spans) / 1000
-        else:
-            others = sum(end - start for start, end in self._spans)
+        others = sum(start.seconds_until(end) for start, end in self._spans)
         data, ranks = zip(*self._world.gather((self.data / seconds, others / seconds)), strict=True)
         self.data, self._spans = 0.0, []
         return sum(data) / len(data), sum(ranks) / len(ranks)
-
-    def _now(self) -> Any:
-        """The host runs ahead of a GPU, so there the time is the device's."""
-        if self._world.device.type != "cuda":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
 
 
 def profiled(reports: Iterator[Report], path: Path) -> Generator[Report, None, None]:

@@ -2,23 +2,31 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import netrc
 import os
 import queue
+import secrets
 import threading
 from pathlib import Path
+from ssl import SSLError
 from typing import Any
+from urllib.error import HTTPError
 from urllib.parse import urlparse
+from urllib.request import urlopen
 
 from PIL import Image
 
-from samestep.configs.schema import Config
+from samestep.configs.errors import Restart, Stopped
+from samestep.configs.schema import Config, Wandb
 
 log = logging.getLogger(__name__)
 
 _SAMPLES = "eval/samples"
+_SERVER = "https://api.wandb.ai"
+_TIMEOUT = 5  # seconds for the server to answer. wandb itself would try for 90, and then record nothing
 
 
 def choose_mode(asked: str) -> str:
@@ -36,26 +44,26 @@ def choose_mode(asked: str) -> str:
 def _logged_in() -> bool:
     if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
         return True
-    host = urlparse(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    host = urlparse(os.environ.get("WANDB_BASE_URL", _SERVER)).netloc
     for file in filter(None, [os.environ.get("NETRC"), Path.home() / ".netrc", Path.home() / "_netrc"]):
         with contextlib.suppress(OSError, netrc.NetrcParseError):
             return host in netrc.netrc(file).hosts
     return False
 
 
+def _reachable() -> bool:
+    try:
+        urlopen(os.environ.get("WANDB_BASE_URL", _SERVER), timeout=_TIMEOUT).close()
+    except OSError as error:
+        return isinstance(error, HTTPError) or isinstance(getattr(error, "reason", None), SSLError)
+    return True
+
+
 class WandbRun(contextlib.AbstractContextManager["WandbRun"]):
     def __init__(self, config: Config, mode: str, folder: Path, run_id: str) -> None:
+        self._config, self._mode, self._folder, self._id = config, mode, folder, run_id
         self._records: queue.SimpleQueue[dict[str, Any] | int] = queue.SimpleQueue()
-        arguments = {
-            "project": config.wandb.project,
-            "name": folder.name,
-            "id": run_id,
-            "mode": mode,
-            "resume": "allow" if mode == "online" else None,
-            "dir": str(folder),
-            "config": dataclasses.asdict(config),
-        }
-        self._thread = threading.Thread(target=self._serve, args=[arguments], daemon=True)
+        self._thread = threading.Thread(target=self._serve, daemon=True)
 
     def write(self, record: dict[str, Any]) -> None:
         if self._thread.ident is None:  # not sooner, so that importing wandb never delays the first step
@@ -68,24 +76,48 @@ class WandbRun(contextlib.AbstractContextManager["WandbRun"]):
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if self._thread.is_alive():
-            self._records.put(int(error is not None))
+            clean = error is None or issubclass(error, Stopped | Restart | GeneratorExit)
+            self._records.put(0 if clean else 1)
             self._thread.join(timeout=1 if error is KeyboardInterrupt else 120 if error is None else 15)
 
-    def _serve(self, arguments: dict[str, Any]) -> None:
+    def _serve(self) -> None:
         try:
             import wandb
 
-            settings = wandb.Settings(silent=True, console="off", disable_git=True, reinit="create_new")
-            run = wandb.init(**arguments, settings=settings)
+            run = self._start(wandb)
             # Our step is a field. wandb's own counter cannot go back, as a resume may.
             run.define_metric("*", step_metric="step")
-            if arguments["mode"] == "online":
-                log.info("wandb: %s", run.url)
             while isinstance(record := self._records.get(), dict):
                 run.log(record | _media(wandb, record[_SAMPLES]) if _SAMPLES in record else record)
             run.finish(exit_code=record)
         except Exception as error:
             log.warning("wandb failed, and the run goes on without it: %s", error)
+
+    def _start(self, wandb: Any) -> Any:
+        asked, env = self._config.wandb, os.environ
+        name = asked.name or env.get("WANDB_NAME") or self._folder.name
+        init = functools.partial(
+            wandb.init,
+            project=asked.project if asked.project != Wandb().project else env.get("WANDB_PROJECT") or asked.project,
+            name=name,
+            entity=asked.entity,
+            tags=asked.tags or None,
+            group=env.get("WANDB_RUN_GROUP") or f"{name}-{self._id}",
+            dir=str(self._folder),
+            config=dataclasses.asdict(self._config),
+            settings=wandb.Settings(silent=True, console="off", disable_git=True, reinit="create_new"),
+        )
+        if self._mode == "online":
+            try:
+                if not _reachable():
+                    raise ConnectionError("its server cannot be reached")
+                run = init(mode="online", id=self._id, resume="allow")
+                log.info("wandb: %s", run.url)
+                return run
+            except (ConnectionError, wandb.Error) as error:
+                log.info("wandb: the run is kept offline (%s). `wandb sync` uploads it later.", error)
+        # An offline run cannot be resumed, and parts with one id would replace each other when they are uploaded.
+        return init(mode="offline", id=f"{self._id}-{secrets.token_hex(3)}")
 
 
 def _media(wandb: Any, samples: list[dict[str, Any]]) -> dict[str, Any]:

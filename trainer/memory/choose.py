@@ -17,8 +17,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_plan(job: Job, world: World, checkpointed: dict[str, Any] | None = None) -> Allowance:
-    limits = world.gather(usage.limit_of(job.config.memory, job.layout))
-    limit = min(filter(None, limits), default=None)
+    limit = min(world.gather(usage.limit_of(job.config.memory, job.layout, world.device)))
     usage.enforce(job.config.memory, world.device)
     plan, forecast = None, None
     if world.leads and (plan := recall(job, checkpointed)):
@@ -28,7 +27,7 @@ def choose_plan(job: Job, world: World, checkpointed: dict[str, Any] | None = No
         forecast = planner.forecast(limit)
         if forecast.hopeless:
             raise Refusal(f"{memory_table(job, forecast)}\n{shortfall(planner, forecast)}")
-        room = f"about {show_bytes(forecast.estimate.peak)} per rank" + (f" of {show_bytes(limit)}" if limit else "")
+        room = f"about {show_bytes(forecast.estimate.peak)} per rank of {show_bytes(limit)}"
         log.info("Memory: %s, %s", room, choice(job, plan := forecast.plan))
     agreed: Any = world.leaders(plan)
     if world.leads:

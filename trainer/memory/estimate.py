@@ -16,6 +16,7 @@ from samestep.data.split import padded
 from samestep.trainer.job import Job
 from samestep.trainer.memory.setting import Setting
 from samestep.trainer.memory.trace import skeleton, trace
+from samestep.trainer.precision import MIXED
 
 # Allowances on a GPU. They are usual figures, and were not measured for this project.
 CONTEXT = 600 * 2**20
@@ -86,7 +87,7 @@ class Estimator:
             exchange = max(amid, ends - max(activations, scoring))
         saved = (trained + moments) / job.layout.ranks
         runtime = CONTEXT + _NCCL * (job.layout.ranks > 1) + _FRAGMENTATION * (max(activations, scoring) + exchange)
-        offloaded = (model.weights + trained + moments) / shards * setting.offload
+        offloaded = (model.weights + 2 * trained + moments) / shards * setting.offload  # and a pass's gradients
         loading = model.weights * (1 if setting.shard == "full" else job.layout.per_node)
         host = offloaded * job.layout.per_node + max(loading, saved * job.layout.per_node)
         parts = weights, trained * held, moments * held, activations, scoring, exchange, runtime * cuda
@@ -118,7 +119,7 @@ class Estimator:
 
         key = cache.key_of(arguments, examples.sizes[examples.rows(worst)].tolist())
         peak, whole = self._remembered(key, measure)
-        guess = tokens * self.anatomy.width // (1 if job.precision == "fp32" else 2)
+        guess = tokens * self.anatomy.width // (2 if job.precision in MIXED else 1)
         one_block = guess * (self.anatomy.block or self.anatomy.weights) // self.anatomy.weights
         if split == "train":
             return (

@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from samestep.configs.units import show_bytes
+from samestep.trainer import devices
 from samestep.trainer.memory.usage import heap_bytes
 from samestep.trainer.world import World
 
@@ -23,7 +24,7 @@ _GRAVE = 2**20  # bytes a step that are a leak even if no tensors pile up
 
 
 class LeakWatch:
-    def __init__(self, device: torch.device, limit: int | None) -> None:
+    def __init__(self, device: torch.device, limit: int) -> None:
         self._device, self._limit = device, limit
         self.warning: str | None = None
         self._block: list[tuple[int, int]] = []
@@ -41,7 +42,7 @@ class LeakWatch:
         """Call it after each step."""
         if step < self._quiet_until:
             return
-        on_device = torch.cuda.memory_allocated(self._device) if self._device.type == "cuda" else 0
+        on_device = devices.allocated_bytes(self._device) if devices.is_gpu(self._device) else 0
         self._block.append((heap_bytes(), on_device))
         if len(self._block) < _BLOCK:
             return
@@ -65,10 +66,7 @@ class LeakWatch:
         self.warning = self._describe(step, "GPU" if device else "Host", device or host, piles)
 
     def _describe(self, step: int, where: str, rate: float, piles: Census) -> str:
-        if where == "GPU":
-            room = (self._limit or torch.cuda.mem_get_info()[1]) - torch.cuda.max_memory_allocated(self._device)
-        else:
-            room = psutil.virtual_memory().available
+        room = self._limit - devices.peak_bytes(self._device) if where == "GPU" else psutil.virtual_memory().available
         largest = sorted(piles.items(), key=lambda pile: -pile[0][1] * pile[1])[:5]
         shapes = "; ".join(f"{count} x {name}" for (name, _), count in largest) or "none, so other objects do"
         return (

@@ -13,6 +13,7 @@ from samestep.configs.errors import Refusal, Restart
 from samestep.configs.schema import Split
 from samestep.configs.units import show_bytes
 from samestep.data.loader import Micro
+from samestep.trainer import devices
 from samestep.trainer.disk import writing
 from samestep.trainer.job import Job
 from samestep.trainer.memory.plan import Forecast, Plan, Planner
@@ -31,7 +32,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 class Allowance:
     """The plan in force. Its budgets only fall, and a run remembers them for as long as its layout stays."""
 
-    def __init__(self, job: Job, plan: Plan, rank: int, limit: int | None, forecast: Forecast | None) -> None:
+    def __init__(self, job: Job, plan: Plan, rank: int, limit: int, forecast: Forecast | None) -> None:
         self.job, self.plan, self.rank, self.limit = job, plan, rank, limit
         self.forecast = forecast  # on rank 0, if the plan is a new one
 
@@ -62,9 +63,9 @@ class Allowance:
         now = planner.least(self.plan.setting)
         for setting in (setting for setting in planner.settings if planner.least(setting) < now):
             self._restart(replace(self.plan, setting=setting), cause, f"with {setting}")
-        advice = planner.advice(min(self.limit or now, now * 9 // 10))
-        within = f" in {show_bytes(self.limit)}" if self.limit else ""
-        raise Refusal(f"{cause} Not even one example at a time fits{within}, with {self.plan.setting}.\n{advice}")
+        advice = planner.advice(min(self.limit, now * 9 // 10))
+        within = f"{show_bytes(self.limit)}, with {self.plan.setting}"
+        raise Refusal(f"{cause} Not even one example at a time fits in {within}.\n{advice}")
 
     def record(self, plan: Plan | None = None) -> dict[str, Any]:
         return {"layout": _layout(self.job)} | dataclasses.asdict(plan or self.plan)
@@ -103,7 +104,7 @@ def _file(job: Job) -> Any:
 def _layout(job: Job) -> dict[str, Any]:
     """All that a plan depends on and that a resume may change."""
     layout, config = job.layout, job.config
-    card = torch.cuda.get_device_name() if layout.device == "cuda" and torch.cuda.is_available() else layout.device
+    card = devices.name(devices.gpu(0) if layout.device == "cuda" else devices.CPU)
     batch = {"micro": config.batch.micro, "eval_size": config.batch.eval_size, "beams": config.eval.beams}
     place = {"device": card, "ranks": layout.ranks, "per_node": layout.per_node, "precision": job.precision}
     # Without a checkpoint, anything else may have changed too.

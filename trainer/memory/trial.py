@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from samestep.configs.schema import Split
 from samestep.data import cache
 from samestep.data.loader import Loader, Micro
 from samestep.data.sizes import Ints
 from samestep.trainer.engine import Engine, OutOfMemory
+from samestep.trainer.model import BufferCopy
 from samestep.trainer.optim import Optimizer
 
 _PROBES = 8
@@ -23,21 +23,18 @@ def try_worst(engine: Engine, optimizer: Optimizer) -> None:
     if all(engine.world.gather(mark is not None and mark.exists())):
         return
     plan = engine.allowance.plan
-    statistics = [(buffer, buffer.to("cpu", copy=True)) for buffer in engine.strategy.model.buffers()]
+    statistics = BufferCopy(engine.strategy.model)
     _until_it_fits(engine, "train")
     if engine.lockstep and not engine.job.task._model_key():
         # A user's model may skip blocks for some rows, which the sharded modes have to refuse.
-        loader = engine.loader("train")
+        loader = engine.loaders["train"]
         for group in np.unique(np.linspace(0, len(loader.examples.shapes) - 1, _PROBES).astype(np.int64)):
             engine.backward(_micro(loader, group[None]), (0, 0), 0.0, last=True)
     if "eval" in engine.job.examples:
         with engine.eval_mode():
             _until_it_fits(engine, "eval")
     optimizer.clear()
-    with torch.no_grad():
-        for buffer, before in statistics:
-            if buffer.shape == before.shape:
-                buffer.copy_(before)
+    statistics.restore()
     if mark and engine.allowance.plan == plan:
         with contextlib.suppress(OSError):
             mark.touch()
@@ -46,7 +43,7 @@ def try_worst(engine: Engine, optimizer: Optimizer) -> None:
 def _mark(engine: Engine) -> Path | None:
     """A file that says that this very trial has passed. On CPU it takes as long as a step, so it is not repeated."""
     job, limit = engine.job, engine.allowance.limit
-    if engine.world.device.type != "cpu" or not job.task._model_key() or not limit:
+    if engine.world.device.type != "cpu" or not job.task._model_key():
         return None
     worst = [examples.sizes[examples.rows(examples.longest[:64])].tolist() for examples in job.examples.values()]
     room = limit // 2**30 if limit > 2**32 else limit
@@ -55,18 +52,30 @@ def _mark(engine: Engine) -> Path | None:
 
 
 def _until_it_fits(engine: Engine, split: Split) -> None:
-    loader, budget = engine.loader(split), engine.allowance.budget(split)
-    while True:
-        micro = worst_micro(loader, budget)
-        outcome: Any = (
-            engine.backward(micro, (0, 0), 0.0, last=engine.lockstep)  # DDP then exchanges nothing
-            if split == "train"
-            else engine.infer(split, micro, (0, 0), engine.job.task.evaluate)
-        )
-        if not isinstance(outcome, OutOfMemory):
-            break
+    loader, budget = engine.loaders[split], engine.allowance.budget(split)
+    if engine.lockstep:
+        # A sharded pass that runs out of memory costs a restart at half its size. From small to large,
+        # that half is known to fit, so one restart is enough.
+        for micro in reversed(_halvings(loader, budget)):
+            _try(engine, split, micro)
+        return
+    while isinstance(outcome := _try(engine, split, worst_micro(loader, budget)), OutOfMemory):
         budget = outcome.budget
     engine.allowance.lower(split, min(engine.world.gather(budget)))
+
+
+def _try(engine: Engine, split: Split, micro: Micro) -> Any:
+    if split == "train":
+        return engine.backward(micro, (0, 0), 0.0, last=engine.lockstep)  # DDP then exchanges nothing
+    return engine.infer(split, micro, (0, 0), engine.job.task.evaluate)
+
+
+def _halvings(loader: Loader, budget: int) -> list[Micro]:
+    """The worst micro-batch within `budget`, within half of its size, and so on down to one group."""
+    micros = [worst_micro(loader, budget)]
+    while len(micros[-1].rows) > loader.examples.group:
+        micros.append(worst_micro(loader, max(micros[-1].tokens // 2, 1)))
+    return micros
 
 
 def worst_micro(loader: Loader, budget: int | None = None) -> Micro:

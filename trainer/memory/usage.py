@@ -12,13 +12,14 @@ import torch
 
 from samestep.configs.layout import Layout
 from samestep.configs.schema import Memory
+from samestep.trainer import devices
 from samestep.trainer.memory.estimate import CONTEXT
 
 
 def peak_bytes(device: torch.device) -> int:
     """The most that tensors have taken on a GPU, or on CPU the peak size of the process."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+    if devices.is_gpu(device):
+        return devices.peak_bytes(device)
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     import resource
@@ -45,21 +46,20 @@ def _mallinfo() -> Any:
     return function
 
 
-def limit_of(asked: Memory, layout: Layout) -> int | None:
-    """The bytes that one rank may use. None for a GPU that is not in this machine."""
+def limit_of(asked: Memory, layout: Layout, device: torch.device) -> int:
+    """The bytes that a rank on `device` may use."""
     if asked.limit_bytes:
         return asked.limit_bytes
-    if layout.device == "cpu":
+    if not devices.is_gpu(device):
         return host_room() // layout.per_node
     # Asking creates this process's context, which an estimate counts again.
-    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() + CONTEXT if torch.cuda.is_available() else None
+    return devices.available_bytes(device) + CONTEXT
 
 
 def enforce(asked: Memory, device: torch.device) -> None:
     """Hold a GPU to a stated limit, so that a big card can stand in for a small one."""
-    if asked.limit_bytes and device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(max(asked.limit_bytes - CONTEXT, 0) / total, 1.0), device)
+    if asked.limit_bytes and devices.is_gpu(device):
+        devices.limit_memory(device, asked.limit_bytes - CONTEXT)
 
 
 def host_room(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:

@@ -1,5 +1,6 @@
 """A model's repeated blocks: the units that are sharded and recomputed one at a time."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -34,15 +35,17 @@ def _members(module: nn.Module) -> Iterator[nn.Module]:
 def recompute(blocks: list[nn.Module]) -> None:
     """Keep only each block's input, and run the block again during backward."""
     for block in blocks:
-        block.forward = partial(_checkpointed, block.forward)
+        block.forward = partial(_checkpointed, block, block.forward)
 
 
-def _checkpointed(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _checkpointed(block: nn.Module, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*arguments, **options)
     # A cache of keys and values would be filled twice.
     options |= {name: None for name in ("cache", "past_key_values") if hasattr(options.get(name), "update")}
-    return checkpoint(partial(forward, **options), *arguments, use_reentrant=False)
+    # torch restores the random state and autocast only for devices that it finds among the positional arguments.
+    tensors = [options, list(itertools.islice(block.parameters(), 1))]
+    return checkpoint(lambda _, *given: forward(*given, **options), tensors, *arguments, use_reentrant=False)
 
 
 def compile_each(blocks: list[nn.Module]) -> None:

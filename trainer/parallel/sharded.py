@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from samestep.configs.errors import Refusal
+from samestep.trainer.devices import is_gpu
 from samestep.trainer.memory.setting import Setting
 from samestep.trainer.parallel import Caller, T
 from samestep.trainer.world import World
@@ -55,7 +56,7 @@ class Sharded:
         self._gathered: set[Tensor] = set()
         _drop_layers_in_lockstep(model, blocks)
 
-        policy = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if setting.offload else OffloadPolicy()
+        policy = CPUOffloadPolicy(pin_memory=is_gpu(world.device)) if setting.offload else OffloadPolicy()
         self._root: Any = Caller(model)
         self._units: list[Any] = [*blocks, self._root]
         for unit in self._units:
@@ -64,6 +65,7 @@ class Sharded:
             unit.register_forward_pre_hook(self._note_weights)
         for block in blocks:
             block.register_forward_pre_hook(self._check_order, prepend=True)  # before its collective
+        self._offloaded = [p for p in model.parameters() if p.requires_grad] if setting.offload else []
 
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> Tensor:
         self._root.set_reshard_after_backward(last or not self._keeps_weights)
@@ -77,7 +79,8 @@ class Sharded:
         for parameter in self._gathered - _leaves(value):
             parameter.grad = torch.zeros_like(parameter)
         self._gathered.clear()
-        (value * (weight * self._ranks)).backward()  # FSDP takes the mean over ranks
+        with _adding_afterwards(self._offloaded):
+            (value * (weight * self._ranks)).backward()  # FSDP takes the mean over ranks
         if last:
             self._reshard()
         return value.detach()
@@ -111,6 +114,18 @@ class Sharded:
                 "ranks would wait for each other for ever. Set memory.shard=none and memory.offload=false, or give "
                 "the task a method blocks(model) that returns only the blocks that every row goes through."
             )
+
+
+@contextlib.contextmanager
+def _adding_afterwards(parameters: list[nn.Parameter]) -> Iterator[None]:
+    """To add to a gradient on the host, FSDP waits for each parameter's copy. New gradients are copied as it goes."""
+    totals = [parameter.grad for parameter in parameters]
+    for parameter in parameters:
+        parameter.grad = None
+    yield
+    for parameter, total in zip(parameters, totals, strict=True):
+        if total is not None:
+            parameter.grad = total if parameter.grad is None else total.add_(parameter.grad)
 
 
 def _leaves(value: Tensor) -> set[Tensor]:

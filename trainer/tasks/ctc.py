@@ -54,6 +54,7 @@ class CTC(PretrainedTask):
     @cached_property
     def given_tokenizer(self) -> Any:
         """None for a model that was only pretrained on audio."""
+        self.folder()  # a model that cannot be fetched is not one without a tokenizer
         try:
             return self.fetch(transformers.AutoTokenizer)
         except (Refusal, TypeError):

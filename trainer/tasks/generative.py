@@ -15,7 +15,7 @@ class GenerativeTask(PretrainedTask):
     def generation(self) -> Any:
         """The model's own settings for generation, without sampling."""
         try:
-            settings = transformers.GenerationConfig.from_pretrained(self.source)
+            settings = transformers.GenerationConfig.from_pretrained(self.folder())
         except OSError:
             settings = transformers.GenerationConfig.from_model_config(self.model_config)
         given = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]

@@ -9,6 +9,7 @@ import torch
 from PIL import Image
 
 from samestep.configs.errors import Refusal
+from samestep.data.hub import ModelFiles
 
 _MOST_PATCHES = 200_000
 
@@ -72,17 +73,17 @@ class PretrainedVQ:
             from diffusers import VQModel
         except ImportError:
             raise Refusal(f"options.tokenizer is {name}, which needs diffusers: pip install diffusers") from None
-        faults = []
-        for subfolder in (None, "vqvae"):
-            try:
-                self.model = VQModel.from_pretrained(Path(name).expanduser().as_posix(), subfolder=subfolder).float()
-                break
-            except (OSError, ValueError) as error:
-                faults.append(str(error).splitlines()[0])
-        else:
-            raise Refusal(f"options.tokenizer is {name}, which is not a VQ model that loads: {faults[0]}")
+        try:
+            self.model = VQModel.from_pretrained(self.folder(name)).float()
+        except (OSError, ValueError) as error:
+            fault = str(error).splitlines()[0]
+            raise Refusal(f"options.tokenizer is {name}, which is not a VQ model that loads: {fault}") from None
         self.side, self.across = side, side >> (len(self.model.config.block_out_channels) - 1)
         self.vocab_size, self.length = self.model.config.num_vq_embeddings, self.across**2
+
+    @staticmethod
+    def folder(name: str) -> Path:
+        return ModelFiles(name, setting="options.tokenizer", subfolders=("", "vqvae")).folder(weights=True)
 
     def encode(self, image: Image.Image) -> Sequence[int]:
         # Models that decode from the codes themselves, such as aMUSEd's, take pixels from 0 to 1.

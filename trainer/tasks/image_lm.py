@@ -4,7 +4,7 @@ A row becomes `INPUT INPUT ... \\n ANSWER END`, and an image `<image> CODES </im
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -62,12 +62,17 @@ class ImageLM(CausalLM):
             return find_code(name, "options.tokenizer")()  # type: ignore[no-any-return]
         return PatchCodebook(self._codebook(), side) if name == "patches" else PretrainedVQ(name, side)
 
+    def _download(self, splits: Sequence[Split]) -> None:
+        super()._download(splits)
+        if self.options.tokenizer != "patches" and not names_code(self.options.tokenizer):
+            PretrainedVQ.folder(self.options.tokenizer)
+
     def _codebook(self) -> Any:
         """The one that the model was trained with, if there is one: a new fit could number patches otherwise."""
         options, run = self.options, Path(self.config.run.dir).expanduser()
         if options.image_size % options.patch_size:
             raise Refusal(f"options.patch_size ({options.patch_size}) must divide image_size ({options.image_size}).")
-        for folder in (Path(self.source), base_folder(run)):
+        for folder in (self.folder(), base_folder(run)):
             if (folder / _CODEBOOK).exists():
                 return np.load(folder / _CODEBOOK)
 

@@ -3,7 +3,7 @@
 import copy
 import json
 import logging
-import os
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,9 @@ from transformers.activations import NewGELUActivation
 from transformers.initialization import no_init_weights
 
 from samestep.configs.errors import Refusal, nearest
+from samestep.configs.schema import Split
 from samestep.data import cache
+from samestep.data.hub import ModelFiles
 from samestep.trainer.tasks import lora
 from samestep.trainer.tasks.hub import download_bars_only, plain_errors
 from samestep.trainer.tasks.table import TableTask
@@ -36,9 +38,21 @@ class PretrainedTask(TableTask):
             raise Refusal("model.name is not set. Give a hub id or a folder.")
         return str(self._home or Path(str(self.config.model.name)).expanduser().as_posix())
 
-    def fetch(self, kind: Any, source: str | None = None, **arguments: Any) -> Any:
+    def folder(self, source: str | None = None, *, weights: bool = False) -> Path:
+        """Where the files of `source` are, by default those of the task's model."""
+        source, model = source or self.source, self.config.model
+        revision = model.revision if source == model.name else None
+        return ModelFiles(source, revision, self._trusted).folder(weights=weights)
+
+    def _download(self, splits: Sequence[Split]) -> None:
+        super()._download(splits)
+        if (adapter := self.folder(weights=True) / lora.ADAPTER).exists():
+            self.folder(json.loads(adapter.read_text())["base_model_name_or_path"], weights=True)
+
+    def fetch(self, kind: Any, source: str | None = None, *, weights: bool = False, **arguments: Any) -> Any:
+        folder = self.folder(source, weights=weights)
         with plain_errors(source or self.source), download_bars_only():
-            return kind.from_pretrained(source or self.source, trust_remote_code=self._trusted, **arguments)
+            return kind.from_pretrained(folder, trust_remote_code=self._trusted, **arguments)
 
     @property
     def _trusted(self) -> bool:
@@ -136,7 +150,8 @@ class PretrainedTask(TableTask):
 
     def without_weights(self) -> nn.Module:
         config = copy.deepcopy(self.model_config)
-        config.name_or_path = os.path.expanduser(str(self.config.model.name))  # where any code of its own lies
+        if self._trusted:  # where any code of its own lies
+            config.name_or_path = str(self.folder(self.config.model.name))
         with plain_errors(self.source), no_init_weights():
             model = self.auto.from_config(config, dtype=torch.float32, trust_remote_code=self._trusted)
         model.tie_weights()
@@ -145,7 +160,8 @@ class PretrainedTask(TableTask):
     def pretrained(self, source: str, config: Any) -> nn.Module:
         """The weights in fp32, whatever they were saved in."""
         settings = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
-        model, report = self.fetch(self.auto, source, config=copy.deepcopy(config), **settings)
+        settings["use_kernels"] = False  # kernels that replace layers fail on the mixed dtypes of autocast
+        model, report = self.fetch(self.auto, source, weights=True, config=copy.deepcopy(config), **settings)
         fresh = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
         if fresh and self._home is None:
             log.info("Newly initialised: %s%s", ", ".join(fresh[:4]), f" ({len(fresh)} in all)" * (len(fresh) > 4))

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -37,6 +37,10 @@ class TableTask(Task):
         work = partial(self.rows, split), partial(self.encode, split=split)
         recipe = Recipe(name, *work, data.inputs, self.chunk, group, data.skip_bad)
         return prepare([self._key(split), self.encoding(), group], recipe)
+
+    def _download(self, splits: Sequence[Split]) -> None:
+        for split in splits:
+            readers.download(self.config.data, split)
 
     def rows(self, split: Split) -> Iterator[Row]:
         return itertools.islice(readers.rows(self.config.data, split), getattr(self.config.data.max_rows, split))

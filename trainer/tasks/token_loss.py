@@ -14,6 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from samestep.trainer.precision import loss_factor
+
 IGNORE = -100
 
 Finish = Callable[[Tensor], Tensor]  # from a projection's output to the model's logits
@@ -93,7 +95,10 @@ class _Chunked(torch.autograd.Function):
         inputs = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         ctx.gradients = [torch.zeros_like(x) if needed and training and x is not None else None for x, needed in inputs]
         d_hidden, d_weight, d_bias = ctx.gradients
-        total = hidden.new_zeros((), dtype=torch.float32)
+        total, ctx.factor = hidden.new_zeros((), dtype=torch.float32), loss_factor.get()
+        if torch.is_autocast_enabled(weight.device.type):  # once, where autocast would cast for every product
+            dtype = torch.get_autocast_dtype(weight.device.type)
+            hidden, weight = hidden.to(dtype), weight.to(dtype)
         step = max(weight.shape[1] // 4, 16)  # a chunk's logits are a quarter of the size of the weights
         for chunk in (slice(start, start + step) for start in range(0, len(ids), step)):
             projected = F.linear(hidden[chunk], weight, bias).requires_grad_(training)
@@ -102,10 +107,10 @@ class _Chunked(torch.autograd.Function):
             total += loss
             if not training:
                 continue
-            (slope,) = torch.autograd.grad(loss, projected)
+            (slope,) = torch.autograd.grad(loss, projected, torch.full_like(loss, ctx.factor))
             if d_hidden is not None:
                 d_hidden[chunk] = slope @ weight
-            if d_weight is not None and slope.dtype == hidden.dtype == d_weight.dtype:
+            if d_weight is not None and slope.dtype == d_weight.dtype:
                 d_weight.addmm_(slope.T, hidden[chunk])
             elif d_weight is not None:
                 d_weight += slope.T @ hidden[chunk]
@@ -116,5 +121,5 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients = ctx.gradients, None
+        gradients, ctx.gradients, weight = ctx.gradients, None, weight / ctx.factor
         return *(None if gradient is None else gradient.mul_(weight) for gradient in gradients), None, None, None

@@ -1,0 +1,127 @@
+"""All that samestep asks of a GPU, in one place.
+
+It goes through `torch.accelerator`, so the tests' stand-in GPU runs the same code as a CUDA card.
+"""
+
+import contextlib
+import os
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+CPU = torch.device("cpu")
+
+_UNSUPPORTED = ("mps", "xpu")  # most of them lack float64
+
+
+def gpu_count() -> int:
+    """Counting takes no memory on them."""
+    accelerator = torch.accelerator.current_accelerator()
+    return 0 if accelerator is None or accelerator.type in _UNSUPPORTED else torch.accelerator.device_count()
+
+
+def gpu(index: int) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator()
+    assert accelerator is not None
+    return torch.device(accelerator.type, index)
+
+
+def is_gpu(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def name(device: torch.device) -> str:
+    return str(_api(device).get_device_name(device)) if is_gpu(device) else "cpu"
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware. Older cards emulate it, slowly."""
+    return is_gpu(device) and _api(device).get_device_capability(device)[0] >= 8
+
+
+def backend(device: torch.device) -> str:
+    """For collectives on tensors of this device and of the host."""
+    return f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}" if is_gpu(device) else "gloo"
+
+
+def prefer_expandable_segments() -> None:
+    """Micro-batches change shape with every step, which fragments the allocator's fixed segments.
+
+    PyTorch reads this when CUDA starts. The user's own allocator settings win.
+    """
+    if "PYTORCH_ALLOC_CONF" not in os.environ and os.name != "nt":
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
+
+@contextlib.contextmanager
+def using(device: torch.device, *, tf32: bool) -> Iterator[None]:
+    """Select the device and its kernels. PyTorch's choice of kernels is restored afterwards."""
+    if not is_gpu(device):
+        yield
+        return
+    _api(device).set_device(device)
+    cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
+    before = cuda.matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32", cuda.cudnn_sdp_enabled()  # type: ignore[attr-defined]
+    # cuDNN's attention takes up to a second to plan for each new shape, and most steps bring a new one.
+    _choose_kernels(tf32_products=tf32, tf32_convolutions=tf32, cudnn_attention=False)
+    try:
+        yield
+    finally:
+        _choose_kernels(*before)
+
+
+def _choose_kernels(tf32_products: bool, tf32_convolutions: bool, cudnn_attention: bool) -> None:
+    # Setting `fp32_precision` instead would make libraries that read `allow_tf32` raise an error.
+    torch.backends.cuda.matmul.allow_tf32 = tf32_products
+    torch.backends.cudnn.allow_tf32 = tf32_convolutions
+    torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
+
+
+def seed(device: torch.device, value: int) -> None:
+    if is_gpu(device):
+        _api(device).manual_seed(value)
+
+
+def allocated_bytes(device: torch.device) -> int:
+    return int(_api(device).memory_allocated(device))
+
+
+def peak_bytes(device: torch.device) -> int:
+    return int(_api(device).max_memory_allocated(device))
+
+
+def total_bytes(device: torch.device) -> int:
+    return int(_api(device).get_device_properties(device).total_memory)
+
+
+def available_bytes(device: torch.device) -> int:
+    """What is free, and what this process's allocator holds already."""
+    return int(_api(device).mem_get_info(device)[0] + _api(device).memory_reserved(device))
+
+
+def limit_memory(device: torch.device, limit: int) -> None:
+    """Make the allocator raise an out-of-memory error beyond `limit` bytes."""
+    _api(device).set_per_process_memory_fraction(min(max(limit, 0) / total_bytes(device), 1.0), device)
+
+
+class Moment:
+    """A point in the device's own time. The host runs ahead of a GPU, so there its clock would be wrong."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._time = time.perf_counter()
+        self._event = _api(device).Event(enable_timing=True) if is_gpu(device) else None
+        if self._event is not None:
+            self._event.record()
+
+    def seconds_until(self, later: "Moment") -> float:
+        if self._event is None or later._event is None:
+            return later._time - self._time
+        later._event.synchronize()
+        return float(self._event.elapsed_time(later._event)) / 1000
+
+
+def _api(device: torch.device) -> Any:
+    return torch.get_device_module(device)

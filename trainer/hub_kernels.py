@@ -1,0 +1,35 @@
+"""By default, transformers downloads native code from the hub for a model on a GPU. Here the user has to ask for it.
+
+They do so by setting transformers' own switch, USE_HUB_KERNELS. It is turned off only while samestep builds or
+runs a model, because other models in the caller's process may depend on it.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+
+from torch import nn
+
+_SWITCH = "USE_HUB_KERNELS"
+
+
+@contextlib.contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    if _SWITCH in os.environ:
+        yield
+        return
+    os.environ[_SWITCH] = "NO"
+    try:
+        yield
+    finally:
+        del os.environ[_SWITCH]
+
+
+def built_without_hub_kernels(build: Callable[[], nn.Module]) -> nn.Module:
+    with without_hub_kernels():
+        model = build()
+    if _SWITCH not in os.environ and isinstance(model, nn.Module):
+        for module in model.modules():
+            if getattr(module, "_use_kernels", False):  # it was loaded earlier, and would download in `train()`
+                module._use_kernels = False  # type: ignore[assignment]
+    return model
