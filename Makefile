@@ -5,9 +5,11 @@ ARGS   ?=
 SIZE  := $(if $(GPUS),--gpus $(GPUS)) $(if $(NODES),--nodes $(NODES))
 BIN   := .venv/bin
 READY := .venv/.ready
+# A machine with a GPU often has its own PyTorch and no network, so these targets install nothing.
+AS_IS := PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 
 .DEFAULT_GOAL := help
-.PHONY: help install train debug check eval predict test test-all test-gpu test-slurm slurm lint bench
+.PHONY: help install train debug check eval predict test test-long test-all test-gpu test-slurm slurm lint bench bench-gpu
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' Makefile
@@ -41,11 +43,14 @@ predict: $(READY) ## Write predictions for data.test
 test: $(READY) ## Run the tests (no GPU needed)
 	$(BIN)/python -m pytest --numprocesses 2
 
-test-all: $(READY) ## Also run every task in every memory mode on every number of ranks
-	$(BIN)/python -m pytest --numprocesses 2 -m 'not gpu and not slurm'
+test-long: $(READY) ## Run the long sweeps on the stand-in GPU
+	$(BIN)/python -m pytest --numprocesses 2 -m exhaustive tests/gpu
 
-test-gpu: $(READY) ## Run the reference, memory and resume tests on this machine's GPUs
-	$(BIN)/python -m pytest -m gpu -rs tests/test_gpu.py
+test-all: $(READY) ## Run all tests and sweeps, but for those that need root
+	$(BIN)/python -m pytest --numprocesses 2 -m 'not slurm'
+
+test-gpu: ## Run the GPU tests on this machine's own GPUs, with no network
+	$(AS_IS) -m pytest --real-gpus --numprocesses auto --maxprocesses 6 -m 'real_shapes or not exhaustive' -rs tests/gpu
 
 test-slurm: $(READY) ## Test against a real two-node SLURM on this machine (needs root and Debian)
 	$(BIN)/python -m pytest -m slurm
@@ -53,6 +58,9 @@ test-slurm: $(READY) ## Test against a real two-node SLURM on this machine (need
 bench: $(READY) ## Time samestep and its peers on DATA=folder; ARGS=--quick takes minutes
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python bench/speed.py "$(DATA)" $(ARGS)
+
+bench-gpu: ## Time samestep and the Trainer on one GPU, with no network and no data
+	$(AS_IS) bench/gpu.py $(ARGS)
 
 lint: $(READY) ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

@@ -8,6 +8,8 @@ import os
 import resource
 import sys
 import time
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,121 +18,148 @@ import torch.distributed as dist
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from workloads import WORKLOADS  # isort: skip
-
-FOLDER, SPEC = Path(sys.argv[1]), json.loads(sys.argv[2])
-WORKLOAD, STAGED = WORKLOADS[SPEC["workload"]], torch.load(FOLDER / "peers.pt", weights_only=False)
-RANK, RANKS, CUDA = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), SPEC["device"] == "cuda"
-MICRO, OUT = SPEC["micro"], str(FOLDER / "run")
-ACCUMULATION = WORKLOAD.batch // RANKS // MICRO
-INPUT = "input_values" if WORKLOAD.task == "ctc" else "input_ids"
+from workloads import AUTO_CLASSES, WORKLOADS, Workload  # isort: skip
 
 
-def create_model() -> Any:
-    kinds = {"classification": "SequenceClassification", "causal_lm": "CausalLM", "seq2seq": "Seq2SeqLM", "ctc": "CTC"}
-    more = {"num_labels": STAGED["labels"]} if WORKLOAD.task == "classification" else {}
-    auto = getattr(transformers, f"AutoModelFor{kinds[WORKLOAD.task]}")
-    model = auto.from_pretrained(WORKLOAD.model, dtype=torch.float32, **WORKLOAD.overrides, **more).train()
-    model.config.use_cache = False
-    if WORKLOAD.task == "ctc":
-        model.freeze_feature_encoder()
-    if WORKLOAD.head_only:  # no dropout or masking in the frozen part, as samestep has it
-        model.freeze_base_model()
-        model.base_model.eval().train = lambda mode=True: model.base_model
-    return model
+@dataclass
+class Peer:
+    workload: Workload
+    folder: Path  # where `workloads.stage` has put the rows
+    spec: dict[str, Any]
+    rank: int = 0
+    ranks: int = 1
+    seconds: list[float] = field(default_factory=list)  # of each step so far
+    began: float = 0.0  # when the present step did
 
+    @property
+    def cuda(self) -> bool:
+        return bool(self.spec["device"] == "cuda")
 
-def collate(rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
-    if SPEC.get("packed"):
-        return dict(transformers.DataCollatorWithFlattening(return_tensors="pt")(rows))
-    inputs, labels = ([torch.as_tensor(row[name]) for row in rows] for name in (INPUT, "labels"))
-    batch = {INPUT: pad_sequence(inputs, batch_first=True)}
-    batch["labels"] = pad_sequence(labels, True, -100) if labels[0].ndim else torch.stack(labels)
-    if len(set(map(len, inputs))) > 1 and WORKLOAD.task != "ctc":  # this speech model is meant to go without
-        batch["attention_mask"] = pad_sequence([torch.ones_like(row) for row in inputs], batch_first=True)
-    return batch
+    @property
+    def accumulation(self) -> int:
+        return int(self.workload.batch // self.ranks // self.spec["micro"])
 
+    @property
+    def input(self) -> str:
+        return "input_values" if self.workload.task == "ctc" else "input_ids"
 
-def ordered_rows() -> list[dict[str, Any]]:
-    """group_by_length is played at its best: all the timed rows sorted together."""
-    rows, first = STAGED["rows"], 0 if WORKLOAD.head_only else WORKLOAD.batch
-    if SPEC["order"] == "group_by_length":
-        return [*rows[:first], *sorted(rows[first:], key=lambda row: -len(row[INPUT]))]
-    return list(rows)
+    @cached_property
+    def staged(self) -> Any:
+        return torch.load(self.folder / "peers.pt", weights_only=False)
 
+    def create_model(self) -> Any:
+        workload = self.workload
+        more = workload.overrides | ({"num_labels": self.staged["labels"]} if workload.task == "classification" else {})
+        os.environ.setdefault("USE_HUB_KERNELS", "NO")  # they would need the network
+        model = AUTO_CLASSES[workload.task].from_pretrained(workload.model, dtype=torch.float32, **more).train()
+        model.config.use_cache = False
+        if workload.task == "ctc":
+            model.freeze_feature_encoder()
+        if workload.head_only:  # no dropout or masking in the frozen part, as samestep has it
+            model.freeze_base_model()
+            model.base_model.eval().train = lambda mode=True: model.base_model
+        if workload.lora:
+            import peft
 
-class Clock:
-    def __init__(self) -> None:
-        self.step, self.last = 0, time.perf_counter()
+            adapters = peft.LoraConfig(task_type="CAUSAL_LM", r=workload.lora, target_modules="all-linear")
+            return peft.get_peft_model(model, adapters)
+        return model
+
+    def collate(self, rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+        if self.spec.get("packed"):
+            return dict(transformers.DataCollatorWithFlattening(return_tensors="pt")(rows))
+        inputs, labels = ([torch.as_tensor(row[name]) for row in rows] for name in (self.input, "labels"))
+        batch = {self.input: pad_sequence(inputs, batch_first=True)}
+        batch["labels"] = pad_sequence(labels, True, -100) if labels[0].ndim else torch.stack(labels)
+        if len(set(map(len, inputs))) > 1 and self.workload.task != "ctc":  # this speech model is meant to go without
+            batch["attention_mask"] = pad_sequence([torch.ones_like(row) for row in inputs], batch_first=True)
+        return batch
+
+    def ordered_rows(self) -> list[dict[str, Any]]:
+        """group_by_length is played at its best: all the timed rows sorted together."""
+        rows, first = self.staged["rows"], 0 if self.workload.head_only else self.workload.batch
+        if self.spec["order"] == "group_by_length":
+            return [*rows[:first], *sorted(rows[first:], key=lambda row: -len(row[self.input]))]
+        return list(rows)
+
+    def own_share(self) -> list[dict[str, torch.Tensor]]:
+        """This rank's micro-batches. Each step is sorted by length and dealt back and forth, to even out the ranks."""
+        rows, micro, batches = self.ordered_rows(), self.spec["micro"], []
+        for start in range(0, len(rows), self.workload.batch):
+            step = sorted(rows[start : start + self.workload.batch], key=lambda row: -len(row[self.input]))
+            for turn in range(self.accumulation):
+                at = (turn * self.ranks + (self.ranks - 1 - self.rank if turn % 2 else self.rank)) * micro
+                batches.append(self.collate(step[at : at + micro]))
+        return batches
+
+    def start_clock(self) -> None:
+        self.began = time.perf_counter()
 
     def tick(self) -> None:
-        if CUDA:
+        if self.cuda:
             torch.cuda.synchronize()
-        self.step, seconds, self.last = self.step + 1, time.perf_counter() - self.last, time.perf_counter()
-        peak = torch.cuda.max_memory_allocated() if CUDA else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-        with (FOLDER / "peaks.jsonl").open("a") as file:
-            file.write(json.dumps({"memory/peak_bytes": peak, "train/seconds_per_step": seconds}) + "\n")
-        if RANK == 0:
-            print(f"step {self.step}/", flush=True)
+        self.seconds.append(time.perf_counter() - self.began)
+        self.start_clock()
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        peak = torch.cuda.max_memory_allocated() if self.cuda else resident
+        with (self.folder / "peaks.jsonl").open("a") as file:
+            file.write(json.dumps({"memory/peak_bytes": peak, "train/seconds_per_step": self.seconds[-1]}) + "\n")
+        if self.rank == 0:
+            print(f"step {len(self.seconds)}/", flush=True)
 
 
-def trainer() -> None:
-    from transformers.trainer_pt_utils import BatchRebalanceSampler
+def trainer(peer: Peer) -> None:
+    made = create_trainer(peer)
+    made.train()
+    made.save_model()
 
-    clock, rows = Clock(), ordered_rows()
+
+def create_trainer(peer: Peer, most_seconds: float = float("inf"), **arguments: Any) -> Any:
+    """It stops early once its steps have taken `most_seconds`."""
+    rows, workload, rebalance = peer.ordered_rows(), peer.workload, peer.spec["order"] == "batch_rebalance"
 
     class Ticks(transformers.TrainerCallback):  # type: ignore[misc]
         def on_train_begin(self, *_: Any, **__: Any) -> None:
-            clock.last = time.perf_counter()
+            peer.start_clock()
 
-        def on_step_end(self, *_: Any, **__: Any) -> None:
-            clock.tick()
+        def on_step_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
+            peer.tick()
+            control.should_training_stop |= sum(peer.seconds[1:]) > most_seconds
 
     class InFileOrder(transformers.Trainer):  # type: ignore[misc]
         def _get_train_sampler(self, *_: Any) -> Any:
-            if SPEC["order"] != "batch_rebalance":
+            if not rebalance:
                 return torch.utils.data.SequentialSampler(rows)
-            lengths = [len(row[INPUT]) for row in rows]
-            return BatchRebalanceSampler(lengths, WORKLOAD.batch, RANKS, ACCUMULATION, shuffle=False, rank=RANK)
+            lengths = [len(row[peer.input]) for row in rows]
+            sampler = transformers.trainer_pt_utils.BatchRebalanceSampler
+            return sampler(lengths, workload.batch, peer.ranks, peer.accumulation, shuffle=False, rank=peer.rank)
 
-    arguments = transformers.TrainingArguments(
-        OUT,
-        per_device_train_batch_size=MICRO,
-        gradient_accumulation_steps=ACCUMULATION,
-        num_train_epochs=WORKLOAD.epochs,
-        train_sampling_strategy="batch_rebalance" if SPEC["order"] == "batch_rebalance" else "sequential",
-        ddp_find_unused_parameters=False if SPEC.get("tuned") and WORKLOAD.task != "ctc" else None,
-        use_cpu=not CUDA,
-        ddp_backend="nccl" if CUDA else "gloo",
-        bf16=CUDA,
+    settings = transformers.TrainingArguments(
+        str(peer.folder / "run"),
+        per_device_train_batch_size=peer.spec["micro"],
+        gradient_accumulation_steps=peer.accumulation,
+        num_train_epochs=workload.epochs,
+        train_sampling_strategy="batch_rebalance" if rebalance else "sequential",
+        ddp_find_unused_parameters=False if peer.spec.get("tuned") and workload.task != "ctc" else None,
+        use_cpu=not peer.cuda,
+        ddp_backend=None if peer.ranks == 1 else "nccl" if peer.cuda else "gloo",
+        bf16=peer.cuda,
         report_to=[],
         disable_tqdm=True,
         remove_unused_columns=False,
+        **arguments,
     )
-    peer = InFileOrder(create_model(), arguments, collate, rows, callbacks=[Ticks()])
-    peer.train()
-    peer.save_model()
-
-
-def own_share() -> list[dict[str, torch.Tensor]]:
-    """This rank's micro-batches. Each step is sorted by length and dealt back and forth, to even out the ranks."""
-    rows, batches = ordered_rows(), []
-    for start in range(0, len(rows), WORKLOAD.batch):
-        step = sorted(rows[start : start + WORKLOAD.batch], key=lambda row: -len(row[INPUT]))
-        for turn in range(ACCUMULATION):
-            at = (turn * RANKS + (RANKS - 1 - RANK if turn % 2 else RANK)) * MICRO
-            batches.append(collate(step[at : at + MICRO]))
-    return batches
+    return InFileOrder(peer.create_model(), settings, peer.collate, rows, callbacks=[Ticks()])
 
 
 def optimizer_of(model: Any) -> torch.optim.Optimizer:
     return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 5e-5, weight_decay=0, fused=True)
 
 
-def lightning() -> None:
+def lightning(peer: Peer) -> None:
     import lightning as pl
 
-    clock, model = Clock(), create_model()
+    model, workload = peer.create_model(), peer.workload
 
     class Module(pl.LightningModule):  # type: ignore[misc]
         def __init__(self) -> None:
@@ -147,44 +176,50 @@ def lightning() -> None:
             torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)
 
         def on_train_start(self) -> None:
-            clock.last = time.perf_counter()
+            peer.start_clock()
 
         def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
-            if (index + 1) % ACCUMULATION == 0:
-                clock.tick()
+            if (index + 1) % peer.accumulation == 0:
+                peer.tick()
 
     pl.Trainer(
-        accelerator=SPEC["device"],
-        devices=RANKS,
-        strategy="ddp_find_unused_parameters_true" if WORKLOAD.task == "ctc" else "ddp",
-        precision="bf16-mixed" if CUDA else "32-true",
-        max_epochs=WORKLOAD.epochs,
-        accumulate_grad_batches=ACCUMULATION,
+        accelerator=peer.spec["device"],
+        devices=peer.ranks,
+        strategy="ddp_find_unused_parameters_true" if workload.task == "ctc" else "ddp",
+        precision="bf16-mixed" if peer.cuda else "32-true",
+        max_epochs=workload.epochs,
+        accumulate_grad_batches=peer.accumulation,
         use_distributed_sampler=False,
-        callbacks=[pl.pytorch.callbacks.ModelCheckpoint(OUT, every_n_epochs=WORKLOAD.epochs)],
+        callbacks=[pl.pytorch.callbacks.ModelCheckpoint(peer.folder / "run", every_n_epochs=workload.epochs)],
         logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-    ).fit(Module(), torch.utils.data.DataLoader(own_share(), batch_size=None))  # type: ignore[arg-type]
-    if RANK == 0:
-        model.save_pretrained(OUT)
+    ).fit(Module(), torch.utils.data.DataLoader(peer.own_share(), batch_size=None))  # type: ignore[arg-type]
+    if peer.rank == 0:
+        model.save_pretrained(peer.folder / "run")
 
 
-def bare() -> None:
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if CUDA else torch.device("cpu")
-    dist.init_process_group("nccl" if CUDA else "gloo", device_id=device if CUDA else None)
-    model = torch.nn.parallel.DistributedDataParallel(create_model().to(device), gradient_as_bucket_view=True)
-    optimizer, batches, clock = optimizer_of(model), own_share(), Clock()
+def bare(peer: Peer) -> None:
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if peer.cuda else torch.device("cpu")
+    dist.init_process_group("nccl" if peer.cuda else "gloo", device_id=device if peer.cuda else None)
+    model = torch.nn.parallel.DistributedDataParallel(peer.create_model().to(device), gradient_as_bucket_view=True)
+    optimizer, batches = optimizer_of(model), peer.own_share()
+    peer.start_clock()
     for batch in batches:
-        with torch.autocast(device.type, torch.bfloat16, enabled=CUDA):
+        with torch.autocast(device.type, torch.bfloat16, enabled=peer.cuda):
             loss = model(**{name: tensor.to(device) for name, tensor in batch.items()}).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        clock.tick()
+        peer.tick()
     dist.destroy_process_group()
 
 
+def main(folder: Path, spec: dict[str, Any]) -> None:
+    peer = Peer(WORKLOADS[spec["workload"]], folder, spec, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    {"trainer": trainer, "lightning": lightning, "bare": bare}[spec["peer"]](peer)
+
+
 if __name__ == "__main__":
-    {"trainer": trainer, "lightning": lightning, "bare": bare}[SPEC["peer"]]()
+    main(Path(sys.argv[1]), json.loads(sys.argv[2]))

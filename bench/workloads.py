@@ -7,6 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import transformers
+
+AUTO_CLASSES = {
+    "classification": transformers.AutoModelForSequenceClassification,
+    "causal_lm": transformers.AutoModelForCausalLM,
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
+    "ctc": transformers.AutoModelForCTC,
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,7 @@ class Workload:
     head_only: bool = False
     max_length: int = 512
     equal: bool = False  # only rows that fill max_length
+    lora: int | None = None  # the rank
 
     @property
     def epochs(self) -> int:
@@ -35,10 +44,11 @@ class Workload:
         """As a samestep config."""
         trained = ["lm_head"] if self.head_only else ["lm_head", ".encoder.", "feature_projection", "masked_spec"]
         columns = {"input": list(self.inputs), "target": self.target, "prefix": self.prefix}
+        model = {"name": self.model, "config": self.overrides, "lora": {"rank": self.lora}}
         return {
             "task": self.task,
             "options": {"cache_encoder": True} if self.head_only else {},
-            "model": {"name": self.model, "config": self.overrides, "train_only": trained * (self.task == "ctc")},
+            "model": model | {"train_only": trained if self.task == "ctc" else []},
             "data": {"train": str(data / self.file), "max_length": self.max_length} | columns,
             "batch": {"size": self.batch},
             "wandb": {"mode": "disabled"},
@@ -90,8 +100,9 @@ def stage(workload: Workload, data: Path, steps: int, folder: Path) -> dict[str,
     speech = workload.task == "ctc"
     amount = sum(len(examples[at]["audio"]) / 16_000 if speech else examples.sizes[at, [0, 2]].sum() for at in timed)
     return {
+        "tokens": int(examples.sizes[timed][:, [0, 2]].sum()) * workload.epochs,
         "amount": float(amount) * workload.epochs,
-        "flops": _flops(skeleton(task), examples.sizes[timed]) * workload.epochs,
+        "flops": _flops(skeleton(task), examples.sizes[timed], bool(workload.lora)) * workload.epochs,
     }
 
 
@@ -107,7 +118,7 @@ def _for_peers(workload: Workload, task: Any, example: dict[str, Any]) -> dict[s
     return {"input_ids": [*example["ids"].tolist(), labels[-1]], "labels": [-100, *labels]}
 
 
-def _flops(model: Any, sizes: Any) -> float:
+def _flops(model: Any, sizes: Any, lora: bool) -> float:
     """Of the weight matrices, on real tokens and real targets. Attention's own products are left out."""
     inputs, terms, targets = (int(total) for total in sizes.sum(axis=0))
     strides = list(getattr(model.config, "conv_stride", []))
@@ -123,5 +134,7 @@ def _flops(model: Any, sizes: Any) -> float:
             positions = targets
         elif "conv_layers" in name:
             positions = inputs * float(np.prod(strides[int(name.split(".")[-2]) + 1 :]))
-        total += (6 if weight.requires_grad else 2) * weight.numel() * positions
+        # Forward, the gradient of the input, and that of the weight. Under LoRA the second crosses frozen layers.
+        products = 3 if weight.requires_grad else 2 if lora else 1
+        total += 2 * products * weight.numel() * positions
     return total

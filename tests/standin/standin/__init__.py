@@ -10,5 +10,6 @@ def install():
 
     _setup_privateuseone_for_python_backend("gpu", api)
     torch.distributed.Backend.default_device_backend_map["gpu"] = "gloo"
+    torch.accelerator.empty_cache = api.empty_cache  # its own needs an allocator written in C++
 
     from standin import attention, autocast, operators, storage  # noqa: F401  (importing them registers their kernels)
