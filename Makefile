@@ -6,7 +6,7 @@ SIZE  := $(if $(GPUS),--gpus $(GPUS)) $(if $(NODES),--nodes $(NODES))
 BIN   := .venv/bin
 READY := .venv/.ready
 # A machine with a GPU often has its own PyTorch and no network, so these targets install nothing.
-AS_IS := PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
+AS_IS := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 
 .DEFAULT_GOAL := help
 .PHONY: help install train debug check eval predict test test-long test-all test-gpu test-slurm slurm lint bench bench-gpu
@@ -50,7 +50,7 @@ test-all: $(READY) ## Run all tests and sweeps, but for those that need root
 	$(BIN)/python -m pytest --numprocesses 2 -m 'not slurm'
 
 test-gpu: ## Run the GPU tests on this machine's own GPUs, with no network
-	$(AS_IS) -m pytest --real-gpus --numprocesses auto --maxprocesses 6 -m 'real_shapes or not exhaustive' -rs tests/gpu
+	$(AS_IS) -m pytest --real-gpus --numprocesses auto --maxprocesses 6 --dist loadgroup -m 'real_shapes or not exhaustive' -rs tests/gpu
 
 test-slurm: $(READY) ## Test against a real two-node SLURM on this machine (needs root and Debian)
 	$(BIN)/python -m pytest -m slurm

@@ -113,6 +113,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20, help="timed steps")
     parser.add_argument("--tiny", action="store_true", help="tiny models, to try the benchmark itself")
     args = parser.parse_args()
+    # The Trainer would spread over all the cards that it sees, and take a larger batch.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     if not devices.gpu_count():
         sys.exit("PyTorch sees no GPU. `make bench` measures on the CPU.")
     transformers.logging.set_verbosity_error()

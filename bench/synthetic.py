@@ -29,6 +29,11 @@ class Synthetic:
     lengths: tuple[int, int]  # the medians of input and target: in tokens, or in seconds and words
     lora: int | None = None
 
+    def shallow(self) -> "Synthetic":
+        """The same widths with two layers, which a CPU can run."""
+        depths = [name for name in self.shape if name.endswith("_layers")]
+        return replace(self, shape=self.shape | dict.fromkeys([*depths, "num_hidden_layers"], 2))
+
     def tiny(self) -> "Synthetic":
         """The same kind of job in a second, for trying the benchmark itself."""
         sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}

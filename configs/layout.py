@@ -56,7 +56,16 @@ def _in_interactive_shell(env: Mapping[str, str]) -> bool:
     """The shell of `salloc` or `srun --pty bash` has a task's variables, but no other task runs what is typed there."""
     if int(env["SLURM_STEP_ID"]) not in _ORDINARY_STEPS:
         return True
-    return "SLURM_PTY_PORT" in env and os.isatty(0) and os.getsid(0) != os.getpid()
+    return "SLURM_PTY_PORT" in env and _has_terminal() and os.getsid(0) != os.getpid()
+
+
+def _has_terminal() -> bool:
+    """Even if the standard streams are redirected, as by nohup."""
+    try:
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+    except OSError:
+        return False
+    return True
 
 
 def slurm_gpus(env: Mapping[str, str] = os.environ) -> int:

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 PINS_VARIABLE = "SAMESTEP_HUB_PINS"
 
-#: The commit of each name that this process has resolved, or was handed.
+#: What this process has resolved, or was handed: the commit of each model, and "cached" for each dataset.
 pins: dict[str, str] = json.loads(os.environ.get(PINS_VARIABLE) or "{}")
 
 _TIMEOUT = 10  # seconds, for a firewall that drops packets
@@ -64,6 +64,8 @@ class ModelFiles:
             return folder
         try:
             return self._download(weights)
+        except Refusal:
+            raise
         except Exception as error:  # which errors a request raises depends on the hub library's HTTP client
             if not (folder := self._cached(pins.get(self._key, self.revision), weights)):
                 raise Refusal(f"{self.setting} is {self.name}, which {_cause(error)}") from None
@@ -102,7 +104,7 @@ class ModelFiles:
         paths = [PurePosixPath(file.rfilename) for file in info.siblings or ()]
         homes = [path.parent for name in self.subfolders for path in paths if path in _configs_in(name)]
         if not homes:
-            raise Refusal(f"has no {_CONFIGS[0]}, so it is not a model that transformers loads.")
+            raise Refusal(f"{self.setting} is {self.name}, which has no {_CONFIGS[0]}, so transformers cannot load it.")
         home = homes[0]
 
         def fetch(names: Collection[str]) -> Path:
@@ -140,8 +142,6 @@ def _has_weights(folder: Path) -> bool:
 
 
 def _cause(error: BaseException) -> str:
-    if isinstance(error, Refusal):
-        return str(error)
     link: BaseException | None = error
     while link:
         if type(link).__name__ in _CAUSES:
@@ -149,7 +149,8 @@ def _cause(error: BaseException) -> str:
         if isinstance(link, OSError) and link.errno in (errno.EACCES, errno.ENOSPC, errno.EROFS, errno.EDQUOT):
             return f"cannot be stored: {link}. Make room, or set HF_HOME to another folder."
         link = link.__cause__ or link.__context__
-    return _UNREACHABLE
+    detail = "".join(str(error).strip().splitlines()[:1])
+    return f"{_UNREACHABLE} ({type(error).__name__}: {detail})"
 
 
 def load_dataset(name: str, config: str | None) -> Any:

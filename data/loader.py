@@ -99,10 +99,7 @@ class Loader:
         return replace(share, micros=self.share(share.index, self.order.batch(share.index)[0], groups, cut).micros)
 
     def start(self) -> None:
-        """Fork the workers, which then serve the whole run.
-
-        Do it before the weights are loaded: a forked process keeps a copy of all memory that its parent changes.
-        """
+        """Fork the workers, which then serve the whole run."""
         dataset: Any = self
         self._ahead = DataLoader(
             dataset,

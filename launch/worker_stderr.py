@@ -8,7 +8,7 @@ from samestep.configs.display import harmless
 from samestep.launch.mailbox import Mailbox, Worker
 
 _LINES = 10  # to show
-_TAIL_BYTES = 8192
+_TAIL_BYTES = 2**16
 
 
 class WorkerStderr:
@@ -32,7 +32,8 @@ class WorkerStderr:
         """The last lines, to add to a message."""
         file = self._mailbox.stderr_file(pid)
         text = _read_from(file, max(file.stat().st_size - _TAIL_BYTES, 0)).decode(errors="backslashreplace")
-        lines = text.strip().splitlines()[-_LINES:]
+        # A C++ stack follows many errors, and would push the error itself out of view.
+        lines = [line for line in text.strip().splitlines() if not line.startswith("frame #")][-_LINES:]
         return "\n  ".join(["\nThe last lines of its stderr:", *lines]) if lines else ""
 
     def cause_of_death(self, worker: Worker) -> str:

@@ -41,7 +41,7 @@ class Heavy(Toy):
     """32 MiB of weights, and three times as much in gradients and optimizer state."""
 
     def model(self):
-        self.offset = 1.0
+        self.offset = torch.tensor(1.0)
         model = super().model()
         model.ballast = nn.Parameter(torch.ones(2**23))
         return model
@@ -53,7 +53,7 @@ class Heavy(Toy):
         return super().loss(model, batch) + model.ballast[0] * batch["offset"]
 
 
-def test_workers_keep_no_copy_of_the_weights_or_the_optimizer_and_end_with_the_run():
+def test_workers_keep_no_copy_of_the_optimizer_and_end_with_the_run():
     def mebibytes_of_workers(place):
         reports = commands.train(toy("data.workers=1", "run.steps=4", "eval.every=2"), place, Heavy)
         sizes = [[child.memory_full_info().uss / 2**20 for child in psutil.Process().children()] for _ in reports]

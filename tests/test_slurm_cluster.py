@@ -106,7 +106,7 @@ def test_a_shell_with_four_tasks_starts_its_own_ranks(shell):
     typed = shlex.join([*SAMESTEP, "train", toy_file(), "--gpus", "2"])
     terminal, device = pty.openpty()
     with subprocess.Popen(["setsid", "--ctty", "--wait", *shell.split()], stdin=device, stdout=device, stderr=device):
-        os.write(terminal, f"{typed} > output 2>&1; exit\n".encode())
+        os.write(terminal, f"{typed} < /dev/null > output 2>&1; exit\n".encode())
     assert "on 2 cpu ranks" in Path("output").read_text()
     assert Path("run/model").is_dir()
 

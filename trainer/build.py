@@ -17,6 +17,7 @@ from samestep.trainer.checkpoint import resume, state
 from samestep.trainer.checkpoint.store import Store
 from samestep.trainer.disk import replace_text, writing
 from samestep.trainer.engine import Engine
+from samestep.trainer.hub_kernels import without_hub_kernels
 from samestep.trainer.job import Job
 from samestep.trainer.logs.journal import Journal, Sink
 from samestep.trainer.logs.metrics_file import MetricsFile
@@ -29,7 +30,6 @@ from samestep.trainer.memory.choose import choose_plan
 from samestep.trainer.memory.leaks import LeakWatch
 from samestep.trainer.memory.recovery import Allowance, is_out_of_memory
 from samestep.trainer.memory.setting import Setting
-from samestep.trainer.memory.trace import skeleton
 from samestep.trainer.memory.trial import try_worst
 from samestep.trainer.model import create_model, load_model
 from samestep.trainer.optim import Optimizer
@@ -74,26 +74,39 @@ def build_engine(
     job: Job, world: World, stop: StopRequest, *, exported: Path | None = None, plan: dict[str, Any] | None = None
 ) -> Iterator[Engine]:
     """The first thing to touch a GPU. `plan` is the one that a checkpoint recorded."""
-    with devices.using(world.device, tf32=job.precision == "tf32"), contextlib.ExitStack() as stack:
+    with (
+        devices.using(world.device, tf32=job.precision == "tf32"),
+        without_hub_kernels(),
+        contextlib.ExitStack() as stack,
+    ):
         allowance = choose_plan(job, world, plan)
-        loaders = _start_loaders(job, world, allowance, stack)
+        loaders = _loaders(job, world, allowance, stack)
+        # Workers keep a copy of the memory that they were forked with, so they start before the weights are loaded.
+        # A user's `model` may set attributes that `collate` needs, so there they start before the optimizer only.
+        start_early = bool(job.task._model_key())
         with _stepping_down(allowance):
+            if start_early:
+                _start(loaders)
             strategy = _strategy(job, world, allowance.plan.setting, exported, stack)
+            if not start_early:
+                _start(loaders)
             yield Engine(job, world, strategy, allowance, loaders, stop, Waits(world))
 
 
-def _start_loaders(job: Job, world: World, allowance: Allowance, stack: contextlib.ExitStack) -> dict[Split, Loader]:
+def _loaders(job: Job, world: World, allowance: Allowance, stack: contextlib.ExitStack) -> dict[Split, Loader]:
     workers, lockstep = _worker_count(job, world), allowance.plan.setting.uses_fsdp(job.layout)
-    if workers and not job.task._model_key():
-        skeleton(job.task)  # a user's `model` may set attributes that its `collate` needs in the workers
 
-    def start(split: Split) -> Loader:
+    def create(split: Split) -> Loader:
         loader = job.loader(split, lambda: job.limits(split, allowance.budget(split), lockstep), world.rank, workers)
-        loader.start()
         stack.callback(loader.stop)
         return loader
 
-    return {split: start(split) for split in job.examples if split != "test" or "train" not in job.examples}
+    return {split: create(split) for split in job.examples if split != "test" or "train" not in job.examples}
+
+
+def _start(loaders: dict[Split, Loader]) -> None:
+    for loader in loaders.values():
+        loader.start()
 
 
 def _worker_count(job: Job, world: World) -> int:

@@ -14,13 +14,13 @@ import torch.distributed as dist
 
 CPU = torch.device("cpu")
 
-_UNSUPPORTED = ("mps", "xpu")  # most of them lack float64
+_SUPPORTED = ("cuda", "gpu")  # "gpu" is the stand-in. With any other accelerator, a run takes the CPU
 
 
 def gpu_count() -> int:
     """Counting takes no memory on them."""
     accelerator = torch.accelerator.current_accelerator()
-    return 0 if accelerator is None or accelerator.type in _UNSUPPORTED else torch.accelerator.device_count()
+    return torch.accelerator.device_count() if accelerator is not None and accelerator.type in _SUPPORTED else 0
 
 
 def gpu(index: int) -> torch.device:

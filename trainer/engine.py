@@ -14,7 +14,6 @@ from samestep.data.loader import Loader, Micro
 from samestep.data.seeds import Stream, reseed
 from samestep.trainer import devices
 from samestep.trainer.cpu_kernels import fast_cpu_kernels
-from samestep.trainer.hub_kernels import without_hub_kernels
 from samestep.trainer.job import Job
 from samestep.trainer.logs.timing import Waits
 from samestep.trainer.memory.recovery import Allowance, is_out_of_memory
@@ -87,7 +86,7 @@ class Engine:
         devices.seed(self.world.device, reseed(self.job.config.seed, Stream.PASS, self.world.rank, *position))
         try:
             own_kernels = self.world.device.type == "cpu" and not self.job.config.run.compile
-            with fast_cpu_kernels() if own_kernels else contextlib.nullcontext(), without_hub_kernels():
+            with fast_cpu_kernels() if own_kernels else contextlib.nullcontext():
                 result = run(to_device(micro.batch, self.world.device))
             self.world.status.mark("the exchange of results, or the loading of rows")
             return result

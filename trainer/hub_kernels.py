@@ -1,7 +1,6 @@
-"""By default, transformers downloads native code from the hub for a model on a GPU. Here the user has to ask for it.
+"""By default, transformers downloads native code from the hub for a model on a GPU.
 
-They do so by setting transformers' own switch, USE_HUB_KERNELS. It is turned off only while samestep builds or
-runs a model, because other models in the caller's process may depend on it.
+samestep turns that off for the length of a run, unless the user has set transformers' own switch, USE_HUB_KERNELS.
 """
 
 import contextlib
@@ -28,7 +27,7 @@ def without_hub_kernels() -> Iterator[None]:
 def built_without_hub_kernels(build: Callable[[], nn.Module]) -> nn.Module:
     with without_hub_kernels():
         model = build()
-    if _SWITCH not in os.environ and isinstance(model, nn.Module):
+    if os.environ.get(_SWITCH, "NO") == "NO" and isinstance(model, nn.Module):
         for module in model.modules():
             if getattr(module, "_use_kernels", False):  # it was loaded earlier, and would download in `train()`
                 module._use_kernels = False  # type: ignore[assignment]

@@ -1,6 +1,7 @@
 """The task's model, made ready to train."""
 
 import fnmatch
+from collections.abc import Iterable
 from pathlib import Path
 
 import torch
@@ -59,8 +60,8 @@ def buffers(model: nn.Module) -> dict[str, Tensor]:
 class BufferCopy:
     """Lets passes that do not count leave no trace in statistics such as batch norm's."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._copies = [(buffer, buffer.clone()) for buffer in model.buffers()]
+    def __init__(self, tensors: Iterable[Tensor], device: torch.device | None = None) -> None:
+        self._copies = [(tensor, tensor.to(device, copy=True)) for tensor in tensors]
 
     def restore(self) -> None:
         with torch.no_grad():

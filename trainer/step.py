@@ -11,7 +11,7 @@ from samestep.configs.errors import Failure
 from samestep.data.loader import Share
 from samestep.trainer.engine import OutOfMemory
 from samestep.trainer.memory.usage import peak_bytes
-from samestep.trainer.model import BufferCopy
+from samestep.trainer.model import BufferCopy, buffers
 from samestep.trainer.optim import learning_rate
 from samestep.trainer.progress import Report
 from samestep.trainer.run import Run
@@ -57,7 +57,7 @@ def take_step(run: Run, share: Share, began: float) -> tuple[Report, Agreed]:
 def _find_gradient(run: Run, share: Share) -> tuple[Agreed, float]:
     """Leave the step's gradient times the returned loss scale. An overflow repeats the step at half the scale."""
     scale = run.progress.scale.value if run.job.precision == "fp16" else 1.0
-    statistics = BufferCopy(run.engine.strategy.model) if scale > 1 else None
+    statistics = BufferCopy(buffers(run.engine.strategy.model).values()) if scale > 1 else None
     while True:
         # The only division: by the number of loss terms in the whole step, known before any pass.
         agreed = _agree(run, *_accumulate(run, share, scale / max(share.terms, 1)))

@@ -1,3 +1,4 @@
+import math
 import os
 import subprocess
 import sys
@@ -16,4 +17,4 @@ def test_the_gpu_benchmark_measures_every_workload_without_a_network(stand_ins):
     assert result.returncode == 0, result.stderr
     header, _, *rows = (line.strip("| ").split(" | ") for line in result.stdout.splitlines() if line.startswith("|"))
     assert [row[0] for row in rows] == list(SYNTHETIC)
-    assert all(float(row[header.index("Times the tuned Trainer")]) > 0 for row in rows)
+    assert all(0 < float(row[header.index("Times the tuned Trainer")]) < math.inf for row in rows)

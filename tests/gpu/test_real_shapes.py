@@ -13,8 +13,10 @@ from samestep.configs.load import load
 from samestep.launch import commands
 from samestep.launch.check import check
 from samestep.trainer import devices
+from support.gpu import RealGpus
 
-pytestmark = [pytest.mark.exhaustive, pytest.mark.real_shapes, pytest.mark.timeout(900)]
+# One at a time, so that a card of 16 GiB is enough.
+pytestmark = [pytest.mark.exhaustive, pytest.mark.real_shapes, pytest.mark.xdist_group("large")]
 
 ROWS = 6
 
@@ -51,9 +53,10 @@ def both_steps(workload, config, place):
 @pytest.mark.parametrize("name", ["bert-base", "SmolLM2-360M", "t5-base"])
 def test_the_first_step_is_the_reference_and_takes_the_planned_memory(gpus, name, precision, tolerance):
     gpus.require(1)
-    workload = SYNTHETIC[name].write(Path.cwd(), ROWS, dropout=False)
+    synthetic = SYNTHETIC[name] if isinstance(gpus, RealGpus) else SYNTHETIC[name].shallow()
+    workload = synthetic.write(Path.cwd(), ROWS, dropout=False)
     settings = "device=cuda", f"precision={precision}", f"batch.size={ROWS}", "run.dir=run", "memory.limit=15GiB"
     config = load(workload.settings(Path.cwd()), settings)
-    ((plan, report, expected),) = gpus.run(1, both_steps, workload, config, seconds=800)
+    ((plan, report, expected),) = gpus.run(1, both_steps, workload, config, seconds=200)
     assert (report.loss, report.grad_norm) == pytest.approx(expected, rel=tolerance)
     assert report.peak_bytes == pytest.approx(plan["peak_bytes"] - plan["memory"]["runtime"], rel=0.15)

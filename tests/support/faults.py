@@ -41,7 +41,10 @@ class Faulty(Toy):
         elif options.fault == "raise":
             raise ValueError("a bug in the task")
         elif options.fault == "abort":
-            os.write(2, b"Indexing.cu:1553: Assertion `srcIndex < srcSelectDimSize` failed.\n")
+            os.write(
+                2,
+                b"Indexing.cu:1553: Assertion `srcIndex < srcSelectDimSize` failed.\n" + b"frame #1: c10::Error\n" * 30,
+            )
             os.abort()
         elif options.fault == "hang":
             wait_for_ever()

@@ -51,9 +51,9 @@ def _logged_in() -> bool:
     return False
 
 
-def _reachable() -> bool:
+def _reachable(server: str) -> bool:
     try:
-        urlopen(os.environ.get("WANDB_BASE_URL", _SERVER), timeout=_TIMEOUT).close()
+        urlopen(server, timeout=_TIMEOUT).close()
     except OSError as error:
         return isinstance(error, HTTPError) or isinstance(getattr(error, "reason", None), SSLError)
     return True
@@ -109,7 +109,7 @@ class WandbRun(contextlib.AbstractContextManager["WandbRun"]):
         )
         if self._mode == "online":
             try:
-                if not _reachable():
+                if not _reachable(wandb.setup().settings.base_url):
                     raise ConnectionError("its server cannot be reached")
                 run = init(mode="online", id=self._id, resume="allow")
                 log.info("wandb: %s", run.url)

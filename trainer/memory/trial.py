@@ -10,6 +10,7 @@ from samestep.configs.schema import Split
 from samestep.data import cache
 from samestep.data.loader import Loader, Micro
 from samestep.data.sizes import Ints
+from samestep.trainer.devices import CPU
 from samestep.trainer.engine import Engine, OutOfMemory
 from samestep.trainer.model import BufferCopy
 from samestep.trainer.optim import Optimizer
@@ -23,7 +24,7 @@ def try_worst(engine: Engine, optimizer: Optimizer) -> None:
     if all(engine.world.gather(mark is not None and mark.exists())):
         return
     plan = engine.allowance.plan
-    statistics = BufferCopy(engine.strategy.model)
+    statistics = BufferCopy(engine.strategy.model.buffers(), CPU)
     _until_it_fits(engine, "train")
     if engine.lockstep and not engine.job.task._model_key():
         # A user's model may skip blocks for some rows, which the sharded modes have to refuse.

@@ -69,7 +69,8 @@ def output_of(part: nn.Module, settings: Any, name: str, example: Tensor, run: C
     precision = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
     path = cache.root() / "frozen" / cache.key_of(part.weights_key, settings, kind, precision) / name
     with contextlib.suppress(OSError, SafetensorError):
-        return load_file(path)["output"].to(example.device, non_blocking=True, copy=True)
+        stored = load_file(path)["output"]
+        return stored.clone() if example.is_cpu else stored.pin_memory().to(example.device, non_blocking=True)
     with torch.random.fork_rng([]):  # what is drawn afterwards must not depend on what the disk had
         output = compute()
     with contextlib.suppress(OSError, SafetensorError):  # it is only a cache

@@ -14,6 +14,8 @@ _READ_BACK = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_uniq
 _COPIES = {"copy_", "_foreach_copy_"}
 _INDEXING = {"index", "index_put_", "_index_put_impl_"}
 _ALLOCATING = {"empty", "empty_strided"}
+_PRODUCTS = {torch.ops.aten.mm.default, torch.ops.aten.addmm.default, torch.ops.aten.bmm.default}
+_STAGED_BYTES = 2**16  # CUDA copies this much from memory that is not pinned without making the host wait
 
 
 @contextlib.contextmanager
@@ -40,8 +42,17 @@ def _check_devices(operator, tensors, device):
 def _blocks_the_host(name, tensors, arguments, options):
     if name == "copy_" and tensors[0].is_cpu != tensors[1].is_cpu:
         non_blocking = arguments[2] if len(arguments) > 2 else options.get("non_blocking")
-        return not non_blocking or (tensors[0].is_cpu and not tensors[0].is_pinned())
+        target, source = tensors[:2]
+        direct = target.is_pinned() if target.is_cpu else source.is_pinned() or source.nbytes <= _STAGED_BYTES
+        return not (non_blocking and direct)
     return name in _READ_BACK or (name in _INDEXING and any(tensor.dtype == torch.bool for tensor in tensors[1:]))
+
+
+def _compute(operator, arguments, options):
+    if operator not in _PRODUCTS or {tensor.dtype for tensor in arguments} not in ({torch.bfloat16}, {torch.float16}):
+        return operator(*arguments, **options)
+    # A card adds up in fp32 too. Most CPUs are a hundred times slower in half precision.
+    return operator(*(tensor.float() for tensor in arguments), **options).to(arguments[0].dtype)
 
 
 def _run(operator, *arguments, **options):
@@ -59,7 +70,7 @@ def _run(operator, *arguments, **options):
 
     is_random = torch.Tag.nondeterministic_seeded in operator.tags
     with drawing_from(card.generator) if is_random else contextlib.nullcontext():
-        result = operator(*tree_map(twin, arguments), **tree_map(twin, options))
+        result = _compute(operator, tree_map(twin, arguments), tree_map(twin, options))
     if operator.namespace == "c10d":  # the twins must outlive the collective
         torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
 
