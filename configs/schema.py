@@ -141,7 +141,7 @@ class Memory:
 @dataclass(frozen=True)
 class Wandb:
     mode: Literal["auto", "online", "offline", "disabled"] = setting(
-        "auto", "`auto` is online if you are logged in and wandb can be reached, else offline."
+        "auto", "`auto` is online if you are logged in. A run that cannot reach the server is recorded offline."
     )
     project: str = setting("samestep", "The wandb project. `WANDB_PROJECT` replaces the default.")
     name: str | None = setting(None, "The run's name. Default: `WANDB_NAME`, else the name of the run's folder.")

@@ -21,7 +21,7 @@ def fingerprint(examples: Examples, seed: int) -> dict[str, Any]:
     digest = hashlib.sha256()
     for row in np.linspace(0, len(examples) - 1, _SAMPLED).astype(int).tolist():
         reseed(seed, Stream.EXAMPLE, 0, row // examples.group)
-        digest.update(repr(_outline(examples.dataset[row])).encode())
+        digest.update(repr(_outline(examples.load(row))).encode())
     return {"rows": len(examples), "sha256": digest.hexdigest()}
 
 

@@ -133,11 +133,7 @@ class Loader:
         # Seeded by group, not by rank: a random augmentation is the same under every cut,
         # and the rows of a group draw the same numbers.
         reseed(self.seed, Stream.EXAMPLE, epoch, row // self.examples.group)
-        try:
-            return self.examples.dataset[row]
-        except Exception as error:
-            error.add_note(f"While loading row {row} of the data set.")
-            raise
+        return self.examples.load(row)
 
 
 def _leave_signals_to_the_rank(_: int) -> None:

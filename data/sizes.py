@@ -38,6 +38,13 @@ class Examples:
     def __len__(self) -> int:
         return len(self.sizes)
 
+    def load(self, row: int) -> Any:
+        try:
+            return self.dataset[row]
+        except Exception as error:
+            error.add_note(f"While loading row {row} of the data set.")
+            raise
+
     @property
     def terms(self) -> Ints:
         return self.sizes[:, 1]

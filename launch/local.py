@@ -114,7 +114,8 @@ class _Torchrun:
         if self.signals.seen and not self.mailbox.stop_file.exists():
             # Through a file, because torchrun kills its workers 30 s after it passes on a signal.
             self.mailbox.stop_file.touch()
-            say("Stopping after this step. A second Ctrl-C stops at once, without saving.", sys.stderr)
+            hint = " A second Ctrl-C stops at once, without saving." if signal.SIGINT in self.signals.seen else ""
+            say("Stopping after this step." + hint, sys.stderr)
         return None
 
     def _last_words(self, exit_code: int) -> str:

@@ -26,6 +26,11 @@ def preflight(task: Task, layout: Layout, splits: Sequence[Split] = ALL_SPLITS) 
         log.info("No GPU was found, so this runs on the CPU.")
     job = prepare_job(task, layout, splits)
     log.info("%s on %s", job.title, job.hardware)
+    if layout.device == "cuda" and not layout.bf16:
+        if task.config.precision == "auto":
+            log.info("Not every GPU has bf16, so all ranks use fp16.")
+        elif job.precision in ("bf16", "tf32"):
+            log.warning("Not every GPU has %s in hardware, so it brings no speed. Try precision=auto.", job.precision)
     for caution in task._cautions(job.precision):
         log.warning(caution)
     show_data(job)

@@ -25,6 +25,8 @@ def work(command: str, config: Config, place: Place) -> int:
     if mailbox:
         die_with_parent()
         mailbox.sign_in(place.rank)
+        if place.rank == 0 and (count := int(os.environ["TORCHELASTIC_RESTART_COUNT"])):
+            say(f"Restart {count} of at most {config.run.restarts} (run.restarts).", sys.stdout)
     files = [os.environ.get("SAMESTEP_STOP_FILE"), str(mailbox.stop_file) if mailbox else None]
     stop = StopRequest(filter(None, files), eager=place.ranks == 1, on_work=mailbox.at_work.touch if mailbox else None)
     with stop.listening():

@@ -33,6 +33,14 @@ def pytest_addoption(parser):
     parser.addoption("--real-gpus", action="store_true", help="run tests/gpu on this machine's GPUs, not the stand-in")
 
 
+def pytest_configure(config):
+    if config.getoption("--real-gpus") and not hasattr(config, "workerinput"):
+        from support.gpu import RealGpus
+
+        if not RealGpus().count:
+            raise pytest.UsageError("PyTorch sees no GPU. `make test` runs these tests on the stand-in.")
+
+
 @pytest.fixture(scope="session")
 def gpus(request):
     from support.gpu import RealGpus, StandIns

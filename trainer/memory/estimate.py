@@ -114,7 +114,7 @@ class Estimator:
         arguments = job.layout.device, job.precision, method, recomputed
 
         def measure() -> tuple[int, bool]:
-            batch = job.task.collate([examples.dataset[row] for row in examples.rows(worst).tolist()])
+            batch = job.task.collate([examples.load(row) for row in examples.rows(worst).tolist()])
             return trace(job.task, self._model, batch, *arguments)
 
         key = cache.key_of(arguments, examples.sizes[examples.rows(worst)].tolist())
