@@ -56,7 +56,8 @@ def _in_interactive_shell(env: Mapping[str, str]) -> bool:
     """The shell of `salloc` or `srun --pty bash` has a task's variables, but no other task runs what is typed there."""
     if int(env["SLURM_STEP_ID"]) not in _ORDINARY_STEPS:
         return True
-    return "SLURM_PTY_PORT" in env and _has_terminal() and os.getsid(0) != os.getpid()
+    typed = _has_terminal() and os.getsid(0) != os.getpid()
+    return "SLURM_PTY_PORT" in env and (typed or "TORCHELASTIC_RUN_ID" in env)  # torchrun's workers have no terminal
 
 
 def _has_terminal() -> bool:
