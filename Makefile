@@ -53,7 +53,8 @@ test-gpu: ## Run the GPU tests on this machine's own GPUs, with no network
 	$(AS_IS) -m pytest --real-gpus --numprocesses auto --maxprocesses 6 --dist loadgroup -m 'real_shapes or not exhaustive' -rs tests/gpu
 
 test-slurm: $(READY) ## Test against a real two-node SLURM on this machine (needs root and Debian)
-	$(BIN)/python -m pytest -m slurm
+	@# In namespaces of its own, so that no daemon, signal or mount outlasts or leaves the tests.
+	unshare --pid --fork --kill-child --mount-proc --uts sh -c 'mount -t tmpfs none /run && $(BIN)/python -m pytest -m slurm; exit $$?'
 
 bench: $(READY) ## Time samestep and its peers on DATA=folder; ARGS=--quick takes minutes
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
