@@ -192,7 +192,7 @@ def seq2seq(folder, make):
     pytest.importorskip("rouge_score")
     model = make(folder / "model")
     words = transformers.AutoTokenizer.from_pretrained(model)
-    rows = [{"translation": {"en": a, "ro": b[:11].strip()}} for a, b in pairs()]
+    rows = [{"translation": {"en": a, "ro": b[:10].strip()}} for a, b in pairs()]
     data = {"input": "translation.en", "target": "translation.ro", "prefix": "say: ", "max_target_length": 12}
 
     def loss(model, row):
