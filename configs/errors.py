@@ -36,6 +36,9 @@ class Stopped(Ending):
     status = 75
 
 
-def nearest(word: str, choices: Iterable[str]) -> str:
-    """The choice that is most like `word`."""
-    return max(choices, key=lambda choice: difflib.SequenceMatcher(None, word.lower(), choice.lower()).ratio())
+def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
+    """A sentence to append to a message, if one of `choices` is near `word`."""
+    by_lower = {choice.lower(): choice for choice in choices}
+    near = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.7)
+    near = near or [choice for choice in by_lower if len(word) > 2 and choice.startswith(word.lower())]
+    return f" Did you mean {prefix}{by_lower[near[0]]}?" if near else ""

@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from samestep.configs import typed, yaml_text
-from samestep.configs.errors import Refusal, nearest
+from samestep.configs.errors import Refusal, did_you_mean
 from samestep.configs.schema import Config, Split
 from samestep.configs.secrets import refuse_secrets
 from samestep.configs.text_files import read_text
@@ -94,8 +94,8 @@ def _read(source: str) -> tuple[str, dict[str, Any], dict[str, int]]:
         return path.stem, _mapping(text, path), yaml_text.lines_of(text)
     if source not in recipes():
         raise Refusal(
-            f"{source} is neither a file nor a recipe. The recipes are {', '.join(recipes())}; "
-            f"the nearest is {nearest(path.stem, recipes())}."
+            f"{source} is neither a file nor a recipe. The recipes are {', '.join(recipes())}."
+            + did_you_mean(path.stem, recipes())
         )
     # A recipe that is run by name finds its samples where it is installed.
     values = _mapping(read_text(path := RECIPES / f"{source}.yaml"), path)

@@ -58,7 +58,7 @@ class Data:
     max_target_length: int = setting(128, "Most tokens in a generated answer or a seq2seq target.", low=2)
     max_rows: MaxRows = MaxRows()
     skip_bad: bool = setting(False, "Skip and count bad rows. Otherwise they stop the run before it starts.")
-    encoding: str | None = setting(None, "Of files that are not UTF-8 and have no byte-order mark, such as `cp932`.")
+    encoding: str | None = setting(None, "Of all text files, such as `cp1252`. Default: detected for each file.")
     separator: str | None = setting(None, "Between the cells of a line. Default: the one that the header has.")
     quotes: bool | Auto = setting("auto", "Whether quotes enclose cells. If false, they are just text.")
     columns: list[str] = setting([], "The names of the columns, for files without a header.")

@@ -13,12 +13,13 @@ from samestep.configs.errors import Refusal
 _NAME = r"(?:(?:hf|hub|auth|access|api)_?token|(?:api|access|secret)_?key|secret|passw(?:or)?d)"
 _KEY = re.compile(rf"token|(?:\w+_)?{_NAME}", re.I)
 _VARIABLE = rf"\w*(?:_TOKEN|{_NAME.upper()})"
+_SPECIAL_TOKEN = r"<[^<>\s]*>|\[[^\[\]\s]*\]"  # a tokenizer's, such as <|endoftext|> or [MASK]
 _SHAPES = [
     r"\bhf_[A-Za-z0-9]{30,}",
     r"\bwandb_v1_\w{20,}",
     r"\bwandb login\b.*\b[0-9a-f]{40}\b",
-    r"(?<=://)[^/\s:@]+:[^/\s@$]+(?=@)",
-    rf"\b{_VARIABLE}=[\"']?[^\s\"'$`,]{{8,}}",
+    r"(?<=://)[^/\s:@]+:[^/\s@$]+(?=@(?!sha\d+:))",  # a password in a URL, but not an image's tag and digest
+    rf"\b{_VARIABLE}=[\"']?(?!{_SPECIAL_TOKEN})[^\s\"'$`,]{{8,}}",
 ]
 
 
@@ -29,7 +30,7 @@ def is_secret_name(name: str) -> bool:
 def masked(text: str) -> str:
     """Without what looks like a token, and without those that the environment holds."""
     for name, value in os.environ.items():
-        if len(value) >= 12 and not value.startswith("/") and re.fullmatch(_VARIABLE, name):
+        if len(value) >= 12 and re.fullmatch(_VARIABLE, name) and not re.match(f"/|{_SPECIAL_TOKEN}", value):
             text = text.replace(value, "***")
     return re.sub("|".join(_SHAPES), "***", text)
 
@@ -49,5 +50,12 @@ def _holders(value: Any, key: str) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from _holders(item, key)
-    elif isinstance(value, str) and value and (masked(value) != value or is_secret_name(key.rpartition(".")[2])):
+    elif isinstance(value, str) and (masked(value) != value or _named_as_secret(key.rpartition(".")[2], value)):
         yield key
+
+
+def _named_as_secret(name: str, value: str) -> bool:
+    """A plain `token` may also be a piece of text."""
+    if name.lower() == "token":
+        return bool(re.fullmatch(r"(?=.*\d)(?=.*[A-Za-z])[\w.+/=-]{6,}", value, re.ASCII))
+    return bool(value) and is_secret_name(name)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from samestep.configs import familiar
-from samestep.configs.errors import Refusal, nearest
+from samestep.configs.errors import Refusal, did_you_mean
 
 T = TypeVar("T")
 
@@ -96,7 +96,12 @@ def _unknown(key: str, value: Any, known: list[str]) -> Iterator[str]:
         yield f"{key} is not a setting: this task has no options."
     else:
         misplaced = [leaf for leaf in known if leaf.rpartition(".")[2] == last]
-        yield f"{key} is not a setting. Did you mean {nearest(key, misplaced or known)}?"
+        section = key.removesuffix(last)
+        beside = [leaf.removeprefix(section) for leaf in known if leaf.startswith(section)]
+        hint = did_you_mean(last, beside, section) if beside else did_you_mean(key, known)
+        if misplaced:
+            hint = f" Did you mean {' or '.join(misplaced)}?"
+        yield f"{key} is not a setting.{hint}"
 
 
 def _convert(value: Any, kind: Any) -> Any:

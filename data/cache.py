@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 NEWS_EVERY = 5  # seconds
 
 # Raise this whenever the same settings would now prepare something else.
-_VERSION = 3
+_VERSION = 4
 
 
 def root() -> Path:

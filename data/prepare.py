@@ -17,7 +17,7 @@ import pyarrow as pa
 from samestep.configs.errors import Refusal
 from samestep.data import cache
 from samestep.data.prepared import Prepared
-from samestep.data.row import BadRow, Row
+from samestep.data.row import BLANK, BadRow, Row
 from samestep.data.sizes import Ints, Size
 
 _SHOWN = 5
@@ -44,6 +44,7 @@ class Recipe:
     chunk: int  # rows to encode at once
     group: int  # rows that are skipped together
     skip_bad: bool
+    encodings: Callable[[], dict[str, str]]  # of the files that are not UTF-8
 
 
 def prepare(key: Any, recipe: Recipe) -> Prepared:
@@ -56,18 +57,18 @@ def _fill(folder: Path, recipe: Recipe) -> None:
         outcomes = list(_encoded(rows, recipe))
         writer.add(rows, _whole_groups(outcomes, recipe.group) if recipe.skip_bad else outcomes)
         seen += len(rows)
-        if len(writer.gaps) == seen >= 1000 and not recipe.skip_bad:  # a wrong column, most likely
+        if writer.bad == seen >= 1000 and not recipe.skip_bad:  # a wrong column, most likely
             break
         if time.monotonic() - told > cache.NEWS_EVERY:
             cache.tell(folder, f"Preparing {recipe.name}: {seen:,} rows so far")
             told = time.monotonic()
-    if (count := len(writer.gaps)) and not (recipe.skip_bad and writer.examples):
+    if (count := writer.bad) and not (recipe.skip_bad and writer.examples):
         way = ["Mend them, or set data.skip_bad=true to go on without them."] * bool(writer.examples)
         heading = f"{recipe.name} has {count:,} bad row{'s' * (count > 1)}:"
         raise Refusal("\n".join(["\n  ".join([heading, *writer.faults()]), *way]))
     if not writer.examples:
         raise Refusal(f"{recipe.name} has no rows.")
-    writer.close()
+    writer.close(recipe.encodings())
 
 
 def _encoded(rows: list[Row], recipe: Recipe) -> Iterator[Outcome]:
@@ -104,7 +105,7 @@ def _media_unchanged(folder: Path) -> bool:
 class _Writer:
     def __init__(self, folder: Path, inputs: list[str]) -> None:
         self.folder, self.inputs = folder, inputs
-        self.examples = 0
+        self.examples = self.bad = 0
         self.gaps: list[int] = []
         self._faults: dict[str, tuple[str, int]] = {}  # where each of the first few came first, and how often
         self._file: Any = None
@@ -146,16 +147,17 @@ class _Writer:
         others = len(self.gaps) - sum(count for _, count in self._faults.values())
         return lines + [f"and {others:,} more."] * bool(others)
 
-    def close(self) -> None:
+    def close(self, encodings: dict[str, str]) -> None:
         self._file.close()
         np.save(self.folder / "index.npy", np.concatenate(self._index))
         notes = {"files": list(self._files), "arrays": self._arrays, "tally": self._tally, "gaps": self.gaps}
-        notes |= {"faults": self.faults(), "fingerprint": self._fingerprint.hexdigest()}
+        notes |= {"faults": self.faults(), "fingerprint": self._fingerprint.hexdigest(), "encodings": encodings}
         (self.folder / "notes.json").write_text(json.dumps(notes))
         (self.folder / "media.json").write_text(json.dumps(self._media))
 
     def _skip(self, row: Row, fault: str) -> None:
         self.gaps.append(self.examples)
+        self.bad += fault != BLANK
         if fault in self._faults or len(self._faults) < _SHOWN:
             first, count = self._faults.get(fault, (f"{row.file}:{row.line}", 0))
             self._faults[fault] = first, count + 1

@@ -25,6 +25,7 @@ class Prepared:
         self.tally: Counter[str] = Counter(notes["tally"])
         self.gaps: list[int] = notes["gaps"]  # for each skipped row, how many examples came before it
         self.faults: list[str] = notes["faults"]  # of the first few skipped rows
+        self.encodings: dict[str, str] = notes["encodings"]  # of the files that are not UTF-8
         self._files: list[str] = notes["files"]
         self._arrays: dict[str, tuple[str, list[int]]] = notes["arrays"]
         self._index: Ints = np.load(folder / "index.npy")

@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from samestep.configs.errors import nearest
+from samestep.configs.errors import did_you_mean
 
 MOST_CHARACTERS = 10_000_000  # in a cell
+BLANK = "is blank."  # such a row of a test file gets the prediction null, even without data.skip_bad
 
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
@@ -80,7 +81,7 @@ class Row:
     def _lacks(self, column: str, among: Mapping[str, Any]) -> str:
         names = [str(key)[:40] for key in among][:20] or ["none"]
         return (
-            f"has no column {column!r}. Its columns are {', '.join(names)}; is {nearest(column, names)!r} meant? "
+            f"has no column {column!r}. Its columns are {', '.join(names)}.{did_you_mean(column, names)} "
             "Set data.input and data.target to match or, if the file has no header, data.columns."
         )
 

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from samestep.configs.errors import Refusal, nearest
+from samestep.configs.errors import Refusal, did_you_mean
 from samestep.configs.load import RECIPES, load, recipes
 
 
@@ -11,7 +11,7 @@ def init(recipe: str) -> Path:
     """The copied YAML file. Its samples come with it, and nothing is overwritten."""
     if recipe not in recipes():
         raise Refusal(
-            f"There is no recipe {recipe}. Did you mean {nearest(recipe, recipes())}? All: {', '.join(recipes())}."
+            f"There is no recipe {recipe}.{did_you_mean(recipe, recipes())} The recipes are {', '.join(recipes())}."
         )
     config, samples = Path(f"{recipe}.yaml"), Path(str(load(recipe).data.train)).parent
     if config.exists():

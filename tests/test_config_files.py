@@ -50,7 +50,7 @@ def test_each_gives_the_meant_value(text, key, value):
         ('data:\n  train: "C:\\users\\a.csv"', "line 2.*single quotes"),
         ("seed: 1\noptim:\n  lr: 0,1", "line 3: optim.lr is '0,1'"),
         ("seed: 1\nmemory:\n  limit: 11", "line 3: memory.limit.*with a unit"),
-        ("seed: 1\n# é".encode("cp1252"), "line 2, is not utf-8"),
+        ("seed: 1\n# é".encode("cp1252"), "has to be a text file"),
         ("data: {encoding: japanese}", "line 1: data.encoding"),
         ("\ngradient_accumulation_steps: 4", "line 2: .*Use batch.size, the whole batch"),
         ("optim:\n  learning_rate: 1", "Use optim.lr"),
@@ -107,6 +107,14 @@ def test_a_config_with_a_secret_is_refused_without_repeating_it(override, capsys
 def test_what_only_names_a_secret_is_fine():
     lines = ['export HF_TOKEN="$(cat ~/.token)"', "export WANDB_API_KEY=$MY_KEY"]
     assert load({"slurm": {"setup": lines}, "options": {"pad_token": "<pad>"}}).slurm.setup == lines
+
+
+def test_special_tokens_and_digests_are_no_secrets(monkeypatch):
+    monkeypatch.setenv("PAD_TOKEN", "<|endoftext|>")
+    image = "docker://example.invalid:5000/torch:2.13@sha256:" + "0a" * 32
+    lines = ["export PAD_TOKEN='<|endoftext|>'", f"apptainer pull {image}", "echo docker://torch:2.13@sha256:0a"]
+    config = load({"slurm": {"setup": lines}, "options": {"token": "[MASK]"}, "data": {"prefix": "<|endoftext|>"}})
+    assert (config.slurm.setup, config.options["token"]) == (lines, "[MASK]")
 
 
 def test_a_secret_in_an_error_is_masked_and_none_reaches_the_run(capsys, monkeypatch):

@@ -99,35 +99,69 @@ def test_a_file_without_a_header_is_refused_until_its_columns_are_named():
     assert [row.text("text") for row in readers.rows(data, "test")] == ["one", "two"]
 
 
-def test_a_text_file_has_an_example_on_each_line():
-    assert read(saved("a.txt", 'Well, "yes"\n\nno\n'), "data.target=null") == [('Well, "yes"',), ("no",)]
+@pytest.mark.parametrize(
+    "lines",
+    [
+        ['Well, "yes"', "no"],
+        ["One", "Text", "Two"],
+        ["First", "Images, text, and sound", "Last"],
+        ["Images, text, and sound", "Last"],
+        ["a\tb", "text\tc"],
+    ],
+)
+def test_a_text_file_has_an_example_on_each_line(lines):
+    assert read(saved("a.txt", "\n\n".join(lines)), "data.target=null") == [(line,) for line in lines]
+
+
+@pytest.mark.parametrize("content", ["text\na, b\nc\n", "id\ttext\n1\ta, b\n2\tc\n"])
+def test_a_text_file_may_start_with_a_header(content):
+    assert read(saved("a.txt", content), "data.target=null") == [("a, b",), ("c",)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("t.csv", "text\none\n\nthree\n\n", ["one", None, "three"]),
+        ("t.csv", 'text\n""\ntwo\n \nfour\n', [None, "two", None, "four"]),
+        ("t.csv", "text,label\none,a\n,\n\nthree,b\n,\n", ["one", None, "three"]),
+        ("t.csv", 'text\r\r\none\r\r\n""\r\r\nthree\r\r\n', ["one", None, "three"]),
+        ("t.txt", "one\n\nthree\n", ["one", None, "three"]),
+    ],
+)
+def test_an_empty_row_of_a_test_file_keeps_its_place(name, content, expected):
+    data = load({"data": {"test": saved(name, content)}}).data
+    assert [None if row.fault else row.text("text") for row in readers.rows(data, "test")] == expected
 
 
 @pytest.mark.parametrize(("rows", "encoding"), [(JAPANESE, "cp932"), (KOREAN, "cp949")])
-def test_japanese_and_korean_are_detected_and_a_few_characters_are_asked_about(rows, encoding):
-    assert read(saved("a.csv", as_csv(rows).encode(encoding))) == rows
-    short = [("ok", "ok"), ("ok", rows[0][1])]
-    with pytest.raises(Refusal, match="a.csv:3 is not utf-8 text.*data.encoding"):
-        read(saved("a.csv", as_csv(short).encode(encoding)))
-    assert read(["a.csv", saved("b.csv", as_csv(rows))], f"data.encoding={encoding}") == short + rows
+def test_japanese_and_korean_are_detected(rows, encoding):
+    file = saved("a.csv", as_csv(rows).encode(encoding))
+    assert read(file) == rows
+    assert readers.encodings(load({"data": {"train": file}}).data, "train") == {"a.csv": encoding}
+
+
+@pytest.mark.parametrize("text", ["é", "Où ça? ñ", "m² × 3°"])
+def test_utf_8_is_never_taken_for_a_code_page_that_also_decodes_it(text):
+    assert read(saved("a.csv", as_csv([(text, "x")]))) == [(text, "x")]
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
         ("这部电影真的非常好看，演员的表演也很出色，我强烈推荐大家去电影院观看", "gbk"),
-        ("這部電影真的非常好看，演員的表演也很出色，我強烈推薦大家去電影院觀看", "big5"),
-        ("Très été déjà vécu près de chez nous, " * 4, "cp1252"),
-        ("Он сказал: этот фильм просто замечательный" * 2, "cp1251"),
-        (JAPANESE[0][0] * 2, "euc_jp"),
+        ("Très été déjà vécu près de chez nous", "cp1252"),
+        ("Ã©", "cp1252"),  # these bytes are valid UTF-8 too
+        (JAPANESE[0][0], "euc_jp"),
         ("plain", "utf-16-le"),
     ],
 )
-def test_other_code_pages_are_never_taken_for_those(text, encoding):
-    file = saved("a.csv", as_csv([(text, "x")]).encode(encoding))
-    with pytest.raises(Refusal, match="data.encoding"):
-        read(file)
-    assert read(file, f"data.encoding={encoding}") == [(text, "x")]
+def test_the_setting_wins_over_detection(text, encoding):
+    assert read(saved("a.csv", as_csv([(text, "x")]).encode(encoding)), f"data.encoding={encoding}") == [(text, "x")]
+
+
+def test_a_file_in_another_encoding_is_refused_with_the_setting():
+    with pytest.raises(Refusal, match="a.csv is not text in the encoding.*data.encoding"):
+        read(saved("a.csv", as_csv([("Très été, déjà vécu", "x")]).encode("cp1252")))
 
 
 def test_the_locale_does_not_matter():

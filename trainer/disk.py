@@ -15,7 +15,9 @@ from samestep.configs.errors import Failure
 def writing(path: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except Exception as error:
+        if not isinstance(error, OSError | SafetensorError) and "(os error" not in str(error):  # as tokenizers says it
+            raise
         raise Failure(
             f"Writing {path} failed: {error}. Free some space or make the folder writable, and run the same "
             "command again. The earlier checkpoints are whole."

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from samestep.configs.errors import Refusal, nearest
+from samestep.configs.errors import Refusal, did_you_mean
 from samestep.configs.layout import Layout
 from samestep.configs.schema import Config, Split
 from samestep.data.geometry import Geometry, geometry
@@ -138,4 +138,4 @@ def _check_best(task: Task, best: str, has_eval: bool) -> None:
         raise Refusal(f"eval.best is {best}, but there is nothing to score. Set data.eval or data.holdout.")
     known = ["loss", *(task._scores or ())]
     if best not in known and (task._scores is not None or not task._has("metrics")):
-        raise Refusal(f"eval.best is {best!r}, but the scores are {', '.join(known)}. Use {nearest(best, known)}?")
+        raise Refusal(f"eval.best is {best!r}, but the scores are {', '.join(known)}.{did_you_mean(best, known)}")

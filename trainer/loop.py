@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import NoReturn
 
-from samestep.configs.errors import Refusal, Stopped, nearest
+from samestep.configs.errors import Refusal, Stopped, did_you_mean
 from samestep.trainer.evaluate import score
 from samestep.trainer.export import export_run
 from samestep.trainer.progress import Report
@@ -61,7 +61,7 @@ def _score(run: Run) -> dict[str, float]:
         _stop(run)
     if best and best not in scores:
         run.checkpoints.save()
-        raise Refusal(f"eval.best is {best!r}, but the scores are {', '.join(scores)}. Use {nearest(best, scores)}?")
+        raise Refusal(f"eval.best is {best!r}, but the scores are {', '.join(scores)}.{did_you_mean(best, scores)}")
     run.progress.note_scores(scores, best, best in run.job.task.minimise)
     return scores
 

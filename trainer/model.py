@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from samestep.configs.errors import Refusal, nearest
+from samestep.configs.errors import Refusal, did_you_mean
 from samestep.data.seeds import Stream, reseed
 from samestep.trainer.hub_kernels import built_without_hub_kernels
 from samestep.trainer.task import Task
@@ -39,9 +39,9 @@ def _freeze(model: nn.Module, patterns: list[str]) -> None:
     for pattern in patterns:
         matches = fnmatch.filter(named, f"*{pattern}*")
         if not matches:
-            raise Refusal(
-                f"model.train_only: no parameter matches {pattern!r}. The nearest is {nearest(pattern, named)}."
-            )
+            parts = dict.fromkeys(part for name in named for part in name.split(".") if not part.isdigit())
+            hint = did_you_mean(pattern, [*parts, *named]) or f" Their names are made of {', '.join(parts)}."
+            raise Refusal(f"model.train_only: no parameter matches {pattern!r}.{hint}")
         chosen.update(id(named[name]) for name in matches)
     for parameter in named.values() if patterns else ():
         parameter.requires_grad_(id(parameter) in chosen)

@@ -1,5 +1,6 @@
 """Reading users' tables, row by row. Cells stay text, and a row that is out of shape says so when it is read."""
 
+import codecs
 import glob
 import os
 import re
@@ -27,6 +28,11 @@ def rows(data: Data, split: Split) -> Iterator[Row]:
     for source in _sources(data, split):
         try:
             yield from _reader(source)(source)
+        except UnicodeError as error:
+            raise Refusal(
+                f"{source.path} is not text in the encoding that was tried: {error}. Save it as UTF-8, or set "
+                "data.encoding: cp932 for Japanese, cp949 for Korean, gbk for Chinese, cp1252 for Western Europe."
+            ) from None
         except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
             raise Refusal(f"{source.path} cannot be read: {error}. Save or copy it again.") from None
 
@@ -38,15 +44,25 @@ def download(data: Data, split: Split) -> None:
             arrow.dataset(source)
 
 
+def encodings(data: Data, split: Split) -> dict[str, str]:
+    """Of the split's text files that are not read as UTF-8."""
+    texts = (source for source in _sources(data, split) if _reader(source) in (delimited.rows, json_rows.rows))
+    found = {source.path: codecs.lookup(source.encoding).name for source in texts}
+    return {path: name for path, name in found.items() if not name.startswith("utf-8")}
+
+
 def digest(data: Data, split: Split) -> list[str]:
-    """Changes whenever the content does, whatever a file's size and date say."""
+    """Changes whenever the content does, whatever a file's size and date say, and however its path is spelt."""
     found = []
     for source in _sources(data, split):
         _reader(source)
-        found += [source.path, os.path.abspath(source.path), source.part or ""]
+        given = Path(source.path)
         if source.path.startswith(HUB):
-            found.append(arrow.dataset(source)._fingerprint)
-        for path in filter(Path.is_file, [Path(source.path), *sorted(Path(source.path).rglob("*"))]):
+            found += [source.path, arrow.dataset(source)._fingerprint]
+        else:  # media paths are relative to the table's folder
+            found.append(str(given.parent.resolve() / given.name))
+        found.append(source.part or "")
+        for path in filter(Path.is_file, [given, *sorted(given.rglob("*"))]):
             try:
                 found.append(sha256_of(path))
             except OSError as error:

@@ -18,9 +18,9 @@ _HINT = "Quote a cell that holds the separator or a line break, or set data.sepa
 def rows(source: Source) -> Iterator[Row]:
     csv.field_size_limit(4 * MOST_CHARACTERS)
     separator, header = _separator(source)
-    if source.suffix == ".txt" and not header.known and len(source.wanted) == 1:  # an example on each line
-        (column,), lines = source.wanted, enumerate(source.lines(), 1)
-        return (Row(source.path, number, {column: line.rstrip("\n")}) for number, line in lines if line.strip())
+    if source.suffix == ".txt" and (column := _column_of_lines(source, separator, header)):
+        lines = ((number, [line.rstrip("\n")]) for number, line in enumerate(source.lines(), 1))
+        return named(source, Header(1, 0, [column]), lines)
     quotes = source.data.quotes
     if quotes == "auto":
         quotes = separator != "\t" or not _quotes_are_text(source, header)
@@ -31,7 +31,20 @@ def rows(source: Source) -> Iterator[Row]:
     }
     if header.line:
         header = header._replace(names=next(_parsed(source, header.line, dialect))[1])
-    return named(source, header, _parsed(source, header.line + 1, dialect), _HINT)
+    return named(source, header, _single_spaced(_parsed(source, header.line + 1, dialect)), _HINT)
+
+
+def _column_of_lines(source: Source, separator: str, header: Header) -> str | None:
+    """A text file that has to supply one column has an example on each line, unless it starts as a table does."""
+    data = source.data
+    if len(data.inputs) > 1 or len(data.columns) > 1 or (data.target and source.split != "test"):
+        return None
+    lines = _loosely(itertools.islice(source.lines(), TOP), separator)[: TOP - 1]  # the last may be cut short
+    filled = [(number, cells) for number, cells in lines if cells]
+    starts_with_header = header.known and filled[0][0] == header.line
+    even = len(header.names) == 1 or all(len(cells) == len(header.names) for _, cells in filled)
+    is_table = (starts_with_header and even) or header.known > 1 or (header.known and data.separator)
+    return None if is_table else data.inputs[0]
 
 
 def _separator(source: Source) -> tuple[str, Header]:
@@ -62,6 +75,13 @@ def _parsed(source: Source, first: int, dialect: dict[str, Any]) -> Iterator[Lin
             f"{source.path}:{number} has a quoted cell that does not end properly ({error}). Double each quote "
             "within a quoted cell, or set data.quotes=false if quotes are just text in this file."
         ) from None
+
+
+def _single_spaced(lines: Iterator[Line]) -> Iterator[Line]:
+    """Python's csv module on Windows often leaves a blank line after every row. Those are not empty cells."""
+    top = list(itertools.islice(lines, TOP))
+    doubled = len(top) > 2 and not any(cells for _, cells in top[::2])
+    return (line for line in itertools.chain(top, lines) if line[1] or not doubled)
 
 
 def _quotes_are_text(source: Source, header: Header) -> bool:

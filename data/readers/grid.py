@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from samestep.configs.errors import Refusal
 from samestep.data.readers.source import Source
-from samestep.data.row import Row, plain_name
+from samestep.data.row import BLANK, Row, plain_name
 
 Line = tuple[int, list[str]]  # its number, and its cells
 
@@ -46,10 +46,25 @@ def named(source: Source, header: Header, lines: Iterable[Line], hint: str = "")
         if count > 1 and plain_name(name) in source.wanted:
             raise Refusal(f"{source.path}:{header.line} has {count} columns called {name!r}. Rename all but one.")
     least = max((at + 1 for at, name in enumerate(names) if name), default=0)
-    for number, cells in lines:
-        # A header that comes again is where two files were joined.
-        if number <= header.line or (cells == header.names and least > 1) or not "".join(cells).strip():
+    for number, cells in _without_filler(source, header, lines, least):
+        if not "".join(cells).strip():
+            yield Row(source.path, number, {}, BLANK)
             continue
         fits = len(cells) >= least and not "".join(cells[least:]).strip()
         fault = None if fits else f"has {len(cells)} cells, but there are {least} columns. {hint}".strip()
         yield Row(source.path, number, dict(zip(names, cells, strict=False)), fault)
+
+
+def _without_filler(source: Source, header: Header, lines: Iterable[Line], columns: int) -> Iterator[Line]:
+    """Blank lines go, but for the empty rows amid a test file: each prediction has to stay beside its row."""
+    blanks: list[Line] = []
+    for number, cells in lines:
+        # A header that comes again is where two files were joined.
+        if number <= header.line or (cells == header.names and columns > 1):
+            continue
+        if not "".join(cells).strip():
+            blanks += [(number, cells)] if len(cells) > 1 or columns == 1 else []
+            continue
+        yield from blanks if source.split == "test" else ()
+        yield number, cells
+        blanks = []

@@ -20,7 +20,7 @@ _TOO_DEEP = f"is nested more than {MOST_DEPTH} levels deep."
 
 def rows(source: Source) -> Iterator[Row]:
     with source.text() as file:
-        first = file.read(MOST_CHARACTERS).lstrip().partition("\n")[0]
+        first = file.read(MOST_CHARACTERS).lstrip("\ufeff").lstrip().partition("\n")[0]
     by_line = source.suffix != ".json" and first.strip() != "{" and not first.startswith("[")
     for line, value, fault in _lines(source) if by_line or _is_object(first) else _values(source):
         if _is_wrapper(source, value):
@@ -70,7 +70,7 @@ def _decoded(text: str) -> tuple[Any, str | None]:
 
 def _values(source: Source) -> Iterator[tuple[int, Any, str | None]]:
     with source.text() as file:
-        text = file.read().rstrip()
+        text = file.read().lstrip("\ufeff").rstrip()
     at, end, line, counted = len(text) - len(text.lstrip()), len(text), 1, 0
     if text.startswith("[", at):
         if not text.endswith("]"):

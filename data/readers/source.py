@@ -10,7 +10,7 @@ from typing import IO, cast
 
 from samestep.configs.errors import Refusal
 from samestep.configs.schema import Data, Split
-from samestep.configs.text_files import Undecodable, encoding_of
+from samestep.configs.text_files import encoding_of
 from samestep.data.row import MOST_CHARACTERS, plain_name
 
 HUB = "hf:"
@@ -52,7 +52,7 @@ class Source:
 
     def text(self) -> IO[str]:
         """Every kind of line end reads as a newline."""
-        return io.TextIOWrapper(self.binary(), self._encoding)
+        return io.TextIOWrapper(self.binary(), self.encoding)
 
     def lines(self) -> Iterator[str]:
         with self.text() as file:
@@ -62,11 +62,8 @@ class Source:
                 yield line.removeprefix("\ufeff")  # files that were joined keep their marks
 
     @cached_property
-    def _encoding(self) -> str:
-        try:
-            return encoding_of(self.binary, self.data.encoding)
-        except Undecodable as fault:
-            raise Refusal(
-                f"{self.path}:{fault.line} is not {fault.encoding} text. Save the file as UTF-8, or set data.encoding: "
-                "cp932 for Japanese, cp949 for Korean, gbk for Chinese, cp1252 for Western Europe."
-            ) from None
+    def encoding(self) -> str:
+        if self.data.encoding:
+            return self.data.encoding
+        with self.binary() as file:
+            return encoding_of(file.read())

@@ -50,6 +50,7 @@ def _facts(job: Job, split: Split, examples: Examples) -> dict[str, Any]:
         "length": ends | {"histogram": histogram},
         "truncated": prepared.truncated if prepared else 0,
         "skipped": len(prepared.gaps) if prepared and job.config.data.sources(split) else 0,
+        "encodings": prepared.encodings if prepared else {},
         "also_in_train": len(_also_in_train(job, split)),
         "labels": job.task._labels(dataset) if split != "test" else {},
     }
@@ -73,6 +74,11 @@ def _warn(job: Job, split: Split, examples: Examples) -> None:
         log.warning("%d rows of data.%s are in data.train too: %s", len(shared), split, examples.name(shared, 3))
     if not job.config.data.sources(split):  # held out, so the rest was said of data.train
         return
+    for file, encoding in dataset.encodings.items():
+        if job.config.data.encoding or encoding.startswith("utf"):
+            log.info("  %s is read as %s.", file, encoding)
+        else:
+            log.warning("%s is not UTF-8, and is read as %s. If that is wrong, set data.encoding.", file, encoding)
     if dataset.gaps:
         log.warning("\n  ".join([f"Skipping {len(dataset.gaps):,} bad rows of data.{split}:", *dataset.faults]))
     tally = dataset.tally.copy()

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import logging
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -24,7 +25,7 @@ from samestep.trainer.task import Task
 
 def skeleton(task: Task) -> nn.Module:
     """The model without its weights, unless the task can only build it for real."""
-    with contextlib.suppress(Exception), torch.device("meta"):
+    with contextlib.suppress(Exception), _silenced(), torch.device("meta"):
         return create_model(task)
     return create_model(task)
 
@@ -133,10 +134,11 @@ def _faked(model: nn.Module) -> nn.Module:
 
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
-    """Fake tensors log the errors that we catch."""
+    """Fake tensors log the errors that we catch, and have no values to look at in a debugger."""
     logger = logging.getLogger("torch._subclasses.fake_tensor")
-    before, logger.disabled = logger.disabled, True
+    before = logger.disabled, sys.breakpointhook
+    logger.disabled, sys.breakpointhook = True, lambda *_, **__: None
     try:
         yield
     finally:
-        logger.disabled = before
+        logger.disabled, sys.breakpointhook = before

@@ -2,7 +2,7 @@
 
 import importlib
 
-from samestep.configs.errors import Refusal, nearest
+from samestep.configs.errors import Refusal, did_you_mean
 from samestep.configs.user_code import find_code, names_code
 from samestep.trainer.task import Task
 
@@ -22,7 +22,10 @@ def find(name: str) -> type[Task]:
     elif names_code(name):
         found = find_code(name, "task")
     else:
-        raise Refusal(f"task is {name!r}. Did you mean {nearest(name, BUILT_IN)}? Your own is named as FILE.py:Class.")
+        raise Refusal(
+            f"There is no task {name!r}.{did_you_mean(name, BUILT_IN)} "
+            f"The built-in tasks are {', '.join(BUILT_IN)}. Name a task of your own as FILE.py:Class."
+        )
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise Refusal(f"task is {name}, which is not a subclass of samestep.Task.")
     return found

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from samestep.configs.errors import Refusal, nearest
+from samestep.configs.errors import Refusal, did_you_mean
 from samestep.configs.schema import Auto, Split, setting
 from samestep.data.batches import pad, padded_inputs
 from samestep.data.numbers import decimal_mark, read_number
@@ -124,8 +124,8 @@ class Classification(PretrainedTask):
     def _class(self, cell: str, tally: dict[str, int]) -> int:
         names = self.model_config.id2label
         if (index := self.classes.index(cell)) is None:
-            meant = nearest(cell[:80], names.values())
-            raise BadRow(f"has the label {cell[:80]!r}, which is not a training label. Is {meant!r} meant?")
+            hint = did_you_mean(cell[:80], names.values())
+            raise BadRow(f"has the label {cell[:80]!r}, which is not a training label.{hint}")
         if cell != names[index]:
             tally[f"labelled {cell!r} count as {names[index]!r}"] = 1
         return index

@@ -14,7 +14,7 @@ from torch import nn
 from transformers.activations import NewGELUActivation
 from transformers.initialization import no_init_weights
 
-from samestep.configs.errors import Refusal, nearest
+from samestep.configs.errors import Refusal, did_you_mean
 from samestep.configs.schema import Split
 from samestep.data import cache
 from samestep.data.hub import ModelFiles
@@ -74,8 +74,8 @@ class PretrainedTask(TableTask):
         config, unused = self.fetch(transformers.AutoConfig, return_unused_kwargs=True, **overrides)
         for key in overrides.keys() & unused.keys():
             raise Refusal(
-                f"model.config.{key} is not a setting of {config.model_type} models. "
-                f"Did you mean model.config.{nearest(key, config.to_dict())}?"
+                f"model.config.{key} is not a setting of {config.model_type} models."
+                + did_you_mean(key, config.to_dict(), "model.config.")
             )
         return config
 

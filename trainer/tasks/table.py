@@ -35,7 +35,9 @@ class TableTask(Task):
         name = f"data.{split} ({', '.join(data.sources(split))})"
         group = self.config.batch.group if data.skip_bad and self.group == 1 else 1  # a video is whole groups
         work = partial(self.rows, split), partial(self.encode, split=split)
-        recipe = Recipe(name, *work, data.inputs, self.chunk, group, data.skip_bad)
+        recipe = Recipe(
+            name, *work, data.inputs, self.chunk, group, data.skip_bad, partial(readers.encodings, data, split)
+        )
         return prepare([self._key(split), self.encoding(), group], recipe)
 
     def _download(self, splits: Sequence[Split]) -> None:

@@ -1,0 +1,111 @@
+"""A tiny random model of each family in transformers, made by shrinking its default config."""
+
+import dataclasses
+import re
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+AUTO = {
+    "causal_lm": transformers.AutoModelForCausalLM,
+    "seq2seq": transformers.AutoModelForSeq2SeqLM,
+    "classification": transformers.AutoModelForSequenceClassification,
+    "ctc": transformers.AutoModelForCTC,
+}
+_NAMES = {
+    "causal_lm": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "classification": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+    "ctc": modeling_auto.MODEL_FOR_CTC_MAPPING_NAMES,
+}
+PAIRS = [(task, family) for task, families in _NAMES.items() for family in families]
+VOCABULARY = 272  # the byte tokenizer's 260, and room for the tokens that stand for images and audio
+
+#: The value for each setting whose name matches. The first match wins.
+_SMALL = {
+    r".*(dropout|pdrop|layerdrop|drop_path|jitter|drop_rate).*|mask_(time|feature)_prob": 0.0,
+    r"(|src_|tgt_|decoder_|unpadded_|entity_|ngram_)vocab_size(|_per_layer_input|_base)": VOCABULARY,
+    r"pad_(token_id|index)": 0,
+    r"eos_(token_id|index)|sep_token_id": 1,
+    r"bos_(token_id|index)|cls_token_id|decoder_start_token_id": 3,
+    r".*_token_(id|index)": VOCABULARY - 1,
+    r"index(er)?_(kv|num)_heads": 1,
+    r"qk_(rope|nope)_head_dim|rotary_dim": 8,
+    r"(|.*_)(head_dim|head_size|d_kv|d_head|dim_head|kv_channels|headdim|lora_rank|state_size|d_state)": 16,
+    r"(|.*_)(heads|n_head)": 2,
+    r"(|.*_)(hidden_size|embed_dim|embedding_size|embedding_dim)|d_model|n_embd|emb_dim|dim|lru_width": 32,
+    r".*(intermediate_size|ffn_dim|mlp_dim).*|d_ff|dff|dim_ff|d_inner|hidden_dim|feed_forward_size": 32,
+    r"(num_|n_)(|hidden_|encoder_|decoder_)layers?|(|.*_)(en|de)coder_layers|depth|num_blocks": 2,
+    r"num_experts_per_tok|moe_topk|moe_k|top_k_experts|top_k": 2,
+    r"(moe_)?num_(local_)?experts|n_routed_experts|zero_expert_num": 4,
+    r"n_group|topk_group|n_groups|mamba_n_groups|first_k_dense_replace": 1,
+    r"(|mamba_)chunk_size|num_conv_pos_embeddings": 8,
+    r"num_conv_pos_embedding_groups": 2,
+    r"num_kv_shared_layers": 0,
+}
+#: These are set even if they have no default.
+_ALWAYS = {"pad_token_id", "eos_token_id", "bos_token_id", "decoder_start_token_id", "vocab_size", "head_dim"}
+_ALWAYS |= {"num_key_value_heads", "num_experts_per_tok", "n_routed_experts"}
+_MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+#: What the rules above get wrong.
+_OWN = {
+    "bamba": _MAMBA2 | {"attn_layer_indices": [1]},
+    "granitemoehybrid": _MAMBA2 | {"layer_types": ["mamba", "attention"]},
+    "falcon_h1": _MAMBA2 | {"mamba_d_ssm": 64},
+    "mamba2": {"num_heads": 4},
+    "funnel": {"block_sizes": [1, 1], "architectures": ["FunnelBaseModel"]},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "codegen": {"n_head": 4},
+    "longformer": {"attention_window": 8},
+    "led": {"attention_window": 8},
+    "mobilebert": {"intra_bottleneck_size": 32},
+    "dots1": {"n_shared_experts": 1},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"]},
+    "zaya": {"num_experts_per_tok": 1},
+    "lilt": {"hidden_size": 48},
+    "gemma4_text": {"global_head_dim": 16},
+    "gemma4_unified_text": {"global_head_dim": 16},
+    "longcat_flash": {"head_dim": 8},
+    "layoutlmv3": {"coordinate_size": 6, "shape_size": 4, "visual_embed": False},
+    "perceiver": {"d_latents": 32, "num_latents": 4, "num_self_attends_per_block": 1},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "qwen3_next": _HYBRID,
+    "qwen3_5_text": _HYBRID,
+    "qwen3_5_moe_text": _HYBRID,
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "xmod": {"default_language": "en_XX"},
+    "opt": {"word_embed_proj_dim": 32},
+}
+
+
+def config_of(task, family):
+    kind = transformers.CONFIG_MAPPING[family]
+    settings = _shrunk(kind(), task)
+    if task == "classification":
+        settings["id2label"] = dict(enumerate("abc"))
+    return kind(**settings)
+
+
+def _shrunk(config, task):
+    settings, stored = {}, vars(config)
+    for field in dataclasses.fields(config):
+        name, value = field.name, stored.get(field.name)
+        small = next((small for pattern, small in _SMALL.items() if re.fullmatch(pattern, name)), None)
+        if isinstance(value, transformers.PreTrainedConfig):
+            settings[name] = type(value)(**_shrunk(value, task))
+        elif small is not None and type(value) in (int, float) and field.default is not None:
+            settings[name] = type(value)(small)
+        elif small is not None and name in _ALWAYS:
+            settings[name] = small
+        elif name == "conv_dim":
+            settings[name] = [16] * len(value)
+        elif name == "is_decoder" and task == "causal_lm":
+            settings[name] = True
+        elif name == "layer_types" and value and len(set(value)) == 2:
+            settings[name] = list(dict.fromkeys(value))
+    if config.is_encoder_decoder:
+        settings["decoder_start_token_id"] = 3
+    return settings | _OWN.get(config.model_type, {})
