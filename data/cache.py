@@ -1,11 +1,13 @@
 """Work that is done once and kept on disk. Whichever rank comes first does it; the others wait."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import logging
 import os
 import shutil
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from samestep.configs.errors import Refusal
+from samestep.data.cache_limit import mark_used
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +23,7 @@ NEWS_EVERY = 5  # seconds
 
 # Raise this whenever the same settings would now prepare something else.
 _VERSION = 4
+_CHECKSUMS = "checksums.json"
 
 
 def root() -> Path:
@@ -37,21 +41,22 @@ def sha256_of(path: Path) -> str:
 
 
 def entry(key: Any, fill: Callable[[Path], None], fresh: Callable[[Path], bool] = lambda _: True) -> Path:
-    """The folder for `key`. `fill` writes it if it is missing or no longer `fresh`."""
+    """The folder for `key`. `fill` writes it if it is missing, damaged or no longer `fresh`."""
     folder = root() / key_of(_VERSION, key)
-    if folder.is_dir() and fresh(folder):
-        return folder
+    if _is_intact(folder) and fresh(folder):
+        return mark_used(folder)
     partial = folder.with_suffix(".partial")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with _acquired(FileLock(folder.with_suffix(".lock")), partial / "news"):
-            if folder.is_dir() and fresh(folder):
+            if _is_intact(folder) and fresh(folder):
                 return folder
             for old in (partial, folder):
                 shutil.rmtree(old, ignore_errors=True)
             partial.mkdir()
             try:
                 fill(partial)
+                (partial / _CHECKSUMS).write_text(json.dumps({path.name: _crc(path) for path in partial.iterdir()}))
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -61,6 +66,19 @@ def entry(key: Any, fill: Callable[[Path], None], fresh: Callable[[Path], bool] 
             "If that disk is full or read-only, set SAMESTEP_CACHE to another folder."
         ) from error
     return folder
+
+
+def _is_intact(folder: Path) -> bool:
+    """A crash can leave zeroed blocks, and a cluster's cleaner can purge single files."""
+    try:
+        return all(_crc(folder / name) == crc for name, crc in json.loads((folder / _CHECKSUMS).read_bytes()).items())
+    except (OSError, ValueError):
+        return False
+
+
+def _crc(path: Path) -> int:
+    with path.open("rb") as file:
+        return functools.reduce(lambda crc, block: zlib.crc32(block, crc), iter(lambda: file.read(2**20), b""), 0)
 
 
 def tell(folder: Path, news: str) -> None:

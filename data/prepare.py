@@ -16,7 +16,9 @@ import pyarrow as pa
 
 from samestep.configs.errors import Refusal
 from samestep.data import cache
+from samestep.data.cache_limit import make_room
 from samestep.data.prepared import Prepared
+from samestep.data.readers.arrow import unpacked_media
 from samestep.data.row import BLANK, BadRow, Row
 from samestep.data.sizes import Ints, Size
 
@@ -48,7 +50,9 @@ class Recipe:
 
 
 def prepare(key: Any, recipe: Recipe) -> Prepared:
-    return Prepared(cache.entry(key, lambda folder: _fill(folder, recipe), _media_unchanged))
+    prepared = Prepared(cache.entry(key, lambda folder: _fill(folder, recipe), _media_unchanged))
+    make_room(cache.root())
+    return prepared
 
 
 def _fill(folder: Path, recipe: Recipe) -> None:
@@ -114,13 +118,15 @@ class _Writer:
         self._files: dict[str, int] = {}
         self._arrays: dict[str, tuple[str, tuple[int, ...]]] = {}
         self._media: dict[str, list[int] | None] = {}
+        self._unpacked = unpacked_media()
         self._tally: Counter[str] = Counter()
         self._fingerprint = hashlib.sha256()
 
     def add(self, rows: list[Row], outcomes: list[Outcome]) -> None:
         records, index = [], []
         for row, outcome in zip(rows, outcomes, strict=True):
-            self._media |= {str(path): _stamp(path) for path in row.media.values()}
+            # Media that were unpacked from the table itself may leave the cache.
+            self._media |= {str(path): _stamp(path) for path in row.media.values() if path.parent != self._unpacked}
             if isinstance(outcome, BadRow):
                 self._skip(row, str(outcome))
                 continue

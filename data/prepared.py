@@ -10,6 +10,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from samestep.data.cache_limit import hold
 from samestep.data.sizes import Ints
 
 # The columns of index.npy, after the three of a Size.
@@ -21,6 +22,7 @@ class Prepared:
 
     def __init__(self, folder: Path) -> None:
         self.folder, notes = folder, json.loads((folder / "notes.json").read_text())
+        self._held = hold(folder)
         self.fingerprint: str = notes["fingerprint"]
         self.tally: Counter[str] = Counter(notes["tally"])
         self.gaps: list[int] = notes["gaps"]  # for each skipped row, how many examples came before it

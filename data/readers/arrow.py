@@ -67,13 +67,15 @@ def _cell(value: Any, feature: Any) -> Any:
     return None if value != value else value  # NaN is how pandas writes a missing value
 
 
+def unpacked_media() -> Path:
+    """The folder for audio and images that a table embeds."""
+    return cache.root().absolute() / cache.key_of("media")
+
+
 def _as_file(content: bytes, name: str | None) -> str:
     """Tasks take media by path. Decoders go by the content, so the ending only has to be an image's."""
-    path = (
-        cache.root().absolute() / "media" / (hashlib.sha256(content).hexdigest() + (Path(name or "").suffix or ".png"))
-    )
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        (draft := path.with_suffix(f".{os.urandom(4).hex()}")).write_bytes(content)
-        draft.replace(path)
+    path = unpacked_media() / (hashlib.sha256(content).hexdigest() + (Path(name or "").suffix or ".png"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    (draft := path.with_suffix(f".{os.urandom(4).hex()}")).write_bytes(content)
+    draft.replace(path)
     return str(path)

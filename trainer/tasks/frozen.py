@@ -4,18 +4,20 @@ import contextlib
 import functools
 import hashlib
 import os
-import shutil
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 
 from samestep.data import cache
+from samestep.data.cache_limit import hold, make_room, mark_used
+
+_RESERVE = 2**28  # bytes to write before the cache's size is measured again
 
 
 def is_frozen(part: nn.Module) -> bool:
@@ -68,12 +70,11 @@ def output_of(part: nn.Module, settings: Any, name: str, example: Tensor, run: C
     kind = example.device.type
     precision = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
     path = cache.root() / "frozen" / cache.key_of(part.weights_key, settings, kind, precision) / name
-    with contextlib.suppress(OSError, SafetensorError):
-        stored = load_file(path)["output"]
-        return stored.clone() if example.is_cpu else stored.pin_memory().to(example.device, non_blocking=True)
+    if (stored := _read(path)) is not None:
+        return stored if example.is_cpu else stored.pin_memory().to(example.device, non_blocking=True)
     with torch.random.fork_rng([]):  # what is drawn afterwards must not depend on what the disk had
         output = compute()
-    with contextlib.suppress(OSError, SafetensorError):  # it is only a cache
+    with contextlib.suppress(OSError):  # it is only a cache
         _keep(output, path)
     return output
 
@@ -86,13 +87,40 @@ def _weights_key(part: nn.Module) -> str:
     return digest.hexdigest()
 
 
+def _read(path: Path) -> Tensor | None:
+    """None if it is missing or damaged."""
+    try:
+        content = path.read_bytes()
+        _shelf(path.parent)
+    except OSError:
+        return None
+    return load(content[4:])["output"] if content[:4] == _checksum(content[4:]) and content[4:] else None
+
+
 def _keep(output: Tensor, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    if shutil.disk_usage(path.parent).free > _free_at_first(path.parent) / 2:
-        save_file({"output": output}, draft := path.with_suffix(f".{os.urandom(4).hex()}"))
+    content = save({"output": output.cpu()})
+    if _shelf(path.parent).reserve(len(content)):
+        (draft := path.with_suffix(f".{os.urandom(4).hex()}")).write_bytes(_checksum(content) + content)
         draft.replace(path)
 
 
-@functools.cache
-def _free_at_first(folder: Path) -> int:
-    return shutil.disk_usage(folder).free
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4)
+
+
+class _Shelf:
+    """The cache entry of one frozen part, which grows for as long as the cache's limit allows."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._held, self._reserved, self._full = hold(mark_used(folder)), 0, False
+
+    def reserve(self, size: int) -> bool:
+        if size > self._reserved and not self._full:
+            self._reserved = min(make_room(cache.root(), size), size + _RESERVE)
+            self._full = size > self._reserved
+        self._reserved -= size
+        return not self._full
+
+
+_shelf = functools.cache(_Shelf)
