@@ -43,8 +43,8 @@ predict: $(READY) ## Write predictions for data.test
 test: $(READY) ## Run the tests (no GPU needed)
 	$(BIN)/python -m pytest --numprocesses 2
 
-test-long: $(READY) ## Run the long sweeps on the stand-in GPU
-	$(BIN)/python -m pytest --numprocesses 2 -m exhaustive tests/gpu
+test-long: $(READY) ## Run the long sweeps, such as those over model families and GPU modes
+	$(BIN)/python -m pytest --numprocesses 2 -m long
 
 test-all: $(READY) ## Run all tests and sweeps, but for those that need root
 	$(BIN)/python -m pytest --numprocesses 2 -m 'not slurm'

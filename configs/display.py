@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Sequence
 from typing import TextIO
 
 from samestep.configs.secrets import masked
@@ -19,3 +20,7 @@ def say(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "utf-8"
     with contextlib.suppress(OSError):
         print(harmless(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

@@ -39,6 +39,6 @@ class Stopped(Ending):
 def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A sentence to append to a message, if one of `choices` is near `word`."""
     by_lower = {choice.lower(): choice for choice in choices}
-    near = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.7)
+    near = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=0.65)
     near = near or [choice for choice in by_lower if len(word) > 2 and choice.startswith(word.lower())]
     return f" Did you mean {prefix}{by_lower[near[0]]}?" if near else ""

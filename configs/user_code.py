@@ -19,7 +19,7 @@ def find_code(text: str, key: str) -> Any:
     where, _, name = text.rpartition(":")
     module = _from_file(Path(where).expanduser(), key) if where.endswith(".py") else _from_name(where, key)
     if not hasattr(module, name):
-        raise Refusal(f"{key} is {text}, but {where} has no {name}.{did_you_mean(name, vars(module))}")
+        raise Refusal(f"{key} is {text}, but {where} has no {name}.{did_you_mean(name, reversed(vars(module)))}")
     return getattr(module, name)
 
 

@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import os
+import re
 import shutil
 import zlib
 from collections.abc import Callable
@@ -23,12 +24,13 @@ NEWS_EVERY = 5  # seconds
 
 # Raise this whenever the same settings would now prepare something else.
 _VERSION = 4
+_LARGE = 2**26  # bytes
 _CHECKSUMS = "checksums.json"
 
 
 def root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "samestep"
-    return Path(os.environ.get("SAMESTEP_CACHE") or default)
+    return Path(os.environ.get("SAMESTEP_CACHE") or default).absolute()
 
 
 def key_of(*parts: Any) -> str:
@@ -56,7 +58,7 @@ def entry(key: Any, fill: Callable[[Path], None], fresh: Callable[[Path], bool] 
             partial.mkdir()
             try:
                 fill(partial)
-                (partial / _CHECKSUMS).write_text(json.dumps({path.name: _crc(path) for path in partial.iterdir()}))
+                (partial / _CHECKSUMS).write_text(json.dumps({path.name: _sealed(path) for path in partial.iterdir()}))
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -68,10 +70,22 @@ def entry(key: Any, fill: Callable[[Path], None], fresh: Callable[[Path], bool] 
     return folder
 
 
+def _sealed(path: Path) -> tuple[int, list[int] | None]:
+    """A large file is forced to disk, so that a crash cannot zero its blocks, and is then known by its stamp."""
+    if path.stat().st_size < _LARGE:
+        return _crc(path), None
+    with path.open("r+b") as file:
+        os.fsync(file)
+    return _crc(path), stamp(path)
+
+
 def _is_intact(folder: Path) -> bool:
     """A crash can leave zeroed blocks, and a cluster's cleaner can purge single files."""
     try:
-        return all(_crc(folder / name) == crc for name, crc in json.loads((folder / _CHECKSUMS).read_bytes()).items())
+        seals = json.loads((folder / _CHECKSUMS).read_bytes()).items()
+        return all(
+            (known and known == stamp(folder / name)) or crc == _crc(folder / name) for name, (crc, known) in seals
+        )
     except (OSError, ValueError):
         return False
 
@@ -103,3 +117,27 @@ def remember(key: Any, compute: Callable[[], Any]) -> Any:
         (folder / "value.json").write_text(json.dumps(compute()))
 
     return json.loads((entry(key, fill) / "value.json").read_text())
+
+
+def stamp(path: str | Path) -> list[int] | None:
+    """Changes with a file. The time of the last change of status is one that no copy or editor can set back."""
+    try:
+        stat = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
+def remembered_sha256(path: Path) -> str:
+    """A large file is read again only once its stamp has changed."""
+    if re.fullmatch(r"blobs/[0-9a-f]{64}", "/".join(path.resolve().parts[-2:])):  # as the hub's cache names a file
+        return path.resolve().name
+    if path.stat().st_size < _LARGE:
+        return sha256_of(path)
+    return str(remember([path.resolve(), stamp(path)], lambda: sha256_of(path)))
+
+
+def recall(key: Any) -> Any:
+    """What `remember` has kept, or None."""
+    folder = root() / key_of(_VERSION, key)
+    return json.loads((mark_used(folder) / "value.json").read_text()) if _is_intact(folder) else None

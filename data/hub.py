@@ -119,7 +119,7 @@ class ModelFiles:
         root = fetch([name for name in names if name.endswith(_SMALL_FILES + (".py",) * self.code)])
         revision = pins[self._key] = root.name
         if weights:
-            fetch(_weight_files(root / home, names))
+            fetch(weight_files(root / home, names))
         return root / home
 
 
@@ -127,9 +127,9 @@ def _configs_in(subfolder: str) -> list[PurePosixPath]:
     return [PurePosixPath(subfolder, name) for name in _CONFIGS]
 
 
-def _weight_files(folder: Path, available: Collection[str]) -> list[str]:
+def weight_files(folder: Path, available: Collection[str] = ()) -> list[str]:
     """Of one format only. Many repositories hold the same weights in several."""
-    first = next((name for name in _WEIGHTS if name in available), None)
+    first = next((name for name in _WEIGHTS if name in (available or os.listdir(folder))), None)
     if first and first.endswith(".json"):
         return sorted(set(json.loads((folder / first).read_bytes())["weight_map"].values()))
     return [first] if first else []
@@ -137,7 +137,7 @@ def _weight_files(folder: Path, available: Collection[str]) -> list[str]:
 
 def _has_weights(folder: Path) -> bool:
     """In the format that would be loaded."""
-    files = _weight_files(folder, os.listdir(folder))
+    files = weight_files(folder)
     return bool(files) and all((folder / name).is_file() for name in files)
 
 

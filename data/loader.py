@@ -16,7 +16,7 @@ from samestep.configs.errors import STOP_SIGNALS
 from samestep.data.batches import map_tensors
 from samestep.data.sampler import Order
 from samestep.data.seeds import Stream, reseed
-from samestep.data.sizes import Examples, Ints
+from samestep.data.sizes import Examples, Ints, Size
 from samestep.data.split import Limits, padded, split
 
 if hasattr(os, "register_at_fork"):
@@ -30,6 +30,7 @@ class Micro:
     rows: Ints
     batch: Any
     tokens: int  # padding included
+    terms: int  # of the loss, counted on the examples as they were loaded
     filler: bool  # a real example that only keeps this rank in step with the others
 
 
@@ -39,7 +40,7 @@ class Share:
     micros: list[Micro]
     # The rest describes the whole global batch, and is the same on every rank.
     rows: Ints
-    terms: int
+    terms: int  # as expected. Random masking gives each epoch its own count
     tokens: int
 
     def pin_memory(self) -> "Share":
@@ -63,6 +64,7 @@ class Loader:
     order: Order
     batches: int
     collate: Callable[[list[Any]], Any]
+    size: Callable[[Any], Size] | None  # if an example's may change each time that it is loaded
     limits: Callable[[], Limits]  # they fall when memory runs out
     seed: int
     rank: int = 0
@@ -76,18 +78,23 @@ class Loader:
         index, limits = request
         epoch, groups = self.order.batch(index)
         cut = split(self.examples.shapes[groups], self.ranks, limits)[self.rank]
-        return self.share(index, epoch, groups, cut)
+        return self.share(index, epoch, groups, cut, limits.apart)
 
-    def share(self, index: int, epoch: int, groups: Ints, cut: list[Ints]) -> Share:
+    def share(self, index: int, epoch: int, groups: Ints, cut: list[Ints], apart: bool) -> Share:
         """Load the micro-batches of `cut`, which holds positions in `groups`."""
         shapes, rows = self.examples.shapes, self.examples.rows(groups)
         shortest = groups[[shapes[groups].sum(axis=1).argmin()]]
         micros = []
         for piece in cut:
             taken = groups[piece] if len(piece) else shortest
-            micro_rows = self.examples.rows(taken)
-            batch = self.collate([self._fetch(epoch, row) for row in micro_rows.tolist()])
-            micros.append(Micro(micro_rows, batch, padded(shapes[taken]), filler=not len(piece)))
+            for part in self.examples.rows(taken).reshape(-1, 1) if apart else [self.examples.rows(taken)]:
+                loaded = [self._fetch(epoch, row) for row in part.tolist()]
+                counts = (
+                    [Size(*self.size(example)).terms for example in loaded] if self.size else self.examples.terms[part]
+                )
+                micros.append(
+                    Micro(part, self.collate(loaded), padded(shapes[taken]), int(sum(counts)), not len(piece))
+                )
         terms, tokens = self.examples.terms[rows].sum(), self.examples.lengths[rows].sum()
         return Share(index, micros, rows, int(terms), int(tokens))
 
@@ -96,7 +103,8 @@ class Loader:
         own = np.concatenate([micro.rows for micro in share.micros if not micro.filler])
         groups = own[:: self.examples.group] // self.examples.group
         (cut,) = split(self.examples.shapes[groups], 1, replace(self.limits(), budget=budget))
-        return replace(share, micros=self.share(share.index, self.order.batch(share.index)[0], groups, cut).micros)
+        epoch, _ = self.order.batch(share.index)
+        return replace(share, micros=self.share(share.index, epoch, groups, cut, self.limits().apart).micros)
 
     def start(self) -> None:
         """Fork the workers, which then serve the whole run."""

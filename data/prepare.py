@@ -3,7 +3,6 @@
 import hashlib
 import itertools
 import json
-import os
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -93,17 +92,8 @@ def _whole_groups(outcomes: list[Outcome], group: int) -> list[Outcome]:
     return [o if isinstance(o, BadRow) or at // group not in spoilt else fellow for at, o in enumerate(outcomes)]
 
 
-def _stamp(path: str | Path) -> list[int] | None:
-    """The time of the last change of status is one that no copy or editor can set back."""
-    try:
-        stat = os.stat(path)
-    except (OSError, ValueError):
-        return None
-    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-
-
 def _media_unchanged(folder: Path) -> bool:
-    return all(_stamp(path) == stamp for path, stamp in json.loads((folder / "media.json").read_text()).items())
+    return all(cache.stamp(path) == stamp for path, stamp in json.loads((folder / "media.json").read_text()).items())
 
 
 class _Writer:
@@ -126,7 +116,9 @@ class _Writer:
         records, index = [], []
         for row, outcome in zip(rows, outcomes, strict=True):
             # Media that were unpacked from the table itself may leave the cache.
-            self._media |= {str(path): _stamp(path) for path in row.media.values() if path.parent != self._unpacked}
+            self._media |= {
+                str(path): cache.stamp(path) for path in row.media.values() if path.parent != self._unpacked
+            }
             if isinstance(outcome, BadRow):
                 self._skip(row, str(outcome))
                 continue

@@ -1,6 +1,8 @@
 """Random streams follow from where in the run we are, so no checkpoint has to store them."""
 
+import contextlib
 import random
+from collections.abc import Iterator
 from enum import IntEnum
 
 import numpy as np
@@ -20,3 +22,15 @@ def reseed(seed: int, stream: Stream, *position: int) -> int:
     np.random.seed(value)
     random.seed(value)
     return value
+
+
+@contextlib.contextmanager
+def keeping_streams() -> Iterator[None]:
+    """The streams that `reseed` sets go on afterwards as they would have."""
+    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(before[0])
+        np.random.set_state(before[1])
+        torch.set_rng_state(before[2])

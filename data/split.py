@@ -25,6 +25,7 @@ class Limits:
     groups: int  # most groups in a micro-batch
     overhead: float  # the fixed cost of a micro-batch, in tokens
     lockstep: bool = False  # all ranks must make equally many passes
+    apart: bool = False  # even the rows of a group go alone
 
 
 def split(shapes: Ints, ranks: int, limits: Limits) -> list[list[Ints]]:

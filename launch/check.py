@@ -8,13 +8,13 @@ from samestep.configs.layout import Layout
 from samestep.configs.schema import Config
 from samestep.launch.preflight import preflight
 from samestep.trainer import devices
-from samestep.trainer.job import create_task
+from samestep.trainer.checkpoint.resume import task_of_run
+from samestep.trainer.checks.verify import verify
 from samestep.trainer.logs.data_report import data_facts
 from samestep.trainer.logs.tables import geometry_facts, geometry_rows, memory_table, shortfall
 from samestep.trainer.logs.terminal import printing, table
 from samestep.trainer.memory.plan import Planner
 from samestep.trainer.memory.usage import limit_of
-from samestep.trainer.verify import verify
 from samestep.trainer.world import choose_device
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ def check(
     origin = "--nodes x --gpus" if nodes > 1 else "--gpus"
     layout = Layout(device, gpus * nodes, gpus, origin, bf16=all(map(devices.has_bf16, here)))
     with printing(shown):
-        job = preflight(create_task(config), layout)
+        job = preflight(task_of_run(config), layout)
         planner = Planner(job)
         limits = (limit_of(config.memory, layout, device) for device in here)
         forecast = planner.forecast(min(limits, default=config.memory.limit_bytes))
@@ -54,5 +54,4 @@ def check(
         }
         if verified:
             facts["verified"] = verify(job)
-            log.info("Verified: two cuts of real examples give the same gradient, within %.1e.", facts["verified"])
         return facts

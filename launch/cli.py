@@ -177,9 +177,9 @@ def _init(args: argparse.Namespace, _: list[str]) -> int:
 
 
 def _report(args: argparse.Namespace, _: list[str]) -> int:
-    from samestep.launch.report import report
+    from samestep.launch.report import default_path, report
 
-    report(args.runs, path := args.to or args.runs[0] / "report.html")
+    report(args.runs, path := args.to or default_path(args.runs[0]))
     say(f"Wrote {path}", sys.stdout)
     return 0
 

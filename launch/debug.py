@@ -45,6 +45,9 @@ def debug(config: Config, gpus: int) -> None:
                 with build_run(job, world, StopRequest(), bar=False) as run:
                     if _sums(run) != saved:
                         raise Failure("The checkpoint did not load as it was saved.")
+        if job.task._warnings:
+            log.warning("Debug ran to its end, but see the warnings above.")
+            return
         log.info("Debug passed: training, evaluation, save, export and reload. The scratch folder is removed.")
 
 

@@ -2,25 +2,25 @@
 
 import logging
 from pathlib import Path
-
-import torch
+from typing import get_args
 
 from samestep.configs import typed
 from samestep.configs.errors import Refusal
-from samestep.configs.layout import Layout
-from samestep.configs.schema import Config
+from samestep.configs.schema import Config, Split
+from samestep.trainer import export_folder
 from samestep.trainer.checkpoint import manifest, resume
-from samestep.trainer.export import export, is_export, step_to_export
+from samestep.trainer.export import export, step_to_export
+from samestep.trainer.job import recall_data
 from samestep.trainer.logs.terminal import printing
-from samestep.trainer.world import World
+from samestep.trainer.world import ALONE
 
 log = logging.getLogger(__name__)
 
 
 def export_checkpoint(run: Path, step: int | None, folder: Path | None, remote_code: bool = False) -> None:
-    folder, world = folder or run / "model", World(0, 0, Layout("cpu", 1, 1), torch.device("cpu"))
-    if folder.exists() and not is_export(folder) and (folder.is_file() or any(folder.iterdir())):
-        raise Refusal(f"{folder} holds something other than an exported model. Name a new folder with --to.")
+    folder, world = folder or run / "model", ALONE
+    if export_folder.holds_model(folder) and not export_folder.read_note(folder):
+        raise Refusal(f"{folder} holds a model that samestep did not export. Name another folder with --to.")
     with printing(True):
         newest = resume.newest_whole(run, world)
         if newest is None:
@@ -34,5 +34,8 @@ def export_checkpoint(run: Path, step: int | None, folder: Path | None, remote_c
         config = typed.build(Config, manifest.read(checkpoint)["config"])
         if config.model.remote_code and not remote_code:  # a checkpoint's own word is not enough
             raise Refusal(f"{run} needs the code of {config.model.name}. If you trust the run, add --remote-code.")
-        export(config, None, checkpoint, folder)
+        task = resume.task_at(config, None, checkpoint)
+        if doubt := recall_data(task, get_args(Split), newest[1]["data"]["train"]):
+            raise Refusal(doubt)
+        export(task, checkpoint, folder)
         log.info("Exported step %d to %s", step, folder)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from samestep.configs.layout import Layout
 from samestep.configs.schema import Config, Split
-from samestep.trainer.job import Job, create_task, prepare_job
+from samestep.trainer.checkpoint.resume import task_of_run
+from samestep.trainer.job import Job, prepare_job
 from samestep.trainer.logs.data_report import show_data
 from samestep.trainer.logs.terminal import printing
 from samestep.trainer.task import Task
@@ -18,7 +19,7 @@ ALL_SPLITS: tuple[Split, ...] = ("train", "eval", "test")
 def download(config: Config) -> None:
     """Fetch what a job needs from the hub, so that its nodes need no internet."""
     with printing(True):
-        create_task(config)._download(ALL_SPLITS)
+        task_of_run(config)._download(ALL_SPLITS)
 
 
 def preflight(task: Task, layout: Layout, splits: Sequence[Split] = ALL_SPLITS) -> Job:

@@ -12,7 +12,8 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     TOKENIZERS_PARALLELISM="false",
 )
-for name in [name for name in os.environ if name.startswith("SLURM_") or name in ("WANDB_API_KEY", "USE_HUB_KERNELS")]:
+UNWANTED = "WANDB_API_KEY", "USE_HUB_KERNELS", "PYTHONDONTWRITEBYTECODE"  # the last slows every process that starts
+for name in [name for name in os.environ if name.startswith("SLURM_") or name in UNWANTED]:
     del os.environ[name]
 
 import pytest  # noqa: E402

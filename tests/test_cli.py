@@ -12,6 +12,7 @@ from support import tiny
 from support.ranks import SAMESTEP, cli, run_main
 
 
+@pytest.mark.long
 def test_two_launches_at_once_stay_apart_and_take_the_reference_step(cases):
     case = cases["answers"]
     command = [*SAMESTEP, "train", case.file("device=auto"), "--gpus", "2"]
@@ -26,6 +27,7 @@ def test_two_launches_at_once_stay_apart_and_take_the_reference_step(cases):
         assert sorted(os.listdir(f"{run}/logs")) == ["rank-0.log", "rank-1.log"]
 
 
+@pytest.mark.long
 def test_it_works_under_the_users_own_torchrun(cases):
     case = cases["classification"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]

@@ -41,6 +41,7 @@ def assert_has(config, **expected):
     assert {key: attrgetter(key.replace("__", "."))(config) for key in expected} == expected
 
 
+@pytest.mark.long
 def test_the_laptop_case_converts_and_trains(cases, capsys):
     rows = [{"article": text, "gist": text[:5]} for text in tiny.sentences(12, 0)]
     for name in "train.json", "val.json":
@@ -56,6 +57,7 @@ def test_the_laptop_case_converts_and_trains(cases, capsys):
     assert (len(reports), reports[-1].scores["count"], Path("out/model").is_dir()) == (9, 3, True)
 
 
+@pytest.mark.long
 def test_the_large_model_case_converts_and_trains(cases):
     case = cases["classification"]
     for name in "a.csv", "b.csv", "c.csv":

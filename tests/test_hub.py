@@ -62,6 +62,7 @@ def test_a_model_that_was_downloaded_costs_all_ranks_together_one_request(hub, c
     assert cases["answers"].error() < 1e-5
 
 
+@pytest.mark.long
 def test_a_submitted_job_makes_no_request_and_keeps_its_commit(hub, cases, capsys):
     case = cases["answers"]
     assert run_main("slurm", case.file(NAME), "--gpus", "2") == 0

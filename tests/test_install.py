@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from support.ranks import first_then_long
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -35,7 +37,7 @@ def git_url(project):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize(("source", "ranks"), [(wheel, 2), (git_url, 1)])
+@pytest.mark.parametrize(("source", "ranks"), first_then_long([(wheel, 2), (git_url, 1)]))
 def test_an_installed_copy_trains(cases, source, ranks):
     site = Path("site").resolve()
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index"]

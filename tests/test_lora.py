@@ -7,12 +7,12 @@ from safetensors.torch import load_file
 
 from samestep.configs.errors import Refusal
 from support.cases import vector
-from support.ranks import evaluate, train
+from support.ranks import evaluate, first_then_long, train
 
 TASKS = ["classification", "answers", "t5", "ctc_group_norm", "image_lm"]
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", first_then_long(TASKS))
 def test_the_merged_model_and_the_adapter_are_what_was_trained(cases, name):
     case = cases[name]
     merged = case.config("model.lora.rank=2", "data.max_rows.eval=4")

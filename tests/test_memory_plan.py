@@ -1,8 +1,8 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 
 from samestep.configs.errors import Refusal
@@ -15,7 +15,7 @@ from samestep.trainer.job import create_task, prepare_job
 from samestep.trainer.memory.estimate import Estimator
 from samestep.trainer.memory.setting import Setting
 from samestep.trainer.memory.trace import Tracker
-from samestep.trainer.memory.usage import host_room, peak_bytes
+from samestep.trainer.memory.usage import host_room
 from samestep.trainer.model import create_model
 from support import tiny
 from support.ranks import train
@@ -51,6 +51,9 @@ def test_the_trace_is_what_real_tensors_take(cases, name):
 
 
 def test_the_plan_goes_down_the_ladder_as_memory_shrinks_and_allocates_nothing(large):
+    def peak():
+        return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
     def chosen(limit, gpus):
         facts = check(large(f"memory.limit={limit}GiB"), gpus, 1)
         assert facts["fits"]
@@ -58,7 +61,8 @@ def test_the_plan_goes_down_the_ladder_as_memory_shrinks_and_allocates_nothing(l
         assert facts["memory"]["whole_state"] == pytest.approx(16 * 307.9e6, rel=1e-3)
         return facts["setting"]
 
-    before = peak_bytes(torch.device("cpu"))
+    Path("/proc/self/clear_refs").write_text("5")  # the peak starts anew
+    before = peak()
     plain = {"shard": "none", "within_node": False, "offload": False, "recompute": False}
     assert chosen(40, 1) == plain | {"budget": 32 * 512}
     smaller = chosen(7, 1)
@@ -66,7 +70,7 @@ def test_the_plan_goes_down_the_ladder_as_memory_shrinks_and_allocates_nothing(l
     assert 2048 <= smaller["budget"] < 32 * 512
     assert (chosen(6, 8)["shard"], chosen(6, 8)["offload"]) == ("optimizer", False)
     assert chosen(5, 1)["offload"]
-    assert peak_bytes(torch.device("cpu")) - before < GIB / 2
+    assert peak() - before < GIB / 2
 
 
 def test_what_the_user_set_stays_and_a_shortfall_comes_with_advice(large, capsys):

@@ -4,18 +4,10 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
-from torch import nn
 
 import samestep
-from samestep.configs.layout import Layout
 from samestep.configs.load import RECIPES, load, recipes
-from samestep.launch.check import check
-from samestep.launch.debug import debug
 from samestep.launch.init import init
-from samestep.trainer.job import create_task, prepare_job
-from samestep.trainer.verify import verify
-from support.cases import CASES
 from support.ranks import lines, on_ranks, train
 from support.toy import Toy, distance, toy
 
@@ -89,62 +81,3 @@ def test_random_augmentation_does_not_depend_on_the_cut():
     for ranks in 1, 3:
         train(toy("optim={name: sgd, lr: 0.2}", f"run.dir=run{ranks}", f"data.workers={ranks // 3}"), ranks, Augmented)
     assert distance("run3", "run1") < 1e-5
-
-
-class Sequences(samestep.Task):
-    def dataset(self, split):
-        return [torch.randn(length, 4) for length in (1, 2, 3, 4, 5, 6)]
-
-    def model(self):
-        return nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Tanh())
-
-    def collate(self, examples):
-        return nn.utils.rnn.pad_sequence(examples, batch_first=True)
-
-    def loss(self, model, batch):
-        return model(batch.sum(dim=1)).square().sum()
-
-
-def with_loss(loss):
-    return type("Faulty", (Sequences,), {"loss": lambda self, model, batch: loss(model, batch)})
-
-
-class Normed(Sequences):
-    def model(self):
-        return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
-
-
-FOLD = with_loss(lambda model, batch: model(batch.sum(dim=1)).view(-1, 3, 4).prod(dim=1).sum())
-
-
-def verified(config, task=None):
-    return verify(prepare_job(create_task(config, task), Layout("cpu", 1, 1), ["train"]))
-
-
-@pytest.mark.parametrize(
-    ("task", "said"),
-    [
-        (with_loss(lambda model, batch: model(batch.sum(dim=1)).square().mean()), "a mean where a sum is due"),
-        (with_loss(lambda model, batch: model(batch.mean(dim=1)).square().sum()), "Padding leaks"),
-        (with_loss(lambda model, batch: model(batch.sum(dim=1).cumsum(dim=0)).square().sum()), "mixes examples"),
-        (with_loss(lambda model, batch: model(F.dropout(batch.sum(dim=1))).square().sum()), "random even in eval"),
-        (Normed, r"batch norm \(1\)"),
-        (FOLD, "set batch.group"),
-    ],
-)
-def test_verify_names_what_breaks_the_promise(task, said):
-    with pytest.raises(samestep.Refusal, match=said):
-        verified(toy(), task)
-
-
-def test_verify_passes_what_keeps_it(cases):
-    assert verified(toy(), Sequences) < 1e-5
-    assert verified(toy("batch.group=3"), FOLD) < 1e-5
-    assert all(verified(cases[name].config()) < 1e-5 for name in CASES)
-    assert check(cases["t5"].config(), 1, 1, verified=True)["verified"] > 0
-
-
-def test_a_shape_error_in_debug_mode_shows_the_micro_batch(monkeypatch):
-    monkeypatch.setattr("support.toy.Fold", FOLD, raising=False)
-    with pytest.raises(RuntimeError, match=r"(?s)of 4 rows: row \d.*shapes: \[4, \d, 4\].*batch.group \(now 1\)"):
-        debug(toy("task=support.toy:Fold", "batch.size=4"), gpus=1)

@@ -68,8 +68,9 @@ def test_a_run_in_format_1_resumes(stored, ranks):
 
 def test_a_run_in_format_1_exports_and_reports_without_its_data_or_model(stored):
     shutil.rmtree("model")
+    shutil.rmtree("run/model")
     Path("rows.csv").unlink()
     assert (run_main("export", "run"), run_main("report", "run")) == (0, 0)
     exported = load_file("run/model/model.safetensors")
-    changed = {name.split(".")[-2] for name in stored if not torch.equal(stored[name], exported[name])}
-    assert changed == {"classifier", "dense"}
+    # The release's own export of that step lay beside the checkpoint.
+    torch.testing.assert_close(exported, load_file(HERE / "format_1/run/model/model.safetensors"), rtol=0, atol=0)

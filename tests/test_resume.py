@@ -8,30 +8,15 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from samestep.configs.errors import Failure, Refusal, Stopped
+from samestep.configs.errors import Failure, Refusal
 from samestep.configs.layout import Place
 from samestep.launch import commands
 from samestep.trainer.checkpoint import manifest, store
-from samestep.trainer.signals import StopRequest
 from support import tiny
 from support.cases import vector
-from support.ranks import lines, on_ranks, run_main, train
+from support.ranks import lines, on_ranks, run_main, stop_at, train
 from support.toy import Toy, distance, toy, weights
 from support.wandb_files import history, offline_files
-
-
-def stop_at(step, config, ranks=1, task=Toy):
-    """Only the last rank asks to stop."""
-
-    def work(place):
-        with pytest.raises(Stopped):
-            for report in commands.train(config, place, task, StopRequest([f"stop{place.rank}"])):
-                if report.step == step - 1 and place.rank == ranks - 1:
-                    Path(f"stop{place.rank}").touch()
-        Path(f"stop{place.rank}").unlink(missing_ok=True)
-
-    on_ranks(ranks, work)
-    assert manifest.saved_steps(Path(config.run.dir))[0] == step
 
 
 def records(run="run"):
@@ -219,7 +204,11 @@ def test_frozen_weights_are_written_once_and_export_needs_neither_model_nor_data
     assert run_main("export", "run") == run_main("export", "run", "--step", "1", "--to", "early") == 0
     assert case.error("run/model", case.load("second/model")) < 1e-5
     assert torch.allclose(vector(case.load("early")), vector(case.load("first/model")), atol=1e-6)
-    assert run_main("export", "run", "--step", "7") == run_main("export", "run", "--to", "second") == 2
+    assert (
+        run_main("export", "run", "--step", "7")
+        == run_main("export", "run", "--to", case.settings["model"]["name"])
+        == 2
+    )
 
 
 def test_a_full_disk_on_one_rank_ends_the_run_and_spares_earlier_checkpoints(monkeypatch):
@@ -265,4 +254,4 @@ def test_a_resume_keeps_its_wandb_run_and_replayed_steps_are_not_dropped():
     assert ids[0] == ids[1] != ids[2]
     assert [row["step"] for row in history(second) if "train/loss" in row] == [6, 7, 8]
     assert [record["step"] for record in records() if "train/loss" in record] == list(range(1, 9))
-    assert json.loads(Path("run/model/samestep.json").read_text()) == {"step": 8}
+    assert json.loads(Path("run/model/samestep.json").read_text())["step"] == 8

@@ -24,12 +24,13 @@ SGD = "optim={name: sgd, lr: 0.2}"
 
 
 def grid():
-    """Each task meets each mode, and each mode each number of ranks. `make test-all` takes the whole product."""
+    """In CI each task meets each mode, and each mode each number of ranks. `make test-all` takes the whole product."""
     for t, task in enumerate(TASKS):
         for m, mode in enumerate(MODES):
             usual = 2 + t % 2 if mode in ("optimizer", "full") else 1 + (t + m) % 3
+            marks = [pytest.mark.long] if (t + m) % 3 else []
             for ranks in 1, 2, 3:
-                yield pytest.param(task, mode, ranks, marks=[] if ranks == usual else [pytest.mark.exhaustive])
+                yield pytest.param(task, mode, ranks, marks=marks if ranks == usual else [pytest.mark.exhaustive])
 
 
 @pytest.mark.parametrize(("name", "mode", "ranks"), list(grid()))

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 import torch
 
 from samestep.launch import commands
@@ -63,6 +64,7 @@ def test_a_signal_to_the_launcher_or_to_one_worker_saves_and_exits_75():
         assert saved[-1] > saved[-2]
 
 
+@pytest.mark.long
 def test_torchrun_is_not_told_of_a_term_and_a_second_ctrl_c_stops_at_once():
     with Launch("options={fault: hang, call: 12}") as launch:
         wait_for(Path("struck").exists)
@@ -86,6 +88,7 @@ def test_a_bug_is_shown_once_with_its_rank_and_rows_and_is_not_retried():
     assert len(Path("struck").read_text().split()) == 1
 
 
+@pytest.mark.long
 def test_restarts_are_bounded():
     result = cli("train", toy_file("options={fault: die, always: true}", "run.restarts=1"), "--gpus", 2)
     assert (result.returncode, len(Path("struck").read_text().split())) == (1, 2)
@@ -101,6 +104,7 @@ def test_a_rank_that_aborts_has_its_stderr_shown_and_kept_in_its_log():
     assert "Assertion `srcIndex < srcSelectDimSize` failed.\n" in Path("run/logs/rank-1.log").read_text()
 
 
+@pytest.mark.long
 def test_a_hang_names_the_rank_and_the_run_recovers():
     result = cli(
         "train", toy_file("options={fault: hang, call: 12}", "run.hang_timeout=2", "checkpoint.every=2"), "--gpus", 2
@@ -135,6 +139,7 @@ def test_a_rank_that_falls_silent_is_the_stuck_one():
     assert verdict(earlier, now, 10).startswith("Rank 1 is stuck in a train pass at step 3")
 
 
+@pytest.mark.long
 def test_a_few_rounds_of_chaos():
     script = Path(__file__).parents[1] / "bench/chaos.py"
     result = subprocess.run(

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 import transformers
 
-from samestep.data import cache
 from samestep.trainer import cpu_attention
 from samestep.trainer.cpu_kernels import fast_cpu_kernels
 from samestep.trainer.memory.trace import Tracker
@@ -87,7 +86,7 @@ def test_the_chunked_loss_keeps_what_a_model_does_to_its_logits(tail):
 
 
 def frozen_files():
-    return set((cache.root() / "frozen").glob("*/*"))
+    return {path for path in Path("cache/frozen").glob("*/*") if path.name != "in-use"}
 
 
 @pytest.mark.parametrize("trained", ["lm_head", "[lm_head, .encoder.]"])
@@ -109,6 +108,7 @@ def test_a_frozen_part_runs_once_per_clip_and_changes_nothing(cases, monkeypatch
     assert sum(real) == 1
 
 
+@pytest.mark.long
 def test_the_switch_turns_off_dropout_in_the_frozen_part_in_every_mode(cases):
     case, dropout = cases["ctc_group_norm"], "model={train_only: lm_head, config: {hidden_dropout: 0.5}}"
     train(case.config("model.train_only=lm_head", "run.dir=plain"))
@@ -127,6 +127,7 @@ def test_a_run_is_the_same_from_a_cold_cache_and_a_warm_one(cases, monkeypatch):
     assert torch.equal(vector(case.load("cold/model")), vector(case.load("warm/model")))
 
 
+@pytest.mark.long
 def test_compiling_takes_the_same_step_without_a_graph_for_each_shape():
     graphs = []
     train(toy("run.dir=plain"), 1, Toy)

@@ -57,7 +57,7 @@ def test_no_cut_splits_a_group_or_changes_the_step(groups, group, per_step, rank
     sizes = np.stack([lengths(rows)[:, 0], np.ones(rows, int), np.zeros(rows, int)], axis=1)
     examples, sampler = Examples(range(rows), sizes, group), StepSampler(groups, per_step, 0, shuffle=True)
     loaders = [
-        Loader(examples, sampler, 1, list, lambda: Limits(600, 3, 64), 0, r, ranks) for r in range(min(ranks, 14))
+        Loader(examples, sampler, 1, list, None, lambda: Limits(600, 3, 64), 0, r, ranks) for r in range(min(ranks, 14))
     ]
     batches = [micro.batch for loader in loaders for micro in loader[0, loader.limits()].micros if not micro.filler]
     assert sorted(row for batch in batches for row in batch) == sorted(examples.rows(sampler.batch(0)[1]))

@@ -3,12 +3,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from samestep.configs.errors import Failure
 from samestep.configs.schema import Optim
 from samestep.data.sizes import Size
 from samestep.trainer.model import create_model
 from samestep.trainer.optim import learning_rate
+from support.cases import vector
 from support.ranks import lines, train
 from support.toy import Toy, distance, toy, weights
 
@@ -110,5 +112,11 @@ def test_a_half_precision_checkpoint_trains_in_fp32(cases):
     case.initial().to(torch.bfloat16).save_pretrained("half")
     for file in Path(case.settings["model"]["name"]).glob("tokenizer*"):
         Path("half", file.name).write_bytes(file.read_bytes())
-    train(case.config("model.name=half"))
-    assert {parameter.dtype for parameter in case.load("run/model").parameters()} == {torch.float32}
+    start = transformers.AutoModelForCausalLM.from_pretrained("half", dtype=torch.float32)
+    (report,) = train(case.config("model.name=half", "run.steps=1", "batch.size=14"))
+    (loss := case.mean_loss(start, case.train)).backward()
+    expected = torch.cat(
+        [(p - case.lr * p.grad).detach().double().flatten() for _, p in sorted(start.named_parameters())]
+    )
+    assert report.loss == pytest.approx(loss.item(), rel=1e-6)
+    assert (vector(case.load("run/model")) - expected).norm() < 1e-5 * (expected - vector(start)).norm()

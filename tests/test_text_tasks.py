@@ -73,11 +73,11 @@ def test_a_model_without_a_head_gets_one(cases):
     ("override", "said"),
     [
         ("data.eval=unseen.csv", r"unseen.csv:3 has the label 'd'"),
-        ("data.input=txt", r"no column 'txt'.*is 'text' meant"),
+        ("data.input=txt", r"no column 'txt'.*Did you mean text"),
         ("data.target=class", r"no column 'class'"),
         ("data.train=none.csv", "no file none.csv"),
         ("model.config.hidden_dropout=0", r"Did you mean model.config.hidden_dropout_prob\?"),
-        ("model.train_only=[clasifier]", "The nearest is classifier"),
+        ("model.train_only=[clasifier]", "Did you mean classifier"),
         ("options.regresion=true", r"Did you mean options.regression\?"),
         ("eval.best=wer", "the scores are loss, accuracy, f1"),
         ("task=clasification", r"Did you mean classification\?"),

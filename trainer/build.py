@@ -1,6 +1,10 @@
 """From a job to a live run: the model on its device, the optimizer, the logs and the checkpoints."""
 
 import contextlib
+import dataclasses
+import hashlib
+import logging
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,8 +19,11 @@ from samestep.data.loader import Loader
 from samestep.trainer import devices
 from samestep.trainer.checkpoint import resume, state
 from samestep.trainer.checkpoint.store import Store
+from samestep.trainer.checks import agreement
+from samestep.trainer.checks.exactness import check_model
 from samestep.trainer.disk import replace_text, writing
 from samestep.trainer.engine import Engine
+from samestep.trainer.export import try_export
 from samestep.trainer.hub_kernels import without_hub_kernels
 from samestep.trainer.job import Job
 from samestep.trainer.logs.journal import Journal, Sink
@@ -33,6 +40,7 @@ from samestep.trainer.memory.setting import Setting
 from samestep.trainer.memory.trial import try_worst
 from samestep.trainer.model import create_model, load_model
 from samestep.trainer.optim import Optimizer
+from samestep.trainer.ownership import is_saved_config
 from samestep.trainer.parallel import Strategy
 from samestep.trainer.parallel.blocks import compile_each, recompute
 from samestep.trainer.parallel.replicated import Replicated
@@ -40,6 +48,8 @@ from samestep.trainer.progress import Progress
 from samestep.trainer.run import Run
 from samestep.trainer.signals import StopRequest
 from samestep.trainer.world import World
+
+log = logging.getLogger(__name__)
 
 
 @contextlib.contextmanager
@@ -49,18 +59,21 @@ def build_run(job: Job, world: World, stop: StopRequest, *, bar: bool = True) ->
     checkpoint, stored = resume.resume_point(job, world, identity) or (None, {})
     progress = resume.stored_progress(stored) if checkpoint else world.leaders(Progress())
 
+    if world.leads and not checkpoint:
+        try_export(job.task, job.folder)
     with contextlib.ExitStack() as stack:
-        engine = stack.enter_context(build_engine(job, world, stop, plan=stored.get("plan")))
-        model = engine.strategy.model.train()
+        engine = stack.enter_context(build_engine(job, world, stop, checkpoint=checkpoint, plan=stored.get("plan")))
+        model = engine.strategy.model
         optimizer = Optimizer(model, job.config.optim)
         if checkpoint:
-            state.load_model(model, checkpoint)
             state.load_optimizer(optimizer, checkpoint)
+        log.info(_share_that_trains(model))
+        verdict = check_model(job, engine.strategy, world, stored.get("verdict"))
         if progress.step < job.steps:
             try_worst(engine, optimizer)
 
         def facts() -> dict[str, Any]:
-            return identity | {"plan": engine.allowance.record()}
+            return identity | {"plan": engine.allowance.record(), "verdict": dataclasses.asdict(verdict)}
 
         sinks = _open_sinks(job, progress, engine.allowance, stack) if world.leads else []
         journal = Journal(job, progress, sinks, engine.waits, stack.enter_context(Bar(bar and world.leads)))
@@ -71,9 +84,18 @@ def build_run(job: Job, world: World, stop: StopRequest, *, bar: bool = True) ->
 
 @contextlib.contextmanager
 def build_engine(
-    job: Job, world: World, stop: StopRequest, *, exported: Path | None = None, plan: dict[str, Any] | None = None
+    job: Job,
+    world: World,
+    stop: StopRequest,
+    *,
+    exported: Path | None = None,
+    checkpoint: Path | None = None,
+    plan: dict[str, Any] | None = None,
 ) -> Iterator[Engine]:
-    """The first thing to touch a GPU. `plan` is the one that a checkpoint recorded."""
+    """The first thing to touch a GPU. The weights are the task's own, unless they are `exported` or in a `checkpoint`.
+
+    `plan` is the one that a checkpoint recorded.
+    """
     with (
         devices.using(world.device, tf32=job.precision == "tf32"),
         without_hub_kernels(),
@@ -87,7 +109,9 @@ def build_engine(
         with _stepping_down(allowance):
             if start_early:
                 _start(loaders)
-            strategy = _strategy(job, world, allowance.plan.setting, exported, stack)
+            strategy = _strategy(job, world, allowance.plan.setting, exported, checkpoint, stack)
+            if checkpoint:
+                state.load_model(strategy.model, checkpoint)
             if not start_early:
                 _start(loaders)
             yield Engine(job, world, strategy, allowance, loaders, stop, Waits(world))
@@ -119,17 +143,29 @@ def _worker_count(job: Job, world: World) -> int:
     return max(1, min(threads - 1, 4)) if devices.is_gpu(world.device) else int(threads >= 4)
 
 
-def _strategy(job: Job, world: World, setting: Setting, exported: Path | None, stack: contextlib.ExitStack) -> Strategy:
+def _strategy(
+    job: Job,
+    world: World,
+    setting: Setting,
+    exported: Path | None,
+    checkpoint: Path | None,
+    stack: contextlib.ExitStack,
+) -> Strategy:
     def load() -> nn.Module:
         model = load_model(job.task, exported) if exported else create_model(job.task)
         if job.config.run.compile and "train" in job.examples:
             compile_each(job.task.blocks(model) or [model])
         if setting.recompute:
             recompute(job.task.blocks(model))
-        return model if "train" in job.examples else model.requires_grad_(False)
+        return model if "train" in job.examples else model.requires_grad_(False).eval()
+
+    def summary(model: nn.Module) -> list[float]:
+        return agreement.summary(model) if world.size > 1 and not checkpoint else []
 
     if not setting.uses_fsdp(job.layout):
-        return Replicated(load(), world)
+        # DDP gives all ranks the weights of rank 0, so a model may be built from an unseeded generator.
+        agreement.check_weights(summary(model := load()), world, again=lambda: summary(load()))
+        return Replicated(model, world)
     from samestep.trainer.parallel.sharded import Sharded, device_mesh  # FSDP is slow to import
 
     mesh = stack.enter_context(device_mesh(world, setting))
@@ -137,9 +173,17 @@ def _strategy(job: Job, world: World, setting: Setting, exported: Path | None, s
     turns = job.layout.per_node if setting.shard == "full" else 1
     for turn in range(turns):
         if turn == world.local_rank % turns:
-            strategy = Sharded(model := load(), job.task.blocks(model), world, setting, mesh)
+            weights = summary(model := load())
+            strategy = Sharded(model, job.task.blocks(model), world, setting, mesh)
         world.barrier()
+    agreement.check_weights(weights, world, again=None)
     return strategy
+
+
+def _share_that_trains(model: nn.Module) -> str:
+    trained = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
+    total = sum(parameter.numel() for parameter in model.parameters())
+    return f"Training {trained:,} of {total:,} parameters ({trained / total:.1%})"
 
 
 @contextlib.contextmanager
@@ -153,12 +197,20 @@ def _stepping_down(allowance: Allowance) -> Iterator[None]:
         allowance.step_down(f"Rank {allowance.rank} ran out of memory for the weights or the optimizer.")
 
 
-def _open_sinks(job: Job, progress: Progress, allowance: Allowance, stack: contextlib.ExitStack) -> list[Sink]:
-    starts, start = job.folder / "starts.jsonl", start_record(job, progress.step, allowance.plan, allowance.forecast)
+def _record_start(job: Job, start: dict[str, Any]) -> None:
+    starts, saved, text = job.folder / "starts.jsonl", job.folder / "config.yaml", dump(job.config)
     with writing(job.folder):
-        replace_text(job.folder / "config.yaml", dump(job.config))
-        if progress.step < job.steps:
-            replace_text(starts, as_lines([*read_records(starts), start]))
+        if not saved.exists() or is_saved_config(job.folder):
+            replace_text(saved, text)
+        else:
+            log.info("%s was written by hand, and stays. Each checkpoint's manifest has the resolved config.", saved)
+        checksum = {"config_sha256": hashlib.sha256(text.replace("\n", os.linesep).encode()).hexdigest()}
+        replace_text(starts, as_lines([*read_records(starts), start | checksum]))
+
+
+def _open_sinks(job: Job, progress: Progress, allowance: Allowance, stack: contextlib.ExitStack) -> list[Sink]:
+    if progress.step < job.steps:
+        _record_start(job, start_record(job, progress.step, allowance.plan, allowance.forecast))
     metrics = MetricsFile(job.folder / "metrics.jsonl")
     metrics.rewind(progress.step)
     mode = choose_mode(job.config.wandb.mode)

@@ -80,9 +80,30 @@ def _choose_kernels(tf32_products: bool, tf32_convolutions: bool, cudnn_attentio
     torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
 
 
-def seed(device: torch.device, value: int) -> None:
-    if is_gpu(device):
-        _api(device).manual_seed(value)
+@contextlib.contextmanager
+def exact_arithmetic() -> Iterator[None]:
+    """No TF32, and no cuDNN, whose recurrent layers have no backward pass in eval mode."""
+    backends = torch.backends
+    before = backends.cuda.matmul.fp32_precision == "tf32", backends.cudnn.enabled
+    backends.cuda.matmul.allow_tf32 = backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        backends.cuda.matmul.allow_tf32, backends.cudnn.enabled = before
+
+
+@contextlib.contextmanager
+def seeded(device: torch.device, value: int) -> Iterator[None]:
+    """The device's random stream, which goes on afterwards as it would have."""
+    if not is_gpu(device):
+        yield
+        return
+    before = _api(device).get_rng_state(device)
+    _api(device).manual_seed(value)
+    try:
+        yield
+    finally:
+        _api(device).set_rng_state(before, device)
 
 
 def allocated_bytes(device: torch.device) -> int:

@@ -1,8 +1,9 @@
 """Writing so that a kill or a power cut leaves either the old thing or the new one."""
 
 import contextlib
+import itertools
+import logging
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -46,21 +47,13 @@ def replace_text(path: Path, text: str) -> None:
     partial(path).replace(path)
 
 
-@contextlib.contextmanager
-def replacing_folder(path: Path) -> Iterator[Path]:
-    """An empty folder that takes the place of `path` once it is filled."""
-    draft, old = partial(path), partial(path.with_name(f"{path.name}.old"))
-    with writing(path):
-        for stale in (draft, old):
-            shutil.rmtree(stale, ignore_errors=True)
-        draft.mkdir(parents=True)
-        try:
-            yield draft
-            for file in draft.rglob("*"):
-                flush(file)
-            if path.exists():
-                path.rename(old)
-            draft.rename(path)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-        shutil.rmtree(old, ignore_errors=True)
+def free_name(path: Path) -> Path:
+    """`path`, or the same with a number if that is taken."""
+    numbered = (path.with_name(f"{path.name}-{number}") for number in itertools.count(2))
+    return next(name for name in itertools.chain([path], numbered) if not os.path.lexists(name))
+
+
+def keep_as_users(path: Path) -> None:
+    """Move a file that the user has added or edited out of the way."""
+    kept = path.rename(free_name(path.with_name(f"{path.name}.yours")))
+    logging.getLogger(__name__).warning("%s was not as samestep had written it, so it is kept as %s.", path, kept.name)

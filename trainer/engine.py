@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from samestep.configs.errors import Ending, Refusal
+from samestep.configs.errors import Ending
 from samestep.configs.schema import Split
 from samestep.data.batches import map_tensors, to_device
 from samestep.data.loader import Loader, Micro
@@ -17,9 +17,11 @@ from samestep.trainer.cpu_kernels import fast_cpu_kernels
 from samestep.trainer.job import Job
 from samestep.trainer.logs.timing import Waits
 from samestep.trainer.memory.recovery import Allowance, is_out_of_memory
+from samestep.trainer.model import keeping_modes
 from samestep.trainer.parallel import Strategy, T
 from samestep.trainer.precision import autocast
 from samestep.trainer.signals import StopRequest
+from samestep.trainer.task import summed_loss
 from samestep.trainer.world import World
 
 Position = tuple[int, int]  # the global batch, and the micro-batch within this rank's share
@@ -42,20 +44,14 @@ class Engine:
     stop: StopRequest
     waits: Waits
 
-    @property
-    def lockstep(self) -> bool:
-        return self.allowance.plan.setting.uses_fsdp(self.job.layout)
-
     def backward(self, micro: Micro, position: Position, weight: float, last: bool) -> Tensor | OutOfMemory:
         """Add `weight` times the gradient of a micro-batch's loss, and return the loss."""
 
         def loss(model: nn.Module, batch: Any) -> Tensor:
             with autocast(self.world.device, self.job.precision, weight):
-                value = self.job.task.loss(model, batch)
-            if not isinstance(value, Tensor) or value.numel() != 1:
-                raise Refusal(f"{type(self.job.task).__name__}.loss must return one number: the sum over the batch.")
+                value = summed_loss(self.job.task, model, batch)
             self.waits.watch(value)
-            return value.sum()
+            return value
 
         def run(batch: Any) -> Tensor:
             return self.strategy.backward(lambda model: loss(model, batch), weight, last)
@@ -71,23 +67,18 @@ class Engine:
 
     @contextlib.contextmanager
     def eval_mode(self) -> Iterator[None]:
-        modes = {module: module.training for module in self.strategy.model.modules()}
-        self.strategy.model.eval()
-        try:
+        with keeping_modes(self.strategy.model):
+            self.strategy.model.eval()
             yield
-        finally:
-            self.strategy.model.train(modes[self.strategy.model])  # a model may do more there than set its flags
-            for module, training in modes.items():
-                module.training = training
 
     def _pass(self, split: Split, micro: Micro, position: Position, run: Callable[[Any], T]) -> T | OutOfMemory:
         """`run` on the batch, which is moved once, with seeded random streams."""
         self.world.status.mark(f"a{'n' * (split == 'eval')} {split} pass")
-        devices.seed(self.world.device, reseed(self.job.config.seed, Stream.PASS, self.world.rank, *position))
+        device, seed = self.world.device, reseed(self.job.config.seed, Stream.PASS, self.world.rank, *position)
+        own_kernels = device.type == "cpu" and not self.job.config.run.compile and not self.job.task._plain
         try:
-            own_kernels = self.world.device.type == "cpu" and not self.job.config.run.compile
-            with fast_cpu_kernels() if own_kernels else contextlib.nullcontext():
-                result = run(to_device(micro.batch, self.world.device))
+            with devices.seeded(device, seed), fast_cpu_kernels() if own_kernels else contextlib.nullcontext():
+                result = run(to_device(micro.batch, device))
             self.world.status.mark("the exchange of results, or the loading of rows")
             return result
         except Exception as error:

@@ -24,13 +24,14 @@ Method = Callable[[Any, Any], tuple[Any, Any]]  # (model, batch) -> (loss sum, p
 def score(engine: Engine, journal: Journal, step: int) -> dict[str, float]:
     """The eval scores, the same on every rank."""
     task, examples = engine.job.task, engine.job.examples["eval"]
-    losses, predictions = [], [None] * len(examples)
-    for rows, loss, outputs in _results(engine, journal, "eval", task.evaluate):
+    losses, counts, predictions = [], [], [None] * len(examples)
+    for rows, loss, terms, outputs in _results(engine, journal, "eval", task.evaluate):
         losses.append(loss)
+        counts.append(terms)
         for row, output in zip(rows, outputs, strict=False) if engine.world.leads else ():
             predictions[row] = output
 
-    scores = {"loss": sum(losses) / max(int(examples.terms.sum()), 1), "count": len(examples)}
+    scores = {"loss": sum(losses) / max(sum(counts), 1), "count": len(examples)}
     if "perplexity" in (task._scores or ()):
         scores["perplexity"] = math.exp(min(scores["loss"], 700))
     engine.world.status.mark("the computing of scores", patient=True)
@@ -48,7 +49,7 @@ def _samples(engine: Engine, predictions: list[Any]) -> list[dict[str, Any]]:
     if task._has("_question"):
         with engine.eval_mode():  # on every rank, because sharded weights need them all
             for row in rows:
-                micro = Micro(np.array([row]), task.collate([task._question(dataset[row])]), 0, filler=False)
+                micro = Micro(np.array([row]), task.collate([task._question(dataset[row])]), 0, 0, filler=False)
                 (predictions[row],) = engine.infer("eval", micro, (0, row), task._try)  # type: ignore[misc]
     return [task._sample(dataset[row], predictions[row]) for row in rows if engine.world.leads]
 
@@ -56,14 +57,14 @@ def _samples(engine: Engine, predictions: list[Any]) -> list[dict[str, Any]]:
 def predict(engine: Engine, journal: Journal) -> Iterator[tuple[int, Any]]:
     """Each test row with its prediction, in no particular order."""
     task = engine.job.task
-    for rows, _, outputs in _results(engine, journal, "test", lambda *both: (0.0, task.predict(*both))):
+    for rows, _, _, outputs in _results(engine, journal, "test", lambda *both: (0.0, task.predict(*both))):
         yield from zip(rows, outputs, strict=True)
 
 
 def _results(
     engine: Engine, journal: Journal, split: Split, method: Method
-) -> Iterator[tuple[list[int], float, list[Any]]]:
-    """The rows, the loss and the predictions of every rank's micro-batches."""
+) -> Iterator[tuple[list[int], float, int, list[Any]]]:
+    """The rows, the loss, its terms and the predictions of every rank's micro-batches."""
     loader = engine.loaders[split]
     share_buffers(engine.strategy.model, engine.world)
     with engine.eval_mode():
@@ -87,7 +88,8 @@ def _infer(engine: Engine, split: Split, loader: Loader, share: Share, method: M
             stop, budget, results = _infer(engine, split, loader, loader.finer(share, outcome.budget), method)
             return stop, min(budget, outcome.budget), results
         if not micro.filler:
-            results.append((micro.rows.tolist(), float(outcome[0]), _per_row(outcome[1], micro, loader.examples.group)))
+            predictions = _per_row(outcome[1], micro, loader.examples.group)
+            results.append((micro.rows.tolist(), float(outcome[0]), micro.terms, predictions))
     return engine.stop.requested(), engine.allowance.budget(split), results
 
 

@@ -1,14 +1,17 @@
 """Everything that is settled before a device is taken: the task, its data and the geometry."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from samestep.configs.display import listed
 from samestep.configs.errors import Refusal, did_you_mean
 from samestep.configs.layout import Layout
 from samestep.configs.schema import Config, Split
+from samestep.data.fingerprint import Fingerprint, changed_files, named_files
 from samestep.data.geometry import Geometry, geometry
 from samestep.data.holdout import hold_out, take
 from samestep.data.loader import Loader
@@ -20,6 +23,8 @@ from samestep.data.split import Limits
 from samestep.trainer import tasks
 from samestep.trainer.precision import choose_precision
 from samestep.trainer.task import Task
+
+log = logging.getLogger(__name__)
 
 # What one more pass costs, in tokens: a GPU wants few and full micro-batches, a CPU takes many.
 _OVERHEAD = {"cuda": 1024, "cpu": 32}
@@ -53,14 +58,14 @@ class Job:
     def most_groups(self, split: Split) -> int:
         """In one micro-batch."""
         shape, micro = self.geometry[split], self.config.batch.micro
-        return (
-            1
-            if self.task._one_at_a_time
-            else (shape.size if micro == "auto" else min(micro, shape.size)) // shape.group
-        )
+        return 1 if self.rows_go_alone else (shape.size if micro == "auto" else min(micro, shape.size)) // shape.group
+
+    @property
+    def rows_go_alone(self) -> bool:
+        return self.task._one_at_a_time or self.task._plain
 
     def limits(self, split: Split, budget: int, lockstep: bool) -> Limits:
-        return Limits(budget, self.most_groups(split), _OVERHEAD[self.layout.device], lockstep)
+        return Limits(budget, self.most_groups(split), _OVERHEAD[self.layout.device], lockstep, self.rows_go_alone)
 
     def order(self, split: Split) -> Order:
         examples, groups = self.examples[split], self.geometry[split].size // self.geometry[split].group
@@ -70,17 +75,40 @@ class Job:
 
     def loader(self, split: Split, limits: Callable[[], Limits], rank: int, workers: int) -> Loader:
         batches = self.steps if split == "train" else self.geometry[split].batches
-        parts = self.examples[split], self.order(split), batches, self.task.collate, limits, self.config.seed
+        size = self.task.size if self.task._has("size") else None
+        parts = self.examples[split], self.order(split), batches, self.task.collate, size, limits, self.config.seed
         return Loader(*parts, rank, self.layout.ranks, workers, pin=self.layout.device == "cuda")
 
 
-def create_task(config: Config, kind: type[Task] | None = None, home: Path | None = None) -> Task:
+def create_task(
+    config: Config, kind: type[Task] | None = None, home: Path | None = None, stored: dict[str, bool] | None = None
+) -> Task:
     reseed(config.seed, Stream.SETUP)
     task = (kind or tasks.find(config.task))(config)
-    task._home = home
+    task._home, task._stored = home, stored
     if config.model.lora.rank and not task._takes_lora:
         raise Refusal(f"model.lora is for Hugging Face tasks. For {config.task}, add adapters in the model's own code.")
     return task
+
+
+def recall_data(task: Task, splits: Sequence[Split], trained_on: Fingerprint) -> str | None:
+    """A user's `dataset` may set what its other methods need, such as a vocabulary. It ran before them in training.
+
+    Returns why what it has set now may differ from that.
+    """
+    before = dict(vars(task))
+    for split in () if task._built_in else splits:
+        try:
+            _dataset(task, split)
+        except Exception as error:
+            log.warning("The %s data cannot be read, so the task goes without what `dataset` sets: %s", split, error)
+    names = [name for name, value in vars(task).items() if name not in before or before[name] is not value]
+    if names and (changed := changed_files(trained_on, {"files": named_files(task.config, "train")})):
+        return (
+            f"The files of {', '.join(changed)} have changed since training, so {listed(names)}, which the task's "
+            "`dataset` sets, may no longer fit the weights. Restore those files."
+        )
+    return None
 
 
 def prepare_job(task: Task, layout: Layout, splits: Sequence[Split]) -> Job:

@@ -7,7 +7,8 @@ from typing import Any
 
 from PIL import Image
 
-from samestep.trainer.disk import replace_text, writing
+from samestep.data.cache import sha256_of
+from samestep.trainer.disk import keep_as_users, replace_text, writing
 
 
 def write_predictions(results: Iterable[tuple[int, Any]], folder: Path, gaps: Sequence[int]) -> Path:
@@ -17,8 +18,12 @@ def write_predictions(results: Iterable[tuple[int, Any]], folder: Path, gaps: Se
     for row, prediction in results:
         plain = storable(prediction, folder, f"predictions/{row:06}.png")
         lines.append((row, json.dumps({"prediction": plain}, ensure_ascii=False, default=lambda value: value.tolist())))
+    checksum = folder / "logs" / "predictions.sha256"
     with writing(path):
+        if path.exists() and checksum.exists() and checksum.read_text() != sha256_of(path):
+            keep_as_users(path)
         replace_text(path, "".join(f"{line}\n" for _, line in sorted(lines)))
+        replace_text(checksum, sha256_of(path))
     return path
 
 

@@ -23,6 +23,7 @@ class Agreed(NamedTuple):
     """What all ranks know after a step's one read from the device."""
 
     loss_sum: float
+    terms: int
     grad_norm: float
     stop: bool
     save: bool
@@ -37,12 +38,13 @@ def take_step(run: Run, share: Share, began: float) -> tuple[Report, Agreed]:
     lr = learning_rate(job.config.optim, progress.step, job.steps)
 
     agreed, scale = _find_gradient(run, share)
-    loss, norm = agreed.loss_sum / max(share.terms, 1), agreed.grad_norm / scale
+    factor = scale * max(agreed.terms, 1) / max(share.terms, 1)  # by which the gradients are too large
+    loss, norm = agreed.loss_sum / max(agreed.terms, 1), agreed.grad_norm / factor
     finite = math.isfinite(loss) and math.isfinite(norm)
     if finite:
-        run.optimizer.step(lr, norm, scale)
+        run.optimizer.step(lr, norm, factor)
         progress.loss_sum += agreed.loss_sum
-        progress.loss_terms += share.terms
+        progress.loss_terms += agreed.terms
         progress.skipped_in_a_row = 0
         if job.precision == "fp16":
             progress.scale.succeeded(scale)
@@ -58,9 +60,10 @@ def _find_gradient(run: Run, share: Share) -> tuple[Agreed, float]:
     """Leave the step's gradient times the returned loss scale. An overflow repeats the step at half the scale."""
     scale = run.progress.scale.value if run.job.precision == "fp16" else 1.0
     statistics = BufferCopy(buffers(run.engine.strategy.model).values()) if scale > 1 else None
+    terms = sum(micro.terms for micro in share.micros if not micro.filler)
     while True:
-        # The only division: by the number of loss terms in the whole step, known before any pass.
-        agreed = _agree(run, *_accumulate(run, share, scale / max(share.terms, 1)))
+        # Divided by the loss terms that the whole step is expected to have. The count is put right afterwards.
+        agreed = _agree(run, terms, *_accumulate(run, share, scale / max(share.terms, 1)))
         overflowed = math.isfinite(agreed.loss_sum) and not math.isfinite(agreed.grad_norm)
         if not overflowed or statistics is None or scale <= 1:
             return agreed, scale
@@ -84,18 +87,18 @@ def _accumulate(run: Run, share: Share, weight: float) -> tuple[Tensor, int]:
     return total, run.engine.allowance.budget("train")
 
 
-def _agree(run: Run, loss_sum: Tensor, budget: int) -> Agreed:
+def _agree(run: Run, terms: int, loss_sum: Tensor, budget: int) -> Agreed:
     """One collective, so that every rank skips, saves, stops and cuts finer at the same step."""
     engine, device = run.engine, run.engine.world.device
     flags = [engine.stop.requested(), run.checkpoints.wanted(), bool(run.leaks.warning), peak_bytes(device), -budget]
-    on_host = torch.tensor(flags, dtype=torch.float64).to(device, non_blocking=True)
+    on_host = torch.tensor([terms, *flags], dtype=torch.float64).to(device, non_blocking=True)
     squares = run.optimizer.squared_norm().to(device, non_blocking=True) / engine.strategy.copies
     ranks = engine.world.stack(torch.cat([torch.stack([loss_sum, squares]), on_host]))
     engine.waits.agreed()
-    loss, squared_norm = ranks[:, :2].sum(dim=0).tolist()
-    stop, save, leak, peak, lowest = map(int, ranks[:, 2:].amax(dim=0).tolist())
+    loss, squared_norm, all_terms = ranks[:, :3].sum(dim=0).tolist()
+    stop, save, leak, peak, lowest = map(int, ranks[:, 3:].amax(dim=0).tolist())
     engine.allowance.lower("train", -lowest)
-    return Agreed(loss, math.sqrt(squared_norm), bool(stop), bool(save), bool(leak), peak)
+    return Agreed(loss, int(all_terms), math.sqrt(squared_norm), bool(stop), bool(save), bool(leak), peak)
 
 
 def _count_skip(run: Run, share: Share) -> None:

@@ -1,5 +1,6 @@
 """What differs between kinds of model. This is the only class that a user implements."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -30,7 +31,12 @@ class Task:
     _unit = "tokens"  # of Size.length
     _one_at_a_time: bool = False  # the model cannot take a padded batch
     _takes_lora = False
+    _has_plain_path = False
+    _built_in = False
     _home: Path | None = None  # a folder of this run to take the tokenizer and the labels from
+    _stored: dict[str, bool] | None = None  # the tensors of the checkpoint that the weights come from: does each train?
+    _warnings: tuple[str, ...] = ()
+    _plain = False  # `loss` takes the model's own forward pass with no shortcut, and gets one row at a time
 
     def __init__(self, config: Config) -> None:
         self.config = config
@@ -85,8 +91,26 @@ class Task:
     def _download(self, splits: Sequence[Split]) -> None:
         """Fetch all that the task will need from the hub, weights included."""
 
-    def _describe(self, folder: Path) -> None:
-        """Save what `_home` needs, so that a checkpoint can be exported without the data or a hub."""
+    def _keep(self, folder: Path) -> None:
+        """Save what `_home` needs, so that a run resumes and exports without `model.name`."""
+
+    def _is_same_model(self) -> bool:
+        """Whether `model.name` has the weights that the run in `_home` began with."""
+        return False
+
+    def _try_export(self, folder: Path) -> bool:
+        """Write what needs no model. Returns whether that shows that `export` will work."""
+        return False
+
+    def _outputs(self, model: Any, batch: Any) -> list[Tensor]:
+        """What scores and predictions are made from, summed over the rows."""
+        return []
+
+    def _warn(self, message: str) -> None:
+        """For a warning that the closing summary repeats."""
+        if message not in self._warnings:
+            self._warnings += (message,)
+            logging.getLogger("samestep").warning(message)
 
     def _cautions(self, precision: str) -> list[str]:
         """Warnings for the start of a run."""
@@ -118,3 +142,10 @@ class Task:
 
     def _has(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Task, method)
+
+
+def summed_loss(task: Task, model: nn.Module, batch: Any) -> Tensor:
+    value = task.loss(model, batch)
+    if not isinstance(value, Tensor) or value.numel() != 1:
+        raise Refusal(f"{type(task).__name__}.loss must return one number: the sum over the batch.")
+    return value.sum()

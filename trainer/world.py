@@ -74,6 +74,9 @@ class World:
         return rows.cpu()
 
 
+ALONE = World(0, 0, Layout("cpu", 1, 1), devices.CPU)
+
+
 def choose_device(config: Config, per_node: int) -> str:
     """Either "cuda" or "cpu"."""
     if config.device == "cpu":

@@ -29,10 +29,13 @@ def rows(data: Data, split: Split) -> Iterator[Row]:
         try:
             yield from _reader(source)(source)
         except UnicodeError as error:
-            raise Refusal(
-                f"{source.path} is not text in the encoding that was tried: {error}. Save it as UTF-8, or set "
-                "data.encoding: cp932 for Japanese, cp949 for Korean, gbk for Chinese, cp1252 for Western Europe."
-            ) from None
+            advice = (
+                "data.encoding holds for all files: save them alike, or leave it unset."
+                if data.encoding
+                else "Save it as UTF-8, or set data.encoding: cp932 for Japanese, cp949 for Korean, gbk for Chinese, "
+                "cp1252 for Western Europe."
+            )
+            raise Refusal(f"{source.path} is not text in the encoding that was tried: {error}. {advice}") from None
         except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
             raise Refusal(f"{source.path} cannot be read: {error}. Save or copy it again.") from None
 

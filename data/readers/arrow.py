@@ -69,7 +69,7 @@ def _cell(value: Any, feature: Any) -> Any:
 
 def unpacked_media() -> Path:
     """The folder for audio and images that a table embeds."""
-    return cache.root().absolute() / cache.key_of("media")
+    return cache.root() / cache.key_of("media")
 
 
 def _as_file(content: bytes, name: str | None) -> str:

@@ -14,6 +14,7 @@ from samestep.configs.text_files import encoding_of
 from samestep.data.row import MOST_CHARACTERS, plain_name
 
 HUB = "hf:"
+_SAMPLE = 2**24  # bytes from which the encoding is detected
 
 _SPLIT_NAMES = {"train": ["train"], "eval": ["validation", "eval", "valid", "val", "dev"], "test": ["test"]}
 
@@ -66,4 +67,5 @@ class Source:
         if self.data.encoding:
             return self.data.encoding
         with self.binary() as file:
-            return encoding_of(file.read())
+            lines = b"".join(file.readlines(_SAMPLE))
+        return encoding_of(lines + bytes(-len(lines) % 4))  # a line end of UTF-16 or UTF-32 goes on with zeros

@@ -35,6 +35,13 @@ class Shown:
         return [start["step"] for start in self.starts[1:]]
 
 
+def default_path(run: Path) -> Path:
+    path = run / "report.html"
+    if path.is_file() and b" - samestep</title>" not in path.read_bytes():
+        raise Refusal(f"{path} was not written by samestep. Name another file with --to.")
+    return path
+
+
 def report(folders: Sequence[Path], path: Path) -> None:
     distinct = len({folder.resolve().name for folder in folders}) == len(folders)
     runs = [

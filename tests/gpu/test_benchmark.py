@@ -10,7 +10,7 @@ from synthetic import SYNTHETIC
 SCRIPT = Path(__file__).parents[2] / "bench/gpu.py"
 
 
-@pytest.mark.exhaustive
+@pytest.mark.long
 def test_the_gpu_benchmark_measures_every_workload_without_a_network(stand_ins):
     command = [sys.executable, SCRIPT, "--tiny", "--steps=2"]
     result = subprocess.run(command, env=os.environ | stand_ins.variables, capture_output=True, text=True, timeout=230)

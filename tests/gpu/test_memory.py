@@ -12,7 +12,7 @@ from samestep.configs.errors import Restart
 from samestep.data.sizes import Size
 from samestep.launch import commands
 from samestep.launch.check import check
-from support.ranks import train
+from support.ranks import first_then_long, train
 from support.toy import Toy, distance, toy
 
 ON_GPU = "device=cuda", "precision=fp32"
@@ -67,7 +67,7 @@ def test_under_fsdp_going_from_16_rows_to_1_reloads_the_model_once(gpus, ranks, 
         with pytest.raises(Restart, match="ran out of memory"):
             gpus.train(config, ranks, Hungry)
     gpus.train(config, ranks, Hungry)
-    assert len(Path("loads").read_text()) == 2 * ranks + 1  # and once for the export
+    assert len(Path("loads").read_text()) == 2 * ranks + 3  # and for the export and each attempt's trial of it
     train(toy(*settings, "run.dir=straight"), 1, Toy)
     assert distance("run", "straight") < 1e-5
 
@@ -81,7 +81,9 @@ def train_on_a_card_that_is_too_small(first, second, place):
     list(commands.train(second, place))
 
 
-@pytest.mark.parametrize("name", ["classification", "answers", "t5", "ctc_group_norm", "image_lm", "audio_visual"])
+@pytest.mark.parametrize(
+    "name", first_then_long(["classification", "answers", "t5", "ctc_group_norm", "image_lm", "audio_visual"])
+)
 def test_every_task_recovers_when_the_card_has_less_than_was_planned_for(stand_ins, cases, name):
     case, settings = cases[name], (*ON_GPU, "memory.limit=16GiB", "data.eval=null")
     stand_ins.run(1, train_on_a_card_that_is_too_small, case.config(*settings, "run.dir=roomy"), case.config(*settings))

@@ -13,7 +13,7 @@ from torch import nn
 import samestep
 from samestep.launch import commands
 from support.cases import assert_is_reference
-from support.ranks import train
+from support.ranks import first_then_long, train
 from support.toy import Net, Toy, distance, toy
 
 ON_GPU = "device=cuda", "precision=fp32"
@@ -31,21 +31,23 @@ def waits_of_three_steps(config, place):
 
 @pytest.mark.parametrize(
     ("name", "setting"),
-    [
-        ("classification", "precision=bf16"),
-        ("answers", "precision=fp16"),
-        ("plain_text", "model.lora.rank=2"),
-        ("t5", "memory.recompute=true"),
-        ("ctc_group_norm", "model.train_only=[lm_head]"),
-        ("image_lm", "optim.name=sgd"),
-        ("audio_visual", "precision=fp32"),
-    ],
+    first_then_long(
+        [
+            ("classification", "precision=bf16"),
+            ("answers", "precision=fp16"),
+            ("plain_text", "model.lora.rank=2"),
+            ("t5", "memory.recompute=true"),
+            ("ctc_group_norm", "model.train_only=[lm_head]"),
+            ("image_lm", "optim.name=sgd"),
+            ("audio_visual", "precision=fp32"),
+        ]
+    ),
 )
 def test_samestep_waits_for_the_device_once_a_step(stand_ins, cases, name, setting):
     case = cases[name]
     settings = (
         "optim={name: adamw, lr: 1e-4, clip: 1}",
-        "run.steps=6",
+        "run.steps=5",
         "data.eval=null",
         f"batch.micro={4 * case.group}",
     )

@@ -112,6 +112,7 @@ def train_plainly(task, batches, lr):
     return model
 
 
+@pytest.mark.long
 def test_ctc_in_fp16_trains_on_every_row(gpus, cases):
     case = cases["ctc_group_norm"]
     reports = gpus.train(case.config("device=cuda", "precision=fp16", "batch.size=2"), min(gpus.count, 2))

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from support.cases import assert_is_reference
-from support.ranks import predict
+from support.ranks import first_then_long, predict
 from support.toy import Toy, distance, toy
 
 TASKS = ["classification", "answers", "t5", "ctc_group_norm", "image_lm", "audio_visual"]
@@ -20,11 +20,13 @@ NEAR = {"bf16": 0.1, "fp16": 0.0125}
 
 
 def grid():
-    """`make test` takes every pair of values, and `make test-all` the whole product."""
+    """`make test` takes each value, CI every pair of values, and `make test-all` the whole product."""
     precisions = ["fp32", *NEAR]
     for (t, task), (m, mode), precision in itertools.product(enumerate(TASKS), enumerate(MODES), precisions):
-        usual = precision == precisions[(t + m) % 3]
-        yield pytest.param(task, mode, precision, marks=[] if usual else [pytest.mark.exhaustive])
+        if precision != precisions[(t + m) % 3]:
+            yield pytest.param(task, mode, precision, marks=pytest.mark.exhaustive)
+        else:
+            yield pytest.param(task, mode, precision, marks=[] if m == (t + 2) % 4 else [pytest.mark.long])
 
 
 @pytest.mark.parametrize(("name", "mode", "precision"), list(grid()))
@@ -41,7 +43,7 @@ def test_the_step_is_the_reference(gpus, cases, name, mode, precision):
     assert reports[-1].scores["loss"] == pytest.approx(eval_loss, rel=NEAR[precision] / 5)
 
 
-@pytest.mark.parametrize("name", TASKS)
+@pytest.mark.parametrize("name", first_then_long(TASKS))
 def test_a_run_resumes_in_another_mode_and_its_export_scores_and_predicts_as_on_the_cpu(gpus, cases, name):
     case, on_gpu = cases[name], ("device=cuda", "precision=fp32")
     gpus.train(case.config(*on_gpu, "run.steps=1", "memory.offload=true", "data.eval=null"), min(gpus.count, 2))
@@ -60,6 +62,7 @@ def test_adamw_and_dropout_resume_bit_for_bit(stand_ins):
     assert distance("run", "straight") == 0
 
 
+@pytest.mark.long
 def test_the_launcher_starts_a_rank_for_each_gpu(gpus, cases):
     case, ranks = cases["answers"], min(gpus.count, 2)
     gpus.require(1)

@@ -19,13 +19,31 @@ _NAMES = {
     "ctc": modeling_auto.MODEL_FOR_CTC_MAPPING_NAMES,
 }
 PAIRS = [(task, family) for task, families in _NAMES.items() for family in families]
+#: These do not shrink by the rules below, need another package, or do not survive transformers' own save and load.
+TOO_BIG_OR_BROKEN = {
+    *("blt", "cohere_compass_text", "dbrx", "dots3_note", "dots3_note_text", "gemma3n", "gemma4_assistant"),
+    *("gemma4_unified_assistant", "layoutlmv2", "musicgen", "musicgen_melody", "qwen4_exp", "qwen4_exp_text"),
+    *("emu3", "mllama", "granite_speech5_ctc", "youtu"),
+    *("reformer", "vibevoice_asr", "xlstm", "zamba"),
+}
+#: They take audio, and have no encoder for text.
+_LISTENING = "audioflamingo3 glmasr granite_speech granite_speech_plus moss_transcribe_diarize musicflamingo"
+_LISTENING += " nemo_speechlm omniasr qwen2_audio qwen3_asr voxtral voxtral_realtime"
+REFUSED = {("seq2seq", family) for family in _LISTENING.split()}
+#: These are not exact with padding or a shortcut, and so take the plain path. No other family may.
+PLAIN = {
+    "causal_lm": {"cpmant", "dory", "kolibri1_1", "prophetnet", "xlm", "xlnet"},
+    "seq2seq": {"encoder-decoder", "fsmt", "prophetnet"},
+    "classification": {"canine", "fnet", "funnel", "nystromformer", "t5gemma", "t5gemma2", "yoso"},
+    "ctc": set(),
+}
 VOCABULARY = 272  # the byte tokenizer's 260, and room for the tokens that stand for images and audio
 
 #: The value for each setting whose name matches. The first match wins.
 _SMALL = {
     r".*(dropout|pdrop|layerdrop|drop_path|jitter|drop_rate).*|mask_(time|feature)_prob": 0.0,
     r"(|src_|tgt_|decoder_|unpadded_|entity_|ngram_)vocab_size(|_per_layer_input|_base)": VOCABULARY,
-    r"pad_(token_id|index)": 0,
+    r"(pad|blank)_(token_id|index)": 0,
     r"eos_(token_id|index)|sep_token_id": 1,
     r"bos_(token_id|index)|cls_token_id|decoder_start_token_id": 3,
     r".*_token_(id|index)": VOCABULARY - 1,
@@ -54,7 +72,7 @@ _OWN = {
     "granitemoehybrid": _MAMBA2 | {"layer_types": ["mamba", "attention"]},
     "falcon_h1": _MAMBA2 | {"mamba_d_ssm": 64},
     "mamba2": {"num_heads": 4},
-    "funnel": {"block_sizes": [1, 1], "architectures": ["FunnelBaseModel"]},
+    "funnel": {"block_sizes": [2, 2], "architectures": ["FunnelBaseModel"]},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "codegen": {"n_head": 4},
@@ -76,6 +94,7 @@ _OWN = {
     "qwen3_5_text": _HYBRID,
     "qwen3_5_moe_text": _HYBRID,
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "rwkv": {"rescale_every": 1},
     "xmod": {"default_language": "en_XX"},
     "opt": {"word_embed_proj_dim": 32},
 }

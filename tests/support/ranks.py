@@ -16,10 +16,13 @@ from pathlib import Path
 
 import pytest
 
-from samestep.configs.errors import Ending
+from samestep.configs.errors import Ending, Stopped
 from samestep.configs.layout import Place
 from samestep.launch import commands
 from samestep.launch.cli import main
+from samestep.trainer.checkpoint import manifest
+from samestep.trainer.signals import StopRequest
+from support.toy import Toy
 
 for module in "jiwer", "rouge_score.rouge_scorer", "sacrebleu", "sklearn.metrics", "torch.distributed.fsdp":
     with contextlib.suppress(ImportError):  # `make test-gpu` skips the tests that need it
@@ -88,6 +91,23 @@ def train(config, ranks=1, task=None, **more):
     return on_ranks(ranks, lambda place: list(commands.train(config, place, task)), **more)[0]
 
 
+def stop_at(step, config, ranks=1, task=Toy, first=False):
+    """Only the last rank asks to stop. `first` says that `step` is the first to be taken."""
+
+    def work(place):
+        file = Path(f"stop{place.rank}")
+        if first:
+            file.touch()
+        with pytest.raises(Stopped):
+            for report in commands.train(config, place, task, StopRequest([file])):
+                if report.step == step - 1 and place.rank == ranks - 1:
+                    file.touch()
+        file.unlink(missing_ok=True)
+
+    on_ranks(ranks, work)
+    assert manifest.saved_steps(Path(config.run.dir))[0] == step
+
+
 def evaluate(config, ranks=1, task=None):
     return on_ranks(ranks, lambda place: commands.evaluate(config, place, task))[0]
 
@@ -116,3 +136,9 @@ def wait_for(condition, seconds=120, pause=0.02):
     while not condition():
         assert time.monotonic() < deadline, "timed out"
         time.sleep(pause)
+
+
+def first_then_long(values):
+    """Parameters of which `make test` takes the first, and CI all."""
+    wrapped = [value if isinstance(value, tuple) else (value,) for value in values]
+    return [pytest.param(*value, marks=[pytest.mark.long] if at else []) for at, value in enumerate(wrapped)]

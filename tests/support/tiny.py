@@ -142,6 +142,29 @@ def speech(folder, kind=transformers.Wav2Vec2Config, characters="ABCDEFGHIJKLMNO
     return save(folder, transformers.AutoModelForCTC, kind(vocab_size=len(symbols), **settings), words)
 
 
+def speech_processor(folder, config):
+    """The feature extractor that a CTC family takes, and a tokenizer of capital letters that fills its head."""
+    symbols = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"]
+    symbols += [f"<{index}>" for index in range(len(symbols), config.vocab_size)]
+    Path(folder, "vocab.json").write_text(json.dumps({symbol: index for index, symbol in enumerate(symbols)}))
+    kinds = transformers.FEATURE_EXTRACTOR_MAPPING
+    extractor = kinds.get(type(config), transformers.Wav2Vec2FeatureExtractor)()
+    if config.model_type == "wav2vec2-bert":
+        extractor = transformers.SeamlessM4TFeatureExtractor()
+    words = transformers.Wav2Vec2CTCTokenizer(f"{folder}/vocab.json")
+    extractor.save_pretrained(folder)
+    words.save_pretrained(folder)
+    return extractor, words
+
+
+def frames(model, inputs, most):
+    """Some feature extractors pad even a single clip."""
+    if "attention_mask" not in inputs:
+        return most
+    unpadded = inputs["attention_mask"].sum()
+    return min(int(getattr(model, "_get_subsampling_output_length", int)(unpadded)), most)
+
+
 def write_audio(path, samples, rate=16000, codec="pcm_f32le"):
     """`samples` is channels x time."""
     av = pytest.importorskip("av")

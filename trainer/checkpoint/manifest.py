@@ -58,7 +58,7 @@ def read(folder: Path) -> Manifest:
     return manifest
 
 
-def verify(folder: Path, part: int = 0, parts: int = 1) -> Manifest:
+def verify(folder: Path, part: int = 0, parts: int = 1, *, weights: bool = True) -> Manifest:
     """The manifest, if every `parts`-th file is as it was written. Ranks share the work that way."""
     manifest = read(folder)
     for name, expected in sorted(manifest["files"].items())[part::parts]:
@@ -66,9 +66,19 @@ def verify(folder: Path, part: int = 0, parts: int = 1) -> Manifest:
             raise Damaged(f"{name} is missing")
         if (size := (folder / name).stat().st_size) != expected["bytes"]:
             raise Damaged(f"{name} has {size} bytes of {expected['bytes']}")
-        if describe_file(folder / name) != expected:
+        if (weights or not name.endswith(".safetensors")) and describe_file(folder / name) != expected:
             raise Damaged(f"{name} does not match its checksum")
     return manifest
+
+
+def holds_only_its_own(folder: Path) -> bool:
+    """Whether samestep wrote the folder and all that is in it, so that it may delete it."""
+    try:
+        own = {NAME, *read(folder)["files"]}
+    except (Damaged, OSError):
+        return False
+    found = {path.relative_to(folder).as_posix() for path in folder.rglob("*") if not path.is_dir()}
+    return found <= own and not folder.is_symlink()
 
 
 def _checksum(manifest: Manifest) -> str:

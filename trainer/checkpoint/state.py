@@ -24,19 +24,41 @@ def of_optimizer(optimizer: Optimizer) -> dict[str, Tensor]:
     return {f"optimizer/{name}": tensor for name, tensor in optimizer.state().items()}
 
 
+def stored_parameters(checkpoint: Path) -> dict[str, bool]:
+    """The names of the model's tensors, and for each whether it is not among the frozen ones."""
+    base, own = _shapes(base_folder(checkpoint.parents[1])), _shapes(checkpoint)
+    return {name.removeprefix("model/"): name not in base for name in base | own}
+
+
+def frozen_that_changed(checkpoint: Path) -> set[str]:
+    """A checkpoint holds these too, and its values win over those of the base."""
+    return _shapes(base_folder(checkpoint.parents[1])).keys() & _shapes(checkpoint).keys()
+
+
 def load_model(model: nn.Module, checkpoint: Path) -> None:
-    for tensors, folder in (frozen(model), base_folder(checkpoint.parents[1])), (changing(model), checkpoint):
-        stored = {
-            name: entry["shape"] for name, entry in shards.read_index(folder).items() if name.startswith("model/")
-        }
-        wanted = {name: list(tensor.shape) for name, tensor in tensors.items()}
-        for name in sorted(stored.keys() | wanted.keys()):
-            if stored.get(name) != wanted.get(name):
-                raise Refusal(
-                    f"The model is not the one in {folder}: {name} is {wanted.get(name, 'absent')} here and "
-                    f"{stored.get(name, 'absent')} there. Undo the change to the model, or set another run.dir."
-                )
-        shards.load(tensors, folder)
+    base, tensors = base_folder(checkpoint.parents[1]), frozen(model) | changing(model)
+    fixed, own = _shapes(base), _shapes(checkpoint)
+    stored, wanted = fixed | own, {name: list(tensor.shape) for name, tensor in tensors.items()}
+    for name in sorted(stored.keys() | wanted.keys()):
+        if stored.get(name) != wanted.get(name):
+            raise _other_model(
+                checkpoint, f"{name} is {wanted.get(name, 'absent')} here and {stored.get(name, 'absent')} there"
+            )
+    trains = any(parameter.requires_grad for parameter in model.parameters())
+    for name in sorted(frozen(model).keys() ^ fixed.keys()) if trains else ():
+        raise _other_model(checkpoint, f"{name} is frozen in only one of them")
+    shards.load({name: tensors[name] for name in fixed.keys() - own.keys()}, base)
+    shards.load({name: tensors[name] for name in own}, checkpoint)
+
+
+def _other_model(checkpoint: Path, difference: str) -> Refusal:
+    return Refusal(
+        f"The model is not the one in {checkpoint}: {difference}. Undo the change to the model, or set another run.dir."
+    )
+
+
+def _shapes(folder: Path) -> dict[str, list[int]]:
+    return {name: entry["shape"] for name, entry in shards.read_index(folder).items() if name.startswith("model/")}
 
 
 def load_optimizer(optimizer: Optimizer, checkpoint: Path) -> None:

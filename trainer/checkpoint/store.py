@@ -50,6 +50,9 @@ class Store(contextlib.AbstractContextManager["Store"]):
         )
         self._facts = facts  # for the manifest
         self._saved = progress.step, progress.scored_step
+        self._base_sums = _checksums(state.frozen(model)) if progress.step else {}
+        resumed = manifest.step_folder(job.folder, progress.step)
+        self._changed = state.frozen_that_changed(resumed) if progress.step else set()
         self._saved_at = time.monotonic()
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
@@ -73,8 +76,14 @@ class Store(contextlib.AbstractContextManager["Store"]):
             share_buffers(self.model, self.world)
             weights = state.changing(self.model)
             self._refuse_broken(weights)
+            frozen = state.frozen(self.model)
             if not saved_step:
-                self._write(manifest.base_folder(self.job.folder), self._copy(state.frozen(self.model)), {})
+                self._base_sums = _checksums(frozen)
+                self._write(manifest.base_folder(self.job.folder), self._copy(frozen), {})
+            else:  # a frozen parameter may change all the same, as an EMA copy does
+                own = {name for name, value in _checksums(frozen).items() if value != self._base_sums[name]}
+                self._changed = self._changed.union(*self.world.gather(own))
+            weights |= {name: frozen[name] for name in sorted(self._changed)}
             copy = self._copy(weights | state.of_optimizer(self.optimizer))
             self._pending = self._thread.submit(self._write_step, folder, copy, content)
         self._saved, self._saved_at = (step, self.progress.scored_step), time.monotonic()
@@ -128,7 +137,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
         def commit() -> None:
             (draft / shards.INDEX).write_text(json.dumps(shards.merge([index for _, index in receipts])))
             if not content:
-                self.job.task._describe(draft)
+                self.job.task._keep(draft)
             files = {name: facts for own, _ in receipts for name, facts in own.items()}
             for path in draft.rglob("*"):
                 if path.is_file() and (name := path.relative_to(draft).as_posix()) not in files:
@@ -136,7 +145,8 @@ class Store(contextlib.AbstractContextManager["Store"]):
                     files[name] = manifest.describe_file(path)
             manifest.write(draft, content | {"files": files})
             disk.flush(draft)
-            shutil.rmtree(folder, ignore_errors=True)  # only the base of a run that never saved a step
+            if folder.exists():  # only the base of a run that never saved a step
+                shutil.rmtree(folder.rename(disk.partial(folder.with_suffix(".old"))))
             draft.rename(folder)
             disk.flush(folder.parent)
 
@@ -163,6 +173,15 @@ class Store(contextlib.AbstractContextManager["Store"]):
         return results
 
 
+def _checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
+    parts = [local(tensor) for tensor in tensors.values()]
+    words = [
+        part.view(torch.int32) if part.element_size() == 4 else part.reshape(-1).view(torch.uint8) for part in parts
+    ]
+    sums = torch.stack([each.sum(dtype=torch.int32) for each in words]).tolist() if words else []
+    return dict(zip(tensors, sums, strict=True))
+
+
 def _prune(run: Path, keep: int) -> None:
     steps = manifest.saved_steps(run)
     needed: set[int | None] = set(steps[:keep])
@@ -171,4 +190,9 @@ def _prune(run: Path, keep: int) -> None:
             needed.add(manifest.read(manifest.step_folder(run, step))["progress"]["best_step"])
     for step in set(steps) - needed:
         folder = manifest.step_folder(run, step)
-        shutil.rmtree(folder.rename(disk.partial(folder)))
+        if manifest.holds_only_its_own(folder):
+            shutil.rmtree(folder.rename(disk.partial(folder)))
+        elif not folder.is_symlink():  # what else it holds stays, under a name that is no checkpoint's
+            rest = folder.rename(disk.free_name(folder.with_name(f"rest-of-{folder.name}")))
+            for path in [*rest.glob("rank-*.safetensors"), rest / shards.INDEX, rest / manifest.NAME]:
+                path.unlink(missing_ok=True)

@@ -94,6 +94,8 @@ class Journal:
         lines.append(f"  metrics      {folder / 'metrics.jsonl'}")
         lines.append(f"  checkpoints  {folder / 'checkpoints'}")
         log.info("\n".join(lines))
+        for warning in self.job.task._warnings:
+            log.warning(warning)
 
     def _write(self, record: dict[str, Any]) -> None:
         for sink in self.sinks:

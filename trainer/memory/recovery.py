@@ -51,7 +51,7 @@ class Allowance:
         """A lower budget with which this rank can try `micro` again in place. If there is none, a restart."""
         examples = self.job.examples[split]
         cause = f"Rank {self.rank} ran out of memory on {split} rows {examples.name(micro.rows)}."
-        if len(micro.rows) == examples.group:
+        if len(micro.rows) <= examples.group:
             self.step_down(cause)
         if not can_retry:
             self._restart(self._with_budget(split, micro.tokens // 2), cause, "with smaller micro-batches")
@@ -92,7 +92,8 @@ def recall(job: Job, checkpointed: dict[str, Any] | None) -> Plan | None:
     except (OSError, ValueError):
         lowered = None
     for record in filter(None, [lowered, checkpointed]):
-        if record["layout"] == _layout(job):
+        # A checkpoint settles the model, whose key changes with the release and with where the config is read from.
+        if record["layout"] | ({"model": job.task._model_key()} if checkpointed else {}) == _layout(job):
             return Plan(Setting(**record["setting"]), record["budget"], record["eval_budget"])
     return None
 

@@ -41,7 +41,7 @@ def trace(
     with _silenced(), torch.autograd.set_detect_anomaly(False), FakeTensorMode(allow_non_fake_inputs=True) as fake:
         tracker = Tracker()
         try:
-            model = _faked(model).train(training)
+            model = _faked(model) if training else _faked(model).eval()
             if recomputed:
                 recompute(task.blocks(model))
             for parameter in model.parameters():

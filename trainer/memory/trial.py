@@ -10,9 +10,8 @@ from samestep.configs.schema import Split
 from samestep.data import cache
 from samestep.data.loader import Loader, Micro
 from samestep.data.sizes import Ints
-from samestep.trainer.devices import CPU
 from samestep.trainer.engine import Engine, OutOfMemory
-from samestep.trainer.model import BufferCopy
+from samestep.trainer.model import leaving_no_trace
 from samestep.trainer.optim import Optimizer
 
 _PROBES = 8
@@ -24,18 +23,17 @@ def try_worst(engine: Engine, optimizer: Optimizer) -> None:
     if all(engine.world.gather(mark is not None and mark.exists())):
         return
     plan = engine.allowance.plan
-    statistics = BufferCopy(engine.strategy.model.buffers(), CPU)
-    _until_it_fits(engine, "train")
-    if engine.lockstep and not engine.job.task._model_key():
-        # A user's model may skip blocks for some rows, which the sharded modes have to refuse.
-        loader = engine.loaders["train"]
-        for group in np.unique(np.linspace(0, len(loader.examples.shapes) - 1, _PROBES).astype(np.int64)):
-            engine.backward(_micro(loader, group[None]), (0, 0), 0.0, last=True)
-    if "eval" in engine.job.examples:
-        with engine.eval_mode():
-            _until_it_fits(engine, "eval")
+    with leaving_no_trace(engine.job.task, engine.strategy.model):
+        _until_it_fits(engine, "train")
+        if engine.strategy.lockstep and not engine.job.task._model_key():
+            # A user's model may skip blocks for some rows, which the sharded modes have to refuse.
+            loader = engine.loaders["train"]
+            for group in np.unique(np.linspace(0, len(loader.examples.shapes) - 1, _PROBES).astype(np.int64)):
+                engine.backward(_micro(loader, group[None]), (0, 0), 0.0, last=True)
+        if "eval" in engine.job.examples:
+            with engine.eval_mode():
+                _until_it_fits(engine, "eval")
     optimizer.clear()
-    statistics.restore()
     if mark and engine.allowance.plan == plan:
         with contextlib.suppress(OSError):
             mark.touch()
@@ -48,13 +46,15 @@ def _mark(engine: Engine) -> Path | None:
         return None
     worst = [examples.sizes[examples.rows(examples.longest[:64])].tolist() for examples in job.examples.values()]
     room = limit // 2**30 if limit > 2**32 else limit
-    key = cache.key_of(engine.allowance.record(), job.config.optim.name, job.config.run.compile, worst, room)
+    key = cache.key_of(
+        engine.allowance.record(), job.config.optim.name, job.config.run.compile, worst, room, job.task._plain
+    )
     return cache.root() / f"{key}.tried"
 
 
 def _until_it_fits(engine: Engine, split: Split) -> None:
     loader, budget = engine.loaders[split], engine.allowance.budget(split)
-    if engine.lockstep:
+    if engine.strategy.lockstep:
         # A sharded pass that runs out of memory costs a restart at half its size. From small to large,
         # that half is known to fit, so one restart is enough.
         for micro in reversed(_halvings(loader, budget)):
@@ -67,7 +67,7 @@ def _until_it_fits(engine: Engine, split: Split) -> None:
 
 def _try(engine: Engine, split: Split, micro: Micro) -> Any:
     if split == "train":
-        return engine.backward(micro, (0, 0), 0.0, last=engine.lockstep)  # DDP then exchanges nothing
+        return engine.backward(micro, (0, 0), 0.0, last=engine.strategy.lockstep)  # DDP then exchanges nothing
     return engine.infer(split, micro, (0, 0), engine.job.task.evaluate)
 
 
@@ -88,4 +88,4 @@ def worst_micro(loader: Loader, budget: int | None = None) -> Micro:
 
 
 def _micro(loader: Loader, groups: Ints) -> Micro:
-    return loader.share(0, 0, groups, [np.arange(len(groups))]).micros[0]
+    return loader.share(0, 0, groups, [np.arange(len(groups))], loader.limits().apart).micros[0]

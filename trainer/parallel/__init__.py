@@ -11,6 +11,7 @@ T = TypeVar("T")
 class Strategy(Protocol):
     model: nn.Module
     copies: int  # how many ranks hold each gradient value
+    lockstep: bool  # all ranks must make the same passes
     can_retry: bool  # whether a pass that has just failed left no collective half done
 
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> Tensor:
@@ -22,6 +23,10 @@ class Strategy(Protocol):
 
     def infer(self, function: Callable[[nn.Module], T]) -> T:
         """`function(model)`, without gradients."""
+        ...
+
+    def recover(self) -> None:
+        """Go on after a pass that has failed on all ranks alike."""
         ...
 
 

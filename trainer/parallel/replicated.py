@@ -19,6 +19,8 @@ class Replicated:
     Ranks may therefore make different numbers of passes.
     """
 
+    lockstep = False
+
     def __init__(self, model: nn.Module, world: World) -> None:
         self.model = model.to(world.device)
         self.copies = world.size
@@ -54,3 +56,6 @@ class Replicated:
     def infer(self, function: Callable[[nn.Module], T]) -> T:
         with torch.no_grad():
             return function(self.model)  # past DDP, so no rank waits for another
+
+    def recover(self) -> None:
+        pass

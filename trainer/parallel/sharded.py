@@ -45,13 +45,13 @@ class Sharded:
     Each block's exchange is a collective, so all ranks must make the same passes through the same blocks.
     """
 
-    can_retry = False
+    lockstep, can_retry = True, False
 
     def __init__(self, model: nn.Module, blocks: list[nn.Module], world: World, setting: Setting, mesh: DeviceMesh):
         self.model, self.copies, self._ranks = model, world.size // setting.shards(world.layout), world.size
         self._keeps_weights = setting.shard != "full"
         self._names = {module: name for name, module in model.named_modules()}
-        self._usual_order: list[nn.Module] | None = None
+        self._usual_orders: dict[bool, list[nn.Module]] = {}  # in train mode and in eval mode
         self._order: list[nn.Module] | None = None  # of the training pass that is under way
         self._gathered: set[Tensor] = set()
         _drop_layers_in_lockstep(model, blocks)
@@ -72,9 +72,9 @@ class Sharded:
         self._order = []
         value: Tensor = self._root(loss)
         order, self._order = self._order, None
-        if self._usual_order not in (None, order):
-            self._refuse(self._usual_order[len(order)])
-        self._usual_order = order
+        if (usual := self._usual_orders.get(self.model.training, order)) != order:
+            self._refuse(usual[min(len(order), len(usual) - 1)])
+        self._usual_orders[self.model.training] = order
         # FSDP exchanges only the gradients that exist, and another rank may have used what this one did not.
         for parameter in self._gathered - _leaves(value):
             parameter.grad = torch.zeros_like(parameter)
@@ -91,6 +91,11 @@ class Sharded:
         self._reshard()
         return result
 
+    def recover(self) -> None:
+        self._order, self._gathered = None, set()
+        if hasattr(self._root, "reset_iter_state"):  # torch 2.13
+            self._root.reset_iter_state()
+
     def _reshard(self) -> None:
         for unit in self._units:
             unit.reshard()
@@ -102,8 +107,8 @@ class Sharded:
     def _check_order(self, block: nn.Module, _: Any) -> None:
         if self._order is None:
             return
-        at = len(self._order)
-        if self._usual_order is not None and self._usual_order[at : at + 1] != [block]:
+        at, usual = len(self._order), self._usual_orders.get(self.model.training)
+        if usual is not None and usual[at : at + 1] != [block]:
             self._refuse(block)
         self._order.append(block)
 
@@ -122,10 +127,12 @@ def _adding_afterwards(parameters: list[nn.Parameter]) -> Iterator[None]:
     totals = [parameter.grad for parameter in parameters]
     for parameter in parameters:
         parameter.grad = None
-    yield
-    for parameter, total in zip(parameters, totals, strict=True):
-        if total is not None:
-            parameter.grad = total if parameter.grad is None else total.add_(parameter.grad)
+    try:
+        yield
+    finally:
+        for parameter, total in zip(parameters, totals, strict=True):
+            if total is not None:
+                parameter.grad = total if parameter.grad is None else total.add_(parameter.grad)
 
 
 def _leaves(value: Tensor) -> set[Tensor]:

@@ -7,6 +7,8 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
@@ -25,6 +27,7 @@ _SAMPLE_TOKENS = 32  # of an answer that is only generated to be looked at
 
 class CausalLM(GenerativeTask):
     auto = transformers.AutoModelForCausalLM
+    peft_task = "CAUSAL_LM"
     _scores: tuple[str, ...] = ("perplexity",)
 
     @cached_property
@@ -36,7 +39,7 @@ class CausalLM(GenerativeTask):
     @cached_property
     def end(self) -> list[int]:
         if self.tokenizer.eos_token_id is None:
-            raise Refusal(f"The tokenizer of {self.source} has no end token. Is it a causal language model?")
+            raise Refusal(f"The tokenizer of {self.source.name} has no end token. Is it a causal language model?")
         return [self.tokenizer.eos_token_id]
 
     @cached_property
@@ -101,7 +104,22 @@ class CausalLM(GenerativeTask):
         return padded_inputs(ids, pad_id), targets(labels)
 
     def loss(self, model: Any, batch: Any) -> Tensor:
-        return token_loss(model, *batch)
+        inputs, wanted = batch
+        if not self._plain:
+            return token_loss(model, inputs, wanted)
+        ids = torch.cat([inputs["input_ids"], wanted["ids"][None, -1:]], dim=1)  # the whole row, with its last token
+        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits
+        return F.cross_entropy(logits[0, wanted["at"]].float(), wanted["ids"], reduction="sum")
+
+    def _outputs(self, model: Any, batch: Any) -> list[Tensor]:
+        return [self.loss(model, batch)] if isinstance(batch, tuple) else super()._outputs(model, batch)
+
+    def _cautions(self, precision: str) -> list[str]:
+        config, found = self.model_config, super()._cautions(precision)
+        is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
+        if is_encoder and getattr(config, "is_decoder", None) is False:
+            found.append("This model sees the very tokens that it is to predict. Set model.config.is_decoder=true.")
+        return found
 
     def predict(self, model: Any, batch: Any) -> list[Any]:
         rows = self.generate(model, batch, self.new_tokens)

@@ -26,6 +26,7 @@ _READ_THE_FIRST_TOKEN = ("bert", "roberta", "xlm-roberta", "camembert", "electra
 
 class Classification(PretrainedTask):
     auto = transformers.AutoModelForSequenceClassification
+    peft_task = "SEQ_CLS"
 
     @dataclass(frozen=True)
     class Options:
@@ -42,7 +43,8 @@ class Classification(PretrainedTask):
         return bool(self.model_config.num_labels == 1)
 
     def configure(self, config: Any) -> None:
-        config.pad_token_id = self.tokenizer.pad_token_id  # decoders find a row's last token by it
+        # Decoders find a row's last token by it.
+        config.get_text_config().pad_token_id = config.pad_token_id = self.tokenizer.pad_token_id
         has_head = any("ForSequenceClassification" in name for name in config.architectures or [])
         if not self.config.data.train and has_head:
             return
@@ -63,7 +65,7 @@ class Classification(PretrainedTask):
         if self.model_config.model_type in _READ_THE_FIRST_TOKEN:
             # After the last attention no token sees another, so the rest of that layer serves one token only.
             last = model.base_model.encoder.layer[-1].attention.output
-            last.register_forward_pre_hook(lambda _, states: tuple(state[:, :1] for state in states))
+            last.register_forward_pre_hook(lambda _, states: None if self._plain else tuple(s[:, :1] for s in states))
         return model  # type: ignore[no-any-return]
 
     def _targets(self, split: Split) -> dict[str, int]:
@@ -171,6 +173,9 @@ class Classification(PretrainedTask):
         no_cache = {"use_cache": False} if getattr(model.config, "use_cache", False) else {}
         logits: Tensor = model(**inputs, **no_cache).logits
         return logits.float()
+
+    def _outputs(self, model: Any, batch: Any) -> list[Tensor]:
+        return [self._logits(model, batch[0]).sum(dim=0)]
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         if self.regression:

@@ -22,6 +22,7 @@ from samestep.data.prepare import Encoded
 from samestep.data.row import BadRow, Row
 from samestep.data.sizes import Size
 from samestep.trainer.tasks import acoustic, text_scores, vocabulary
+from samestep.trainer.tasks.loading import Pretrained
 from samestep.trainer.tasks.pretrained import PretrainedTask
 
 log = logging.getLogger(__name__)
@@ -49,17 +50,21 @@ class CTC(PretrainedTask):
 
     @cached_property
     def extractor(self) -> Any:
-        return self.fetch(transformers.AutoFeatureExtractor)
+        return self.source.holding("preprocessor_config.json", "processor_config.json").load(
+            transformers.AutoFeatureExtractor
+        )
 
     @cached_property
     def given_tokenizer(self) -> Any:
         """None for a model that was only pretrained on audio."""
-        self.folder()  # a model that cannot be fetched is not one without a tokenizer
+        self.source.folder()  # a model that cannot be fetched is not one without a tokenizer
         try:
-            return self.fetch(transformers.AutoTokenizer)
+            return self.load_tokenizer()
         except (Refusal, TypeError):
             if self.options.vocabulary == "keep":
-                raise Refusal(f"{self.source} has no vocabulary to keep. Set options.vocabulary=rebuild.") from None
+                raise Refusal(
+                    f"{self.source.name} has no vocabulary to keep. Set options.vocabulary=rebuild."
+                ) from None
             return None
 
     @property
@@ -71,7 +76,7 @@ class CTC(PretrainedTask):
         given = self.given_tokenizer
         if given is not None and not vocabulary.is_by_character(given):
             if self.rebuilds:
-                raise Refusal(f"{self.source} writes word pieces, not characters. Set options.vocabulary=keep.")
+                raise Refusal(f"{self.source.name} writes word pieces, not characters. Set options.vocabulary=keep.")
             return given
         if not self.rebuilds and (self._home or self.options.vocabulary == "keep" or not self.config.data.train):
             return given
@@ -99,8 +104,10 @@ class CTC(PretrainedTask):
         if vocabulary.is_by_character(self.tokenizer):
             config.pad_token_id = self.tokenizer.pad_token_id  # the blank
 
-    def pretrained(self, source: str, config: Any) -> nn.Module:
-        if self._home or self.tokenizer is self.given_tokenizer:
+    def pretrained(self, source: Pretrained, config: Any) -> nn.Module:
+        if self._home or self.tokenizer is self.given_tokenizer or source != self.source:
+            return super().pretrained(source, config)
+        if self.given_config.vocab_size is None:  # it was published without a head
             return super().pretrained(source, config)
         model: Any = super().pretrained(source, self.given_config)
         old, head = model.lm_head, nn.Linear(model.lm_head.in_features, config.vocab_size)
@@ -118,7 +125,7 @@ class CTC(PretrainedTask):
         return super().model()
 
     def encoding(self) -> Any:
-        return [super().encoding(), self.extractor.to_dict(), self.model_config.to_dict()]
+        return [super().encoding(), self.extractor.to_dict(), self.settings()]
 
     @cached_property
     def _skeleton(self) -> nn.Module:
@@ -161,26 +168,29 @@ class CTC(PretrainedTask):
 
     def _features(self, audio: Any) -> Any:
         """Of one clip alone, so that its normalisation never sees padding."""
-        return self.extractor(audio, sampling_rate=self.extractor.sampling_rate, return_tensors="np")
+        return self.extractor(audio, sampling_rate=self.extractor.sampling_rate, return_tensors="pt")
 
     def _input_length(self, audio: Any) -> int:
         features = self._features(audio)
         name = self.extractor.model_input_names[0]
-        return int(features["attention_mask"].sum() if "attention_mask" in features else features[name].shape[1])
+        if "attention_mask" in features:
+            return int(features["attention_mask"].sum())
+        return int(features[name].shape[-1 if name == "input_values" else 1])
 
     def collate(self, examples: list[Any]) -> Any:
         clips = [self._features(example["audio"]) for example in examples]
         samples = [len(example["audio"]) for example in examples]
         if self._one_at_a_time:
             (clip,) = clips
-            inputs = {name: torch.tensor(value) for name, value in clip.items()}
+            inputs = dict(clip)
         else:
             inputs = {"input_values": pad([clip["input_values"][0] for clip in clips], 0)}
             if len(set(samples)) > 1:
                 inputs["attention_mask"] = torch.arange(max(samples)) < torch.tensor(samples)[:, None]
         batch = {"inputs": inputs, "samples": samples, "frames": [example["frames"] for example in examples]}
         batch["names"] = [
-            hashlib.sha256(clip[self.extractor.model_input_names[0]].tobytes()).hexdigest()[:32] for clip in clips
+            hashlib.sha256(clip[self.extractor.model_input_names[0]].numpy().tobytes()).hexdigest()[:32]
+            for clip in clips
         ]
         if "labels" in examples[0]:
             labels = [example["labels"] for example in examples]
@@ -201,7 +211,15 @@ class CTC(PretrainedTask):
         return text_scores.error_rates(list(map(self.spell, predictions)), dataset.column("reference"))
 
     def _logits(self, model: Any, batch: Any) -> Tensor:
-        return acoustic.logits_of(model, batch, self.options.cache_encoder)
+        asked = self.options.cache_encoder
+        return acoustic.logits_of(model, batch, asked is True if self._plain else asked)
+
+    def _outputs(self, model: Any, batch: Any) -> list[Tensor]:
+        clips = zip(self._logits(model, batch), batch["frames"], strict=True)
+        return [torch.stack([logits[:frames].sum(dim=0) for logits, frames in clips]).sum(dim=0)]
+
+    def _grown_embeddings(self, model: Any) -> list[str]:
+        return []
 
     def _loss(self, logits: Tensor, batch: Any) -> Tensor:
         """Each clip's loss is divided by the length of its transcript."""
@@ -224,3 +242,5 @@ class CTC(PretrainedTask):
         self.extractor.save_pretrained(folder)
         if vocabulary.is_by_character(self.tokenizer) and self.extractor.model_input_names[0] == "input_values":
             transformers.Wav2Vec2Processor(self.extractor, self.tokenizer).save_pretrained(folder)
+        elif self.model_config.model_type == "wav2vec2-bert":
+            transformers.Wav2Vec2BertProcessor(self.extractor, self.tokenizer).save_pretrained(folder)

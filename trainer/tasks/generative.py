@@ -1,31 +1,41 @@
 """What the tasks that predict tokens share."""
 
+import copy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import transformers
+from torch import Tensor
 
 from samestep.configs.schema import Split
 from samestep.trainer.tasks.pretrained import PretrainedTask
 
+_GENERATION = "generation_config.json"
+
 
 class GenerativeTask(PretrainedTask):
     @cached_property
-    def generation(self) -> Any:
-        """The model's own settings for generation, without sampling."""
+    def published_generation(self) -> Any:
+        """The model's own settings for generation, with the tokenizer's end and padding tokens. They are exported."""
         try:
-            settings = transformers.GenerationConfig.from_pretrained(self.folder())
+            settings = transformers.GenerationConfig.from_pretrained(self.source.holding(_GENERATION).folder())
         except OSError:
             settings = transformers.GenerationConfig.from_model_config(self.model_config)
         given = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
         ends = dict.fromkeys([self.tokenizer.eos_token_id, *given])
         settings.eos_token_id = [end for end in ends if end is not None]
-        settings.pad_token_id, settings.do_sample = self.tokenizer.pad_token_id, False
+        settings.pad_token_id, settings._from_model_config = self.tokenizer.pad_token_id, False
+        return settings
+
+    @cached_property
+    def generation(self) -> Any:
+        """The same without sampling, for scores and predictions."""
+        settings = copy.deepcopy(self.published_generation)
+        settings.do_sample = False
         # A repetition penalty would count the padding, and so depend on a row's neighbours.
         for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"):
             setattr(settings, name, None)
-        settings._from_model_config = False
         return settings
 
     def generate(self, model: Any, inputs: dict[str, Any], most: int, **more: Any) -> list[list[int]]:
@@ -56,13 +66,20 @@ class GenerativeTask(PretrainedTask):
         )
         return int(4 * rows * beams * (cached * min(beams, 2) + 4 * config.vocab_size))
 
-    def whole_modules(self, model: Any) -> list[str]:
+    def _head(self, model: Any) -> list[str]:
         return []
 
-    def export(self, model: Any, folder: Path) -> None:
+    def _outputs(self, model: Any, inputs: Any) -> list[Tensor]:
         model.generation_config = self.generation
+        lengths = {"min_new_tokens": 2, "max_new_tokens": 2, "num_beams": 1, "num_return_sequences": 1}
+        output = model.generate(**inputs, **lengths, use_cache=True, output_logits=True, return_dict_in_generate=True)
+        return [logits.sum(dim=0) for logits in output.logits]
+
+    def export(self, model: Any, folder: Path) -> None:
+        model.generation_config = transformers.GenerationConfig()  # transformers refuses to save many published ones
         super().export(model, folder)
+        self.published_generation.to_json_file(folder / _GENERATION)
 
     def _describe(self, folder: Path) -> None:
         super()._describe(folder)
-        self.generation.save_pretrained(folder)
+        self.published_generation.to_json_file(folder / _GENERATION)

@@ -25,6 +25,8 @@ from samestep.data.row import BadRow, Row, checked
 from samestep.trainer.checkpoint.manifest import base_folder
 from samestep.trainer.tasks.causal_lm import CausalLM
 from samestep.trainer.tasks.image_codes import ImageTokenizer, PatchCodebook, PretrainedVQ
+from samestep.trainer.tasks.loading import Pretrained
+from samestep.trainer.tasks.pretrained import embedding_layers
 
 _MARKS = ["<image>", "</image>"]
 _CODEBOOK = "codebook.npy"
@@ -72,7 +74,7 @@ class ImageLM(CausalLM):
         options, run = self.options, Path(self.config.run.dir).expanduser()
         if options.image_size % options.patch_size:
             raise Refusal(f"options.patch_size ({options.patch_size}) must divide image_size ({options.image_size}).")
-        for folder in (self.folder(), base_folder(run)):
+        for folder in (self.source.holding(_CODEBOOK).folder(), base_folder(run)):
             if (folder / _CODEBOOK).exists():
                 return np.load(folder / _CODEBOOK)
 
@@ -98,8 +100,8 @@ class ImageLM(CausalLM):
             config.image_token_offset = max(len(self.tokenizer), config.vocab_size)
             config.vocab_size = config.image_token_offset + self.codec.vocab_size
 
-    def pretrained(self, source: str, config: Any) -> nn.Module:
-        if hasattr(self.given_config, "image_token_offset"):
+    def pretrained(self, source: Pretrained, config: Any) -> nn.Module:
+        if hasattr(self.given_config, "image_token_offset") or source != self.source:
             return super().pretrained(source, config)
         model: Any = super().pretrained(source, self.given_config)
         old = model.get_input_embeddings().num_embeddings
@@ -113,8 +115,11 @@ class ImageLM(CausalLM):
         return model  # type: ignore[no-any-return]
 
     def whole_modules(self, model: Any) -> list[str]:
-        layers = model.get_input_embeddings(), model.get_output_embeddings()
-        return [name for name, module in model.named_modules() if module in layers]
+        return embedding_layers(model)
+
+    @cached_property
+    def _first_added(self) -> int:
+        return int(self.model_config.vocab_size)
 
     def encoding(self) -> Any:
         # A picture through the tokenizer shows when a user's own has been edited.

@@ -3,6 +3,7 @@
 import copy
 import json
 import logging
+import shutil
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,57 +13,71 @@ import torch
 import transformers
 from torch import nn
 from transformers.activations import NewGELUActivation
-from transformers.initialization import no_init_weights
 
+from samestep.configs.display import listed
 from samestep.configs.errors import Refusal, did_you_mean
 from samestep.configs.schema import Split
 from samestep.data import cache
-from samestep.data.hub import ModelFiles
-from samestep.trainer.tasks import lora
-from samestep.trainer.tasks.hub import download_bars_only, plain_errors
+from samestep.trainer.tasks import lora, tokenizing, weights
+from samestep.trainer.tasks.loading import Pretrained, download_bars_only
 from samestep.trainer.tasks.table import TableTask
 
 log = logging.getLogger(__name__)
 
+_ORIGIN = "origin.json"
+ADDED = "rows have tokens that the checkpoint has no embeddings for"
+#: What a task fits to its data. A run's own config has these as they were fitted, so overrides no longer apply.
+_FITTED = ("vocab_size", "pad_token_id", "num_labels", "id2label", "label2id", "problem_type", "tie_word_embeddings")
+#: In eval mode RWKV rescales its weights, which a checkpoint would then hold, and overwrites its state in place.
+_WHILE_TRAINING = {"rwkv": {"rescale_every": 0, "use_cache": False}}
+
 
 class PretrainedTask(TableTask):
     auto: Any  # the transformers Auto class
-    _takes_lora = True
+    peft_task: str | None = None  # peft's name for it
+    _takes_lora = _has_plain_path = True
 
     def configure(self, config: Any) -> None:
         """Fit the model's config to the data. Not called for a config that a run has saved."""
 
     @cached_property
-    def source(self) -> str:
-        if self._home is None and self.config.model.name is None:
+    def named(self) -> Pretrained:
+        """What `model.name` points to."""
+        model = self.config.model
+        if model.name is None:
             raise Refusal("model.name is not set. Give a hub id or a folder.")
-        return str(self._home or Path(str(self.config.model.name)).expanduser().as_posix())
+        return Pretrained(Path(model.name).expanduser().as_posix(), model.revision, model.remote_code)
 
-    def folder(self, source: str | None = None, *, weights: bool = False) -> Path:
-        """Where the files of `source` are, by default those of the task's model."""
-        source, model = source or self.source, self.config.model
-        revision = model.revision if source == model.name else None
-        return ModelFiles(source, revision, self._trusted).folder(weights=weights)
+    @cached_property
+    def source(self) -> Pretrained:
+        """Where the config and the tokenizer come from."""
+        return Pretrained(str(self._home), trusted=self.config.model.remote_code) if self._home else self.named
 
     def _download(self, splits: Sequence[Split]) -> None:
         super()._download(splits)
-        if (adapter := self.folder(weights=True) / lora.ADAPTER).exists():
-            self.folder(json.loads(adapter.read_text())["base_model_name_or_path"], weights=True)
+        if self._stored is not None:
+            return
+        self.source.download()
+        if self._home is None and self._base_has_changed():
+            self._warn(
+                f"The adapter {self.source.name} was trained on other weights than {self.source.root.name} has now."
+            )
 
-    def fetch(self, kind: Any, source: str | None = None, *, weights: bool = False, **arguments: Any) -> Any:
-        folder = self.folder(source, weights=weights)
-        with plain_errors(source or self.source), download_bars_only():
-            return kind.from_pretrained(folder, trust_remote_code=self._trusted, **arguments)
+    def _base_has_changed(self) -> bool:
+        file = self.source.folder() / _ORIGIN
+        return (
+            bool(self.source.base and file.exists())
+            and json.loads(file.read_bytes())["base"]["sha256"] != self.source.root.checksum()
+        )
 
-    @property
-    def _trusted(self) -> bool:
-        return self.config.model.remote_code
+    def load_tokenizer(self) -> Any:
+        return self.source.holding("tokenizer_config.json").load(transformers.AutoTokenizer)
 
     @cached_property
     def tokenizer(self) -> Any:
-        tokenizer = self.fetch(transformers.AutoTokenizer)
+        tokenizer = self.load_tokenizer()
         if len(tokenizer) <= len(tokenizer.all_special_ids):
-            raise Refusal(f"{self.source} has no tokenizer. Save the model's tokenizer into that folder.")
+            raise Refusal(f"{self.source.name} has no tokenizer. Save the model's tokenizer into that folder.")
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
         return tokenizer
@@ -70,13 +85,17 @@ class PretrainedTask(TableTask):
     @cached_property
     def given_config(self) -> Any:
         """The config as its source has it, with the user's overrides."""
-        overrides = self.config.model.config
-        config, unused = self.fetch(transformers.AutoConfig, return_unused_kwargs=True, **overrides)
+        source = self.source.holding("config.json")
+        overrides = {
+            key: value for key, value in self.config.model.config.items() if not self._home or key not in _FITTED
+        }
+        if overrides.get("tie_word_embeddings") is False and weights.is_untied(source):
+            del overrides["tie_word_embeddings"]  # it would untie T5's encoder and decoder too
+        config, unused = source.load(transformers.AutoConfig, return_unused_kwargs=True, **overrides)
         for key in overrides.keys() & unused.keys():
-            raise Refusal(
-                f"model.config.{key} is not a setting of {config.model_type} models."
-                + did_you_mean(key, config.to_dict(), "model.config.")
-            )
+            hint = did_you_mean(key, config.to_dict(), "model.config.")
+            raise Refusal(f"model.config.{key} is not a setting of {config.model_type} models.{hint}")
+        vars(config).pop("gradient_checkpointing", None)  # memory.recompute decides
         return config
 
     @cached_property
@@ -84,12 +103,29 @@ class PretrainedTask(TableTask):
         config = copy.deepcopy(self.given_config)
         if type(config) not in self.auto._model_mapping and not hasattr(config, "auto_map"):
             raise Refusal(
-                f"{self.source} is a {config.model_type} model, which task {self.config.task} cannot train: "
+                f"{self.source.name} is a {config.model_type} model, which task {self.config.task} cannot train: "
                 f"transformers has no {self.auto.__name__} for it. Change task or model.name."
             )
         if self._home is None:
             self.configure(config)
         return config
+
+    def dataset(self, split: Split) -> Any:
+        dataset = super().dataset(split)
+        if dataset is not None and dataset.tally[ADDED]:
+            self._grow_vocabulary(split)
+        return dataset
+
+    def _grow_vocabulary(self, split: Split) -> None:
+        """Only where the data needs it. Some published tokenizers have a token more than their model, unused."""
+        config = self.model_config.get_text_config()
+        if self._home and len(self.tokenizer) > config.vocab_size:
+            tokens = listed(self.tokenizer.convert_ids_to_tokens(range(config.vocab_size, len(self.tokenizer))))
+            raise Refusal(
+                f"data.{split} has added tokens that the run's data did not, so its model has no embeddings for them "
+                f"(one of {tokens}). Remove them, or train with model.config.vocab_size={len(self.tokenizer)}."
+            )
+        config.vocab_size = max(config.vocab_size, len(self.tokenizer))
 
     @cached_property
     def positions(self) -> int:
@@ -105,15 +141,11 @@ class PretrainedTask(TableTask):
         return min(self.config.data.max_length, self.positions)
 
     def encoding(self) -> Any:
-        return [self._tokenizer_key, self.positions]
+        return [self._tokenizer_key, self.positions, min(self._first_added, len(self.tokenizer))]
 
     @cached_property
     def _tokenizer_key(self) -> str:
-        tokenizer, backend = self.tokenizer, getattr(self.tokenizer, "backend_tokenizer", None)
-        rules = backend.to_str() if backend else json.dumps(tokenizer.get_vocab(), sort_keys=True)
-        return cache.key_of(
-            type(tokenizer), rules, tokenizer.special_tokens_map, getattr(tokenizer, "chat_template", None)
-        )
+        return tokenizing.settings_key(self.tokenizer, self.source.holding("tokenizer_config.json").folder())
 
     def fitted(self, most: int, **texts: list[str]) -> list[tuple[dict[str, Any], bool]]:
         """Each text, or pair, in at most `most` tokens, and whether it had to be cut."""
@@ -129,7 +161,12 @@ class PretrainedTask(TableTask):
         return results
 
     def tally(self, ids: list[int], cut: bool) -> dict[str, int]:
-        return {"truncated": cut, "tokens": len(ids), "unknown": ids.count(self._unknown)}
+        added = max([*ids, self.tokenizer.pad_token_id]) >= self._first_added
+        return {"truncated": cut, "tokens": len(ids), "unknown": ids.count(self._unknown), ADDED: added}
+
+    @cached_property
+    def _first_added(self) -> int:
+        return int(getattr(self.given_config.get_text_config(), "vocab_size", None) or len(self.tokenizer))
 
     @cached_property
     def _unknown(self) -> int:
@@ -137,62 +174,149 @@ class PretrainedTask(TableTask):
         return -1 if unknown in (None, self.tokenizer.eos_token_id) else int(unknown)
 
     def model(self) -> nn.Module:
-        if self._home is None and torch.get_default_device().type != "meta":
-            model: Any = self.pretrained(self.source, self.model_config)
-        else:  # the weights will come from a checkpoint, or are not needed
-            model = self.without_weights()
+        settings = self.config.model.lora
+        if self._home or torch.get_default_device().type == "meta":  # the weights come later, or are not needed
+            model: Any = self.without_weights()
+        elif self.source.base and not settings.merge:
+            if not settings.rank:
+                raise Refusal(
+                    "model.lora.merge is false, so the adapter is trained further. Set model.lora.rank to its rank."
+                )
+            adapted = lora.with_adapter(self.pretrained(self.source.base, self.model_config), self.source.folder())
+            model = lora.carry_on(adapted, settings, self.whole_modules(adapted.get_base_model()))
+        else:
+            model = self.pretrained(self.source, self.model_config)
+        model.config.update(_WHILE_TRAINING.get(model.config.model_type, {}))
         for name, module in list(model.named_modules()):
             if type(module) is NewGELUActivation:  # the same function as one kernel, not eight
                 model.set_submodule(name, nn.GELU("tanh"))
-        if self.config.model.lora.rank:
-            lora.attach(model, self.config.model.lora, self.whole_modules(model))
-        return model  # type: ignore[no-any-return]
+        if settings.rank and not hasattr(model, "peft_wrapper"):
+            lora.attach(model, settings, self.whole_modules(model), self._stored)
+        return model.train()  # type: ignore[no-any-return]
 
     def without_weights(self) -> nn.Module:
         config = copy.deepcopy(self.model_config)
-        if self._trusted:  # where any code of its own lies
-            config.name_or_path = str(self.folder(self.config.model.name))
-        with plain_errors(self.source), no_init_weights():
-            model = self.auto.from_config(config, dtype=torch.float32, trust_remote_code=self._trusted)
-        model.tie_weights()
+        if self.source.trusted and (self._home is None or self._origin is None):
+            config.name_or_path = str(self.named.root.folder())  # where its code lies, unless the run has kept that
+        model = weights.skeleton(self.auto, self.source, config)
+        if self._home is None:
+            weights.untie_own_head(model, self.source)
         return model  # type: ignore[no-any-return]
 
-    def pretrained(self, source: str, config: Any) -> nn.Module:
-        """The weights in fp32, whatever they were saved in."""
-        settings = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
-        settings["use_kernels"] = False  # kernels that replace layers fail on the mixed dtypes of autocast
-        model, report = self.fetch(self.auto, source, weights=True, config=copy.deepcopy(config), **settings)
-        fresh = sorted({*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
-        if fresh and self._home is None:
-            log.info("Newly initialised: %s%s", ", ".join(fresh[:4]), f" ({len(fresh)} in all)" * (len(fresh) > 4))
+    def pretrained(self, source: Pretrained, config: Any) -> nn.Module:
+        """The model of `source`. An adapter is merged into its base model."""
+        if source.base:
+            model = lora.with_adapter(
+                self.pretrained(source.base, config), source.folder(weights=True)
+            ).merge_and_unload()
+            vars(model).pop("peft_config", None)
+            return model.requires_grad_(True)  # type: ignore[no-any-return]
+        model, fresh = weights.with_weights(self.auto, source, config)
+        if source == self.source and self._home is None:
+            self._report_fresh(model, fresh)
         return model  # type: ignore[no-any-return]
 
-    def whole_modules(self, model: Any) -> list[str]:
-        """What trains in full beside LoRA adapters: the head, and a pooler, which few checkpoints have."""
+    def _report_fresh(self, model: Any, fresh: list[str]) -> None:
+        """A new head is what users expect. New weights anywhere else undo some of the pretraining."""
+        usual = (*self._head(model), "masked_spec_embed")
+        lost = [name for name in fresh if not any(f".{part}." in f".{name}." for part in usual)]
+        if expected := [name for name in fresh if name not in lost]:
+            log.info("Newly initialised: %s", listed(expected))
+        if lost:
+            self._warn(
+                f"These weights start from random values, because {self.source.name} lacks them or has them in "
+                f"another size: {listed(lost)}. Check model.config, and that the model suits the task."
+            )
+
+    def _head(self, model: Any) -> list[str]:
+        """The modules that a task adds to a pretrained model: the head, and a pooler, which few checkpoints have."""
         heads = [n for n, child in model.named_children() if child is not model.base_model and [*child.parameters()]]
         return heads + [name for name, _ in model.named_modules() if name.endswith(".pooler")]
 
+    def whole_modules(self, model: Any) -> list[str]:
+        """What trains in full beside LoRA adapters."""
+        return self._head(model) + self._grown_embeddings(model)
+
+    def _grown_embeddings(self, model: Any) -> list[str]:
+        if self._stored is not None:
+            return []  # the checkpoint says what trains
+        stored = self.source.root.load(transformers.AutoConfig).get_text_config()
+        if self.model_config.get_text_config().vocab_size == getattr(stored, "vocab_size", None):
+            return []
+        return embedding_layers(model)
+
     def load(self, folder: Path) -> nn.Module:
-        if not (folder / lora.ADAPTER).exists():
-            return self.pretrained(self.source, self.model_config)
-        base = json.loads((folder / lora.ADAPTER).read_text())["base_model_name_or_path"]
-        return lora.with_adapter(self.pretrained(base, self.model_config), folder)  # type: ignore[no-any-return]
+        if self._base_has_changed():
+            raise Refusal(
+                f"The adapter in {folder} was trained on other weights than {self.source.root.name} has now. "
+                "Restore those weights, or the run's checkpoints/ and base/."
+            )
+        return self.pretrained(self.source, self.model_config)
 
     def export(self, model: Any, folder: Path) -> None:
-        self._describe(folder)
         settings = self.config.model.lora
-        if settings.rank and not settings.merge:
-            base = Path(str(self.config.model.name)).expanduser()
-            name = str(base.resolve()) if base.is_dir() else base.as_posix()
-            lora.save_adapter(model, self.whole_modules(model), name, folder)
-        else:
+        self._describe(folder)
+        for key in _WHILE_TRAINING.get(model.config.model_type, ()):
+            setattr(model.config, key, getattr(self.model_config, key))
+        if not settings.rank or settings.merge:
             with download_bars_only():
-                (lora.merged(model) if settings.rank else model).save_pretrained(folder)
+                weights.save(lora.merged(model) if settings.rank else model, folder)
+            return
+        config = copy.deepcopy(self.model_config)
+        config.architectures = [type(model).__name__]
+        config.save_pretrained(folder)
+        if self._origin:
+            (folder / _ORIGIN).write_text(json.dumps(self._origin))
+        base = self._origin["base"] if self._origin else self.named.reference(pinned=False)
+        if Path(self.named.name).is_dir() and self._is_same_model():  # it may have moved
+            base = self.named.root.reference()
+        lora.save_adapter(model, self.peft_task, base, folder)
+
+    @cached_property
+    def _origin(self) -> dict[str, Any] | None:
+        """Which pretrained weights the run began with. Release 0.1 did not record it."""
+        if self._home is None:
+            base = self.named.root.reference() | {"sha256": self.named.root.checksum()}
+            return {"sha256": self.named.checksum(), "base": base}
+        file = self._home / _ORIGIN
+        return dict(json.loads(file.read_bytes())) if file.exists() else None
+
+    def _is_same_model(self) -> bool:
+        try:
+            return self._origin is not None and self._origin["sha256"] == self.named.checksum()
+        except Refusal:
+            return False
+
+    def _describe(self, folder: Path) -> None:
+        """All but the weights."""
+        self.model_config.save_pretrained(folder)
+        tokenizing.save(self.tokenizer, folder)
+
+    def _keep(self, folder: Path) -> None:
+        self._describe(folder)
+        (folder / _ORIGIN).write_text(json.dumps(self._origin))
+        for code in self.source.root.folder().glob("*.py") if self.source.trusted else ():
+            shutil.copyfile(code, folder / code.name)
+
+    def _try_export(self, folder: Path) -> bool:
+        """The weights of transformers' own models do export, as the tests show for each family."""
+        self._origin  # noqa: B018  # now, while model.name is sure to be there
+        if is_known := bool(self._model_key()) and not self.source.trusted:
+            self._describe(folder)
+        return is_known
 
     def _model_key(self) -> str | None:
         if not type(self).__module__.startswith("samestep."):
             return None  # a user's subclass may build anything
-        return cache.key_of(type(self), self.model_config.to_dict(), self.config.model, self.options)
+        model = self.config.model
+        return cache.key_of(
+            type(self), self.settings(), model.train_only, model.lora, self.options, self._tokenizer_key
+        )
+
+    def settings(self) -> dict[str, Any]:
+        """The model's config, without what says where and how it was stored."""
+        stored = ("_name_or_path", "architectures", "dtype", "transformers_version")
+        return {key: value for key, value in self.model_config.to_dict().items() if key not in stored}
 
     def _cautions(self, precision: str) -> list[str]:
         family = self.model_config.model_type
@@ -200,6 +324,7 @@ class PretrainedTask(TableTask):
             return [f"{family} models are known to overflow in fp16. If steps are skipped, set precision=bf16 or fp32."]
         return []
 
-    def _describe(self, folder: Path) -> None:
-        self.model_config.save_pretrained(folder)
-        self.tokenizer.save_pretrained(folder)
+
+def embedding_layers(model: Any) -> list[str]:
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    return [name for name, module in model.named_modules() if module in layers]

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from samestep.configs.errors import Refusal
 from samestep.configs.schema import Split
 from samestep.data.batches import pad, padded_inputs
 from samestep.data.prepare import Encoded
@@ -19,7 +20,14 @@ from samestep.trainer.tasks.token_loss import IGNORE, targets, token_loss
 
 class Seq2Seq(GenerativeTask):
     auto = transformers.AutoModelForSeq2SeqLM
+    peft_task = "SEQ_2_SEQ_LM"
     _scores = ("rouge1", "rouge2", "rougeL", "bleu", "chrf")
+
+    def configure(self, config: Any) -> None:
+        if not config.is_encoder_decoder:
+            raise Refusal(
+                f"Task seq2seq needs an encoder and a decoder, and {config.model_type} models have no such pair."
+            )
 
     @property
     def target_length(self) -> int:
@@ -55,11 +63,20 @@ class Seq2Seq(GenerativeTask):
     def loss(self, model: Any, batch: Any) -> Tensor:
         inputs, labels, wanted = batch
         if hasattr(model, "prepare_decoder_input_ids_from_labels"):
-            shifted = model.prepare_decoder_input_ids_from_labels(labels=labels)
-        else:
+            inputs = inputs | {"decoder_input_ids": model.prepare_decoder_input_ids_from_labels(labels=labels)}
+        elif not self._plain:
             filled = labels.masked_fill(labels == IGNORE, self.tokenizer.pad_token_id)
-            shifted = F.pad(filled[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
-        return token_loss(model, inputs | {"decoder_input_ids": shifted}, wanted)
+            inputs = inputs | {
+                "decoder_input_ids": F.pad(filled[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
+            }
+        if self._plain:
+            logits = model(**inputs, labels=labels, use_cache=False).logits
+            return F.cross_entropy(logits[0].float(), labels[0], reduction="sum")
+        return token_loss(model, inputs, wanted)
+
+    def _outputs(self, model: Any, batch: Any) -> list[Tensor]:
+        losses = [] if batch[1] is None else [self.loss(model, batch)]
+        return losses + super()._outputs(model, batch[0])
 
     def predict(self, model: Any, batch: Any) -> list[Any]:
         rows = self.generate(model, batch[0], self.target_length)

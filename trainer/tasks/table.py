@@ -18,6 +18,7 @@ from samestep.trainer.task import Task
 
 
 class TableTask(Task):
+    _built_in = True
     chunk = 512  # rows to encode at once
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:

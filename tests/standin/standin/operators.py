@@ -4,7 +4,6 @@ import contextlib
 import functools
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from standin import card
 from standin.storage import CPU_KERNEL, find, on_device, on_host, register
@@ -28,6 +27,11 @@ def drawing_from(generator):
     finally:
         generator.set_state(torch.get_rng_state())
         torch.set_rng_state(host_state)
+
+
+def _mapped(change, value):
+    """Operators take and return only tensors and lists of them. torch's pytrees are ten times slower."""
+    return type(value)(_mapped(change, item) for item in value) if type(value) in (list, tuple) else change(value)
 
 
 def _check_devices(operator, tensors, device):
@@ -57,7 +61,8 @@ def _compute(operator, arguments, options):
 
 def _run(operator, *arguments, **options):
     card.use()
-    tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, torch.Tensor)]
+    tensors = []
+    _mapped(lambda leaf: isinstance(leaf, torch.Tensor) and tensors.append(leaf), [*arguments, *options.values()])
     _check_devices(operator, tensors, options.get("device"))
     card.busy |= operator._opname not in _ALLOCATING
     if _blocks_the_host(operator._opname, tensors, arguments, options):
@@ -70,7 +75,9 @@ def _run(operator, *arguments, **options):
 
     is_random = torch.Tag.nondeterministic_seeded in operator.tags
     with drawing_from(card.generator) if is_random else contextlib.nullcontext():
-        result = _compute(operator, tree_map(twin, arguments), tree_map(twin, options))
+        result = _compute(
+            operator, _mapped(twin, arguments), {name: _mapped(twin, value) for name, value in options.items()}
+        )
     if operator.namespace == "c10d":  # the twins must outlive the collective
         torch.distributed.Work.unbox(result[-1] if isinstance(result, tuple) else result).wait()
 
@@ -79,7 +86,11 @@ def _run(operator, *arguments, **options):
         if (host.shape, host.stride()) != (tensor.shape, tensor.stride()):
             on_device(host, into=tensor)
     given = {id(twins[id(tensor)]): tensor for tensor in tensors}
-    return tree_map_only(torch.Tensor, lambda host: given[id(host)] if id(host) in given else on_device(host), result)
+
+    def placed(leaf):
+        return leaf if not isinstance(leaf, torch.Tensor) else given[id(leaf)] if id(leaf) in given else on_device(leaf)
+
+    return _mapped(placed, result)
 
 
 _names = torch._C._dispatch_get_registrations_for_dispatch_key("CPU")

@@ -1,0 +1,89 @@
+task: seq2seq
+options: {}
+seed: 0
+device: cpu
+precision: auto
+model:
+  name: t5
+  config: {}
+  remote_code: false
+  train_only: []
+  lora:
+    rank: null
+    alpha: null
+    dropout: 0.0
+    targets: []
+    merge: true
+data:
+  train: rows.csv
+  eval: rows.csv
+  test: null
+  holdout: null
+  input: text
+  target: label
+  prefix: ''
+  max_length: 512
+  max_target_length: 128
+  max_rows:
+    train: null
+    eval: null
+    test: null
+  skip_bad: false
+  encoding: null
+  separator: null
+  quotes: auto
+  columns: []
+  shuffle: true
+  workers: auto
+batch:
+  size: 32
+  eval_size: null
+  micro: auto
+  group: 1
+  uneven: false
+optim:
+  name: sgd
+  lr: 0.5
+  weight_decay: 0.0
+  clip: 1.0
+  schedule: linear
+  warmup: 0.0
+run:
+  dir: runs/t5
+  epochs: 3
+  steps: 2
+  compile: false
+  restarts: 3
+  hang_timeout: 600.0
+log:
+  every: 10
+  profile: false
+eval:
+  every: null
+  best: null
+  patience: null
+  beams: 1
+checkpoint:
+  every: null
+  keep: 2
+memory:
+  limit: auto
+  shard: auto
+  within_node: auto
+  offload: auto
+  recompute: auto
+wandb:
+  mode: disabled
+  project: samestep
+slurm:
+  partition: null
+  account: null
+  time: null
+  nodes: 1
+  gpus: 1
+  gpu_type: null
+  cpus: null
+  memory: null
+  warn_seconds: 180
+  setup: []
+  options: {}
