@@ -24,7 +24,7 @@ import transformers
 import samestep
 from samestep.configs.load import load
 from samestep.launch.check import check
-from samestep.trainer import devices
+from samestep.trainer.step import devices
 
 from peers import Peer, create_trainer  # isort: skip
 from synthetic import SYNTHETIC, Synthetic  # isort: skip

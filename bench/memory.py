@@ -15,16 +15,21 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from samestep.configs.layout import Place, torchrun_place
 from samestep.configs.load import load
 from samestep.launch.process import quieten_libraries
-from samestep.trainer.build import build_engine
-from samestep.trainer.job import create_task, prepare_job
+from samestep.trainer.checkpoint.state import flatten
 from samestep.trainer.memory.estimate import Estimator
-from samestep.trainer.memory.trial import worst_micro
-from samestep.trainer.optim import Optimizer, local
-from samestep.trainer.signals import StopRequest
-from samestep.trainer.world import join
+from samestep.trainer.run.build import at_work
+from samestep.trainer.run.checks.trial import worst_micro
+from samestep.trainer.run.commands import training
+from samestep.trainer.run.signals import StopRequest
+from samestep.trainer.run.sources import open_sources
+from samestep.trainer.step.environment import torchrun_mesh
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.parallel import local
+from samestep.trainer.step.rendezvous import join
+from samestep.trainer.tasks import create_task
+from samestep.trainer.tasks.model import create_model
 
 from workloads import WORKLOADS  # isort: skip
 
@@ -64,27 +69,28 @@ def allocated_during(work: Callable[[], None], device: torch.device) -> int:
 def compare(data: Path, device: str, workload: str, *overrides: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         settings = WORKLOADS[workload].settings(data)
-        config = load(settings, [f"device={device}", f"run.dir={scratch}", "data.max_rows.train=256", *overrides])
-        with join(config, torchrun_place() or Place()) as world:
-            job = prepare_job(create_task(config), world.layout, ["train"])
-            with build_engine(job, world, StopRequest()) as engine:
-                model = engine.strategy.model.train()
-                optimizer, micro = Optimizer(model, config.optim), worst_micro(engine.loaders["train"])
+        mesh = join(torchrun_mesh() or Mesh(), device)
+        folder = mesh.broadcast(scratch)
+        config = load(settings, [f"device={device}", f"run.dir={folder}", "data.max_rows.train=256", *overrides])
+        sources = open_sources(task := create_task(config), mesh, ["train"])
+        with at_work(config, mesh, StopRequest()), training(task, sources, mesh, StopRequest()) as (trainer, optimizer):
+            model, stepper = trainer.model, trainer.stepper
+            micro = worst_micro(stepper, trainer.loaders["train"], stepper.plan.budget)
 
-                def step() -> None:
-                    for index in range(2):
-                        engine.backward(micro, (0, index), 1e-3, last=index == 1)
-                    optimizer.step(1e-6, 1.0, 1.0)
+            def step() -> None:
+                for index in range(2):
+                    stepper.backward_pass(sources["train"], micro, (0, index), task.loss, 1e-3, last=index == 1)
+                optimizer.step(1.0)
 
-                held = [*model.parameters(), *model.buffers(), *optimizer.state().values()]
-                held += [p.grad for p in model.parameters() if p.grad is not None]
-                storages = {s.data_ptr(): s.nbytes() for s in (local(t.detach()).untyped_storage() for t in held)}
-                measured = sum(storages.values()) + allocated_during(step, world.device)
-                estimate = Estimator(job).estimate(engine.allowance.plan.setting, len(micro.rows), 1)
+            flatten(optimizer.inner.state_dict(), "optimizer", state := dict[str, torch.Tensor]())
+            held = [*model.parameters(), *model.buffers(), *state.values(), *stepper.strategy.gradients()]
+            storages = {s.data_ptr(): s.nbytes() for s in (local(t.detach()).untyped_storage() for t in held)}
+            measured = sum(storages.values()) + allocated_during(step, mesh.device)
+            estimate = Estimator(task, lambda: create_model(task), sources, mesh).estimate(stepper.plan)
     predicted = estimate.state + estimate.activations + estimate.exchange
     shape = f"{len(micro.rows)} x {micro.tokens // len(micro.rows)}"
     notes = ", ".join(o for o in overrides if o.startswith(("memory", "precision", "model.lora"))) or workload
-    if world.leads:
+    if mesh.leads:
         cells = config.model.name, shape, notes, f"{predicted / 2**20:,.0f}", f"{measured / 2**20:,.0f}"
         print("|", " | ".join(map(str, cells)), f"| {predicted / measured - 1:+.1%} |", flush=True)
 
@@ -95,7 +101,7 @@ if __name__ == "__main__":
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     quieten_libraries()
-    if (torchrun_place() or Place()).rank == 0:
+    if (torchrun_mesh() or Mesh()).rank == 0:
         print("| Model | Micro-batch | Setting | Predicted MiB | Measured MiB | Error |\n|---|---|---|---|---|---|")
-    for pair in SHARDS if torchrun_place() else PAIRS:  # under torchrun it compares the sharding modes
+    for pair in SHARDS if torchrun_mesh() else PAIRS:  # under torchrun it compares the sharding modes
         compare(args.data, args.device, *pair)

@@ -10,7 +10,7 @@ from statistics import median
 
 import numpy as np
 
-from samestep.data.split import Limits, padded, split
+from samestep.data.cut import Limits, cut, padded
 
 EXAMPLES, RANKS = 8192, 1024
 
@@ -21,7 +21,7 @@ if __name__ == "__main__":
             lengths = np.random.default_rng(seed).lognormal(4.8, 0.8, EXAMPLES).clip(4, 512).astype(np.int64)
             shapes = np.stack([lengths, 0 * lengths], axis=1)
             began = time.perf_counter()
-            shares = split(shapes, RANKS, Limits(65_536, EXAMPLES, overhead))
+            shares = cut(shapes, RANKS, Limits(65_536, EXAMPLES, overhead))
             times.append(time.perf_counter() - began)
             slowest = max(sum(overhead + padded(shapes[micro]) for micro in share) for share in shares)
             excesses.append(slowest / (lengths.sum() / RANKS + overhead) - 1)

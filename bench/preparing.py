@@ -17,7 +17,7 @@ from samestep.launch.process import quieten_libraries
 
 
 def prepare(rows: int) -> None:
-    from samestep.trainer.job import create_task
+    from samestep.trainer.tasks import create_task
 
     with tempfile.TemporaryDirectory() as folder:
         os.environ["SAMESTEP_CACHE"], table = folder, Path(folder, "train.csv")

@@ -81,12 +81,14 @@ def stage(workload: Workload, data: Path, steps: int, folder: Path) -> dict[str,
     import torch
 
     from samestep.configs.load import load
-    from samestep.trainer.job import create_task
     from samestep.trainer.memory.trace import skeleton
+    from samestep.trainer.tasks import create_task
+    from samestep.trainer.tasks.model import create_model
 
     task: Any = create_task(load(workload.settings(data)))
     examples, rows = task.dataset("train"), list(task.rows("train"))
-    lengths = examples.sizes[:, 0]
+    sizes = examples.index[:, :3]
+    lengths = sizes[:, 0]
     pool = np.flatnonzero(lengths >= (workload.max_length - 1) * workload.equal).tolist()
     timed = random.Random(0).sample(pool, min(steps, len(pool) // workload.batch) * workload.batch)
     first = [] if workload.head_only else sorted(pool, key=lambda row: lengths[row])[: workload.batch]
@@ -98,11 +100,11 @@ def stage(workload: Workload, data: Path, steps: int, folder: Path) -> dict[str,
     torch.save({"rows": encoded, "labels": task.model_config.num_labels}, folder / "peers.pt")
 
     speech = workload.task == "ctc"
-    amount = sum(len(examples[at]["audio"]) / 16_000 if speech else examples.sizes[at, [0, 2]].sum() for at in timed)
+    amount = sum(len(examples[at]["audio"]) / 16_000 if speech else sizes[at, [0, 2]].sum() for at in timed)
     return {
-        "tokens": int(examples.sizes[timed][:, [0, 2]].sum()) * workload.epochs,
+        "tokens": int(sizes[timed][:, [0, 2]].sum()) * workload.epochs,
         "amount": float(amount) * workload.epochs,
-        "flops": _flops(skeleton(task), examples.sizes[timed], bool(workload.lora)) * workload.epochs,
+        "flops": _flops(skeleton(lambda: create_model(task)), sizes[timed], bool(workload.lora)) * workload.epochs,
     }
 
 

@@ -55,7 +55,7 @@ CONVERTED = {
     "report_to": "`wandb.mode`",
     **dict.fromkeys(["deepspeed", "fsdp", "zero_optimization"], "`memory.shard` and `memory.offload`"),
     **dict.fromkeys(["dataset_name", "dataset_config_name", "task_name"], "`data.train: hf:NAME:CONFIG`"),
-    **dict.fromkeys(["train_split_name", "eval_split_name"], "`#SPLIT` after the data set's name"),
+    **dict.fromkeys(["train_split_name", "eval_split_name"], "`#SPLIT` after the dataset's name"),
     **dict.fromkeys(["text_column", "text_column_names", "audio_column_name", "source_lang"], "`data.input`"),
     **dict.fromkeys(["summary_column", "label_column_name", "text_column_name", "target_lang"], "`data.target`"),
     "validation_split_percentage": "`data.holdout`",

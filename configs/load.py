@@ -14,7 +14,7 @@ from samestep.configs import typed, yaml_text
 from samestep.configs.errors import Refusal, did_you_mean
 from samestep.configs.schema import Config, Split
 from samestep.configs.secrets import refuse_secrets
-from samestep.configs.text_files import read_text
+from samestep.text_files import read_text
 
 RECIPES = Path(__file__).parent / "recipes"
 

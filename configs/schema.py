@@ -1,15 +1,16 @@
 """Every setting, with its type, default, range and meaning."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
-from samestep.configs.units import parse_bytes
+from samestep.configs.typed import parse_bytes
 
 Auto = Literal["auto"]
 Split = Literal["train", "eval", "test"]
 
 
-def setting(default: Any, meaning: str, *, low: float | None = None, high: float | None = None) -> Any:
+def option(default: Any, meaning: str, *, low: float | None = None, high: float | None = None) -> Any:
     """A dataclass field. `low` and `high` are inclusive bounds for numbers."""
     metadata = {"meaning": meaning, "low": low, "high": high}
     if isinstance(default, list | dict):
@@ -19,119 +20,129 @@ def setting(default: Any, meaning: str, *, low: float | None = None, high: float
 
 @dataclass(frozen=True)
 class Lora:
-    rank: int | None = setting(None, "Set it to train LoRA adapters of this rank.", low=1)
-    alpha: float | None = setting(None, "The adapters' scale is alpha / rank. Default: twice the rank.", low=1e-9)
-    dropout: float = setting(0.0, "Dropout on the adapters' input.", low=0, high=1)
-    targets: list[str] = setting([], "Names of the layers to adapt. Default: every linear layer.")
-    merge: bool = setting(True, "Export the merged model. If false, export only the adapter.")
+    rank: int | None = option(None, "Set it to train LoRA adapters of this rank.", low=1)
+    alpha: float | None = option(None, "The adapters' scale is alpha / rank. Default: twice the rank.", low=1e-9)
+    dropout: float = option(0.0, "Dropout on the adapters' input.", low=0, high=1)
+    targets: list[str] = option([], "Names of the layers to adapt. Default: every linear layer.")
+    merge: bool = option(True, "Export the merged model. If false, export only the adapter.")
 
 
 @dataclass(frozen=True)
 class Model:
-    name: str | None = setting(None, "A hub id or a folder.")
-    revision: str | None = setting(None, "A branch, tag or commit on the hub. Default: `main`.")
-    config: dict[str, Any] = setting({}, "Overrides for the model's own config.")
-    remote_code: bool = setting(False, "Run Python code that comes with the model. Only for one that you trust.")
-    train_only: list[str] = setting([], "Patterns of parameter names to train. The rest is frozen.")
+    name: str | None = option(None, "A hub id or a folder.")
+    revision: str | None = option(None, "A branch, tag or commit on the hub. Default: `main`.")
+    config: dict[str, Any] = option({}, "Overrides for the model's own config.")
+    remote_code: bool = option(False, "Run Python code that comes with the model. Only for one that you trust.")
+    train_only: list[str] = option([], "Patterns of parameter names to train. The rest is frozen.")
     lora: Lora = Lora()
 
 
 @dataclass(frozen=True)
 class MaxRows:
-    train: int | None = setting(None, "Use only the first rows of `data.train`.", low=1)
-    eval: int | None = setting(None, "Use only the first rows of `data.eval`.", low=1)
-    test: int | None = setting(None, "Use only the first rows of `data.test`.", low=1)
+    train: int | None = option(None, "Use only the first rows of `data.train`.", low=1)
+    eval: int | None = option(None, "Use only the first rows of `data.eval`.", low=1)
+    test: int | None = option(None, "Use only the first rows of `data.test`.", low=1)
 
 
 @dataclass(frozen=True)
 class Data:
-    train: str | list[str] | None = setting(None, "The training rows: files or globs, from the working directory.")
-    eval: str | list[str] | None = setting(None, "The rows to score.")
-    test: str | list[str] | None = setting(None, "The rows to predict. They need no target column.")
-    holdout: float | None = setting(
+    train: str | list[str] | None = option(None, "The training rows: files or globs, from the working directory.")
+    eval: str | list[str] | None = option(None, "The rows to score.")
+    test: str | list[str] | None = option(None, "The rows to predict. They need no target column.")
+    holdout: float | None = option(
         None, "With no `data.eval`: training rows to score instead, or their share.", low=1e-9
     )
-    input: str | list[str] = setting("text", "The input column, or a list of columns.")
-    target: str | None = setting("label", "The target column.")
-    prefix: str = setting("", 'Text to put before each input, such as `"summarize: "`.')
-    max_length: int = setting(512, "Most tokens in an input. The model's own limit applies too.", low=4)
-    max_target_length: int = setting(128, "Most tokens in a generated answer or a seq2seq target.", low=2)
+    input: str | list[str] = option("text", "The input column, or a list of columns.")
+    target: str | None = option("label", "The target column.")
+    prefix: str = option("", 'Text to put before each input, such as `"summarize: "`.')
+    max_length: int = option(512, "Most tokens in an input. The model's own limit applies too.", low=4)
+    max_target_length: int = option(128, "Most tokens in a generated answer or a seq2seq target.", low=2)
     max_rows: MaxRows = MaxRows()
-    skip_bad: bool = setting(False, "Skip and count bad rows. Otherwise they stop the run before it starts.")
-    encoding: str | None = setting(None, "Of all text files, such as `cp1252`. Default: detected for each file.")
-    separator: str | None = setting(None, "Between the cells of a line. Default: the one that the header has.")
-    quotes: bool | Auto = setting("auto", "Whether quotes enclose cells. If false, they are just text.")
-    columns: list[str] = setting([], "The names of the columns, for files without a header.")
-    shuffle: bool = setting(True, "Take the training groups in a new order each epoch.")
-    workers: int | Auto = setting("auto", "Processes per rank that load steps ahead.", low=0)
+    skip_bad: bool = option(False, "Skip and count bad rows. Otherwise they stop the run before it starts.")
+    encoding: str | None = option(None, "Of all text files, such as `cp1252`. Default: detected for each file.")
+    separator: str | None = option(None, "Between the cells of a line. Default: the one that the header has.")
+    quotes: bool | Auto = option("auto", "Whether quotes enclose cells. If false, they are just text.")
+    columns: list[str] = option([], "The names of the columns, for files without a header.")
+    shuffle: bool = option(True, "Take the training groups in a new order each epoch.")
+    workers: int | Auto = option("auto", "Processes per rank that load steps ahead.", low=0)
 
     @property
     def inputs(self) -> list[str]:
         return [self.input] if isinstance(self.input, str) else self.input
 
-    def sources(self, split: Split) -> list[str]:
+    def paths(self, split: Split) -> list[str]:
         given: str | list[str] | None = getattr(self, split)
         return [given] if isinstance(given, str) else given or []
 
 
 @dataclass(frozen=True)
 class Batch:
-    size: int = setting(32, "Rows per optimizer step, over all ranks.", low=1)
-    eval_size: int | None = setting(None, "The same for eval and test. Default: `batch.size`.", low=1)
-    micro: int | Auto = setting("auto", "Most rows in one forward pass. Accumulation follows from it.", low=1)
-    group: int = setting(1, "Consecutive rows that the model needs together. A task may set it.", low=1)
-    uneven: bool = setting(False, "Allow a size that the ranks do not divide.")
+    size: int = option(32, "Rows per optimizer step, over all ranks.", low=1)
+    eval_size: int | None = option(None, "The same for eval and test. Default: `batch.size`.", low=1)
+    micro: int | Auto = option("auto", "Most rows in one forward pass. Accumulation follows from it.", low=1)
+    group: int = option(1, "Consecutive rows that the model needs together. A task may set it.", low=1)
+    uneven: bool = option(False, "Allow a size that the ranks do not divide.")
+
+    def size_of(self, split: Split) -> int:
+        return self.size if split == "train" else self.eval_size or self.size
 
 
 @dataclass(frozen=True)
 class Optim:
-    name: Literal["adamw", "sgd", "adafactor"] = setting("adamw", "The optimizer.")
-    lr: float = setting(5e-5, "The peak learning rate.", low=0)
-    weight_decay: float = setting(0.0, "Applies to matrices, not to biases or norms.", low=0)
-    clip: float | None = setting(1.0, "The largest gradient norm, or null for no clipping.", low=1e-12)
-    schedule: Literal["linear", "cosine", "constant"] = setting("linear", "The rate after warm-up.")
-    warmup: float = setting(0, "Warm-up steps or, below 1, their share of all steps.", low=0)
+    name: Literal["adamw", "sgd", "adafactor"] = option("adamw", "The optimizer.")
+    lr: float = option(5e-5, "The peak learning rate.", low=0)
+    weight_decay: float = option(0.0, "Applies to matrices, not to biases or norms.", low=0)
+    clip: float | None = option(1.0, "The largest gradient norm, or null for no clipping.", low=1e-12)
+    schedule: Literal["linear", "cosine", "constant"] = option("linear", "The rate after warm-up.")
+    warmup: float = option(0, "Warm-up steps or, below 1, their share of all steps.", low=0)
 
 
 @dataclass(frozen=True)
 class Run:
-    dir: str = setting("runs/NAME", "The run's folder. NAME is that of the config file or recipe.")
-    epochs: int = setting(3, "Passes over the training rows.", low=1)
-    steps: int | None = setting(None, "Optimizer steps. Wins over `run.epochs`.", low=1)
-    compile: bool = setting(False, "Run the model's blocks through `torch.compile`. It changes rounding and dropout.")
-    restarts: int = setting(3, "How often the ranks are restarted after one of them dies.", low=0)
-    hang_timeout: float = setting(600, "Seconds without any progress that count as a hang.", low=1)
+    dir: str = option("runs/NAME", "The run's folder. NAME is that of the config file or recipe.")
+    epochs: int = option(3, "Passes over the training rows.", low=1)
+    steps: int | None = option(None, "Optimizer steps. Wins over `run.epochs`.", low=1)
+    compile: bool = option(False, "Run the model's blocks through `torch.compile`. It changes rounding and dropout.")
+    restarts: int = option(3, "How often the ranks are restarted after one of them dies.", low=0)
+    hang_timeout: float = option(600, "Seconds without any progress that count as a hang.", low=1)
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.dir).expanduser()
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        return self.steps or self.epochs * steps_per_epoch
 
 
 @dataclass(frozen=True)
 class Log:
-    every: int = setting(10, "Steps between training records.", low=1)
-    profile: bool = setting(False, "Write a trace of three steps to `logs/`, as `--profile` does.")
+    every: int = option(10, "Steps between training records.", low=1)
+    profile: bool = option(False, "Write a trace of three steps to `logs/`, as `--profile` does.")
 
 
 @dataclass(frozen=True)
 class Eval:
-    every: int | None = setting(None, "Steps between evaluations. Default: each epoch.", low=1)
-    best: str | None = setting(None, "Export the model that is best by this score, such as `loss`.")
-    patience: int | None = setting(None, "Stop after this many evaluations without a new best.", low=1)
-    beams: int = setting(1, "Beams for generation, in eval and predict. 1 is greedy.", low=1)
+    every: int | None = option(None, "Steps between evaluations. Default: each epoch.", low=1)
+    best: str | None = option(None, "Export the model that is best by this score, such as `loss`.")
+    patience: int | None = option(None, "Stop after this many evaluations without a new best.", low=1)
+    beams: int = option(1, "Beams for generation, in eval and predict. 1 is greedy.", low=1)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    every: int | None = setting(None, "Steps between checkpoints. Default: every 10 minutes.", low=1)
-    keep: int = setting(2, "How many of the newest to keep. The best is kept besides.", low=1)
+    every: int | None = option(None, "Steps between checkpoints. Default: every 10 minutes.", low=1)
+    keep: int = option(2, "How many of the newest to keep. The best is kept besides.", low=1)
 
 
 @dataclass(frozen=True)
 class Memory:
-    limit: str = setting("auto", "What one rank may use, such as `11GiB`. `auto` is what is free.")
-    shard: Literal["auto", "none", "optimizer", "full"] = setting(
+    limit: str = option("auto", "What one rank may use, such as `11GiB`. `auto` is what is free.")
+    shard: Literal["auto", "none", "optimizer", "full"] = option(
         "auto", "`optimizer` divides gradients and optimizer state among the ranks; `full` the weights too."
     )
-    within_node: bool | Auto = setting("auto", "Shard within each node, and keep a copy on every node.")
-    offload: bool | Auto = setting("auto", "Keep the optimizer and do its update on the CPU.")
-    recompute: bool | Auto = setting("auto", "Recompute activations during backward instead of keeping them.")
+    within_node: bool | Auto = option("auto", "Shard within each node, and keep a copy on every node.")
+    offload: bool | Auto = option("auto", "Keep the optimizer and do its update on the CPU.")
+    recompute: bool | Auto = option("auto", "Recompute activations during backward instead of keeping them.")
 
     @property
     def limit_bytes(self) -> int | None:
@@ -140,37 +151,37 @@ class Memory:
 
 @dataclass(frozen=True)
 class Wandb:
-    mode: Literal["auto", "online", "offline", "disabled"] = setting(
+    mode: Literal["auto", "online", "offline", "disabled"] = option(
         "auto", "`auto` is online if you are logged in. A run that cannot reach the server is recorded offline."
     )
-    project: str = setting("samestep", "The wandb project. `WANDB_PROJECT` replaces the default.")
-    name: str | None = setting(None, "The run's name. Default: `WANDB_NAME`, else the name of the run's folder.")
-    entity: str | None = setting(None, "The user or team. Default: `WANDB_ENTITY`, else that of your login.")
-    tags: list[str] = setting([], "The run's tags. Default: `WANDB_TAGS`.")
+    project: str = option("samestep", "The wandb project. `WANDB_PROJECT` replaces the default.")
+    name: str | None = option(None, "The run's name. Default: `WANDB_NAME`, else the name of the run's folder.")
+    entity: str | None = option(None, "The user or team. Default: `WANDB_ENTITY`, else that of your login.")
+    tags: list[str] = option([], "The run's tags. Default: `WANDB_TAGS`.")
 
 
 @dataclass(frozen=True)
 class Slurm:
-    partition: str | None = setting(None, "The partition.")
-    account: str | None = setting(None, "The account.")
-    time: str | None = setting(None, "The time limit of one go, such as `12:00:00`.")
-    nodes: int = setting(1, "Nodes, unless `--nodes` is given.", low=1)
-    gpus: int = setting(1, "GPUs per node, unless `--gpus` is given.", low=1)
-    gpu_type: str | None = setting(None, "Such as `a100`.")
-    cpus: int | None = setting(None, "CPUs per node. Default: 4 for each GPU.", low=1)
-    memory: str | None = setting(None, "Memory per node, such as `64G`.")
-    warn_seconds: int = setting(180, "How long before the time limit to save. Allow for a step and a save.", low=1)
-    setup: list[str] = setting([], "Shell lines to run first, such as `module load cuda`.")
-    options: dict[str, Any] = setting({}, "Any other sbatch option by its long name. `true` for a bare flag.")
+    partition: str | None = option(None, "The partition.")
+    account: str | None = option(None, "The account.")
+    time: str | None = option(None, "The time limit of one go, such as `12:00:00`.")
+    nodes: int = option(1, "Nodes, unless `--nodes` is given.", low=1)
+    gpus: int = option(1, "GPUs per node, unless `--gpus` is given.", low=1)
+    gpu_type: str | None = option(None, "Such as `a100`.")
+    cpus: int | None = option(None, "CPUs per node. Default: 4 for each GPU.", low=1)
+    memory: str | None = option(None, "Memory per node, such as `64G`.")
+    warn_seconds: int = option(180, "How long before the time limit to save. Allow for a step and a save.", low=1)
+    setup: list[str] = option([], "Shell lines to run first, such as `module load cuda`.")
+    options: dict[str, Any] = option({}, "Any other sbatch option by its long name. `true` for a bare flag.")
 
 
 @dataclass(frozen=True)
 class Config:
-    task: str = setting("classification", "A built-in task, `FILE.py:Class` or `module:Class`.")
-    options: dict[str, Any] = setting({}, "The task's own options.")
-    seed: int = setting(0, "Decides new weights, the data order and dropout.", low=0, high=2**32 - 1)
-    device: Literal["auto", "cuda", "cpu"] = setting("auto", "`auto` takes GPUs if there are any.")
-    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = setting(
+    task: str = option("classification", "A built-in task, `FILE.py:Class` or `module:Class`.")
+    options: dict[str, Any] = option({}, "The task's own options.")
+    seed: int = option(0, "Decides new weights, the data order and dropout.", low=0, high=2**32 - 1)
+    device: Literal["auto", "cuda", "cpu"] = option("auto", "`auto` takes GPUs if there are any.")
+    precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = option(
         "auto", "`auto` is bf16 if all GPUs have it, else fp16, and fp32 on CPU. `tf32` is fp32 with TF32 products."
     )
     model: Model = Model()

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -14,11 +15,6 @@ T = TypeVar("T")
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NOTHING = ("none", "no", "off", "false")
 _NAMES = {int: "a whole number", float: "a number", bool: "true or false", str: "text", type(None): "null"}
-
-
-@dataclasses.dataclass(frozen=True)
-class Nothing:
-    """A schema with no keys."""
 
 
 def build(schema: type[T], values: Mapping[str, Any], prefix: str = "") -> T:
@@ -48,6 +44,15 @@ def dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield from dotted(value, f"{prefix}{name}.")
         else:
             yield f"{prefix}{name}", value
+
+
+def parse_bytes(text: str) -> int | None:
+    """None if `text` is no amount. GB is 10^9 bytes; GiB and a bare G are 2^30."""
+    found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?b|i)?|b?)", text.strip().lower())
+    if not found:
+        return None
+    number, prefix, ending = found.groups()
+    return int(float(number) * (1000 if ending == "b" else 1024) ** " kmgt".index(prefix or " "))
 
 
 def describe(kind: Any) -> str:

@@ -49,8 +49,11 @@ def parse(text: str, origin: str) -> Any:
         return yaml.load(_with_spaces(text), _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark and "\n" in text else ""
-        hint = " In double quotes a backslash is special: use single quotes." * ("escape" in str(error))
-        hint += " Indent with spaces, not tabs." * ("'\\t'" in str(error.problem))
+        hint = ""
+        if "escape" in str(error):
+            hint = " In double quotes a backslash is special: use single quotes."
+        elif "'\\t'" in str(error.problem):
+            hint = " Indent with spaces, not tabs."
         raise Refusal(f"{origin}{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, RecursionError) as error:
         raise Refusal(f"{origin} is not YAML: {str(error).splitlines()[0]}.") from None

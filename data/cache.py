@@ -15,7 +15,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from samestep.configs.errors import Refusal
+from samestep.configs import Refusal
 from samestep.data.cache_limit import mark_used
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 NEWS_EVERY = 5  # seconds
 
 # Raise this whenever the same settings would now prepare something else.
-_VERSION = 4
+_VERSION = 5
 _LARGE = 2**26  # bytes
 _CHECKSUMS = "checksums.json"
 

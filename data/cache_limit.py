@@ -9,8 +9,8 @@ import time
 from pathlib import Path
 from typing import IO
 
-from samestep.configs.errors import Refusal
-from samestep.configs.units import parse_bytes
+from samestep.configs import Refusal
+from samestep.configs.typed import parse_bytes
 
 if sys.platform != "win32":  # where a file that is open cannot be deleted anyway
     import fcntl

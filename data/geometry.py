@@ -1,38 +1,21 @@
 """Whether the batches divide over the ranks. Arithmetic only, so it runs before anything is loaded."""
 
-import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-from samestep.configs.errors import Refusal
+from samestep.configs import Refusal
 from samestep.configs.schema import Batch, Split
+from samestep.wording import counted
 
 
-@dataclass(frozen=True)
-class Geometry:
-    """How one split is batched. All counts are in rows, except `batches`."""
-
-    rows: int
-    size: int
-    group: int
-    share: tuple[int, int]  # the smallest and the largest mean part of a rank
-    batches: int  # in one pass over the rows
-    last: int  # the size of the last batch
-
-
-def geometry(
+def check_geometry(
     batch: Batch, ranks: int, rows: Mapping[Split, int], task_group: int = 1, origin: str = "--gpus"
-) -> dict[Split, Geometry]:
-    """The geometry of each split in `rows`, or a Refusal that lists every broken rule.
-
-    `origin` says where the number of ranks came from.
-    """
+) -> None:
+    """Raise a Refusal that lists every broken rule. `origin` says where the number of ranks came from."""
     group = batch.group if batch.group > 1 else task_group
-    sizes = {split: batch.size if split == "train" else batch.eval_size or batch.size for split in rows}
     users: dict[tuple[str, int], list[str]] = {}
-    for split, size in sizes.items():
+    for split in rows:
         key = "batch.eval_size" if split != "train" and batch.eval_size else "batch.size"
-        users.setdefault((key, size), []).append(split)
+        users.setdefault((key, batch.size_of(split)), []).append(split)
 
     faults = [
         f"{key} is {size} ({' and '.join(splits)}), {fault}"
@@ -47,15 +30,8 @@ def geometry(
         if count % group:
             faults.append(f"data.{split} has {count} rows, {_cuts_a_group(count, group)}")
     if faults:
-        heading = f"The batches do not fit {ranks} rank{'s' * (ranks > 1)} (from {origin}):"
+        heading = f"The batches do not fit {counted(ranks, 'rank')} (from {origin}):"
         raise Refusal("\n  - ".join([heading, *faults]))
-    return {split: _cut(rows[split], size, ranks, group) for split, size in sizes.items()}
-
-
-def _cut(rows: int, size: int, ranks: int, group: int) -> Geometry:
-    groups = size // group
-    share = groups // ranks * group, math.ceil(groups / ranks) * group
-    return Geometry(rows, size, group, share, math.ceil(rows / size), rows % size or size)
 
 
 def _size_fault(size: int, ranks: int, group: int, uneven: bool) -> str | None:

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from samestep.configs.errors import Refusal
+from samestep.configs import Refusal
 
 log = logging.getLogger(__name__)
 
@@ -52,11 +52,11 @@ class ModelFiles:
 
     name: str
     revision: str | None = None
-    code: bool = False  # whether to download its Python files
-    setting: str = "model.name"  # for messages
+    remote_code: bool = False  # whether its own Python code may be downloaded and run
+    role: str = "model.name"  # what named it, for messages
     subfolders: tuple[str, ...] = ("",)  # the model is in the first of these that has a config
 
-    def folder(self, *, weights: bool) -> Path:
+    def folder(self, *, weights: bool = False) -> Path:
         """Where the config, the tokenizer and, if asked for, the weights are."""
         if (local := Path(self.name).expanduser()).is_dir():
             return self._within(local) or local
@@ -68,14 +68,14 @@ class ModelFiles:
             raise
         except Exception as error:  # which errors a request raises depends on the hub library's HTTP client
             if not (folder := self._cached(pins.get(self._key, self.revision), weights)):
-                raise Refusal(f"{self.setting} is {self.name}, which {_cause(error)}") from None
+                raise Refusal(f"{self.role} is {self.name}, which {_cause(error)}") from None
             log.info("The hub did not answer for %s, so the copy in the local cache is used.", self.name)
             return folder
 
     @property
     def _key(self) -> str:
         name = f"{self.name}@{self.revision}" if self.revision else self.name
-        return f"{name} with code" if self.code else name
+        return f"{name} with code" if self.remote_code else name
 
     def _within(self, root: Path) -> Path | None:
         folders = (root / subfolder for subfolder in self.subfolders)
@@ -102,9 +102,10 @@ class ModelFiles:
         revision = pins.get(self._key, self.revision)
         info = HfApi().model_info(self.name, revision=revision, timeout=_TIMEOUT)
         paths = [PurePosixPath(file.rfilename) for file in info.siblings or ()]
-        homes = [path.parent for name in self.subfolders for path in paths if path in _configs_in(name)]
+        configs = [PurePosixPath(subfolder, name) for subfolder in self.subfolders for name in _CONFIGS]
+        homes = [config.parent for config in configs if config in paths]
         if not homes:
-            raise Refusal(f"{self.setting} is {self.name}, which has no {_CONFIGS[0]}, so transformers cannot load it.")
+            raise Refusal(f"{self.role} is {self.name}, which has no {_CONFIGS[0]}, so transformers cannot load it.")
         home = homes[0]
 
         def fetch(names: Collection[str]) -> Path:
@@ -116,15 +117,13 @@ class ModelFiles:
         names = [
             str(path.relative_to(home)) for path in paths if path.parent in (home, home / "additional_chat_templates")
         ]
-        root = fetch([name for name in names if name.endswith(_SMALL_FILES + (".py",) * self.code)])
+        root = fetch(
+            [name for name in names if name.endswith(_SMALL_FILES) or (self.remote_code and name.endswith(".py"))]
+        )
         revision = pins[self._key] = root.name
         if weights:
             fetch(weight_files(root / home, names))
         return root / home
-
-
-def _configs_in(subfolder: str) -> list[PurePosixPath]:
-    return [PurePosixPath(subfolder, name) for name in _CONFIGS]
 
 
 def weight_files(folder: Path, available: Collection[str] = ()) -> list[str]:
@@ -154,7 +153,7 @@ def _cause(error: BaseException) -> str:
 
 
 def load_dataset(name: str, config: str | None) -> Any:
-    """`datasets.load_dataset`, from its cache alone where the data set is pinned or the hub does not answer."""
+    """`datasets.load_dataset`, from its cache alone where the dataset is pinned or the hub does not answer."""
     import datasets
 
     key = f"hf:{name}:{config or ''}"

@@ -12,12 +12,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from samestep.configs.errors import STOP_SIGNALS
+from samestep.configs import STOP_SIGNALS
 from samestep.data.batches import map_tensors
-from samestep.data.sampler import Order
-from samestep.data.seeds import Stream, reseed
-from samestep.data.sizes import Examples, Ints, Size
-from samestep.data.split import Limits, padded, split
+from samestep.data.cut import Limits, cut, padded
+from samestep.data.sources.source import Cursor, GlobalBatch, Ints, Size, Source
 
 if hasattr(os, "register_at_fork"):
     # A forked worker must not collect its parent's garbage. An old process group or video decoder among
@@ -36,75 +34,77 @@ class Micro:
 
 @dataclass(frozen=True)
 class Share:
+    """One rank's micro-batches. The other fields describe the whole global batch, and are the same on every rank."""
+
     index: int  # of the global batch, from 0
-    micros: list[Micro]
-    # The rest describes the whole global batch, and is the same on every rank.
+    batch: GlobalBatch
+    cursor: Cursor  # after it
     rows: Ints
     terms: int  # as expected. Random masking gives each epoch its own count
     tokens: int
+    micros: list[Micro] = field(default_factory=list)
 
     def pin_memory(self) -> "Share":
         pinned = [replace(m, batch=map_tensors(torch.Tensor.pin_memory, m.batch)) for m in self.micros]
         return replace(self, micros=pinned)
 
 
+@dataclass
 class _Requests:
     """What the workers are to load. They were forked earlier, so each request carries the limits in force."""
 
-    indices = range(0)
-    limits: Limits
+    source: Source
+    indices: range = range(0)
+    cursor: Cursor = field(default_factory=dict)
+    limits: Limits | None = None
 
-    def __iter__(self) -> Iterator[tuple[int, Limits]]:
-        return ((index, self.limits) for index in self.indices)
+    def __iter__(self) -> Iterator[tuple[Share, Limits | None]]:
+        source, cursor = self.source, self.cursor
+        for index in self.indices:
+            batch, cursor = source.next(cursor)
+            rows = source.rows(batch.groups)
+            terms, tokens = int(source.terms[rows].sum()), int(source.lengths[rows].sum())
+            yield Share(index, batch, cursor, rows, terms, tokens), self.limits
 
 
 @dataclass
 class Loader:
-    examples: Examples
-    order: Order
-    batches: int
+    source: Source
     collate: Callable[[list[Any]], Any]
-    size: Callable[[Any], Size] | None  # if an example's may change each time that it is loaded
-    limits: Callable[[], Limits]  # they fall when memory runs out
-    seed: int
     rank: int = 0
     ranks: int = 1
     workers: int = 0
     pin: bool = False
     _ahead: DataLoader[Share] | None = field(default=None, init=False)
-    _requests: _Requests = field(default_factory=_Requests, init=False)
 
-    def __getitem__(self, request: tuple[int, Limits]) -> Share:
-        index, limits = request
-        epoch, groups = self.order.batch(index)
-        cut = split(self.examples.shapes[groups], self.ranks, limits)[self.rank]
-        return self.share(index, epoch, groups, cut, limits.apart)
+    def __post_init__(self) -> None:
+        self._requests = _Requests(self.source)
 
-    def share(self, index: int, epoch: int, groups: Ints, cut: list[Ints], apart: bool) -> Share:
-        """Load the micro-batches of `cut`, which holds positions in `groups`."""
-        shapes, rows = self.examples.shapes, self.examples.rows(groups)
-        shortest = groups[[shapes[groups].sum(axis=1).argmin()]]
-        micros = []
-        for piece in cut:
-            taken = groups[piece] if len(piece) else shortest
-            for part in self.examples.rows(taken).reshape(-1, 1) if apart else [self.examples.rows(taken)]:
-                loaded = [self._fetch(epoch, row) for row in part.tolist()]
-                counts = (
-                    [Size(*self.size(example)).terms for example in loaded] if self.size else self.examples.terms[part]
-                )
-                micros.append(
-                    Micro(part, self.collate(loaded), padded(shapes[taken]), int(sum(counts)), not len(piece))
-                )
-        terms, tokens = self.examples.terms[rows].sum(), self.examples.lengths[rows].sum()
-        return Share(index, micros, rows, int(terms), int(tokens))
+    def __getitem__(self, request: tuple[Share, Limits]) -> Share:
+        """The share with this rank's micro-batches loaded."""
+        share, limits = request
+        pieces = cut(self.source.shapes[share.batch.groups], self.ranks, limits)[self.rank]
+        return replace(share, micros=self.load(share.batch, pieces, limits.apart))
 
-    def finer(self, share: Share, budget: int) -> Share:
-        """This rank's same rows, cut to a lower budget. The other ranks need not know."""
+    def finer(self, share: Share, limits: Limits) -> Share:
+        """This rank's same rows, cut to lower limits. The other ranks need not know."""
         own = np.concatenate([micro.rows for micro in share.micros if not micro.filler])
-        groups = own[:: self.examples.group] // self.examples.group
-        (cut,) = split(self.examples.shapes[groups], 1, replace(self.limits(), budget=budget))
-        epoch, _ = self.order.batch(share.index)
-        return replace(share, micros=self.share(share.index, epoch, groups, cut, self.limits().apart).micros)
+        groups = own[:: self.source.group] // self.source.group
+        (pieces,) = cut(self.source.shapes[groups], 1, limits)
+        return replace(share, micros=self.load(GlobalBatch(share.batch.epoch, groups), pieces, limits.apart))
+
+    def load(self, batch: GlobalBatch, pieces: list[Ints], apart: bool) -> list[Micro]:
+        """Each piece holds positions in the batch's groups. An empty one is filled with the shortest group."""
+        source, micros = self.source, []
+        shortest = batch.groups[[source.shapes[batch.groups].sum(axis=1).argmin()]]
+        for piece in pieces:
+            groups = batch.groups[piece] if len(piece) else shortest
+            for rows in source.rows(groups).reshape(-1, 1) if apart else [source.rows(groups)]:
+                examples = [source.load(row, batch.epoch) for row in rows.tolist()]
+                terms = [Size(*source.size(each)).terms for each in examples] if source.size else source.terms[rows]
+                tokens = padded(source.shapes[groups])
+                micros.append(Micro(rows, self.collate(examples), tokens, int(sum(terms)), filler=not len(piece)))
+        return micros
 
     def start(self) -> None:
         """Fork the workers, which then serve the whole run."""
@@ -126,22 +126,16 @@ class Loader:
         """A DataLoader ends its workers when it is freed."""
         self._ahead = None
 
-    def shares(self, start: int = 0) -> Iterator[Share]:
-        """The shares from `start` on, loaded ahead. Earlier rows are never read."""
+    def shares(self, cursor: Cursor, indices: range, limits: Callable[[], Limits]) -> Iterator[Share]:
+        """A share for each of `indices`, from `cursor` on, loaded ahead. The limits fall when memory runs out."""
         assert self._ahead is not None, "the loader has not been started"
-        while start < self.batches:
-            self._requests.indices, self._requests.limits = range(start, self.batches), self.limits()
+        while indices:
+            self._requests.cursor, self._requests.indices, self._requests.limits = cursor, indices, limits()
             for share in self._ahead:
                 yield share
-                start += 1
-                if self.limits() != self._requests.limits:  # what was loaded ahead was cut for the old limits
+                cursor, indices = share.cursor, indices[1:]
+                if limits() != self._requests.limits:  # what was loaded ahead was cut for the old limits
                     break
-
-    def _fetch(self, epoch: int, row: int) -> Any:
-        # Seeded by group, not by rank: a random augmentation is the same under every cut,
-        # and the rows of a group draw the same numbers.
-        reseed(self.seed, Stream.EXAMPLE, epoch, row // self.examples.group)
-        return self.examples.load(row)
 
 
 def _leave_signals_to_the_rank(_: int) -> None:

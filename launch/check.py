@@ -4,20 +4,28 @@ import dataclasses
 import logging
 from typing import Any
 
-from samestep.configs.layout import Layout
-from samestep.configs.schema import Config
-from samestep.launch.preflight import preflight
-from samestep.trainer import devices
-from samestep.trainer.checkpoint.resume import task_of_run
-from samestep.trainer.checks.verify import verify
-from samestep.trainer.logs.data_report import data_facts
-from samestep.trainer.logs.tables import geometry_facts, geometry_rows, memory_table, shortfall
-from samestep.trainer.logs.terminal import printing, table
-from samestep.trainer.memory.plan import Planner
+from samestep.configs import Config, Refusal
+from samestep.data.sources.source import Source
+from samestep.trainer.checkpoint import weights
+from samestep.trainer.memory.planner import Planner
 from samestep.trainer.memory.usage import limit_of
-from samestep.trainer.world import choose_device
+from samestep.trainer.run.checks.exactness import announce, choose_groups, examine
+from samestep.trainer.run.checks.probe import Probe
+from samestep.trainer.run.export import try_export
+from samestep.trainer.run.logs.data_report import data_facts
+from samestep.trainer.run.logs.tables import geometry_facts, geometry_rows, memory_table, shortfall
+from samestep.trainer.run.logs.terminal import printing, table
+from samestep.trainer.run.resume import newest_whole, task_of_run
+from samestep.trainer.run.sources import ALL_SPLITS, preflight
+from samestep.trainer.step import devices
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.parallel.replicated import Replicated
+from samestep.trainer.step.rendezvous import choose_device
+from samestep.trainer.tasks import Task, create_model
 
 log = logging.getLogger(__name__)
+
+_VERIFIED_GROUPS = 6
 
 
 def check(
@@ -27,31 +35,56 @@ def check(
 
     If the job will run `elsewhere`, this machine's free memory says nothing about it.
     """
-    device = choose_device(config, 1) if config.device == "auto" else config.device
+    device = choose_device("auto", 1) if config.device == "auto" else config.device
     cards = [devices.gpu(index) for index in range(min(gpus, devices.gpu_count()))]
     here = [] if elsewhere else cards if device == "cuda" else [devices.CPU]
     origin = "--nodes x --gpus" if nodes > 1 else "--gpus"
-    layout = Layout(device, gpus * nodes, gpus, origin, bf16=all(map(devices.has_bf16, here)))
+    mesh = Mesh(gpus * nodes, gpus, origin=origin, device_type=device, bf16=all(map(devices.has_bf16, here)))
     with printing(shown):
-        job = preflight(task_of_run(config), layout)
-        planner = Planner(job)
-        limits = (limit_of(config.memory, layout, device) for device in here)
-        forecast = planner.forecast(min(limits, default=config.memory.limit_bytes))
-        log.info("%s\n%s", table(geometry_rows(job, forecast.plan)), memory_table(job, forecast))
+        sources = preflight(task := task_of_run(config), mesh)
+        planner = Planner(task, lambda: create_model(task), sources, mesh)
+        limit = min((limit_of(config.memory, mesh, device) for device in here), default=config.memory.limit_bytes)
+        estimate = planner.estimate(plan := planner.plan(limit))
+        log.info("%s\n%s", table(geometry_rows(config, sources, mesh, plan)), memory_table(planner, plan, limit))
         facts: dict[str, Any] = {
-            "fits": forecast.fits,
-            "peak_bytes": forecast.estimate.peak,
-            "limit_bytes": forecast.limit,
-            "problem": None if forecast.fits else shortfall(planner, forecast),
-            "close_call": not forecast.fits and not forecast.hopeless,
+            "fits": estimate.fits(limit),
+            "peak_bytes": estimate.peak,
+            "limit_bytes": limit,
+            "problem": None,
+            "close_call": False,
             "device": device,
-            "ranks": layout.ranks,
-            "precision": job.precision,
-            "setting": dataclasses.asdict(forecast.plan.setting) | {"budget": forecast.plan.budget},
-            "memory": dataclasses.asdict(forecast.estimate),
-            "data": data_facts(job),
-            "geometry": {split: geometry_facts(job, split, forecast.plan) for split in job.geometry},
+            "ranks": mesh.ranks,
+            "precision": plan.precision,
+            "setting": plan.placement | {"budget": plan.budget},
+            "memory": dataclasses.asdict(estimate),
+            "data": data_facts(config.data, sources),
+            "geometry": {split: geometry_facts(config, source, mesh, plan) for split, source in sources.items()},
         }
+        if limit is not None and not estimate.fits(limit):
+            facts |= {"problem": shortfall(planner, plan, limit), "close_call": not estimate.is_hopeless(limit)}
         if verified:
-            facts["verified"] = verify(job)
+            facts["verified"] = _verify(task, sources["train"])
         return facts
+
+
+def download(config: Config) -> None:
+    """Fetch what a job needs from the hub, so that its nodes need no internet."""
+    with printing(True):
+        task_of_run(config).fetch_files(ALL_SPLITS)
+
+
+def _verify(task: Task, source: Source) -> float | None:
+    """The checks of step 1, on the CPU. The relative difference of two cuts' gradients, if there are two."""
+    try_export(task)
+    model, mesh = create_model(task), Mesh()
+    if task.restored_from and (found := newest_whole(task.config.run.folder, mesh)):
+        weights.load_model(model, found[0])
+    verdict = examine(Probe(task, Replicated(model, mesh), mesh), source, choose_groups(source, _VERIFIED_GROUPS))
+    if verdict.fault:
+        raise Refusal(verdict.fault)
+    if verdict.unchecked and not task.one_at_a_time:
+        raise Refusal(f"Nothing could be verified: {verdict.unchecked}")
+    announce(verdict)
+    if verdict.difference is not None:
+        log.info("Verified: two cuts of real examples give the same gradient, within %.1e.", verdict.difference)
+    return verdict.difference

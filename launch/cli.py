@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from samestep.configs import familiar
-from samestep.configs.display import say
-from samestep.configs.errors import Ending, Refusal
+from samestep.configs import Ending, Refusal, familiar
 from samestep.launch.process import quieten_libraries
+from samestep.trainer.run.logs.terminal import say
 
 if TYPE_CHECKING:
-    from samestep.configs.schema import Config
+    from samestep.configs import Config
 
 _ABOUT = """State the global batch, and every machine takes the same optimizer step.
 
@@ -62,7 +61,7 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     train = with_config("train", "train a model, or resume its run")
-    train.add_argument("--debug", action="store_true", help="a short rehearsal in one process, for breakpoint()")
+    train.add_argument("--debug", action="store_true", help="a short trial run in one process, for breakpoint()")
     train.add_argument("--profile", action="store_true", help="write a trace of three steps to the run's logs")
     check = with_config("check", "check the config, the data, the batch geometry and the memory without training")
     check.add_argument("--nodes", type=_count, default=1, metavar="M", help="how many nodes to plan for")
@@ -104,17 +103,18 @@ def _count(text: str) -> int:
 def _config(args: argparse.Namespace) -> "Config":
     from samestep.configs.load import load
 
-    return load(args.config, [*args.overrides, *["device=cpu"] * args.cpu, *["log.profile=true"] * args.profile])
+    flags = {"device=cpu": args.cpu, "log.profile=true": args.profile}
+    return load(args.config, [*args.overrides, *(override for override, given in flags.items() if given)])
 
 
 def _run(args: argparse.Namespace, words: list[str]) -> int:
-    from samestep.configs.layout import torchrun_place
     from samestep.launch.start import start
+    from samestep.trainer.step.environment import torchrun_mesh
 
     config = _config(args)
     if not args.debug:
         return start(args.command, config, args.gpus, words)
-    if torchrun_place():
+    if torchrun_mesh():
         raise Refusal("--debug runs in one process. Start it without torchrun.")
     quieten_libraries()
     from samestep.launch.debug import debug
@@ -142,8 +142,7 @@ def _slurm(args: argparse.Namespace, _: list[str]) -> int:
     config = slurm.for_cluster(_config(args))
     nodes, gpus = args.nodes or config.slurm.nodes, args.gpus or config.slurm.gpus
     quieten_libraries()
-    from samestep.launch.check import check
-    from samestep.launch.preflight import download
+    from samestep.launch.check import check, download
 
     with contextlib.redirect_stdout(sys.stderr):  # stdout is for the script
         facts = check(config, gpus, nodes, elsewhere=True)

@@ -1,25 +1,25 @@
-"""A short rehearsal in one process, where breakpoint() works."""
+"""A short trial run in one process, where breakpoint() works."""
 
 import logging
 import tempfile
-from dataclasses import replace
 
 import torch
 
-from samestep.configs.errors import Failure
-from samestep.configs.layout import Place
-from samestep.configs.schema import Config
+from samestep.configs import Config, Failure, yaml_text
+from samestep.configs.load import dump, load
 from samestep.launch.check import check
-from samestep.trainer import loop
-from samestep.trainer.build import build_run
-from samestep.trainer.checkpoint import state
-from samestep.trainer.folder import claim
-from samestep.trainer.job import create_task, prepare_job
-from samestep.trainer.logs.terminal import printing
-from samestep.trainer.optim import local
-from samestep.trainer.run import Run
-from samestep.trainer.signals import StopRequest
-from samestep.trainer.world import join
+from samestep.trainer.checkpoint import state, weights
+from samestep.trainer.run import loop
+from samestep.trainer.run.build import at_work
+from samestep.trainer.run.commands import training
+from samestep.trainer.run.logs.terminal import collecting_warnings, printing
+from samestep.trainer.run.signals import StopRequest
+from samestep.trainer.run.sources import Sources, open_sources
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.parallel import local
+from samestep.trainer.step.precision import choose_precision
+from samestep.trainer.step.rendezvous import join
+from samestep.trainer.tasks import Task, create_task
 
 log = logging.getLogger(__name__)
 
@@ -31,39 +31,32 @@ def debug(config: Config, gpus: int) -> None:
     check(config, gpus, nodes=1)
     with tempfile.TemporaryDirectory(prefix="samestep-debug-") as scratch, printing(True):
         log.info("Debug: %d steps and a short evaluation in one process, in a scratch folder.", _STEPS)
-        config = _rehearsal(config, scratch)
-        with join(config, Place()) as world:
-            job = prepare_job(create_task(config), world.layout, ["train", "eval"])
-            # A loss scale overflows on purpose.
-            anomalies = torch.autograd.set_detect_anomaly(True, check_nan=job.precision != "fp16")
-            with claim(job.folder, world), anomalies:
-                with build_run(job, world, StopRequest(), bar=False) as run:
-                    for _ in loop.train(run):
-                        pass
-                    saved = _sums(run)
-                del run
-                with build_run(job, world, StopRequest(), bar=False) as run:
-                    if _sums(run) != saved:
-                        raise Failure("The checkpoint did not load as it was saved.")
-        if job.task._warnings:
+        rows = min(_EVAL_BATCHES * config.batch.size_of("eval"), config.data.max_rows.eval or 2**62)
+        overrides = [*short_run(scratch), f"data.max_rows.eval={rows}", f"eval.every={_STEPS}"]
+        config = load(yaml_text.parse(dump(config), "The config"), overrides)
+        mesh, task = join(Mesh(), config.device), create_task(config)
+        sources = open_sources(task, mesh, ["train", "eval"])
+        # A loss scale overflows on purpose.
+        anomalies = torch.autograd.set_detect_anomaly(True, choose_precision(config.precision, mesh) != "fp16")
+        with at_work(config, mesh, StopRequest()), anomalies, collecting_warnings([]) as warnings:
+            if _final_sums(task, sources, mesh) != _final_sums(task, sources, mesh):  # the second run only resumes
+                raise Failure("The checkpoint did not load as it was saved.")
+        if warnings:
             log.warning("Debug ran to its end, but see the warnings above.")
             return
         log.info("Debug passed: training, evaluation, save, export and reload. The scratch folder is removed.")
 
 
-def _rehearsal(config: Config, scratch: str) -> Config:
-    rows = min(_EVAL_BATCHES * (config.batch.eval_size or config.batch.size), config.data.max_rows.eval or 2**62)
-    return replace(
-        config,
-        data=replace(config.data, workers=0, max_rows=replace(config.data.max_rows, eval=rows)),
-        run=replace(config.run, dir=scratch, steps=_STEPS),
-        log=replace(config.log, every=1),
-        eval=replace(config.eval, every=_STEPS),
-        memory=replace(config.memory, shard="auto"),
-        wandb=replace(config.wandb, mode="disabled"),
-    )
+def short_run(scratch: str) -> list[str]:
+    """Overrides."""
+    fixed = ["data.workers=0", "log.every=1", "memory.shard=auto", "wandb.mode=disabled"]
+    return [f"run.dir={scratch}", f"run.steps={_STEPS}", *fixed]
 
 
-def _sums(run: Run) -> dict[str, float]:
-    tensors = state.changing(run.engine.strategy.model) | state.of_optimizer(run.optimizer)
-    return {name: local(tensor).sum().item() for name, tensor in tensors.items()}
+def _final_sums(task: Task, sources: Sources, mesh: Mesh) -> dict[str, float]:
+    with training(task, sources, mesh, StopRequest()) as (trainer, optimizer):
+        for _ in loop.train(trainer, optimizer) if not trainer.resumed else ():
+            pass
+        tensors = weights.changing(trainer.model)
+        state.flatten(trainer.state["optimizer"].state_dict(), "optimizer", tensors)
+        return {name: local(tensor).sum().item() for name, tensor in tensors.items()}

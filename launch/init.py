@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from samestep.configs.errors import Refusal, did_you_mean
+from samestep.configs import Refusal, did_you_mean
 from samestep.configs.load import RECIPES, load, recipes
 
 

@@ -12,13 +12,12 @@ from pathlib import Path
 
 import psutil
 
-from samestep.configs.display import say
-from samestep.configs.errors import STOP_SIGNALS, Stopped
-from samestep.configs.layout import cores
-from samestep.configs.schema import Config
+from samestep.configs import STOP_SIGNALS, Config, Stopped
 from samestep.launch.mailbox import INTERRUPTED, VARIABLE, Mailbox, Outcome, Worker
 from samestep.launch.process import die_with_parent
 from samestep.launch.worker_stderr import WorkerStderr
+from samestep.trainer.run.logs.terminal import say
+from samestep.trainer.step.environment import cores
 
 # Port 0 is any free one.
 ONE_NODE = ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
@@ -35,7 +34,7 @@ def launch(arguments: list[str], ranks: int, config: Config, rendezvous: tuple[s
     signals = _Signals()
     while True:
         with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
-            mailbox, logs = Mailbox(Path(folder)), Path(config.run.dir).expanduser() / "logs"
+            mailbox, logs = Mailbox(Path(folder)), config.run.folder / "logs"
             outcome = _Torchrun(mailbox, logs, signals, alone=rendezvous is ONE_NODE).run(command, ranks)
         if outcome.message:
             say(outcome.message, sys.stderr)
@@ -81,14 +80,16 @@ class _Torchrun:
         outcomes = self.mailbox.outcomes()  # after `gone`, or an outcome could be missed
         self.worker_stderr.copy_to_logs(workers)
         for pid, outcome in outcomes.items():
-            if outcome.status not in (0, Stopped.status) and outcome.kind in ("final", "replan")[: 1 + self.alone]:
+            # With other nodes, it is torchrun that starts the ranks again with their new plan.
+            ends_all = outcome.kind == "final" or (outcome.kind == "replan" and self.alone)
+            if ends_all and outcome.status not in (0, Stopped.status):
                 crashed = outcome.status == 1 and outcome.kind == "final"
                 return replace(outcome, message=outcome.message + self.worker_stderr.tail(pid)) if crashed else outcome
         for worker in sorted(gone, key=lambda worker: worker.pid in outcomes):
             self._note_loss(worker, outcomes.get(worker.pid), [w for w in workers if w.attempt == worker.attempt])
         if exit_code is not None:
             ended = [outcome for outcome in outcomes.values() if outcome.status in (0, Stopped.status)]
-            return ended[-1] if ended else Outcome(1, self._last_words(exit_code))
+            return ended[-1] if ended else Outcome(1, self._cause_of_exit(exit_code))
         return self._pass_on_signals()
 
     def _note_loss(self, worker: Worker, outcome: Outcome | None, fellows: list[Worker]) -> None:
@@ -118,7 +119,7 @@ class _Torchrun:
             say("Stopping after this step." + hint, sys.stderr)
         return None
 
-    def _last_words(self, exit_code: int) -> str:
+    def _cause_of_exit(self, exit_code: int) -> str:
         if self.told and exit_code > 0:
             return "Giving up: no restarts are left (run.restarts). The same command resumes."
         echoes = [outcome.message for outcome in self.mailbox.outcomes().values()]

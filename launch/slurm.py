@@ -11,9 +11,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from samestep.configs.errors import Refusal
+from samestep.configs import Config, Refusal
 from samestep.configs.load import dump
-from samestep.configs.schema import Config
 from samestep.data import hub
 
 _OURS = {"nodes", "ntasks", "ntasks-per-node", "signal", "requeue", "no-requeue", "open-mode", "wrap", "array"}
@@ -53,7 +52,7 @@ def for_cluster(config: Config) -> Config:
 
 def write_job(config: Config, nodes: int, gpus: int) -> Path:
     """Freeze the config and write its script, both into the run's folder. Returns the script's path."""
-    folder, frozen = Path(config.run.dir).expanduser().absolute(), dump(config)
+    folder, frozen = config.run.folder.absolute(), dump(config)
     pins = [f"export {hub.PINS_VARIABLE}={shlex.quote(json.dumps(hub.pins))}"] if hub.pins else []
     stem = hashlib.sha256(f"{frozen}{pins}{nodes}x{gpus}{Path.cwd()}".encode()).hexdigest()[:8]
     config_path, path = folder / "slurm" / f"{stem}.yaml", folder / "slurm" / f"{stem}.sbatch"

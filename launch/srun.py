@@ -4,17 +4,16 @@ import os
 import socket
 import subprocess
 import time
-from pathlib import Path
 
-from samestep.configs.errors import Refusal
-from samestep.configs.layout import Place, cores, slurm_gpus
-from samestep.configs.schema import Config
+from samestep.configs import Config, Refusal
+from samestep.trainer.step.environment import cores, slurm_gpus
+from samestep.trainer.step.mesh import Mesh
 
 _ROLL_CALL = 120  # seconds. srun starts all tasks at once, but a network file system may lag by a minute.
 _RENDEZVOUS = 600  # seconds at least. From a cold file system, a node may need minutes to import torch.
 
 
-def check_tasks(task: Place, processes: int | None, config: Config) -> None:
+def check_tasks(task: Mesh, processes: int | None, config: Config) -> None:
     """`processes` is how many ranks each task is to start, by --gpus or through torchrun."""
     if task.per_node == 1:
         return
@@ -30,7 +29,7 @@ def check_tasks(task: Place, processes: int | None, config: Config) -> None:
         )
 
 
-def become_rank(task: Place, config: Config) -> None:
+def become_rank(task: Mesh, config: Config) -> None:
     """Set what torchrun would have."""
     hosts, port = _meet(task, config)
     os.environ.update(MASTER_ADDR=hosts[0], MASTER_PORT=str(port))
@@ -38,7 +37,7 @@ def become_rank(task: Place, config: Config) -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(min(threads, cores()), 1)))
 
 
-def rendezvous(task: Place, config: Config) -> tuple[str, ...]:
+def rendezvous(task: Mesh, config: Config) -> tuple[str, ...]:
     """torchrun's flags for this node."""
     hosts, port = _meet(task, config)
     seconds = int(max(config.run.hang_timeout, _RENDEZVOUS))
@@ -55,7 +54,7 @@ def _step() -> str:
     return "-".join(os.environ.get(f"SLURM_{name}", "0") for name in ("JOB_ID", "RESTART_COUNT", "STEP_ID"))
 
 
-def _meet(task: Place, config: Config) -> tuple[list[str], int]:
+def _meet(task: Mesh, config: Config) -> tuple[list[str], int]:
     """The nodes, and the port on which task 0 will listen, once all tasks have shown up."""
     nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ["SLURM_JOB_NODELIST"]
     hosts = subprocess.run(
@@ -73,8 +72,8 @@ def _meet(task: Place, config: Config) -> tuple[list[str], int]:
     return hosts, port
 
 
-def _roll_call(task: Place, hosts: list[str], config: Config) -> None:
-    folder = Path(config.run.dir).expanduser() / "logs" / f".tasks-{_step()}"
+def _roll_call(task: Mesh, hosts: list[str], config: Config) -> None:
+    folder = config.run.folder / "logs" / f".tasks-{_step()}"
     try:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / str(task.rank)).touch()

@@ -7,19 +7,18 @@ import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-from samestep.configs.display import say
-from samestep.configs.errors import Ending, Restart, Stopped
-from samestep.configs.layout import Place
-from samestep.configs.schema import Config
+from samestep.configs import Config, Ending, Restart, Stopped
 from samestep.launch.mailbox import INTERRUPTED, Mailbox, Outcome
 from samestep.launch.process import die_with_parent, import_quickly, use_huge_pages
-from samestep.trainer.signals import StopRequest
+from samestep.trainer.run.logs.terminal import say
+from samestep.trainer.run.signals import StopRequest
+from samestep.trainer.step.mesh import Mesh
 
 _LOST_PEER = ("Connection closed by peer", "Connection reset", "Connection refused", "gloo/transport")
 _PASSING = ("NCCL", "CUDA error: unspecified launch failure", "ECC error", "DataLoader worker (pid")
 
 
-def work(command: str, config: Config, place: Place) -> int:
+def work(command: str, config: Config, place: Mesh) -> int:
     """Run `command` as the rank at `place`."""
     mailbox = Mailbox.of_launcher()
     if mailbox:
@@ -28,7 +27,8 @@ def work(command: str, config: Config, place: Place) -> int:
         if place.rank == 0 and (count := int(os.environ["TORCHELASTIC_RESTART_COUNT"])):
             say(f"Restart {count} of at most {config.run.restarts} (run.restarts).", sys.stdout)
     files = [os.environ.get("SAMESTEP_STOP_FILE"), str(mailbox.stop_file) if mailbox else None]
-    stop = StopRequest(filter(None, files), eager=place.ranks == 1, on_work=mailbox.at_work.touch if mailbox else None)
+    on_work = mailbox.at_work.touch if mailbox else None
+    stop = StopRequest([file for file in files if file], place.ranks == 1, on_work, on_hang(place))
     with stop.listening():
         outcome = _attempt(command, config, place, stop)
     if place.ranks > 1 or mailbox:
@@ -38,11 +38,11 @@ def work(command: str, config: Config, place: Place) -> int:
     return outcome.status
 
 
-def on_hang(place: Place) -> Callable[[str], None]:
+def on_hang(place: Mesh) -> Callable[[str], None]:
     return lambda message: leave(Outcome(1, message, "retry"), place)
 
 
-def leave(outcome: Outcome, place: Place) -> NoReturn:
+def leave(outcome: Outcome, place: Mesh) -> NoReturn:
     """End this rank at once. Threads that wait for another rank would block a normal exit."""
     status, mailbox = outcome.status, Mailbox.of_launcher()
     if mailbox:
@@ -58,26 +58,25 @@ def leave(outcome: Outcome, place: Place) -> NoReturn:
     os._exit(status)
 
 
-def _attempt(command: str, config: Config, place: Place, stop: StopRequest) -> Outcome:
+def _attempt(command: str, config: Config, place: Mesh, stop: StopRequest) -> Outcome:
     try:
         use_huge_pages()
-        pretrained = ["transformers.modeling_utils", "transformers.masking_utils"] * bool(config.model.name)
-        import_quickly("samestep.launch.commands", "torch._dynamo", *pretrained)  # an optimizer imports _dynamo
-        from samestep.launch import commands
+        pretrained = ["transformers.modeling_utils", "transformers.masking_utils"] if config.model.name else []
+        import_quickly("samestep.trainer.run.commands", "torch._dynamo", *pretrained)  # an optimizer imports _dynamo
+        from samestep.trainer.run import commands
 
         if command == "train":
-            for _ in commands.train(config, place, stop=stop, on_hang=on_hang(place)):
+            for _ in commands.train(config, place, stop=stop):
                 pass
         else:
-            (commands.evaluate if command == "eval" else commands.predict)(
-                config, place, stop=stop, on_hang=on_hang(place)
-            )
+            (commands.evaluate if command == "eval" else commands.predict)(config, place, stop=stop)
     except Ending as ending:
         return Outcome(ending.status, str(ending), "replan" if isinstance(ending, Restart) else "final")
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:
-        message = f"Rank {place.rank} of {place.ranks} failed:\n" * (place.ranks > 1) + traceback.format_exc().rstrip()
+        heading = f"Rank {place.rank} of {place.ranks} failed:\n" if place.ranks > 1 else ""
+        message = heading + traceback.format_exc().rstrip()
         if type(error).__module__.startswith("torch.distributed") or any(sign in str(error) for sign in _LOST_PEER):
             return Outcome(1, message, "echo")
         return Outcome(1, message, "retry" if _may_pass(error) else "final")

@@ -4,8 +4,8 @@ import contextlib
 from collections import Counter
 from pathlib import Path
 
-from samestep.configs.display import harmless
 from samestep.launch.mailbox import Mailbox, Worker
+from samestep.trainer.run.logs.terminal import harmless
 
 _LINES = 10  # to show
 _TAIL_BYTES = 2**16

@@ -1,1 +1,1 @@
-"""What one rank does. Read loop.py first, then step.py."""
+"""What one rank does. Read run/loop.py first, then step/stepper.py."""

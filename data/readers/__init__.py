@@ -2,6 +2,7 @@
 
 import codecs
 import glob
+import itertools
 import os
 import re
 import zipfile
@@ -9,14 +10,14 @@ import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from samestep.configs.errors import Refusal
+from samestep.configs import Refusal
 from samestep.configs.schema import Data, Split
 from samestep.data.cache import sha256_of
 from samestep.data.readers import arrow, delimited, excel, json_rows
-from samestep.data.readers.source import HUB, Source
-from samestep.data.row import Row
+from samestep.data.readers.row import Row
+from samestep.data.readers.table_file import HUB, TableFile
 
-_READERS: dict[str, Callable[[Source], Iterator[Row]]] = {
+_READERS: dict[str, Callable[[TableFile], Iterator[Row]]] = {
     **dict.fromkeys([".csv", ".tsv", ".txt"], delimited.rows),
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], json_rows.rows),
     **dict.fromkeys([".xlsx", ".xlsm"], excel.rows),
@@ -25,9 +26,13 @@ _READERS: dict[str, Callable[[Source], Iterator[Row]]] = {
 
 
 def rows(data: Data, split: Split) -> Iterator[Row]:
-    for source in _sources(data, split):
+    return itertools.islice(_all_rows(data, split), getattr(data.max_rows, split))
+
+
+def _all_rows(data: Data, split: Split) -> Iterator[Row]:
+    for table in _tables(data, split):
         try:
-            yield from _reader(source)(source)
+            yield from _reader(table)(table)
         except UnicodeError as error:
             advice = (
                 "data.encoding holds for all files: save them alike, or leave it unset."
@@ -35,36 +40,36 @@ def rows(data: Data, split: Split) -> Iterator[Row]:
                 else "Save it as UTF-8, or set data.encoding: cp932 for Japanese, cp949 for Korean, gbk for Chinese, "
                 "cp1252 for Western Europe."
             )
-            raise Refusal(f"{source.path} is not text in the encoding that was tried: {error}. {advice}") from None
+            raise Refusal(f"{table.path} is not text in the encoding that was tried: {error}. {advice}") from None
         except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
-            raise Refusal(f"{source.path} cannot be read: {error}. Save or copy it again.") from None
+            raise Refusal(f"{table.path} cannot be read: {error}. Save or copy it again.") from None
 
 
 def download(data: Data, split: Split) -> None:
-    """Fetch those of a split's data sets that are on the hub."""
-    for source in _sources(data, split) if any(name.startswith(HUB) for name in data.sources(split)) else ():
-        if source.path.startswith(HUB):
-            arrow.dataset(source)
+    """Fetch those of a split's datasets that are on the hub."""
+    for table in _tables(data, split) if any(name.startswith(HUB) for name in data.paths(split)) else ():
+        if table.path.startswith(HUB):
+            arrow.dataset(table)
 
 
 def encodings(data: Data, split: Split) -> dict[str, str]:
     """Of the split's text files that are not read as UTF-8."""
-    texts = (source for source in _sources(data, split) if _reader(source) in (delimited.rows, json_rows.rows))
-    found = {source.path: codecs.lookup(source.encoding).name for source in texts}
+    texts = (table for table in _tables(data, split) if _reader(table) in (delimited.rows, json_rows.rows))
+    found = {table.path: codecs.lookup(table.encoding).name for table in texts}
     return {path: name for path, name in found.items() if not name.startswith("utf-8")}
 
 
 def digest(data: Data, split: Split) -> list[str]:
     """Changes whenever the content does, whatever a file's size and date say, and however its path is spelt."""
     found = []
-    for source in _sources(data, split):
-        _reader(source)
-        given = Path(source.path)
-        if source.path.startswith(HUB):
-            found += [source.path, arrow.dataset(source)._fingerprint]
+    for table in _tables(data, split):
+        _reader(table)
+        given = Path(table.path)
+        if table.path.startswith(HUB):
+            found += [table.path, arrow.dataset(table)._fingerprint]
         else:  # media paths are relative to the table's folder
             found.append(str(given.parent.resolve() / given.name))
-        found.append(source.part or "")
+        found.append(table.part or "")
         for path in filter(Path.is_file, [given, *sorted(given.rglob("*"))]):
             try:
                 found.append(sha256_of(path))
@@ -73,14 +78,14 @@ def digest(data: Data, split: Split) -> list[str]:
     return found
 
 
-def _sources(data: Data, split: Split) -> Iterator[Source]:
-    if not data.sources(split):
+def _tables(data: Data, split: Split) -> Iterator[TableFile]:
+    if not data.paths(split):
         raise Refusal(f"data.{split} is not set. Give it a file, such as data.{split}={split}.csv.")
-    for given in data.sources(split):
+    for given in data.paths(split):
         name, _, part = (given, "", "") if _paths(given) and not given.startswith(HUB) else given.partition("#")
         if not (paths := _paths(name)):
             raise Refusal(f"There is no file {name}. Data paths are relative to {Path.cwd()}.")
-        yield from (Source(path, part or None, data, split) for path in paths)
+        yield from (TableFile(path, part or None, data, split) for path in paths)
 
 
 def _paths(name: str) -> list[str]:
@@ -92,11 +97,11 @@ def _paths(name: str) -> list[str]:
     return sorted(glob.glob(name.replace("\\", "/"), recursive=True), key=natural)
 
 
-def _reader(source: Source) -> Callable[[Source], Iterator[Row]]:
-    if source.path.startswith(HUB) or os.path.isdir(source.path):
-        if source.path.startswith(HUB) or {"state.json", "dataset_dict.json"} & set(os.listdir(source.path)):
+def _reader(table: TableFile) -> Callable[[TableFile], Iterator[Row]]:
+    if table.path.startswith(HUB) or os.path.isdir(table.path):
+        if table.path.startswith(HUB) or {"state.json", "dataset_dict.json"} & set(os.listdir(table.path)):
             return arrow.dataset_rows
-        raise Refusal(f"{source.path} is a folder, and not one of `datasets`. Name its files, as {source.path}/*.csv.")
-    if source.suffix not in _READERS:
-        raise Refusal(f"{source.path} has an unknown format. Save it as one of {', '.join(_READERS)}.")
-    return _READERS[source.suffix]
+        raise Refusal(f"{table.path} is a folder, and not one of `datasets`. Name its files, as {table.path}/*.csv.")
+    if table.suffix not in _READERS:
+        raise Refusal(f"{table.path} has an unknown format. Save it as one of {', '.join(_READERS)}.")
+    return _READERS[table.suffix]

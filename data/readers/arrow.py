@@ -1,4 +1,4 @@
-"""Parquet files, and the data sets of the `datasets` library, in a folder or on the hub."""
+"""Parquet files, and the datasets of the `datasets` library, in a folder or on the hub."""
 
 import functools
 import hashlib
@@ -8,40 +8,38 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from samestep.configs.errors import Refusal
+from samestep.configs import Refusal
 from samestep.data import cache, hub
-from samestep.data.readers.source import HUB, Source
-from samestep.data.row import Row, plain_name
+from samestep.data.readers.row import Row, plain_name
+from samestep.data.readers.table_file import HUB, TableFile
 
 _BATCH = 256
 
 
-def parquet_rows(source: Source) -> Iterator[Row]:
+def parquet_rows(table: TableFile) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
-        with source.binary() as binary:
+        with table.binary() as binary:
             file = pyarrow.parquet.ParquetFile(binary)
-            yield from _rows(source, file.schema_arrow, file.iter_batches(_BATCH))
+            yield from _rows(table, file.schema_arrow, file.iter_batches(_BATCH))
     except pyarrow.ArrowException as error:
-        raise Refusal(f"{source.path} is not a whole Parquet file: {error}") from None
+        raise Refusal(f"{table.path} is not a whole Parquet file: {error}") from None
 
 
-def dataset_rows(source: Source) -> Iterator[Row]:
-    found = dataset(source)
-    return _rows(source, found.features.arrow_schema, found.with_format("arrow").iter(_BATCH))
+def dataset_rows(table: TableFile) -> Iterator[Row]:
+    found = dataset(table)
+    return _rows(table, found.features.arrow_schema, found.with_format("arrow").iter(_BATCH))
 
 
-def dataset(source: Source) -> Any:
+def dataset(table: TableFile) -> Any:
     import datasets
 
     try:
-        whole = _from_hub(source.path) if source.path.startswith(HUB) else datasets.load_from_disk(source.path)
+        whole = _from_hub(table.path) if table.path.startswith(HUB) else datasets.load_from_disk(table.path)
     except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-        raise Refusal(
-            f"data.{source.split} is {source.path}, which cannot be loaded: {error}".splitlines()[0]
-        ) from None
-    return whole[source.choose(list(whole), "split")] if isinstance(whole, dict) else whole
+        raise Refusal(f"data.{table.split} is {table.path}, which cannot be loaded: {error}".splitlines()[0]) from None
+    return whole[table.choose(list(whole), "split")] if isinstance(whole, dict) else whole
 
 
 @functools.cache
@@ -50,13 +48,13 @@ def _from_hub(path: str) -> Any:
     return hub.load_dataset(name, config or None)
 
 
-def _rows(source: Source, schema: Any, batches: Iterable[Any]) -> Iterator[Row]:
+def _rows(table: TableFile, schema: Any, batches: Iterable[Any]) -> Iterator[Row]:
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    wanted = [name for name in schema.names if plain_name(name) in source.wanted]
+    wanted = [name for name in schema.names if plain_name(name) in table.wanted]
     records = (record for batch in batches for record in batch.select(wanted).to_pylist())
     for number, record in enumerate(records, 1):
         cells = {name: _cell(value, features.get(name)) for name, value in record.items()}
-        yield Row(source.path, number, dict.fromkeys(schema.names) | cells)
+        yield Row(table.path, number, dict.fromkeys(schema.names) | cells)
 
 
 def _cell(value: Any, feature: Any) -> Any:

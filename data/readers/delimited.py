@@ -7,39 +7,39 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from samestep.configs.errors import Refusal
+from samestep.configs import Refusal
 from samestep.data.readers.grid import TOP, Header, Line, find_header, named
-from samestep.data.readers.source import Source
-from samestep.data.row import MOST_CHARACTERS, Row
+from samestep.data.readers.row import MOST_CHARACTERS, Row
+from samestep.data.readers.table_file import TableFile
 
 _HINT = "Quote a cell that holds the separator or a line break, or set data.separator or data.quotes."
 
 
-def rows(source: Source) -> Iterator[Row]:
+def rows(table: TableFile) -> Iterator[Row]:
     csv.field_size_limit(4 * MOST_CHARACTERS)
-    separator, header = _separator(source)
-    if source.suffix == ".txt" and (column := _column_of_lines(source, separator, header)):
-        lines = ((number, [line.rstrip("\n")]) for number, line in enumerate(source.lines(), 1))
-        return named(source, Header(1, 0, [column]), lines)
-    quotes = source.data.quotes
+    separator, header = _separator(table)
+    if table.suffix == ".txt" and (column := _column_of_lines(table, separator, header)):
+        lines = ((number, [line.rstrip("\n")]) for number, line in enumerate(table.lines(), 1))
+        return named(table, Header(1, 0, [column]), lines)
+    quotes = table.data.quotes
     if quotes == "auto":
-        quotes = separator != "\t" or not _quotes_are_text(source, header)
+        quotes = separator != "\t" or not _quotes_are_text(table, header)
     dialect = {
         "delimiter": separator,
         "quoting": csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
         "skipinitialspace": len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:]),
     }
     if header.line:
-        header = header._replace(names=next(_parsed(source, header.line, dialect))[1])
-    return named(source, header, _single_spaced(_parsed(source, header.line + 1, dialect)), _HINT)
+        header = header._replace(names=next(_parsed(table, header.line, dialect))[1])
+    return named(table, header, _single_spaced(_parsed(table, header.line + 1, dialect)), _HINT)
 
 
-def _column_of_lines(source: Source, separator: str, header: Header) -> str | None:
+def _column_of_lines(table: TableFile, separator: str, header: Header) -> str | None:
     """A text file that has to supply one column has an example on each line, unless it starts as a table does."""
-    data = source.data
-    if len(data.inputs) > 1 or len(data.columns) > 1 or (data.target and source.split != "test"):
+    data = table.data
+    if len(data.inputs) > 1 or len(data.columns) > 1 or (data.target and table.split != "test"):
         return None
-    lines = _loosely(itertools.islice(source.lines(), TOP), separator)[: TOP - 1]  # the last may be cut short
+    lines = _loosely(itertools.islice(table.lines(), TOP), separator)[: TOP - 1]  # the last may be cut short
     filled = [(number, cells) for number, cells in lines if cells]
     starts_with_header = header.known and filled[0][0] == header.line
     even = len(header.names) == 1 or all(len(cells) == len(header.names) for _, cells in filled)
@@ -47,11 +47,11 @@ def _column_of_lines(source: Source, separator: str, header: Header) -> str | No
     return None if is_table else data.inputs[0]
 
 
-def _separator(source: Source) -> tuple[str, Header]:
+def _separator(table: TableFile) -> tuple[str, Header]:
     """The separator under which a header shows best. Where all do alike, the file's ending decides."""
-    top = list(itertools.islice(source.lines(), TOP))
-    usual = ",\t;|" if source.suffix == ".csv" else "\t,;|"
-    options = {separator: find_header(source, _loosely(top, separator)) for separator in source.data.separator or usual}
+    top = list(itertools.islice(table.lines(), TOP))
+    usual = ",\t;|" if table.suffix == ".csv" else "\t,;|"
+    options = {separator: find_header(table, _loosely(top, separator)) for separator in table.data.separator or usual}
     return max(options.items(), key=lambda option: (option[1].known, not option[1].known and len(option[1].names)))
 
 
@@ -64,15 +64,15 @@ def _loosely(lines: Iterable[str], separator: str) -> list[Line]:
     return found
 
 
-def _parsed(source: Source, first: int, dialect: dict[str, Any]) -> Iterator[Line]:
-    reader, number = csv.reader(itertools.islice(source.lines(), first - 1, None), strict=True, **dialect), first
+def _parsed(table: TableFile, first: int, dialect: dict[str, Any]) -> Iterator[Line]:
+    reader, number = csv.reader(itertools.islice(table.lines(), first - 1, None), strict=True, **dialect), first
     try:
         for cells in reader:
             yield number, cells
             number = first + reader.line_num
     except csv.Error as error:
         raise Refusal(
-            f"{source.path}:{number} has a quoted cell that does not end properly ({error}). Double each quote "
+            f"{table.path}:{number} has a quoted cell that does not end properly ({error}). Double each quote "
             "within a quoted cell, or set data.quotes=false if quotes are just text in this file."
         ) from None
 
@@ -84,18 +84,18 @@ def _single_spaced(lines: Iterator[Line]) -> Iterator[Line]:
     return (line for line in itertools.chain(top, lines) if line[1] or not doubled)
 
 
-def _quotes_are_text(source: Source, header: Header) -> bool:
+def _quotes_are_text(table: TableFile, header: Header) -> bool:
     """Many TSV files are written without quoting. Then every line is a row, and quotes stand where no
     quoting program would have left them."""
     odd = False
-    for number, line in itertools.islice(enumerate(source.lines(), 1), max(header.line - 1, 0), None):
+    for number, line in itertools.islice(enumerate(table.lines(), 1), max(header.line - 1, 0), None):
         cells = line.rstrip("\n").split("\t")
         if number == header.line and line.startswith('"'):
             return False
         if line.strip() and len(cells) != len(header.names):
             return False
         odd = odd or any(not _as_a_program_quotes(cell) for cell in cells if '"' in cell)
-    return odd and (len(header.names) > 1 or not _parses(source, header))
+    return odd and (len(header.names) > 1 or not _parses(table, header))
 
 
 def _as_a_program_quotes(cell: str) -> bool:
@@ -103,11 +103,11 @@ def _as_a_program_quotes(cell: str) -> bool:
     return cell[0] == cell[-1] == '"' and '"' not in inside.replace('""', "") and bool(re.search('[",;]', inside))
 
 
-def _parses(source: Source, header: Header) -> bool:
+def _parses(table: TableFile, header: Header) -> bool:
     """With one column, a cell of several lines looks like several rows."""
     try:
         return any(
-            "\n" in cell for _, cells in list(_parsed(source, header.line + 1, {"delimiter": "\t"})) for cell in cells
+            "\n" in cell for _, cells in list(_parsed(table, header.line + 1, {"delimiter": "\t"})) for cell in cells
         )
     except Refusal:
         return False

@@ -7,34 +7,34 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
-from samestep.configs.errors import Refusal
+from samestep.configs import Refusal
 from samestep.data.readers.grid import TOP, Line, find_header, named
-from samestep.data.readers.source import Source
-from samestep.data.row import Row, plain_name
+from samestep.data.readers.row import Row, plain_name
+from samestep.data.readers.table_file import TableFile
 
 
-def rows(source: Source) -> Iterator[Row]:
+def rows(table: TableFile) -> Iterator[Row]:
     import openpyxl
 
-    with source.binary() as file, warnings.catch_warnings():
+    with table.binary() as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")  # about styles and extensions
         try:
             book = openpyxl.load_workbook(io.BytesIO(file.read()), read_only=True, data_only=True)
         except (KeyError, ValueError, SyntaxError):
-            raise Refusal(f"{source.path} is not an Excel workbook. Save it again, as .xlsx or as CSV.") from None
+            raise Refusal(f"{table.path} is not an Excel workbook. Save it again, as .xlsx or as CSV.") from None
     sheets = {sheet.title: sheet for sheet in book.worksheets}
-    headers = {name: find_header(source, list(itertools.islice(_lines(sheets[name]), TOP))) for name in sheets}
+    headers = {name: find_header(table, list(itertools.islice(_lines(sheets[name]), TOP))) for name in sheets}
     most = max(header.known for header in headers.values())
     # Notes and charts have sheets of their own. A test sheet may lack the target.
     likely = [
         name
         for name, header in headers.items()
-        if source.part or header.known == most or plain_name(name) == source.split
+        if table.part or header.known == most or plain_name(name) == table.split
     ]
-    header = headers[name := source.choose(likely, "sheet")]
+    header = headers[name := table.choose(likely, "sheet")]
     padding = [""] * len(header.names)
     lines = ((number, cells + padding[len(cells) :]) for number, cells in _lines(sheets[name]))
-    return named(source, header, lines, "Give every column a name.")
+    return named(table, header, lines, "Give every column a name.")
 
 
 def _lines(sheet: Any) -> Iterator[Line]:

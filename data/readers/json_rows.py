@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from samestep.configs.errors import Refusal
-from samestep.data.readers.source import Source
-from samestep.data.row import MOST_CHARACTERS, Row, plain_name
+from samestep.configs import Refusal
+from samestep.data.readers.row import MOST_CHARACTERS, Row, plain_name
+from samestep.data.readers.table_file import TableFile
 
 MOST_DEPTH = 100
 
@@ -18,43 +18,39 @@ _BETWEEN = re.compile(r"[\s,]*")
 _TOO_DEEP = f"is nested more than {MOST_DEPTH} levels deep."
 
 
-def rows(source: Source) -> Iterator[Row]:
-    with source.text() as file:
+def rows(table: TableFile) -> Iterator[Row]:
+    with table.text() as file:
         first = file.read(MOST_CHARACTERS).lstrip("\ufeff").lstrip().partition("\n")[0]
-    by_line = source.suffix != ".json" and first.strip() != "{" and not first.startswith("[")
-    for line, value, fault in _lines(source) if by_line or _is_object(first) else _values(source):
-        if _is_wrapper(source, value):
+    by_line = table.suffix != ".json" and first.strip() != "{" and not first.startswith("[")
+    for line, value, fault in _lines(table) if by_line or _is_object(first) else _values(table):
+        if _is_wrapper(table, value):
             (inner,) = (item for item in value.values() if isinstance(item, list))
-            yield from (_row(source, at, item, fault) for at, item in enumerate(inner, 1))
+            yield from (_row(table, at, item, fault) for at, item in enumerate(inner, 1))
         else:
-            yield _row(source, line, value, fault)
+            yield _row(table, line, value, fault)
 
 
-def _row(source: Source, line: int, value: Any, fault: str | None) -> Row:
+def _row(table: TableFile, line: int, value: Any, fault: str | None) -> Row:
     if isinstance(value, dict):
-        return Row(source.path, line, value, fault)
-    return Row(source.path, line, {}, fault or "is not an object with named columns.")
+        return Row(table.path, line, value, fault)
+    return Row(table.path, line, {}, fault or "is not an object with named columns.")
 
 
 def _is_object(text: str) -> bool:
     return text.startswith("{") and not _decoded(text)[1]
 
 
-def _is_wrapper(source: Source, value: Any) -> bool:
+def _is_wrapper(table: TableFile, value: Any) -> bool:
     """Such as {"data": [ROW, ...]}."""
     lists = [item for item in value.values() if isinstance(item, list)] if isinstance(value, dict) else []
     if len(lists) != 1 or not lists[0] or not isinstance(lists[0][0], dict):
         return False
-    return source.wanted.isdisjoint(map(plain_name, value)) and not source.wanted.isdisjoint(
-        map(plain_name, lists[0][0])
-    )
+    return table.wanted.isdisjoint(map(plain_name, value)) and not table.wanted.isdisjoint(map(plain_name, lists[0][0]))
 
 
-def _lines(source: Source) -> Iterator[tuple[int, Any, str | None]]:
+def _lines(table: TableFile) -> Iterator[tuple[int, Any, str | None]]:
     return (
-        (line, *_decoded(text.rstrip().removesuffix(",")))
-        for line, text in enumerate(source.lines(), 1)
-        if text.strip()
+        (line, *_decoded(text.rstrip().removesuffix(","))) for line, text in enumerate(table.lines(), 1) if text.strip()
     )
 
 
@@ -68,22 +64,22 @@ def _decoded(text: str) -> tuple[Any, str | None]:
     return value, _depth_fault(value, text)
 
 
-def _values(source: Source) -> Iterator[tuple[int, Any, str | None]]:
-    with source.text() as file:
+def _values(table: TableFile) -> Iterator[tuple[int, Any, str | None]]:
+    with table.text() as file:
         text = file.read().lstrip("\ufeff").rstrip()
     at, end, line, counted = len(text) - len(text.lstrip()), len(text), 1, 0
     if text.startswith("[", at):
         if not text.endswith("]"):
-            raise Refusal(f"{source.path}:{text.count(chr(10)) + 1} ends before its array does. Copy the file again.")
+            raise Refusal(f"{table.path}:{text.count(chr(10)) + 1} ends before its array does. Copy the file again.")
         at, end = at + 1, end - 1
     while (at := _BETWEEN.match(text, at).end()) < end:  # type: ignore[union-attr]
         line, counted = line + text.count("\n", counted, at), at
         try:
             value, at = _DECODER.raw_decode(text, at)
         except json.JSONDecodeError as error:
-            raise Refusal(f"{source.path}:{error.lineno} is not JSON: {error.msg} at column {error.colno}.") from None
+            raise Refusal(f"{table.path}:{error.lineno} is not JSON: {error.msg} at column {error.colno}.") from None
         except RecursionError:
-            raise Refusal(f"{source.path}:{line} {_TOO_DEEP}") from None
+            raise Refusal(f"{table.path}:{line} {_TOO_DEEP}") from None
         yield line, value, _depth_fault(value, text[counted:at])
 
 

@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any
 
-from samestep.configs import familiar, yaml_text
-from samestep.configs.display import harmless
-from samestep.configs.errors import Refusal
+from samestep.configs import Config, Refusal, familiar, yaml_text
 from samestep.configs.load import load
-from samestep.configs.schema import Config
 from samestep.configs.secrets import is_secret_name
 from samestep.configs.typed import leaves
 from samestep.launch.convert import deepspeed, scripts, training
 from samestep.launch.convert.command_line import parse
 from samestep.launch.convert.draft import Draft
+from samestep.trainer.run.logs.terminal import harmless
 
 
 def convert(words: Sequence[str]) -> str:
@@ -68,7 +66,7 @@ def _nested(settings: dict[str, Any]) -> dict[str, Any]:
 def _comments(draft: Draft) -> str:
     lines = []
     for heading, notes in {"Note": draft.notes, "No equal": draft.no_equal, "Not needed": draft.needless}.items():
-        lines += ["", f"# {heading}:"] * bool(notes)
+        lines += ["", f"# {heading}:"] if notes else []
         for note in notes:
             text = " ".join(harmless(note).split())
             lines += textwrap.wrap(text, 110, initial_indent="#   ", subsequent_indent="#     ", break_on_hyphens=False)

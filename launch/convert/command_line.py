@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from samestep.configs.errors import Refusal
-from samestep.configs.text_files import read_text
+from samestep.configs import Refusal
+from samestep.text_files import read_text
 
 _PER_NODE, _NODES = ("gpus", "nproc_per_node", "num_gpus"), ("nnodes", "num_nodes")
 _OF_LAUNCHERS = (
@@ -107,7 +107,7 @@ def _flags(words: list[str]) -> tuple[list[str], dict[str, Any]]:
     for word in words:
         if re.match(r"--?[a-zA-Z]", word):
             name, equals, value = word.lstrip("-").partition("=")
-            values = found[name.replace("-", "_")] = [value] * bool(equals)
+            values = found[name.replace("-", "_")] = [value] if equals else []
         else:
             values.append(word)
     return stray, {name: True if not own else own[0] if len(own) == 1 else own for name, own in found.items()}

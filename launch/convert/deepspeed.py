@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from samestep.configs.errors import Refusal
+from samestep.configs import Refusal
 from samestep.configs.typed import dotted
 from samestep.launch.convert.command_line import read_json
 from samestep.launch.convert.draft import Draft

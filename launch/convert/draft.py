@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from samestep.configs.errors import Refusal
+from samestep.configs import Refusal
 
 
 def switch(value: Any) -> bool:

@@ -4,7 +4,7 @@ import contextlib
 import re
 from typing import Any
 
-from samestep.configs.errors import Refusal
+from samestep.configs import Refusal
 from samestep.configs.schema import Data
 from samestep.data import readers
 from samestep.launch.convert.draft import Draft, switch
@@ -60,11 +60,11 @@ def name_data(draft: Draft) -> None:
     name, config = draft.take("dataset_name", glue and "nyu-mll/glue"), draft.take("dataset_config_name", glue)
     parts = {
         "train": draft.take("train_split_name"),
-        "eval": draft.take("eval_split_name", "test" * (draft.kind == "ctc")),
+        "eval": draft.take("eval_split_name", "test" if draft.kind == "ctc" else ""),
     }
     if glue == "mnli":
         parts["eval"] = "validation_matched"
-    parts |= {"test": "test_matched" * (glue == "mnli")} if "do_predict" in draft.flags else {}
+    parts |= {"test": "test_matched" if glue == "mnli" else ""} if "do_predict" in draft.flags else {}
     for split, part in parts.items() if name else ():
         first, *others = str(part or "").split("+")
         source = ":".join(filter(None, ["hf", name, config]))
@@ -130,7 +130,7 @@ def _ctc(draft: Draft, _: list[str] | None) -> tuple[list[str], Any]:
     draft.settings["options.vocabulary"] = "rebuild"
     draft.settings |= {f"model.config.{name}": draft.take(name, usual, float) for name, usual in _CTC_CONFIG.items()}
     if draft.take("freeze_feature_extractor freeze_feature_encoder", True, switch):
-        masked = ["masked_spec_embed"] * (draft.settings["model.config.mask_time_prob"] > 0)
+        masked = ["masked_spec_embed"] if draft.settings["model.config.mask_time_prob"] else []
         draft.settings["model.train_only"] = ["feature_projection", ".encoder.", *masked, "lm_head"]
     return [draft.take("audio_column_name", "audio")], draft.take("text_column_name", "text")
 

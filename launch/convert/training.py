@@ -2,7 +2,7 @@
 
 import math
 
-from samestep.configs.errors import Refusal
+from samestep.configs import Refusal
 from samestep.launch.convert.draft import Draft, switch, whole
 
 _SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
@@ -82,7 +82,9 @@ def _length(draft: Draft) -> None:
 
 def _records(draft: Draft) -> None:
     for name, key in ("logging", "log.every"), ("eval", "eval.every"), ("save", "checkpoint.every"):
-        strategy = str(draft.take(f"{name}_strategy" + " evaluation_strategy" * (name == "eval"), "steps"))
+        strategy = str(
+            draft.take("eval_strategy evaluation_strategy" if name == "eval" else f"{name}_strategy", "steps")
+        )
         steps = draft.take(f"{name}_steps", None, float)
         if strategy == "steps" and steps and steps >= 1:
             draft.settings[key] = int(steps)

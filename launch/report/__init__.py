@@ -11,9 +11,9 @@ from typing import Any
 import jinja2
 from PIL import Image
 
-from samestep.configs.errors import Refusal
+from samestep.configs import Refusal
 from samestep.launch.report.charts import COLOURS, chart
-from samestep.trainer.logs.records import read_records
+from samestep.trainer.run.logs.records import read_records
 
 _FIRST = ["train/loss", "eval/loss"]
 _LAST = ["train/tokens_per_s", "memory/peak_bytes", "train/lr", "train/grad_norm", "train/loss_scale"]

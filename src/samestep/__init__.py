@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samestep.configs.errors import Failure, Refusal, Stopped
-    from samestep.data.sizes import Size
+    from samestep.data.sources.source import Size
     from samestep.launch.api import evaluate, predict, steps, train
-    from samestep.trainer.progress import Report
-    from samestep.trainer.task import Task
+    from samestep.trainer.run.progress import Report
+    from samestep.trainer.tasks.task import Task
 
 __all__ = ["Failure", "Refusal", "Report", "Size", "Stopped", "Task", "evaluate", "predict", "steps", "train"]
 
 _HOMES = {
     **dict.fromkeys(["Failure", "Refusal", "Stopped"], "configs.errors"),
     **dict.fromkeys(["evaluate", "predict", "steps", "train"], "launch.api"),
-    "Report": "trainer.progress",
-    "Size": "data.sizes",
-    "Task": "trainer.task",
+    "Report": "trainer.run.progress",
+    "Size": "data.sources.source",
+    "Task": "trainer.tasks.task",
 }
 
 

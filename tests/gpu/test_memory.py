@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from samestep.configs.errors import Restart
-from samestep.data.sizes import Size
-from samestep.launch import commands
+from samestep.data.sources.source import Size
 from samestep.launch.check import check
+from samestep.trainer.run import commands
 from support.ranks import first_then_long, train
 from support.toy import Toy, distance, toy
 

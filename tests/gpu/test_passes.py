@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 import samestep
-from samestep.launch import commands
+from samestep.trainer.run import commands
 from support.cases import assert_is_reference
 from support.ranks import first_then_long, train
 from support.toy import Net, Toy, distance, toy

@@ -11,10 +11,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.configs.errors import Refusal
-from samestep.launch import commands
-from samestep.trainer import devices
-from samestep.trainer.precision import autocast
-from samestep.trainer.tasks.token_loss import targets, token_loss
+from samestep.trainer.run import commands
+from samestep.trainer.step import devices
+from samestep.trainer.step.precision import autocast
+from samestep.trainer.tasks.huggingface.token_loss import token_loss, token_targets
 from support import gpu
 from support.ranks import lines, train
 from support.toy import Speaker, Toy, distance, toy
@@ -99,7 +99,7 @@ def test_an_fp16_overflow_takes_the_same_step_again(gpus):
 
 
 def train_plainly(task, batches, lr):
-    from samestep.trainer.model import create_model
+    from samestep.trainer.tasks.model import create_model
 
     model = create_model(task)
     optimizer = torch.optim.SGD(model.parameters(), lr)
@@ -150,7 +150,7 @@ def count_casts(place):
     device = devices.gpu(0)
     model, ids = Speaker().to(device), torch.randint(3000, (4, 200), device=device)
     with CastsOf(model.head.weight) as casts, autocast(device, "bf16"):
-        token_loss(model, {"ids": ids}, targets(ids))
+        token_loss(model, {"ids": ids}, token_targets(ids))
     return casts.count
 
 
@@ -172,7 +172,7 @@ def errors_of_small_gradients(place):
     with torch.autocast(device.type, torch.float16):
         plain = F.cross_entropy(model(ids).logits.flatten(0, 1).float(), ids.flatten(), reduction="sum")
     with autocast(device, "fp16", factor):
-        ours = token_loss(model, {"ids": ids}, targets(ids))
+        ours = token_loss(model, {"ids": ids}, token_targets(ids))
     return [((gradient(loss) - exact).norm() / exact.norm()).item() for loss in (plain, ours)]
 
 

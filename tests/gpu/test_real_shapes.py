@@ -10,9 +10,9 @@ from synthetic import SYNTHETIC
 from workloads import AUTO_CLASSES
 
 from samestep.configs.load import load
-from samestep.launch import commands
 from samestep.launch.check import check
-from samestep.trainer import devices
+from samestep.trainer.run import commands
+from samestep.trainer.step import devices
 from support.gpu import RealGpus
 
 # One at a time, so that a card of 16 GiB is enough.

@@ -15,8 +15,8 @@ from torch.utils.data import DistributedSampler
 
 from samestep.configs.load import dump, load
 from samestep.data.seeds import Stream, reseed
-from samestep.trainer.job import create_task
-from samestep.trainer.model import create_model
+from samestep.trainer.tasks import create_task
+from samestep.trainer.tasks.model import create_model
 from support import tiny
 
 TRAIN, EVAL, BATCH = 14, 11, 12  # so the second step is a short one

@@ -15,7 +15,7 @@ from unittest import mock
 
 import pytest
 
-from samestep.launch import commands
+from samestep.trainer.run import commands
 from support import ranks
 
 STAND_IN = Path(__file__).parents[1] / "standin"
@@ -75,7 +75,7 @@ class RealGpus(Gpus):
         visible = os.environ["TEST_GPUS"]
         env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
         env |= {} if visible == "all" else {"CUDA_VISIBLE_DEVICES": visible}
-        ask = "from samestep.trainer.devices import gpu_count; print(gpu_count())"
+        ask = "from samestep.trainer.step.devices import gpu_count; print(gpu_count())"
         self.count = int(subprocess.check_output([sys.executable, "-c", ask], env=env))
         self.variables = {
             "CUDA_VISIBLE_DEVICES": env.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(self.count))))

@@ -17,11 +17,11 @@ from pathlib import Path
 import pytest
 
 from samestep.configs.errors import Ending, Stopped
-from samestep.configs.layout import Place
-from samestep.launch import commands
 from samestep.launch.cli import main
 from samestep.trainer.checkpoint import manifest
-from samestep.trainer.signals import StopRequest
+from samestep.trainer.run import commands
+from samestep.trainer.run.signals import StopRequest
+from samestep.trainer.step.mesh import Mesh
 from support.toy import Toy
 
 for module in "jiwer", "rouge_score.rouge_scorer", "sacrebleu", "sklearn.metrics", "torch.distributed.fsdp":
@@ -41,7 +41,7 @@ def free_port():
 def on_ranks(count, function, per_node=None, seconds=SECONDS):
     """Every rank's `function(place)`. The first error is raised here, and a hang is an error."""
     if count == 1:
-        return [function(Place())]
+        return [function(Mesh())]
     return in_processes(multiprocessing.get_context("fork"), count, function, per_node, seconds)
 
 
@@ -49,7 +49,7 @@ def in_processes(context, count, function, per_node=None, seconds=SECONDS, env=N
     results, per_node = context.SimpleQueue(), per_node or count
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"} | (env or {})
     with tempfile.NamedTemporaryFile("r") as stacks:
-        places = [Place(rank, rank % per_node, count, per_node) for rank in range(count)]
+        places = [Mesh(count, per_node, rank, rank % per_node) for rank in range(count)]
         common = function, env, results, stacks.name, seconds
         processes = [context.Process(target=_rank_main, args=[place, *common]) for place in places]
         sys.stdout.flush()

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from samestep.configs.load import dump, load
-from samestep.data.sizes import Size
-from samestep.trainer.task import Task
+from samestep.data.sources.source import Size
+from samestep.trainer.tasks.task import Task
 
 
 class Net(nn.Module):
@@ -113,7 +113,7 @@ def weights(run="run"):
 
 def distance(run, other):
     """Relative to the size of the weights' update."""
-    from samestep.trainer.model import create_model
+    from samestep.trainer.tasks.model import create_model
 
     start = torch.cat([p.flatten() for _, p in sorted(create_model(Toy(toy())).state_dict().items())])
     return ((weights(run) - weights(other)).norm() / (weights(other) - start).norm()).item()

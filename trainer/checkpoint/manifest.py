@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from samestep.configs.errors import Refusal
+from samestep.configs import Refusal
 from samestep.data.cache import sha256_of
-from samestep.trainer.disk import replace_text
+from samestep.trainer.checkpoint.disk import replace_text
 
 FORMAT = 1
 NAME = "manifest.json"
@@ -26,6 +26,10 @@ def step_folder(run: Path, step: int) -> Path:
 def base_folder(run: Path) -> Path:
     """What all of a run's checkpoints share: the frozen weights, the model's config and its tokenizer."""
     return run / "base"
+
+
+def base_of(checkpoint: Path) -> Path:
+    return base_folder(checkpoint.parents[1])
 
 
 def saved_steps(run: Path) -> list[int]:

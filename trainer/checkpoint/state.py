@@ -1,67 +1,94 @@
-"""The tensors of a run, by the names under which they are stored."""
+"""Any `state_dict`, as tensors by path and a JSON outline of the rest. Nothing is pickled."""
 
+import json
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any, Protocol
 
-from torch import Tensor, nn
+import numpy as np
+import torch
+from torch import Tensor
 
-from samestep.configs.errors import Refusal
+from samestep.configs import Refusal
 from samestep.trainer.checkpoint import shards
-from samestep.trainer.checkpoint.manifest import base_folder
-from samestep.trainer.model import buffers
-from samestep.trainer.optim import Optimizer
+
+OUTLINES = "state.json"
+_CONTAINERS: dict[str, Any] = {"Counter": Counter, "dict": dict, "list": list, "tuple": tuple, "set": set}
 
 
-def frozen(model: nn.Module) -> dict[str, Tensor]:
-    return {f"model/{name}": p.detach() for name, p in model.named_parameters() if not p.requires_grad}
+class Stateful(Protocol):
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-def changing(model: nn.Module) -> dict[str, Tensor]:
-    trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
-    return {f"model/{name}": tensor for name, tensor in (trained | buffers(model)).items()}
+def restore(holder: Stateful, name: str, checkpoint: Path | None, like: Mapping[str, Tensor] | None = None) -> bool:
+    """Give `holder` the state that the checkpoint has under `name`, and return whether it has any.
+
+    A tensor takes the device and the sharding of the holder's present one, or of its parent path's in `like`.
+    """
+    present = dict(like or {})
+    flatten(holder.state_dict(), name, present)  # what cannot be saved is refused now
+    if checkpoint is None or name not in (stored := outlines(checkpoint)):
+        return False
+    holder.load_state_dict(_load(checkpoint, stored[name], present))
+    return True
 
 
-def of_optimizer(optimizer: Optimizer) -> dict[str, Tensor]:
-    return {f"optimizer/{name}": tensor for name, tensor in optimizer.state().items()}
-
-
-def stored_parameters(checkpoint: Path) -> dict[str, bool]:
-    """The names of the model's tensors, and for each whether it is not among the frozen ones."""
-    base, own = _shapes(base_folder(checkpoint.parents[1])), _shapes(checkpoint)
-    return {name.removeprefix("model/"): name not in base for name in base | own}
-
-
-def frozen_that_changed(checkpoint: Path) -> set[str]:
-    """A checkpoint holds these too, and its values win over those of the base."""
-    return _shapes(base_folder(checkpoint.parents[1])).keys() & _shapes(checkpoint).keys()
-
-
-def load_model(model: nn.Module, checkpoint: Path) -> None:
-    base, tensors = base_folder(checkpoint.parents[1]), frozen(model) | changing(model)
-    fixed, own = _shapes(base), _shapes(checkpoint)
-    stored, wanted = fixed | own, {name: list(tensor.shape) for name, tensor in tensors.items()}
-    for name in sorted(stored.keys() | wanted.keys()):
-        if stored.get(name) != wanted.get(name):
-            raise _other_model(
-                checkpoint, f"{name} is {wanted.get(name, 'absent')} here and {stored.get(name, 'absent')} there"
-            )
-    trains = any(parameter.requires_grad for parameter in model.parameters())
-    for name in sorted(frozen(model).keys() ^ fixed.keys()) if trains else ():
-        raise _other_model(checkpoint, f"{name} is frozen in only one of them")
-    shards.load({name: tensors[name] for name in fixed.keys() - own.keys()}, base)
-    shards.load({name: tensors[name] for name in own}, checkpoint)
-
-
-def _other_model(checkpoint: Path, difference: str) -> Refusal:
-    return Refusal(
-        f"The model is not the one in {checkpoint}: {difference}. Undo the change to the model, or set another run.dir."
+def flatten(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
+    """The outline of `value`. Its tensors are added to `tensors`, under names that start with `path`."""
+    if isinstance(value, Tensor | np.ndarray):
+        tensors[path] = value.detach() if isinstance(value, Tensor) else torch.tensor(value)
+        return {"tensor" if isinstance(value, Tensor) else "array": path}
+    if isinstance(value, Mapping):
+        pairs = [[flatten(key, path, {}), flatten(item, f"{path}/{key}", tensors)] for key, item in value.items()]
+        return {"Counter" if isinstance(value, Counter) else "dict": pairs}
+    for kind in list, tuple, set:
+        if isinstance(value, kind):
+            return {kind.__name__: [flatten(item, f"{path}/{at}", tensors) for at, item in enumerate(value)]}
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise Refusal(
+        f"{path} is a {type(value).__name__}, which a checkpoint cannot hold. "
+        "State may be made of tensors, arrays, numbers and text, in dicts, lists, tuples and sets."
     )
 
 
-def _shapes(folder: Path) -> dict[str, list[int]]:
-    return {name: entry["shape"] for name, entry in shards.read_index(folder).items() if name.startswith("model/")}
+def outlines(checkpoint: Path) -> dict[str, Any]:
+    """Of each state in the checkpoint, by name."""
+    if (checkpoint / OUTLINES).exists():
+        return dict(json.loads((checkpoint / OUTLINES).read_bytes()))
+    # Release 0.1 stored only optimizer/PARAMETER/KEY.
+    optimizer: dict[str, dict[str, Tensor]] = {}
+    for name, parameter, key in (path.split("/") for path in shards.read_index(checkpoint) if path.count("/") == 2):
+        if name == "optimizer":
+            optimizer.setdefault(parameter, {})[key] = torch.empty(0)
+    return {"optimizer": flatten(optimizer, "optimizer", {})}
 
 
-def load_optimizer(optimizer: Optimizer, checkpoint: Path) -> None:
-    tensors = of_optimizer(optimizer)
-    shards.load(tensors, checkpoint)
-    optimizer.load({name.removeprefix("optimizer/"): tensor for name, tensor in tensors.items()})
+def _load(checkpoint: Path, outline: Any, like: Mapping[str, Tensor]) -> Any:
+    index, tensors = shards.read_index(checkpoint), dict[str, Tensor]()
+
+    def allocate(path: str) -> Tensor:
+        shape, dtype = index[path]["shape"], getattr(torch, index[path]["dtype"])
+        model = like.get(path, like.get(path.rpartition("/")[0]))
+        is_alike = model is not None and list(model.shape) == shape
+        tensors[path] = torch.empty_like(model, dtype=dtype) if is_alike else torch.empty(shape, dtype=dtype)  # type: ignore[arg-type]
+        return tensors[path]
+
+    def rebuild(node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        ((kind, content),) = node.items()
+        if kind in ("tensor", "array"):
+            return allocate(content) if kind == "tensor" else allocate(content).numpy()
+        if kind in ("dict", "Counter"):
+            return _CONTAINERS[kind]({rebuild(key): rebuild(item) for key, item in content})
+        return _CONTAINERS[kind](map(rebuild, content))
+
+    value = rebuild(outline)
+    if tensors:
+        shards.load(tensors, checkpoint)
+    return value

@@ -1,27 +1,41 @@
-"""Bytes per rank, for a setting and a micro-batch."""
+"""Bytes per rank, under a given plan."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import nn
 
-from samestep.configs.schema import Split
+from samestep.configs import Config, Split
 from samestep.data import cache
-from samestep.data.split import padded
-from samestep.trainer.job import Job
-from samestep.trainer.memory.setting import Setting
+from samestep.data.cut import padded
+from samestep.data.sources.source import Source
 from samestep.trainer.memory.trace import skeleton, trace
-from samestep.trainer.precision import MIXED
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.plan import Plan
+from samestep.trainer.step.precision import MIXED
 
 # Allowances on a GPU. They are usual figures, and were not measured for this project.
 CONTEXT = 600 * 2**20
 _NCCL = 500 * 2**20
 _FRAGMENTATION = 0.1  # of what is allocated and freed during a pass
+_DOUBT = 1.15  # a traced estimate may be this much too high
+
+
+class Workload(Protocol):
+    """What an estimate needs of a Task, besides its `loss`, `evaluate` and `predict`."""
+
+    config: Config
+    one_at_a_time: bool
+
+    def collate(self, examples: list[Any]) -> Any: ...
+    def blocks(self, model: Any) -> list[nn.Module]: ...
+    def model_key(self) -> str | None: ...
+    def generation_bytes(self, rows: int, length: int, split: Split) -> int: ...
 
 
 @dataclass(frozen=True)
@@ -47,6 +61,14 @@ class Estimate:
         passes = max(self.activations, self.eval_activations) + self.exchange
         return self.state + max(passes, self.checkpoint_copy) + self.runtime
 
+    def fits(self, limit: int | None) -> bool:
+        """There is no limit if the device is not here to ask."""
+        return limit is None or self.peak <= limit
+
+    def is_hopeless(self, limit: int) -> bool:
+        """Whether it is beyond doubt that this does not fit. Anything less is left to the trial on the device."""
+        return self.state > limit or (not self.rough and self.peak / _DOUBT > limit)
+
 
 class Anatomy(NamedTuple):
     """In bytes, at fp32."""
@@ -62,78 +84,87 @@ class Anatomy(NamedTuple):
 
 
 class Estimator:
-    def __init__(self, job: Job) -> None:
-        self.job, self.training = job, "train" in job.examples
-        self.scored: Split | None = next((split for split in ("eval", "test") if split in job.examples), None)
+    def __init__(self, task: Workload, build: Callable[[], nn.Module], sources: dict[Split, Source], mesh: Mesh):
+        self.task, self.mesh, self._build = task, mesh, build
+        self.train, self.scored = sources.get("train"), sources.get("eval") or sources.get("test")
         self._known: dict[Any, Any] = {}
 
-    def estimate(self, setting: Setting, groups: int, eval_groups: int) -> Estimate:
-        """For micro-batches of the longest `groups` and `eval_groups`."""
-        job, model = self.job, self.anatomy
-        cuda, shards = job.layout.device == "cuda", setting.shards(job.layout)
-        trained = model.trained * self.training
-        moments = {"adamw": 2 * trained, "sgd": 0, "adafactor": model.factored * self.training}[job.config.optim.name]
-        held = 0 if setting.offload and cuda else 1 / shards
+    def estimate(self, plan: Plan) -> Estimate:
+        """For the worst micro-batches within the plan's budgets."""
+        mesh, model, shards = self.mesh, self.anatomy, plan.shards(self.mesh)
+        trained, optimizer = (model.trained, self._optimizer_bytes()) if self.train else (0, 0)
+        held = 0 if plan.offload and mesh.on_gpu else 1 / shards
         weights, exchange = model.weights * held, 0.0
-        activations, rough = self._activations("train", groups, setting.recompute) if self.training else (0, False)
-        scoring, rough_scoring = self._activations(self.scored, eval_groups, False) if self.scored else (0, False)
-        if setting.uses_fsdp(job.layout):
-            whole = setting.shard != "full"
-            weights += model.weights * whole
+        activations, rough = self._activations(self.train, plan)
+        eval_activations, rough_eval = self._activations(self.scored, plan)
+        passes = max(activations, eval_activations)
+        if plan.uses_fsdp(mesh):
             # Gathering or reducing a unit holds it twice, and a part of it once more. Blocks do that
             # amid the activations. The rest of the model does it when there are none.
-            ends = max(model.outside * (1 if whole else 2), model.outside_trained * (2 + 1 / shards) * self.training)
-            amid = model.block * 2 if whole else model.outside + model.block * 4
-            exchange = max(amid, ends - max(activations, scoring))
-        saved = (trained + moments) / job.layout.ranks
-        runtime = CONTEXT + _NCCL * (job.layout.ranks > 1) + _FRAGMENTATION * (max(activations, scoring) + exchange)
-        offloaded = (model.weights + 2 * trained + moments) / shards * setting.offload  # and a pass's gradients
-        loading = model.weights * (1 if setting.shard == "full" else job.layout.per_node)
-        host = offloaded * job.layout.per_node + max(loading, saved * job.layout.per_node)
-        parts = weights, trained * held, moments * held, activations, scoring, exchange, runtime * cuda
-        amounts: Any = map(math.ceil, (*parts, saved * (not cuda), host * cuda, model.weights + trained + moments))
-        return Estimate(*amounts, rough=rough if self.training else rough_scoring)  # type: ignore[misc]
-
-    def tokens(self, split: Split, groups: int) -> int:
-        examples = self.job.examples[split]
-        return padded(examples.shapes[examples.longest[:groups]])
+            reducing = model.outside_trained * (2 + 1 / shards) if self.train else 0
+            if plan.shard == "full":
+                exchange = max(model.outside + model.block * 4, max(model.outside * 2, reducing) - passes)
+            else:
+                weights += model.weights
+                exchange = max(model.block * 2, max(model.outside, reducing) - passes)
+        saved = (trained + optimizer) / mesh.ranks
+        runtime = CONTEXT + (_NCCL if mesh.ranks > 1 else 0) + _FRAGMENTATION * (passes + exchange)
+        offloaded = (model.weights + 2 * trained + optimizer) / shards if plan.offload else 0  # and a pass's gradients
+        loading = model.weights * (1 if plan.shard == "full" else mesh.per_node)
+        host = offloaded * mesh.per_node + max(loading, saved * mesh.per_node)
+        return Estimate(
+            weights=math.ceil(weights),
+            gradients=math.ceil(trained * held),
+            optimizer=math.ceil(optimizer * held),
+            activations=activations,
+            eval_activations=eval_activations,
+            exchange=math.ceil(exchange),
+            runtime=math.ceil(runtime) if mesh.on_gpu else 0,
+            checkpoint_copy=0 if mesh.on_gpu else math.ceil(saved),
+            host=math.ceil(host) if mesh.on_gpu else 0,
+            whole_state=model.weights + trained + optimizer,
+            rough=rough if self.train else rough_eval,
+        )
 
     @cached_property
     def anatomy(self) -> Anatomy:
-        return Anatomy(*self._remembered("anatomy", lambda: _anatomy(self._model, self.job.task.blocks(self._model))))
+        return Anatomy(*self._remembered("anatomy", lambda: _anatomy(self._model, self.task.blocks(self._model))))
 
     @cached_property
     def _model(self) -> nn.Module:
-        return skeleton(self.job.task)
+        return skeleton(self._build)
 
-    def _activations(self, split: Split, groups: int, recomputed: bool) -> tuple[int, bool]:
+    def _optimizer_bytes(self) -> int:
+        model, optim = self.anatomy, self.task.config.optim
+        return {"adamw": 2 * model.trained, "sgd": 0, "adafactor": model.factored}[optim.name]
+
+    def _activations(self, source: Source | None, plan: Plan) -> tuple[int, bool]:
         """Bytes, and whether they are only a guess."""
-        job, examples = self.job, self.job.examples[split]
-        worst, tokens = examples.longest[:groups], self.tokens(split, groups)
-        method = {"train": "loss", "eval": "evaluate", "test": "predict"}[split]
-        arguments = job.layout.device, job.precision, method, recomputed
+        if source is None:
+            return 0, False
+        groups = source.longest_within(plan.budget_for(source), plan.limits(source, self.mesh).groups)
+        rows, recomputed = source.rows(groups), plan.recompute and source.training
+        method = {"train": "loss", "eval": "evaluate", "test": "predict"}[source.split]
+        arguments = self.mesh.device_type, plan.precision, method, recomputed
 
         def measure() -> tuple[int, bool]:
-            batch = job.task.collate([examples.load(row) for row in examples.rows(worst).tolist()])
-            return trace(job.task, self._model, batch, *arguments)
+            batch = self.task.collate([source.load(row) for row in rows.tolist()])
+            return trace(self.task, self._model, batch, *arguments)
 
-        key = cache.key_of(arguments, examples.sizes[examples.rows(worst)].tolist())
-        peak, whole = self._remembered(key, measure)
-        guess = tokens * self.anatomy.width // (2 if job.precision in MIXED else 1)
+        peak, traced = self._remembered(cache.key_of(arguments, source.sizes[rows].tolist()), measure)
+        guess = padded(source.shapes[groups]) * self.anatomy.width // (2 if plan.precision in MIXED else 1)
         one_block = guess * (self.anatomy.block or self.anatomy.weights) // self.anatomy.weights
-        if split == "train":
-            return (
-                (peak, False) if whole else (max(peak, guess // 8 + 2 * one_block if recomputed else 2 * guess), True)
-            )
+        if source.training:
+            guess = guess // 8 + 2 * one_block if recomputed else 2 * guess
+            return (peak if traced else max(peak, guess)), not traced
         # Reading predictions off the device ends the trace, usually after its peak.
-        lengths = examples.lengths[examples.rows(worst)]
-        generation = job.task._generation_bytes(len(lengths), int(lengths.max(axis=0).sum()), split)
-        return (peak if split == "eval" else max(peak, one_block)) + generation, not whole
+        generation = self.task.generation_bytes(len(rows), int(source.lengths[rows].max(axis=0).sum()), source.split)
+        return (peak if source.split == "eval" else max(peak, one_block)) + generation, not traced
 
     def _remembered(self, key: str, compute: Callable[[], Any]) -> Any:
         """On disk if the task can say what its model is, so that a second start traces nothing."""
         if key not in self._known:
-            model = self.job.task._model_key()
+            model = self.task.model_key()
             self._known[key] = cache.remember([model, torch.__version__, key], compute) if model else compute()
         return self._known[key]
 

@@ -8,10 +8,10 @@ from collections import Counter
 import psutil
 import torch
 
-from samestep.configs.units import show_bytes
-from samestep.trainer import devices
 from samestep.trainer.memory.usage import heap_bytes
-from samestep.trainer.world import World
+from samestep.trainer.step import devices
+from samestep.trainer.step.mesh import Mesh
+from samestep.wording import show_bytes
 
 log = logging.getLogger(__name__)
 
@@ -32,9 +32,9 @@ class LeakWatch:
         self._censuses: list[Census] = []
         self._quiet_until: float = 0
 
-    def report(self, world: World) -> None:
+    def report(self, mesh: Mesh) -> None:
         """All ranks call it once any has a `warning`. One warning is enough for a run."""
-        rank, warning = next(found for found in enumerate(world.gather(self.warning)) if found[1])
+        rank, warning = next(found for found in enumerate(mesh.gather(self.warning)) if found[1])
         log.warning("On rank %d: %s", rank, warning)
         self.warning, self._quiet_until = None, float("inf")
 

@@ -16,22 +16,21 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.data.batches import map_tensors
-from samestep.trainer.cpu_attention import attention
-from samestep.trainer.model import create_model
-from samestep.trainer.parallel.blocks import recompute
-from samestep.trainer.precision import autocast
-from samestep.trainer.task import Task
+from samestep.trainer.step.cpu_attention import attention
+from samestep.trainer.step.loss import named_sums
+from samestep.trainer.step.parallel.blocks import recompute
+from samestep.trainer.step.precision import autocast
 
 
-def skeleton(task: Task) -> nn.Module:
-    """The model without its weights, unless the task can only build it for real."""
+def skeleton(build: Callable[[], nn.Module]) -> nn.Module:
+    """The model without its weights, unless it can only be built for real."""
     with contextlib.suppress(Exception), _silenced(), torch.device("meta"):
-        return create_model(task)
-    return create_model(task)
+        return build()
+    return build()
 
 
 def trace(
-    task: Task, model: nn.Module, batch: Any, device: str, precision: str, method: str, recomputed: bool
+    task: Any, model: nn.Module, batch: Any, device: str, precision: str, method: str, recomputed: bool
 ) -> tuple[int, bool]:
     """The peak bytes beyond weights and gradients, and whether the pass got to its end.
 
@@ -55,6 +54,7 @@ def trace(
                 if training:
                     # Not Tensor.backward, which would leave the kernels' mode before recomputing.
                     engine: Any = torch.autograd.graph
+                    result = named_sums(result)["loss"]
                     engine._engine_run_backward((result,), (torch.ones_like(result),), False, False, (), True, True)
         except Exception as error:
             logging.getLogger(__name__).debug("the memory trace of %s ended early: %r", method, error)

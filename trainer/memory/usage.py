@@ -10,10 +10,10 @@ from typing import Any
 import psutil
 import torch
 
-from samestep.configs.layout import Layout
 from samestep.configs.schema import Memory
-from samestep.trainer import devices
 from samestep.trainer.memory.estimate import CONTEXT
+from samestep.trainer.step import devices
+from samestep.trainer.step.mesh import Mesh
 
 
 def peak_bytes(device: torch.device) -> int:
@@ -46,12 +46,12 @@ def _mallinfo() -> Any:
     return function
 
 
-def limit_of(asked: Memory, layout: Layout, device: torch.device) -> int:
+def limit_of(asked: Memory, mesh: Mesh, device: torch.device) -> int:
     """The bytes that a rank on `device` may use."""
     if asked.limit_bytes:
         return asked.limit_bytes
     if not devices.is_gpu(device):
-        return host_room() // layout.per_node
+        return host_room() // mesh.per_node
     # Asking creates this process's context, which an estimate counts again.
     return devices.available_bytes(device) + CONTEXT
 

@@ -1,27 +1,29 @@
 """The built-in tasks, and finding a task by the name in the config."""
 
-import importlib
+import pkgutil
 
-from samestep.configs.errors import Refusal, did_you_mean
-from samestep.configs.user_code import find_code, names_code
-from samestep.trainer.task import Task
+from samestep.configs import Config, Refusal, did_you_mean
+from samestep.data.seeds import Stream, reseed
+from samestep.trainer.tasks.model import create_model, load_model
+from samestep.trainer.tasks.task import Restored, Task, is_built_in, overrides
+from samestep.trainer.tasks.user_code import find_code
+
+__all__ = ["Restored", "Task", "create_model", "create_task", "is_built_in", "load_model", "overrides"]
 
 BUILT_IN = {
-    "classification": "Classification",
-    "causal_lm": "CausalLM",
-    "seq2seq": "Seq2Seq",
-    "ctc": "CTC",
-    "image_lm": "ImageLM",
-    "audio_visual": "AudioVisual",
+    "classification": "text.classification:Classification",
+    "causal_lm": "text.causal_lm:CausalLM",
+    "seq2seq": "text.seq2seq:Seq2Seq",
+    "ctc": "audio.ctc:CTC",
+    "image_lm": "vision.image_lm:ImageLM",
+    "audio_visual": "vision.audio_visual:AudioVisual",
 }
 
 
 def find(name: str) -> type[Task]:
     if name in BUILT_IN:
-        found = getattr(importlib.import_module(f"{__name__}.{name}"), BUILT_IN[name])
-    elif names_code(name):
-        found = find_code(name, "task")
-    else:
+        found = pkgutil.resolve_name(f"{__name__}.{BUILT_IN[name]}")
+    elif (found := find_code(name, "task")) is None:
         raise Refusal(
             f"There is no task {name!r}.{did_you_mean(name, BUILT_IN)} "
             f"The built-in tasks are {', '.join(BUILT_IN)}. Name a task of your own as FILE.py:Class."
@@ -29,3 +31,18 @@ def find(name: str) -> type[Task]:
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise Refusal(f"task is {name}, which is not a subclass of samestep.Task.")
     return found
+
+
+def create_task(config: Config, kind: type[Task] | None = None, restored_from: Restored | None = None) -> Task:
+    reseed(config.seed, Stream.SETUP)
+    task = (kind or find(config.task))(config)
+    task.restored_from = restored_from
+    if config.model.lora.rank:
+        from samestep.trainer.tasks.huggingface.task import HuggingFaceTask  # transformers is slow to import
+
+        if not isinstance(task, HuggingFaceTask):
+            raise Refusal(
+                f"model.lora is for Hugging Face tasks. Make {config.task} a subclass of "
+                "samestep.tasks.HuggingFaceTask, or add adapters in the model's own code."
+            )
+    return task

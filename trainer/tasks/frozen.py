@@ -5,7 +5,7 @@ import functools
 import hashlib
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -20,47 +20,16 @@ from samestep.data.cache_limit import hold, make_room, mark_used
 _RESERVE = 2**28  # bytes to write before the cache's size is measured again
 
 
-def is_frozen(part: nn.Module) -> bool:
-    return not any(parameter.requires_grad for parameter in part.parameters())
-
-
-def is_sharded(part: nn.Module) -> bool:
-    """Then every rank has to run it for every micro-batch."""
-    return any(hasattr(module, "reshard") for module in part.modules())
-
-
-@contextlib.contextmanager
-def steady(part: nn.Module) -> Iterator[None]:
-    """Without dropout and masking."""
-    training = part.training
-    part.eval()
-    try:
-        yield
-    finally:
-        part.train(training)
-
-
-@contextlib.contextmanager
-def answering(part: nn.Module, output: Any) -> Iterator[None]:
-    """`part` returns `output` instead of running."""
-    own = vars(part).get("forward")
-    part.forward = lambda *_, **__: output
-    try:
-        yield
-    finally:
-        del part.forward
-        if own:
-            part.forward = own
-
-
-def output_of(part: nn.Module, settings: Any, name: str, example: Tensor, run: Callable[[Tensor], Tensor]) -> Tensor:
-    """`run(example)`, which must be one example alone, so that it is the same from the disk and afresh.
+def frozen_output(
+    part: nn.Module, settings: Any, name: str, example: Tensor, run: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`run(example)`, from the cache if it is there. It must take one example alone, with no dropout.
 
     `name` stands for the example's content, and `settings` for all but the weights that `run` depends on.
     """
 
     def compute() -> Tensor:
-        with torch.no_grad(), steady(part):
+        with torch.no_grad():
             return run(example).contiguous()
 
     if is_fake(example):

@@ -1,52 +1,52 @@
-"""What the built-in tasks share: rows from the user's files, encoded once."""
+"""Tasks that read rows from the user's files, and encode each once."""
 
 import contextlib
 import dataclasses
-import itertools
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
 from typing import Any
 
-from samestep.configs.errors import Refusal
-from samestep.configs.schema import Split
+from samestep.configs import Refusal, Split
 from samestep.data import cache, readers
-from samestep.data.prepare import Encoded, Recipe, prepare
-from samestep.data.prepared import Prepared
-from samestep.data.row import BadRow, Row
-from samestep.trainer.task import Task
+from samestep.data.readers.row import BadRow, Row
+from samestep.data.sources.prepare import Encoded, prepare
+from samestep.data.sources.prepared import Example, Prepared, Stored
+from samestep.trainer.tasks.task import Task
 
 
 class TableTask(Task):
-    _built_in = True
-    chunk = 512  # rows to encode at once
+    """Write `encode` in place of `dataset`."""
+
+    rows_at_once = 512  # for `encode`
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         """Each row's examples. May raise BadRow. Test rows have no target."""
-        raise NotImplementedError
+        raise Refusal(f"{type(self).__name__} needs a method encode(self, rows, split).")
 
-    def encoding(self) -> Any:
+    def cache_key(self) -> Any:
         """All that `encode` depends on besides the config, as a JSON value."""
         return None
 
-    def dataset(self, split: Split) -> Prepared | None:
-        data = self.config.data
-        if not data.sources(split):
-            return None
-        name = f"data.{split} ({', '.join(data.sources(split))})"
-        group = self.config.batch.group if data.skip_bad and self.group == 1 else 1  # a video is whole groups
-        work = partial(self.rows, split), partial(self.encode, split=split)
-        recipe = Recipe(
-            name, *work, data.inputs, self.chunk, group, data.skip_bad, partial(readers.encodings, data, split)
-        )
-        return prepare([self._key(split), self.encoding(), group], recipe)
+    def load_example(self, stored: Stored, index: int, split: Split) -> Example:
+        """What `collate` gets. `stored(index)` has the fields that `encode` gave. Random augmentation belongs here."""
+        return stored(index)
 
-    def _download(self, splits: Sequence[Split]) -> None:
+    def dataset(self, split: Split) -> Any:
+        data = self.config.data
+        if not data.paths(split):
+            return None
+        group = self.config.batch.group if data.skip_bad and self.group == 1 else 1  # a video is whole groups
+        key, encode = [self._key(split), self.cache_key()], functools.partial(self.encode, split=split)
+        folder = prepare(key, data, split, encode, self.rows_at_once, group)
+        return Prepared(folder, lambda stored, index: self.load_example(stored, index, split))
+
+    def fetch_files(self, splits: Sequence[Split]) -> None:
         for split in splits:
             readers.download(self.config.data, split)
 
     def rows(self, split: Split) -> Iterator[Row]:
-        return itertools.islice(readers.rows(self.config.data, split), getattr(self.config.data.max_rows, split))
+        return readers.rows(self.config.data, split)
 
     @property
     def target(self) -> str:
@@ -54,8 +54,12 @@ class TableTask(Task):
             raise Refusal(f"Task {self.config.task} needs data.target, the name of the target column.")
         return self.config.data.target
 
-    def count(self, split: Split, read: Callable[[Row], Iterable[str]], key: Any = None) -> dict[str, int]:
-        """How often `read` yields each string for a split's rows. `key` is whatever else `read` depends on."""
+    def remember(self, split: Split, key: Any, compute: Callable[[], Any]) -> Any:
+        """A JSON value that is computed once from a split's rows. `key` names it, and whatever else it depends on."""
+        return cache.remember([self._key(split), key], compute)
+
+    def count_values(self, split: Split, key: Any, read: Callable[[Row], Iterable[str]]) -> dict[str, int]:
+        """How often `read` yields each string, such as a label, over a split's rows. It is remembered under `key`."""
 
         def scan() -> dict[str, int]:
             counts = Counter[str]()
@@ -64,18 +68,15 @@ class TableTask(Task):
                     counts.update(read(row))
             return dict(sorted(counts.items()))
 
-        found: dict[str, int] = cache.remember([self._key(split), "count", key], scan)
-        return found
+        return dict(self.remember(split, key, scan))
 
-    @cached_property
-    def _digests(self) -> dict[Split, list[str]]:
-        return {}
+    @functools.cached_property
+    def _digest(self) -> Callable[[Split], list[str]]:
+        return functools.cache(functools.partial(readers.digest, self.config.data))
 
     def _key(self, split: Split) -> Any:
         data = self.config.data
         reading = dataclasses.asdict(data) | {"max_rows": getattr(data.max_rows, split)}
         for unrelated in ("train", "eval", "test", "holdout", "shuffle", "workers"):
             del reading[unrelated]
-        if split not in self._digests:
-            self._digests[split] = readers.digest(data, split)
-        return [type(self).__qualname__, split, self._digests[split], reading, self.config.options]
+        return [type(self).__qualname__, split, self._digest(split), reading, self.config.options]

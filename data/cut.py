@@ -1,0 +1,119 @@
+"""Cutting one step into shares and micro-batches, so that the slowest rank is done soonest.
+
+The step is sorted by length and cut into runs of like length, weighing padding against the fixed
+cost of one more pass. The runs are then dealt out, each piece to the rank with the least work.
+The cut is a pure function of its arguments, so every rank computes the same one.
+"""
+
+import heapq
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from samestep.data.sources.source import Ints
+
+Piece = tuple[int, int]  # start and end in the sorted step
+
+_EDGES = 96  # places at which a run may end; more would save under 2% of padding
+_ROUNDS = 6
+
+
+@dataclass(frozen=True)
+class Limits:
+    budget: int  # most padded tokens in a micro-batch; a single group may exceed it
+    groups: int  # most groups in a micro-batch
+    overhead: float  # the fixed cost of a micro-batch, in tokens
+    lockstep: bool = False  # all ranks must make equally many passes
+    apart: bool = False  # even the rows of a group go alone
+
+
+def cut(shapes: Ints, ranks: int, limits: Limits) -> list[list[Ints]]:
+    """For each rank its micro-batches, as indices into `shapes` (groups x 2 lengths).
+
+    Every rank gets at least one. An empty one stands for filler: a pass that must not count.
+    """
+    order = np.argsort(-shapes.sum(axis=1), kind="stable")
+    ordered = shapes[order]
+    shares = _balance(ordered, _runs(ordered, limits), ranks, limits)
+    passes = max(map(len, shares)) if limits.lockstep else 1
+    return [[order[start:end] for start, end in _at_least(share, passes)] for share in shares]
+
+
+def padded(shapes: Ints) -> int:
+    """The tokens of one micro-batch, padding included."""
+    return len(shapes) * int(shapes.max(axis=0, initial=0).sum())
+
+
+def _runs(ordered: Ints, limits: Limits) -> list[Piece]:
+    """The cheapest cut for a single rank, by dynamic programming over where a run ends."""
+    totals = ordered.sum(axis=1)
+    edges = np.arange(len(ordered) + 1)
+    if len(ordered) > _EDGES:
+        levels = np.geomspace(max(totals[0], 1), max(totals[-1], 1), _EDGES)
+        edges = np.unique([0, *np.searchsorted(-totals, -levels), len(ordered)])
+    tops = np.maximum.reduceat(ordered, edges[:-1], axis=0)
+    best, previous = np.zeros(len(edges)), [0] * len(edges)
+    for end in range(1, len(edges)):
+        widths = np.maximum.accumulate(tops[end - 1 :: -1], axis=0)[::-1].sum(axis=1)
+        counts = edges[end] - edges[:end]
+        room = np.clip(limits.budget // np.maximum(widths, 1), 1, limits.groups)
+        costs = best[:end] + counts * widths + np.ceil(counts / room) * limits.overhead
+        previous[end] = int(costs.argmin())
+        best[end] = costs[previous[end]]
+    cuts = [len(edges) - 1]
+    while cuts[-1]:
+        cuts.append(previous[cuts[-1]])
+    return list(itertools.pairwise(edges[cuts[::-1]].tolist()))
+
+
+def _balance(ordered: Ints, runs: list[Piece], ranks: int, limits: Limits) -> list[list[Piece]]:
+    """Search for the lowest level to which the ranks can be filled."""
+    # A piece is no wider than what is left of its run.
+    widths: list[int] = []
+    for start, end in runs:
+        widths += np.maximum.accumulate(ordered[start:end][::-1], axis=0)[::-1].sum(axis=1).tolist()
+    high, best = _deal(widths, runs, ranks, limits, float("inf"))
+    low = float(ordered.sum()) / ranks
+    for attempt in range(_ROUNDS if ranks > 1 else 0):
+        if high < 1.01 * low:
+            break
+        # The mean of the first deal is a far better guess than its slowest rank.
+        mean = sum(limits.overhead + (end - start) * widths[start] for share in best for start, end in share)
+        level = (low + high) / 2 if attempt else mean / ranks + limits.overhead
+        slowest, shares = _deal(widths, runs, ranks, limits, level)
+        if slowest < high:
+            high, best = slowest, shares
+        if slowest > level:
+            low = level
+    return best
+
+
+def _deal(
+    widths: list[int], runs: list[Piece], ranks: int, limits: Limits, level: float
+) -> tuple[float, list[list[Piece]]]:
+    """Hand out the runs, longest groups first, filling no rank past `level` if that can be helped."""
+    loads = [(0.0, rank) for rank in range(ranks)]
+    shares: list[list[Piece]] = [[] for _ in range(ranks)]
+    for start, end in runs:
+        while start < end:
+            load, rank = loads[0]
+            width = widths[start] or 1
+            load += limits.overhead
+            room = min(end - start, limits.groups, limits.budget // width, (level - load) / width)
+            count = int(room) if room > 1 else 1
+            shares[rank].append((start, start + count))
+            heapq.heapreplace(loads, (load + count * width, rank))
+            start += count
+    return max(loads)[0], shares
+
+
+def _at_least(share: list[Piece], passes: int) -> list[Piece]:
+    """Halve the fullest micro-batch until there are enough, and add filler when none can be halved."""
+    while len(share) < passes:
+        start, end = max(share, key=lambda piece: piece[1] - piece[0], default=(0, 0))
+        if end - start < 2:
+            return share + [(0, 0)] * (passes - len(share))
+        at, middle = share.index((start, end)), (start + end) // 2
+        share = [*share[:at], (start, middle), (middle, end), *share[at + 1 :]]
+    return share

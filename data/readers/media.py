@@ -1,0 +1,107 @@
+"""Decoding audio, video and images. PyAV is imported on use, so that images load without it."""
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from samestep.data.readers.row import BadRow
+
+Floats = NDArray[np.float32]
+MOST_PIXELS = 150_000_000
+MOST_SECONDS = 3600
+
+
+def read_audio(path: Path, rate: int) -> Floats:
+    """The mean of the channels, at `rate` samples a second."""
+    return _sound(path, rate)[1]
+
+
+def read_video(path: Path, fps: int, side: int, rate: int) -> tuple[NDArray[np.uint8], Floats]:
+    """What is on screen at each tick of `fps`, as frames x side x side x RGB, and the sound from the first tick."""
+    from av.video.reformatter import VideoReformatter
+
+    sound_start, sound = _sound(path, rate)
+    frames: list[Any] = []
+    scaler = VideoReformatter()  # PyAV's shared one keeps threads, which a forked process waits for in vain
+    with _opened(path, "video") as (container, stream):
+        nominal = 1 / float(stream.average_rate or fps)
+        start, shown, end = 0.0, None, 0.0
+        for frame in container.decode(stream):
+            time = end if frame.time is None else frame.time
+            start = time if shown is None else start
+            _check_length(path, time - start)
+            frames += [shown] * (round((time - start) * fps) - len(frames))
+            pixels = scaler.reformat(frame, side, side, "rgb24", interpolation="AREA").to_ndarray()
+            shown = np.rot90(pixels, round(frame.rotation / 90))  # as a phone was held
+            end = time + (float(frame.duration * frame.time_base) if frame.duration else nominal)
+        if shown is None:
+            raise BadRow(f"names {path}, which has no frames.")
+        _check_length(path, end - start)
+        frames += [shown] * (round((end - start) * fps) - len(frames))
+    _check_length(path, abs(sound_start - start))
+    lead = round((sound_start - start) * rate)
+    return np.stack(frames or [shown]), np.pad(sound, (lead, 0)) if lead > 0 else sound[-lead:]
+
+
+def read_image(path: Path) -> Image.Image:
+    """In RGB as a viewer shows it: upright, and on white where it is transparent."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path) as stored:
+            if stored.width * stored.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            image = ImageOps.exif_transpose(stored)
+    except Image.DecompressionBombError:
+        raise BadRow(f"names {path}, which has more than {MOST_PIXELS:,} pixels. Scale it down.") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        raise BadRow(f"names {path}, which cannot be decoded: {error}") from None
+    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
+        image = Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _sound(path: Path, rate: int) -> tuple[float, Floats]:
+    """When the sound starts, and its samples."""
+    import av
+
+    resampler, parts, start, seconds = av.AudioResampler(format="fltp", rate=rate), [], None, 0.0
+    with _opened(path, "audio") as (container, stream):
+        for frame in container.decode(stream):
+            start = (frame.time or 0.0) if start is None else start
+            _check_length(path, seconds := seconds + frame.samples / frame.sample_rate)
+            parts += [part.to_ndarray().mean(axis=0) for part in resampler.resample(frame)]
+        parts += [part.to_ndarray().mean(axis=0) for part in resampler.resample(None)]
+    if not parts:
+        raise BadRow(f"names {path}, which has no sound.")
+    samples = np.concatenate(parts).astype(np.float32)
+    if not np.isfinite(samples).all():
+        raise BadRow(f"names {path}, which has samples that are not finite.")
+    return start or 0.0, samples
+
+
+def _check_length(path: Path, seconds: float) -> None:
+    if seconds > MOST_SECONDS:
+        raise BadRow(f"names {path}, which is longer than the limit of {MOST_SECONDS // 60} minutes. Cut it up.")
+
+
+@contextlib.contextmanager
+def _opened(path: Path, kind: str) -> Iterator[tuple[Any, Any]]:
+    import av
+
+    try:
+        # A playlist in disguise must not make FFmpeg open a connection.
+        with av.open(str(path.absolute()), options={"protocol_whitelist": "file"}) as container:
+            streams = getattr(container.streams, kind)
+            if not streams:
+                raise BadRow(f"names {path}, which has no {'sound' if kind == 'audio' else 'picture'}.")
+            _check_length(path, (container.duration or 0) / av.time_base)
+            yield container, streams[0]
+    except (av.FFmpegError, ValueError) as error:
+        raise BadRow(f"names {path}, which cannot be decoded: {getattr(error, 'strerror', error)}.") from None

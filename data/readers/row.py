@@ -1,0 +1,108 @@
+"""One row of a user's file, and the ways in which a task reads its cells."""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import unicodedata
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from samestep.configs import did_you_mean
+
+MOST_CHARACTERS = 10_000_000  # in a cell
+BLANK = "is blank."  # such a row of a test file gets the prediction null, even without data.skip_bad
+
+_HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
+
+
+class BadRow(Exception):
+    """This row cannot be used. The message completes "FILE:LINE ..."."""
+
+
+@functools.lru_cache(1024)
+def plain_name(name: str) -> str:
+    """A column's name, apart from letter case and from what stands between and around its words."""
+    return re.sub(r"[\s_\ufeff-]+", " ", unicodedata.normalize("NFKC", name[:200])).strip().casefold()
+
+
+@dataclass
+class Row:
+    file: str
+    line: int
+    cells: Mapping[str, Any]
+    fault: str | None = None  # why the line makes no row
+    # What was read decides the data's fingerprint and when its cache is stale.
+    read: dict[str, Any] = field(default_factory=dict)
+    media: dict[str, Path] = field(default_factory=dict)  # by the cell that names it
+
+    def value(self, column: str, *, parse_json: bool = False) -> Any:
+        """A cell as the file has it. Dots reach into nested objects. A CSV file holds lists and objects as JSON."""
+        if self.fault:
+            raise BadRow(self.fault)
+        found: Any = self.cells
+        for name in [column] if _spellings(found, column) else column.split("."):
+            keys = _spellings(found, name) if isinstance(found, Mapping) else []
+            if len(keys) != 1:
+                raise BadRow(self._lacks(column, found if isinstance(found, Mapping) else self.cells))
+            found = found[keys[0]]
+        self.read[column] = found
+        if parse_json and isinstance(found, str):
+            with contextlib.suppress(ValueError, RecursionError):
+                found = json.loads(found)
+        _check_texts(found, column)
+        return found
+
+    def text(self, column: str, *, optional: bool = False) -> str:
+        """A cell as text. It may be empty only if it is `optional`."""
+        value = self.value(column)
+        if isinstance(value, Mapping | list | bytes):
+            raise BadRow(f"has a list, an object or bytes in column {column!r}, where text is needed.")
+        text = self.read[column] = "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
+        if not optional and not text.strip():
+            raise BadRow(f"has nothing in column {column!r}.")
+        return text
+
+    def joined(self, columns: list[str]) -> str:
+        """The cells that are not empty, one to a line."""
+        texts = [text for column in columns if (text := self.text(column, optional=True)).strip()]
+        if not texts:
+            raise BadRow(f"has nothing in column {' or '.join(map(repr, columns))}.")
+        return "\n".join(texts)
+
+    def path(self, cell: str) -> Path:
+        """The file that a cell names, relative to the table, as Windows or macOS may have written it."""
+        names = cell.strip(), cell.strip().strip('"').replace("\\", "/")
+        forms = [names[0], *(unicodedata.normalize(form, names[1]) for form in ("NFC", "NFD"))]
+        paths = [(Path(self.file).parent / os.path.expanduser(form)).absolute() for form in forms]
+        path = self.media[cell] = next(filter(os.path.isfile, paths), paths[1])
+        if not os.path.isfile(path):
+            raise BadRow(f"names {str(path)[:300]}, which does not exist. Paths are relative to the table.")
+        return path
+
+    def _lacks(self, column: str, among: Mapping[str, Any]) -> str:
+        names = [str(key)[:40] for key in among][:20] or ["none"]
+        return (
+            f"has no column {column!r}. Its columns are {', '.join(names)}.{did_you_mean(column, names)} "
+            "Set data.input and data.target to match or, if the file has no header, data.columns."
+        )
+
+
+def _check_texts(cell: Any, column: str) -> None:
+    waiting = [cell]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, dict | list):
+            waiting += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, str) and len(value) > MOST_CHARACTERS:
+            limit = f"The limit is {MOST_CHARACTERS:,}: split it."
+            raise BadRow(f"has {len(value):,} characters in column {column!r}. {limit}")
+        elif isinstance(value, str) and not value.isascii() and _HALF_A_CHARACTER.search(value):
+            raise BadRow(f"has half of a character in column {column!r}, as when an emoji is cut in two.")
+
+
+def _spellings(cells: Mapping[str, Any], name: str) -> list[str]:
+    return [name] if name in cells else [key for key in cells if plain_name(key) == plain_name(name)]

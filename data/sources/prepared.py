@@ -1,0 +1,94 @@
+"""Encoded rows in a memory-mapped Arrow file, which all ranks of a node share. prepare.py writes it."""
+
+import copy
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from samestep.data.cache_limit import hold
+from samestep.data.sources.source import Ints, Notes, Source
+
+Example = dict[str, Any]
+Stored = Callable[[int], Example]
+
+# The columns of index.npy, after the three of a Size.
+FILE, LINE, NTH, TRUNCATED, INPUT = range(3, 8)
+
+
+class Prepared:
+    """A map-style dataset of dicts. `load` makes an example from the stored ones."""
+
+    def __init__(self, folder: Path, load: Callable[[Stored, int], Example]) -> None:
+        self.folder, self._load, self._held = folder, load, hold(folder)
+        self.facts = json.loads((folder / "notes.json").read_text())
+        self.index: Ints = np.load(folder / "index.npy")
+        self._rows: Ints = np.arange(len(self.index))
+        reader = pa.ipc.open_file(pa.memory_map(str(folder / "examples.arrow")))
+        self._chunks = [reader.get_batch(at) for at in range(reader.num_record_batches)]
+        self._starts = np.cumsum([0, *map(len, self._chunks)])
+        self.fields: list[str] = reader.schema.names
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, row: int) -> Example:
+        return self._load(self._stored, row)
+
+    def _stored(self, row: int) -> Example:
+        stored = self._rows[row]
+        at = int(self._starts.searchsorted(stored, side="right")) - 1
+        example = {name: self._chunks[at][name][stored - self._starts[at]].as_py() for name in self.fields}
+        for name, (dtype, shape) in self.facts["arrays"].items():
+            example[name] = np.frombuffer(example[name], dtype).reshape(-1, *shape)
+        return example
+
+    def column(self, name: str) -> list[Any]:
+        """All values of a field that is not an array."""
+        return list(pa.chunked_array([chunk[name] for chunk in self._chunks]).take(self._rows).to_pylist())
+
+    def take(self, rows: Ints) -> Self:
+        part = copy.copy(self)
+        part.index, part._rows = self.index[rows], self._rows[rows]
+        fingerprint = hashlib.sha256(f"{self.facts['fingerprint']}{rows.tolist()}".encode()).hexdigest()
+        part.facts = self.facts | {"fingerprint": fingerprint}
+        return part
+
+
+class TableSource(Source):
+    """The source of a prepared table, which knows each example's size, file and line."""
+
+    dataset: Prepared
+
+    @cached_property
+    def sizes(self) -> Ints:
+        return self.dataset.index[:, :FILE]
+
+    def where(self, row: int) -> str:
+        file, line = self.dataset.index[row, [FILE, LINE]]
+        return f"{self.dataset.facts['files'][file]}:{line}"
+
+    @property
+    def starts_row(self) -> Any:
+        return self.dataset.index[:, NTH] == 0
+
+    @cached_property
+    def notes(self) -> Notes:
+        dataset, facts = self.dataset, self.dataset.facts
+        return Notes(
+            **{name: facts[name] for name in ("fingerprint", "gaps", "faults", "encodings")},
+            counts=Counter(facts["counts"]),
+            truncated=int(dataset.index[:, TRUNCATED].sum()),
+            classes=Counter(map(str, dataset.column("class") if "class" in dataset.fields else ())),
+            input_hashes=dataset.index[:, INPUT],
+        )
+
+    def take(self, rows: Ints) -> Self:
+        return replace(self, dataset=self.dataset.take(rows))

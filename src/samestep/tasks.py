@@ -1,0 +1,23 @@
+"""All that a task can be built from. The built-in tasks import nothing else of samestep."""
+
+from samestep.configs.errors import Refusal, did_you_mean
+from samestep.configs.schema import Split, option
+from samestep.data.batches import pad, padded_inputs
+from samestep.data.readers.media import read_audio, read_image, read_video
+from samestep.data.readers.row import BadRow, Row
+from samestep.data.sources.prepare import Encoded
+from samestep.data.sources.source import Size
+from samestep.trainer.tasks.frozen import frozen_output
+from samestep.trainer.tasks.huggingface.generative import GenerativeTask
+from samestep.trainer.tasks.huggingface.loading import Pretrained
+from samestep.trainer.tasks.huggingface.task import HuggingFaceTask
+from samestep.trainer.tasks.huggingface.token_loss import token_loss, token_targets
+from samestep.trainer.tasks.table import TableTask
+from samestep.trainer.tasks.user_code import find_code
+
+__all__ = [  # noqa: RUF022
+    "TableTask", "HuggingFaceTask", "GenerativeTask", "Pretrained",
+    "Split", "Row", "BadRow", "Encoded", "Size", "read_audio", "read_image", "read_video",
+    "pad", "padded_inputs", "token_targets", "token_loss", "frozen_output",
+    "option", "find_code", "Refusal", "did_you_mean",
+]  # fmt: skip

@@ -1,0 +1,109 @@
+"""The processes that load steps ahead."""
+
+import gc
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from torch import nn
+
+import samestep
+from samestep.trainer.run import commands
+from support.ranks import cli, on_ranks, train
+from support.toy import Toy, toy, toy_file
+
+
+def test_each_epoch_has_a_new_order_and_loader_workers_do_not_change_it():
+    rows = [report.rows for report in train(toy("options.rows=24", "data.workers=1"), 2, Toy)]
+    epochs = [tuple(rows[at] + rows[at + 1]) for at in (0, 2, 4)]
+    assert len(set(epochs)) == 3
+    assert all(sorted(epoch) == list(range(24)) for epoch in epochs)
+    assert [report.rows for report in train(toy("options.rows=24", "run.dir=again"), 1, Toy)] == rows
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_bad_row_in_a_worker_ends_the_run_at_once_and_is_not_retried(ranks):
+    result = cli("train", toy_file("task=support.faults:BadRow", "run.epochs=1", "data.workers=1"), "--gpus", ranks)
+    assert (result.returncode, Path("struck").read_text()) == (1, ".")
+    assert all(part in result.stderr for part in ("image file is truncated", "While loading row 17"))
+
+
+def test_a_script_that_leaves_its_run_unfinished_can_exit():
+    script = f"import samestep; steps = samestep.steps({toy_file('data.workers=1')!r}); next(steps)"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
+
+
+class Heavy(Toy):
+    """32 MiB of weights, and three times as much in gradients and optimizer state."""
+
+    def model(self):
+        self.offset = torch.tensor(1.0)
+        model = super().model()
+        model.ballast = nn.Parameter(torch.ones(2**23))
+        return model
+
+    def collate(self, examples):
+        return super().collate(examples) | {"offset": self.offset}
+
+    def loss(self, model, batch):
+        return super().loss(model, batch) + model.ballast[0] * batch["offset"]
+
+
+def test_workers_keep_no_copy_of_the_optimizer_and_end_with_the_run():
+    def mebibytes_of_workers(place):
+        reports = commands.train(toy("data.workers=1", "run.steps=4", "eval.every=2"), place, Heavy)
+        sizes = [[child.memory_full_info().uss / 2**20 for child in psutil.Process().children()] for _ in reports]
+        return sizes[-1], psutil.Process().children()
+
+    for sizes, left in on_ranks(2, mebibytes_of_workers):
+        assert 0 < max(sizes) < 64
+        assert left == []
+
+
+def test_a_dataset_that_is_a_tensor_has_its_rows_named_and_recovers_from_running_out_of_memory():
+    class OfTensor(samestep.Task):
+        error = torch.OutOfMemoryError
+
+        def dataset(self, split):
+            return torch.ones(12, 3) if split == "train" else None
+
+        def model(self):
+            return nn.Linear(3, 1)
+
+        def loss(self, model, batch):
+            if type(batch) is torch.Tensor and len(batch) > 3:
+                raise self.error("too many rows")
+            return model(batch).sum()
+
+    assert len(train(toy(), 1, OfTensor)) == 3
+    OfTensor.error = ValueError
+    with pytest.raises(ValueError, match="micro-batch of 12 rows: row 0, row 1"):
+        train(toy("run.dir=other"), 1, OfTensor)
+
+
+def test_a_loader_worker_leaves_its_parents_garbage_alone():
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            Path(f"freed-by-{os.getpid()}").touch()
+
+    class Collecting(Toy):
+        def collate(self, examples):
+            if torch.utils.data.get_worker_info():
+                gc.collect()
+            return super().collate(examples)
+
+    gc.disable()
+    try:
+        Garbage()
+        train(toy("data.workers=1", "run.steps=1"), task=Collecting)
+    finally:
+        gc.enable()
+    gc.collect()
+    assert [path.name for path in Path().glob("freed-*")] == [f"freed-by-{os.getpid()}"]

@@ -1,0 +1,148 @@
+"""Signals, crashes and hangs, under the real launcher and torchrun."""
+
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+from samestep.trainer.checkpoint import manifest
+from samestep.trainer.run import commands
+from samestep.trainer.run.watchdog import verdict
+from support.faults import Faulty
+from support.ranks import SAMESTEP, cli, on_ranks, train, wait_for
+from support.toy import Toy, toy, toy_file, weights
+
+ENDLESS = "options.pause=0.02", "run.steps=100000"
+
+
+class Launch:
+    def __init__(self, *overrides, ranks=2):
+        self.output = Path("output")
+        with self.output.open("w") as file:
+            command = [*SAMESTEP, "train", toy_file(*overrides), "--gpus", str(ranks)]
+            self.process = psutil.Popen(command, stdout=file, stderr=file)
+
+    def __enter__(self):
+        wait_for(lambda: "\nstep " in self.output.read_text() or self.process.poll() is not None)
+        self.family = self.process.children(recursive=True)
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            self.process.kill()
+
+    def end(self):
+        status = self.process.wait(timeout=100)
+        assert not [p for p in psutil.wait_procs(self.family, timeout=5)[1] if p.status() != psutil.STATUS_ZOMBIE]
+        assert "Traceback" not in self.output.read_text()
+        return status
+
+
+def test_a_signal_to_the_launcher_or_to_one_worker_saves_and_exits_75():
+    saved = [0]
+    for ranks, target, number in (
+        (2, "launcher", signal.SIGINT),
+        (2, "worker", signal.SIGUSR1),
+        (1, "all", signal.SIGTERM),
+    ):
+        with Launch(*ENDLESS, "data.workers=1", ranks=ranks) as launch:
+            workers = launch.process.children()[0].children()
+            for process in {
+                "launcher": [launch.process],
+                "worker": workers[-1:],
+                "all": [launch.process, *launch.family],
+            }[target]:
+                process.send_signal(number)
+            assert launch.end() == 75
+        saved.append(manifest.saved_steps(Path("run"))[0])
+        assert launch.output.read_text().count(f"Stopped and saved at step {saved[-1]}.") == 1
+        assert saved[-1] > saved[-2]
+
+
+@pytest.mark.long
+def test_torchrun_is_not_told_of_a_term_and_a_second_ctrl_c_stops_at_once():
+    with Launch("options={fault: hang, call: 12}") as launch:
+        wait_for(Path("struck").exists)
+        for number in signal.SIGTERM, signal.SIGINT:
+            launch.process.send_signal(number)
+        wait_for(lambda: "Stopping" in launch.output.read_text())
+        time.sleep(0.5)
+        assert (
+            "signal"
+            not in next(Path(file.path) for file in launch.family[0].open_files() if file.fd == 2).read_text().lower()
+        )
+        launch.process.send_signal(signal.SIGINT)
+        assert launch.end() == 130
+
+
+def test_a_bug_is_shown_once_with_its_rank_and_rows_and_is_not_retried():
+    result = cli("train", toy_file("options={fault: raise, always: true}"), "--gpus", 2)
+    output = result.stdout + result.stderr
+    assert (result.returncode, output.count("Traceback")) == (1, 1)
+    assert all(part in output for part in ("Rank 1 of 2 failed", "a bug in the task", "rows: row "))
+    assert len(Path("struck").read_text().split()) == 1
+
+
+@pytest.mark.long
+def test_restarts_are_bounded():
+    result = cli("train", toy_file("options={fault: die, always: true}", "run.restarts=1"), "--gpus", 2)
+    assert (result.returncode, len(Path("struck").read_text().split())) == (1, 2)
+    assert "Rank 1 died" in result.stderr
+    assert "no restarts are left" in result.stderr
+
+
+def test_a_rank_that_aborts_has_its_stderr_shown_and_kept_in_its_log():
+    result = cli("train", toy_file("options={fault: abort}", "run.restarts=0"), "--gpus", 2)
+    assert result.returncode == 1
+    assert all(part in result.stderr for part in ("Rank 1 died in native code", "Aborted", "faults.py", "srcIndex <"))
+    assert "host memory" not in result.stderr
+    assert "Assertion `srcIndex < srcSelectDimSize` failed.\n" in Path("run/logs/rank-1.log").read_text()
+
+
+@pytest.mark.long
+def test_a_hang_names_the_rank_and_the_run_recovers():
+    result = cli(
+        "train", toy_file("options={fault: hang, call: 12}", "run.hang_timeout=2", "checkpoint.every=2"), "--gpus", 2
+    )
+    assert (result.returncode, result.stderr.count("Rank 1 is stuck in a train pass at step ")) == (0, 1), result.stderr
+    assert "in wait_for_ever" in result.stderr
+    train(toy("run.dir=straight"), 2, Toy)
+    assert torch.equal(weights(), weights("straight"))
+
+
+def test_slow_phases_do_not_count_as_a_hang():
+    class Slow(Faulty):
+        def model(self):
+            time.sleep(1.5 * (torch.distributed.get_rank() == 0 and torch.get_default_device().type == "cpu"))
+            return super().model()
+
+        def predict(self, model, batch):
+            time.sleep(0.3 * torch.distributed.get_rank())
+            return super().predict(model, batch)
+
+    def work(place):
+        hangs = []
+        list(commands.train(toy("run={steps: 1, hang_timeout: 1}", "batch.micro=1"), place, Slow, on_hang=hangs.append))
+        return hangs
+
+    assert on_ranks(2, work) == [[], []]
+
+
+def test_a_rank_that_falls_silent_is_the_stuck_one():
+    state = {"marks": 5, "phase": "a train pass", "step": 3, "patient": False, "collectives": 7, "stack": "here"}
+    earlier, now = [state | {"beat": 1}] * 2, [state | {"beat": 6, "collectives": 6}, state | {"beat": 1}]
+    assert verdict(earlier, now, 10).startswith("Rank 1 is stuck in a train pass at step 3")
+
+
+@pytest.mark.long
+def test_a_few_rounds_of_chaos():
+    script = Path(__file__).parents[2] / "bench/chaos.py"
+    result = subprocess.run(
+        [sys.executable, script, "--kills=2", "--seed=5"], capture_output=True, text=True, timeout=230
+    )
+    assert "1  runs that ended bit for bit" in result.stdout, result.stderr

@@ -1,0 +1,142 @@
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from samestep.configs.errors import Refusal
+from samestep.trainer.run import commands, loop
+from samestep.trainer.step.parallel import local
+from support.cases import assert_is_reference, vector
+from support.ranks import on_ranks, predict, train
+from support.toy import Net, Toy, distance, toy
+
+TASKS = ["classification", "answers", "t5", "ctc_group_norm", "image_lm", "audio_visual"]
+MODES = {
+    "optimizer": "memory.shard=optimizer",
+    "full": "memory.shard=full",
+    "offload": "memory={shard: none, offload: true}",
+    "everything": "memory={shard: full, offload: true, recompute: true}",
+    "recompute": "memory.recompute=true",
+}
+SGD = "optim={name: sgd, lr: 0.2}"
+
+
+def grid():
+    """In CI each task meets each mode, and each mode each number of ranks. `make test-all` takes the whole product."""
+    for t, task in enumerate(TASKS):
+        for m, mode in enumerate(MODES):
+            usual = 2 + t % 2 if mode in ("optimizer", "full") else 1 + (t + m) % 3
+            marks = [pytest.mark.long] if (t + m) % 3 else []
+            for ranks in 1, 2, 3:
+                yield pytest.param(task, mode, ranks, marks=marks if ranks == usual else [pytest.mark.exhaustive])
+
+
+@pytest.mark.parametrize(("name", "mode", "ranks"), list(grid()))
+def test_every_mode_takes_the_reference_step(cases, name, mode, ranks):
+    case = cases[name]
+    assert_is_reference(case, train(case.config(MODES[mode], f"batch.micro={3 * case.group}"), ranks))
+
+
+def test_sharding_within_nodes_clips_by_the_true_norm():
+    expected = train(toy(SGD, "optim.clip=0.05", "run.dir=one"), 1, Toy)
+    reports = train(toy(SGD, "optim.clip=0.05", "memory={shard: full, within_node: true}"), 4, Toy, per_node=2)
+    assert [r.grad_norm for r in reports] == pytest.approx([r.grad_norm for r in expected], rel=1e-5)
+    assert distance("run", "one") < 1e-5
+
+
+@pytest.mark.parametrize(
+    "setting", ["precision=bf16", "precision=fp16", "model.lora.rank=2", "model.train_only=[h.1., ln_f]"]
+)
+@pytest.mark.parametrize("mode", ["optimizer", "everything"])
+def test_precision_lora_and_freezing_work_as_without_sharding(cases, setting, mode):
+    case = cases["answers"]
+    train(case.config(setting, "batch.micro=1", "optim.clip=0.5", "run.dir=plain"))
+    train(case.config(setting, "batch.micro=1", "optim.clip=0.5", MODES[mode]), ranks=2)
+    assert case.error(expected=case.load("plain/model")) < (1e-3 if "precision" in setting else 1e-5)
+
+
+@pytest.mark.parametrize("name", ["answers", "t5"])
+def test_generation_and_tied_weights_survive_full_sharding(cases, name):
+    case = cases[name]
+    config = case.config("memory.shard=full", "eval.beams=2", "batch.micro=2", "data.max_target_length=5")
+    train(config, ranks=2)
+    model, report = case.load("run/model", output_loading_info=True)
+    assert not report["missing_keys"]
+    assert model.get_input_embeddings().weight is model.get_output_embeddings().weight
+    assert predict(config, ranks=3) == predict(config, ranks=1)
+
+
+def test_recomputation_with_layerdrop_and_dropout_changes_nothing(cases):
+    case, random = cases["ctc_layer_norm"], "model.config={layerdrop: 0.5, hidden_dropout: 0.1}"
+    for mode in "none", "full":
+        for recompute in "true", "false":
+            train(
+                case.config(random, f"memory={{shard: {mode}, recompute: {recompute}}}", f"run.dir={mode}{recompute}"),
+                2,
+            )
+        assert torch.equal(*(vector(case.load(f"{mode}{recompute}/model")) for recompute in ("true", "false")))
+
+
+@pytest.mark.parametrize(("name", "key"), [("ctc_layer_norm", "layerdrop"), ("bart", "decoder_layerdrop")])
+def test_a_dropped_layer_counts_for_nothing_when_sharded(cases, name, key):
+    case = cases[name]
+    for mode in "none", "full":
+        train(
+            case.config(f"model.config.{key}=0.999999", f"memory.shard={mode}", f"run.dir={mode}", "data.eval=null"), 2
+        )
+    assert case.error("full/model", expected=case.load("none/model")) < 1e-5
+    assert case.error("full/model") > 0.01
+
+
+def test_ranks_load_in_turn_and_keep_only_their_part(monkeypatch):
+    create, inner = commands.create_model, loop.train
+
+    def counted(task):
+        Path("loading").touch(exist_ok=False)
+        model = create(task)
+        Path("loading").unlink()
+        return model
+
+    def held(place):
+        runs = []
+        loop.train = lambda trainer, optimizer: runs.append(trainer) or inner(trainer, optimizer)
+        list(commands.train(toy("memory.shard=full"), place, Toy))
+        return sum(local(parameter).numel() for parameter in runs[0].model.parameters())
+
+    monkeypatch.setattr(commands, "create_model", counted)
+    counts, whole = on_ranks(3, held), sum(parameter.numel() for parameter in Net(0).parameters())
+    assert sum(counts) == whole
+    assert max(counts) < 0.4 * whole
+
+
+class Tower(Net):
+    """Like a model whose vision blocks run only for rows with a picture."""
+
+    def __init__(self, dropout):
+        super().__init__(dropout)
+        self.rare = nn.Sequential(nn.Sequential(nn.Linear(13, 13)))
+
+
+class Sometimes(Toy):
+    def model(self):
+        return Tower(0)
+
+
+def test_blocks_that_only_some_rows_use_are_refused_at_the_start_or_left_whole():
+    with pytest.raises(Refusal, match=r"rare.0.*blocks\(model\)"):
+        train(toy("memory.shard=full"), 2, Sometimes)
+    assert not Path("run/metrics.jsonl").exists()
+
+    class Declared(Sometimes):
+        def blocks(self, model):
+            return list(model.blocks)
+
+    train(toy(SGD, "memory.shard=full"), 2, Declared)
+    train(toy(SGD, "run.dir=one"), 1, Declared)
+    assert distance("run", "one") < 1e-5
+
+
+def test_adafactor_is_refused_with_the_reason():
+    with pytest.raises(Refusal, match="Adafactor averages over whole rows"):
+        train(toy("optim.name=adafactor", "memory.offload=true"), 1, Toy)

@@ -1,0 +1,152 @@
+"""Each speed-up gives what the plain way gives."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+from samestep.trainer.memory.trace import Tracker
+from samestep.trainer.step import cpu_attention
+from samestep.trainer.step.cpu_kernels import fast_cpu_kernels
+from samestep.trainer.tasks.huggingface.token_loss import IGNORE, token_loss, token_targets
+from support.cases import vector
+from support.faults import Faulty
+from support.ranks import lines, train
+from support.toy import Speaker, Toy, distance, toy
+
+
+@pytest.mark.parametrize("tile", [40, 2**17])
+@pytest.mark.parametrize("kind", ["none", "causal", "padding", "learnt"])
+def test_attention_with_dropout_and_its_gradients(monkeypatch, kind, tile):
+    monkeypatch.setattr(cpu_attention, "_TILE", tile)
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(3, 2, 7, 7, requires_grad=True) for _ in range(3))
+    learnt, padding = (
+        torch.randn(1, 2, 7, 7, requires_grad=True),
+        torch.arange(7) < torch.tensor([7, 2, 5]).view(3, 1, 1, 1),
+    )
+    options = {"causal": {"is_causal": True}, "padding": {"attn_mask": padding}, "learnt": {"attn_mask": learnt}}.get(
+        kind, {}
+    )
+
+    def ours(value):
+        torch.manual_seed(1)
+        with fast_cpu_kernels():
+            return F.scaled_dot_product_attention(query, key, value, dropout_p=0.3, **options)
+
+    identity = torch.eye(7).expand(3, 2, 7, 7)  # as values, it shows the weights
+    kept, weights = ours(identity) != 0, F.scaled_dot_product_attention(query, key, identity, **options)
+    got, want = ours(value), (weights * kept / 0.7) @ value
+    inputs = [query, key, value, *[learnt] * (kind == "learnt")]
+    assert "_Attention" in got.grad_fn.name()
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(output.sin().sum(), inputs) for output in (got, want)))
+
+
+def test_attention_drops_at_its_rate_and_leaves_a_blind_query_to_pytorch():
+    ones, blind = torch.ones(2, 2, 300, 4), torch.zeros(300, 300, dtype=torch.bool)
+    with fast_cpu_kernels():
+        weights = F.scaled_dot_product_attention(ones, ones, torch.eye(300).expand(2, 2, -1, -1), dropout_p=0.1)
+        assert not F.scaled_dot_product_attention(ones, ones, ones, blind, 0.1).any()
+    assert (weights == 0).float().mean() == pytest.approx(0.1, abs=0.002)
+
+
+def in_place(_, logits):
+    logits *= 0.5
+    logits[..., :3] = -30
+    return logits
+
+
+TAILS = {
+    "plain": lambda _, logits: logits,
+    "capped": lambda _, logits: (logits / 2).tanh().float() * 2,
+    "branching": lambda _, logits: logits * logits.sigmoid() + torch.ones(3000, device=logits.device),
+    "in place": in_place,
+    "learnt": lambda model, logits: logits * model.heat,
+}
+
+
+@pytest.mark.parametrize("tail", TAILS)
+def test_the_chunked_loss_keeps_what_a_model_does_to_its_logits(tail):
+    torch.manual_seed(0)
+    model, ids, labels = Speaker(TAILS[tail]), torch.randint(3000, (4, 200)), torch.randint(3, 3000, (4, 200))
+    labels[:, :50] = IGNORE
+
+    def gradients(loss):
+        return [loss, *torch.autograd.grad(loss / 600, model.parameters(), materialize_grads=True)]
+
+    want = gradients(F.cross_entropy(model(ids).logits.flatten(0, 1), labels.flatten(), reduction="sum"))
+    with Tracker() as tracker:
+        got = gradients(token_loss(model, {"ids": ids}, token_targets(labels)))
+    torch.testing.assert_close(got, want)
+    assert tail == "learnt" or tracker.peak < 600 * 3000 * 4 / 2
+
+
+def frozen_files():
+    return {path for path in Path("cache/frozen").glob("*/*") if path.name != "in-use"}
+
+
+@pytest.mark.parametrize("trained", ["lm_head", "[lm_head, .encoder.]"])
+@pytest.mark.parametrize("name", ["ctc_group_norm", "ctc_layer_norm"])
+def test_a_frozen_part_runs_once_per_clip_and_changes_nothing(cases, monkeypatch, name, trained):
+    monkeypatch.setenv("SAMESTEP_CACHE", "cache")
+    case, settings = cases[name], (f"model.train_only={trained}", "run.epochs=2", "data.test=null")
+    train(case.config(*settings, "options.cache_encoder=false", "run.dir=plain"))
+    assert not frozen_files()
+    train(case.config(*settings), ranks=2)
+    assert case.error(expected=case.load("plain/model")) < 1e-5
+    assert len(frozen_files()) == len(case.train) + len(case.eval)
+
+    real, forward = [], transformers.models.wav2vec2.modeling_wav2vec2.Wav2Vec2FeatureEncoder.forward
+    target = "transformers.models.wav2vec2.modeling_wav2vec2.Wav2Vec2FeatureEncoder.forward"
+    monkeypatch.setattr(target, lambda self, x: real.append(type(x) is torch.Tensor) or forward(self, x))
+    next(iter(frozen_files())).write_bytes(b"damaged")
+    train(case.config(*settings, "run.dir=again"))
+    assert sum(real) == 1
+
+
+@pytest.mark.long
+def test_the_switch_turns_off_dropout_in_the_frozen_part_in_every_mode(cases):
+    case, dropout = cases["ctc_group_norm"], "model={train_only: lm_head, config: {hidden_dropout: 0.5}}"
+    train(case.config("model.train_only=lm_head", "run.dir=plain"))
+    train(case.config(dropout, "run.dir=auto"))
+    train(case.config(dropout, "options.cache_encoder=true"))
+    train(case.config(dropout, "options.cache_encoder=true", "memory.shard=full", "run.dir=sharded"), ranks=2)
+    errors = [case.error(f"{run}/model", case.load("plain/model")) for run in ("run", "sharded", "auto")]
+    assert max(errors[:2]) < 1e-5 < 1e-2 < errors[2]
+
+
+def test_a_run_is_the_same_from_a_cold_cache_and_a_warm_one(cases, monkeypatch):
+    monkeypatch.setenv("SAMESTEP_CACHE", "cache")
+    case = cases["ctc_group_norm"]
+    for run in "cold", "warm":
+        train(case.config("model={train_only: lm_head, config: {final_dropout: 0.5}}", f"run.dir={run}"))
+    assert torch.equal(vector(case.load("cold/model")), vector(case.load("warm/model")))
+
+
+@pytest.mark.long
+def test_compiling_takes_the_same_step_without_a_graph_for_each_shape():
+    graphs = []
+    train(toy("run.dir=plain"), 1, Toy)
+    with torch.compiler.set_stance(force_backend=lambda graph, _: graphs.append(graph) or graph):
+        train(toy("run.compile=true"), 1, Toy)
+    assert 1 <= len(graphs) <= 2  # a single row is a case of its own
+    assert distance("run", "plain") < 1e-5
+
+
+def test_fused_clipping_is_plain_clipping():
+    train(toy("optim.clip=0.05", "run.dir=fused"), 1, Toy)
+    train(toy("optim.clip=0.05", "memory.shard=full"), 2, Toy)
+    train(toy("optim.clip=null", "run.dir=unclipped"), 1, Toy)
+    assert distance("run", "fused") < 1e-5 < 1e-2 < distance("unclipped", "fused")
+
+
+def test_the_profile_and_the_waits_are_written():
+    train(toy("log.profile=true", "run.steps=5"), 2, Faulty)
+    events = json.loads(Path("run/logs/trace-rank-1.json").read_text())["traceEvents"]
+    assert sum(event.get("name", "").startswith("ProfilerStep") for event in events) == 3
+    record = lines("run/metrics.jsonl")[3]
+    assert 0 < record["train/data_wait"] < record["train/data_wait"] + record["train/rank_wait"] < 1

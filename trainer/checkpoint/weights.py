@@ -1,0 +1,49 @@
+"""A model's tensors, by the names under which they are stored."""
+
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from samestep.configs import Refusal
+from samestep.trainer.checkpoint import shards
+from samestep.trainer.checkpoint.manifest import base_of
+from samestep.trainer.step.module_state import persistent_buffers
+
+
+def frozen(model: nn.Module) -> dict[str, Tensor]:
+    return {f"model/{name}": p.detach() for name, p in model.named_parameters() if not p.requires_grad}
+
+
+def changing(model: nn.Module) -> dict[str, Tensor]:
+    trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
+    return {f"model/{name}": tensor for name, tensor in (trained | persistent_buffers(model)).items()}
+
+
+def stored_parameters(checkpoint: Path) -> dict[str, bool]:
+    """The names of the model's tensors, and for each whether it is not among the frozen ones."""
+    base, own = _shapes(base_of(checkpoint)), _shapes(checkpoint)
+    return {name.removeprefix("model/"): name not in base for name in base | own}
+
+
+def load_model(model: nn.Module, checkpoint: Path) -> None:
+    base, tensors = base_of(checkpoint), frozen(model) | changing(model)
+    fixed, own = _shapes(base), _shapes(checkpoint)
+    stored, wanted = fixed | own, {name: list(tensor.shape) for name, tensor in tensors.items()}
+    differences = [
+        f"{name} is {wanted.get(name, 'absent')} here and {stored.get(name, 'absent')} there"
+        for name in sorted(stored.keys() | wanted.keys())
+        if stored.get(name) != wanted.get(name)
+    ]
+    if any(parameter.requires_grad for parameter in model.parameters()):
+        differences += [f"{name} is frozen in only one of them" for name in sorted(frozen(model).keys() ^ fixed.keys())]
+    if differences:
+        raise Refusal(
+            f"The model is not the one in {checkpoint}: {differences[0]}. "
+            "Undo the change to the model, or set another run.dir."
+        )
+    shards.load({name: tensors[name] for name in fixed.keys() - own.keys()}, base)
+    shards.load({name: tensors[name] for name in own}, checkpoint)
+
+
+def _shapes(folder: Path) -> dict[str, list[int]]:
+    return {name: entry["shape"] for name, entry in shards.read_index(folder).items() if name.startswith("model/")}

@@ -1,0 +1,145 @@
+"""Choosing the fastest plan, with the largest micro-batches, that fits."""
+
+import dataclasses
+import itertools
+import math
+from dataclasses import replace
+from typing import Any
+
+from samestep.configs import Refusal
+from samestep.data.cut import padded
+from samestep.data.sources.source import Source
+from samestep.trainer.memory.estimate import Estimator, Workload
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.plan import Plan
+from samestep.trainer.step.precision import choose_precision
+from samestep.wording import show_bytes
+
+# Padded tokens in a micro-batch. Below the first a device starts to idle. Past the second a pass gets
+# no faster, and only takes more memory.
+_BUSY = {"cuda": 2048, "cpu": 512}
+_AMPLE = {"cuda": 65_536, "cpu": 1536}
+_BUSY_ROWS = 8  # for a task that gives no lengths
+
+
+def base_plan(task: Workload, mesh: Mesh) -> Plan:
+    """The parts of a plan that do not depend on memory."""
+    config = task.config
+    return Plan(
+        precision=choose_precision(config.precision, mesh),
+        micro=None if config.batch.micro == "auto" else config.batch.micro,
+        rows_alone=task.one_at_a_time,
+        cpu_kernels=not config.run.compile,
+    )
+
+
+class Planner(Estimator):
+    def plan(self, limit: int | None) -> Plan:
+        """The best plan within `limit` or, if there is none, the one that needs least."""
+        for offload in (False, True):
+            cramped = []
+            for plan in (self._filled(plan, limit) for plan in self.candidates() if plan.offload == offload):
+                if self.estimate(plan).fits(limit):
+                    if self._keeps_busy(plan):
+                        return plan
+                    cramped.append(plan)
+            if cramped:
+                return max(cramped, key=lambda plan: plan.budget)
+        return self._smallest(min(self.candidates(), key=self.least))
+
+    def candidates(self) -> list[Plan]:
+        """The placements that the config leaves open, fastest first."""
+        config, mesh, has_blocks = self.task.config, self.mesh, self.anatomy.block > 0
+        asked = config.memory
+
+        def choices(value: Any, automatic: list[Any]) -> list[Any]:
+            return automatic if value == "auto" else [value]
+
+        if asked.recompute is True and not has_blocks:
+            raise Refusal(
+                "memory.recompute needs repeated blocks, and the model has none. Give the task a method blocks."
+            )
+        plans = []
+        for offload, recompute, within_node, shard in itertools.product(
+            choices(asked.offload, [False, True] if mesh.on_gpu else [False]),
+            choices(asked.recompute, [False, True] if self.train and has_blocks else [False]),
+            choices(asked.within_node, [True, False]),
+            choices(asked.shard, ["none", "optimizer", "full"]),
+        ):
+            within_node = within_node and shard != "none" and mesh.ranks > mesh.per_node
+            placement = {"shard": shard, "within_node": within_node, "offload": offload, "recompute": recompute}
+            plans.append(replace(base_plan(self.task, mesh), **placement))
+
+        obstacle = None
+        if self.train and config.optim.name == "adafactor":
+            obstacle = "Adafactor averages over whole rows and columns, which no rank would hold; use optim.name=adamw"
+        elif self.anatomy.scalars:
+            obstacle = "it has a parameter with no dimensions, which FSDP cannot divide; give that the shape [1]"
+        possible = [plan for plan in dict.fromkeys(plans) if not (obstacle and plan.uses_fsdp(mesh))]
+        if not possible:
+            raise Refusal(f"This model cannot be sharded or offloaded (memory.shard, memory.offload): {obstacle}.")
+        return possible
+
+    def least(self, plan: Plan) -> int:
+        """The peak with one group at a time."""
+        return self.estimate(self._smallest(plan)).peak
+
+    def advice(self, limit: int) -> str:
+        """What would make the job fit."""
+        plan = self._smallest(min(self.candidates(), key=self.least))
+        estimate, source, ways = self.estimate(plan), self.train or self.scored, []
+        passes = max(estimate.activations, estimate.eval_activations)
+        if source and 0 < (room := limit - (estimate.peak - passes)) < passes:
+            length = max(int(source.lengths[:, 0].max()) * room // passes, 1)
+            ways.append(f"examples of at most about {length} {source.length_unit} (data.max_length)")
+        if estimate.gradients > self.anatomy.weights / self.mesh.ranks / 10:
+            saved = show_bytes(estimate.gradients + estimate.optimizer)
+            ways.append(f"LoRA (model.lora.rank=16) or freezing (model.train_only), which save up to {saved}")
+        else:
+            ways.append("a smaller model")
+        room = limit - (estimate.peak - estimate.state)
+        if room > 0 and (ranks := math.ceil(estimate.state * plan.shards(self.mesh) / room)) > self.mesh.ranks:
+            ways.append(f"{ranks} or more GPUs, with memory.shard=full")
+        asked = dataclasses.asdict(self.task.config.memory)
+        if fixed := [f"memory.{key}" for key, value in asked.items() if value != "auto"]:
+            ways.append(f"leaving {', '.join(fixed)} at auto")
+        if self.mesh.on_gpu:
+            ways.append("--cpu, which is slow but has all of the host's memory")
+        return "\n  - ".join(["What would help:", *ways])
+
+    def _smallest(self, plan: Plan) -> Plan:
+        return replace(plan, budget=_tokens(self.train, 1), eval_budget=_tokens(self.scored, 1))
+
+    def _filled(self, plan: Plan, limit: int | None) -> Plan:
+        """With the largest budgets that fit."""
+        smallest = plan = self._smallest(plan)
+        sources = [source for source in (self.train, self.scored) if source]
+        for source in sources:
+            plan = plan.with_budget(source, _tokens(source, self._useful_groups(source, plan)))
+        for source in () if self.estimate(plan).fits(limit) else sources:
+            groups = self._useful_groups(source, plan)
+            while limit is not None and groups > 1:
+                peak = self.estimate(smallest.with_budget(source, _tokens(source, groups))).peak
+                if peak <= limit:
+                    break
+                least = self.least(plan)  # memory grows about in line with the rows
+                groups = 1 + (groups - 1) * max(limit - least, 0) // max(peak - least, 1)
+            plan = plan.with_budget(source, _tokens(source, groups))
+        return plan
+
+    def _useful_groups(self, source: Source, plan: Plan) -> int:
+        """How many of the longest groups a micro-batch has any use for."""
+        share = math.ceil(source.batch_size // source.group / self.mesh.ranks)
+        ample = _AMPLE[self.mesh.device_type] // max(_tokens(source, 1), 1)
+        return max(min(share, len(source.shapes), plan.limits(source, self.mesh).groups, ample), 1)
+
+    def _keeps_busy(self, plan: Plan) -> bool:
+        if self.train is None:
+            return True
+        enough = _BUSY[self.mesh.device_type] if self.train.lengths.max() > 1 else _BUSY_ROWS
+        return plan.budget >= min(enough, _tokens(self.train, self._useful_groups(self.train, plan)))
+
+
+def _tokens(source: Source | None, groups: int) -> int:
+    """Of a micro-batch of the longest groups."""
+    return padded(source.shapes[source.longest[:groups]]) if source else 0

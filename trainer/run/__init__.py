@@ -1,0 +1,1 @@
+"""A run from start to end. Read loop.py first."""

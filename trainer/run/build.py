@@ -1,0 +1,108 @@
+"""From a task and its sources to a stepper: the model on its device, and the loaders that feed it."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from samestep.configs import Config, Split
+from samestep.data.loader import Loader
+from samestep.data.sources.source import Source
+from samestep.trainer.checkpoint import weights
+from samestep.trainer.run.checks import agreement
+from samestep.trainer.run.folder import claim
+from samestep.trainer.run.planning import Planning
+from samestep.trainer.run.signals import StopRequest
+from samestep.trainer.run.watchdog import watching
+from samestep.trainer.step import devices
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.parallel import Strategy
+from samestep.trainer.step.parallel.blocks import compile_each, recompute
+from samestep.trainer.step.parallel.replicated import Replicated
+from samestep.trainer.step.stepper import Stepper
+from samestep.trainer.tasks import Task
+from samestep.trainer.tasks.hub_kernels import without_hub_kernels
+
+
+@contextlib.contextmanager
+def at_work(config: Config, mesh: Mesh, stop: StopRequest) -> Iterator[None]:
+    """With the run's folder locked, the watchdog on, and the device selected."""
+    with (
+        claim(config.run.folder, mesh),
+        watching(mesh, config.run.folder, config.run.hang_timeout, stop.on_hang),
+        devices.using(mesh.device, tf32=config.precision == "tf32"),
+        without_hub_kernels(),
+    ):
+        yield
+
+
+def build_stepper(
+    planning: Planning, build: Callable[[], nn.Module], checkpoint: Path | None, stack: contextlib.ExitStack
+) -> tuple[Stepper, dict[Split, Loader]]:
+    """The weights are those that `build` gives, or else the checkpoint's. Closing `stack` ends the loaders."""
+    task, sources, mesh = planning.task, planning.sources, planning.mesh
+    used = {split: source for split, source in sources.items() if split != "test" or "train" not in sources}
+
+    def start_loaders() -> dict[Split, Loader]:
+        return {split: start_loader(task, source, mesh, stack) for split, source in used.items()}
+
+    # Workers keep a copy of the memory that they were forked with, so they start before the weights are loaded.
+    # A user's `model` may set attributes that `collate` needs, so there they start before the optimizer only.
+    loaders = start_loaders() if task.model_key() else None
+    strategy = _spread(planning, build, stack, compare=not checkpoint)
+    if checkpoint:
+        weights.load_model(strategy.model, checkpoint)
+    return Stepper(strategy, mesh, planning.plan, planning.lowered), loaders or start_loaders()
+
+
+def start_loader(task: Task, source: Source, mesh: Mesh, stack: contextlib.ExitStack) -> Loader:
+    loader = Loader(source, task.collate, mesh.rank, mesh.ranks, _worker_count(task.config, mesh), pin=mesh.on_gpu)
+    stack.callback(loader.stop)
+    loader.start()
+    return loader
+
+
+def _worker_count(config: Config, mesh: Mesh) -> int:
+    asked, threads = config.data.workers, torch.get_num_threads()
+    if sys.platform != "linux":  # they are forked
+        return 0
+    if asked != "auto":
+        return asked
+    # On CPU a worker takes its core from the model, which pays only where there are several.
+    return max(1, min(threads - 1, 4)) if mesh.on_gpu else int(threads >= 4)
+
+
+def _spread(planning: Planning, build: Callable[[], nn.Module], stack: contextlib.ExitStack, compare: bool) -> Strategy:
+    """The model over the ranks. With `compare`, they first make sure that they have built the same one."""
+    task, mesh, plan, training = planning.task, planning.mesh, planning.plan, "train" in planning.sources
+
+    def load() -> nn.Module:
+        model = build()
+        if task.config.run.compile and training:
+            compile_each(task.blocks(model) or [model])
+        if plan.recompute:
+            recompute(task.blocks(model))
+        return model if training else model.requires_grad_(False).eval()
+
+    def summary(model: nn.Module) -> list[float]:
+        return agreement.summary(model) if compare and mesh.ranks > 1 else []
+
+    if not plan.uses_fsdp(mesh):
+        # DDP gives all ranks the weights of rank 0, so a model may be built from an unseeded generator.
+        agreement.check_weights(summary(model := load()), mesh, again=lambda: summary(load()))
+        return Replicated(model, mesh)
+    from samestep.trainer.step.parallel.sharded import Sharded, device_mesh  # FSDP is slow to import
+
+    grid = stack.enter_context(device_mesh(mesh, plan))
+    # The ranks of a node take turns, so that its host holds one whole model and not one for each.
+    turns = mesh.per_node if plan.shard == "full" else 1
+    for turn in range(turns):
+        if turn == mesh.local_rank % turns:
+            own = summary(model := load())
+            strategy = Sharded(model, task.blocks(model), mesh, plan, grid)
+        mesh.barrier()
+    agreement.check_weights(own, mesh, again=None)
+    return strategy

@@ -1,0 +1,38 @@
+"""Why the gradient of a user's task changes with the cut."""
+
+import math
+
+from samestep.trainer.run.checks.probe import Group, Probe
+
+MEAN = "The loss is a mean where a sum is due: an example twice gives the same loss as once. Use reduction='sum'."
+FOLD = "If the model needs consecutive rows together, set batch.group (or the task's `group`) to their number."
+_TOLERANCE = 1e-4  # relative. fp32 noise in a deep pretrained model stays below this
+_FLOOR = 2e-5  # absolute. Where the loss is near 0, rounding is a larger share of the gradient
+
+
+def agree(norm: float, difference: float) -> bool:
+    return difference <= max(_TOLERANCE * norm, min(_FLOOR, norm / 100))
+
+
+def cause(probe: Probe, groups: list[Group]) -> str:
+    def same(a: float, b: float) -> bool:
+        return math.isclose(a, b, rel_tol=1e-5, abs_tol=1e-7)
+
+    for norm in probe.norms.values():
+        norm.eval()
+    if probe.norms and agree(*probe.gradient_difference(groups)):
+        name = next(iter(probe.norms))
+        return f"The cause is batch norm (the module {name!r}), which mixes rows. Use layer norm or group norm."
+    first, *rest = sorted(groups, key=probe.elements, reverse=True)
+    alone = probe.loss(first)
+    if not same(probe.loss(*groups), probe.loss(*groups)):
+        return "The loss is random even in eval mode. Draw random numbers in the dataset, where they follow the row."
+    if alone and same(alone, probe.loss(first, first)):
+        return MEAN
+    # Padding to one width leaves the rows independent, so their losses still add up.
+    added = sum(probe.loss(first, group) - alone for group in rest)
+    if probe.elements(first) > probe.elements(rest[-1]) and same(probe.loss(first, *rest), alone + added):
+        return (
+            "Padding leaks: a row's loss changes when it is padded. Mask the padding, or set batch.micro to one group."
+        )
+    return f"The model or the loss mixes examples, as a fold across rows or in-batch negatives do. {FOLD}"

@@ -1,0 +1,177 @@
+"""Whether the cut or a shortcut changes the result, and whether every parameter that trains gets a gradient."""
+
+import contextlib
+import dataclasses
+import logging
+import math
+import re
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+
+from samestep.configs import Ending, Refusal
+from samestep.data import cache
+from samestep.data.sources.source import Source
+from samestep.trainer.run.checks.diagnosis import FOLD, MEAN, agree, cause
+from samestep.trainer.run.checks.probe import Group, Probe
+from samestep.trainer.step.passes import is_out_of_memory
+from samestep.trainer.step.stepper import Stepper
+from samestep.trainer.tasks import Task
+from samestep.wording import IMPORTANT, listed
+
+log = logging.getLogger(__name__)
+
+_OUTPUT_TOLERANCE = 2e-5
+
+
+@dataclass(frozen=True)
+class Verdict:
+    difference: float | None = None  # relative. None if nothing was compared
+    plain: str | None = None  # why the task has to take the plain path
+    fault: str | None = None  # why the task does not take the same step on every machine
+    unchecked: str | None = None  # why nothing was compared
+    unreached: list[str] = dataclasses.field(default_factory=list)  # parameters that get no gradient
+
+
+def check_model(task: Task, source: Source, stepper: Stepper, stored: dict[str, Any] | None = None) -> Verdict:
+    """Try the model unless the verdict is known, say what was found, and switch to the plain path if that is needed."""
+    mesh, groups = stepper.mesh, choose_groups(source, 3 if task.has_plain_path else 4)
+    libraries = version("torch"), task.has_plain_path and version("transformers")
+    # Rows of one length show nothing about padding, and even ones nothing about odd ones.
+    shapes = source.shapes[groups] // source.group
+    padded = sorted({(int(side), int(shapes[row, side] % 2)) for row, side in np.argwhere(shapes < shapes.max(axis=0))})
+    key = [task.model_key(), source.split, mesh.device_type, libraries, padded]
+    if known := mesh.broadcast((stored or cache.recall(key)) if task.model_key() else None):
+        verdict = Verdict(**known)
+    else:
+        verdict = mesh.broadcast(examine(Probe(task, stepper.strategy, mesh), source, groups))
+        if mesh.leads and task.model_key() and not verdict.unchecked:
+            cache.remember(key, lambda: dataclasses.asdict(verdict))
+    if source.training and stepper.plan.limits(source, mesh).groups == 1:  # only a mean within a group can matter
+        is_wrong = MEAN in (verdict.fault or "") and source.terms.reshape(-1, source.group).sum(axis=1).max() > 1
+        verdict = dataclasses.replace(verdict, fault=verdict.fault if is_wrong else None, unchecked=None)
+    task.plain_path = bool(verdict.plain)
+    if verdict.plain:
+        stepper.plan = dataclasses.replace(stepper.plan, rows_alone=True, cpu_kernels=False)
+    announce(verdict)
+    return verdict
+
+
+def announce(verdict: Verdict) -> None:
+    if verdict.plain:
+        log.warning("%s So each row goes alone through the model's own forward pass: exact, but slower.", verdict.plain)
+    if verdict.fault:
+        IMPORTANT.warning(f"THE STEP DEPENDS ON HOW THE BATCH IS CUT. {verdict.fault}")
+    if verdict.unchecked:
+        log.info("It was not checked whether the cut matters: %s", verdict.unchecked)
+    if verdict.unreached:
+        IMPORTANT.warning(
+            f"{len(verdict.unreached)} parameters are set to train, but got no gradient from the rows that were "
+            f"tried: {listed(verdict.unreached)}. If no row needs them, freeze them with model.train_only."
+        )
+
+
+def choose_groups(source: Source, count: int) -> list[int]:
+    """Short ones, which cost little, of different lengths, so that some are padded.
+
+    A model that pools positions in pairs may leak only from odd lengths, so both kinds are among them.
+    """
+    terms = source.terms.reshape(-1, source.group).sum(axis=1)
+    useful = np.flatnonzero(terms) if terms.any() else np.arange(len(terms))
+    widths = source.shapes[useful].sum(axis=1)
+    if widths.min() == widths.max():
+        return list(map(int, useful[np.unique(np.linspace(0, len(useful) - 1, count - 1).astype(int))]))
+    ordered = useful[np.argsort(widths, kind="stable")]
+    is_odd = source.shapes[ordered, 0] // source.group % 2
+    shortest = np.unique([is_odd.argmax(), is_odd.argmin()])
+    wanted = (np.sort(widths)[shortest[-1]] + 2) * 1.25 ** np.arange(1, count - 1)
+    longer = np.searchsorted(np.sort(widths), wanted).clip(max=len(ordered) - 1)
+    return list(map(int, ordered[np.unique([*shortest, *longer])]))
+
+
+def examine(probe: Probe, source: Source, chosen: list[int]) -> Verdict:
+    task = probe.task
+    if not source.training and (task.one_at_a_time or not task.has_plain_path):
+        return Verdict()
+    groups = [[source.load(row) for row in source.rows(np.array([group])).tolist()] for group in chosen]
+    with probe.steady():
+        if not source.training:
+            return _of_outputs(probe, groups)
+        verdict = _of_gradients(probe, groups)
+        task.plain_path = bool(verdict.plain)
+        unreached = _unreached(probe, groups[:1]) if probe.reached or task.one_at_a_time else []
+    return dataclasses.replace(verdict, unreached=unreached)
+
+
+def _of_gradients(probe: Probe, groups: list[Group]) -> Verdict:
+    """Compared with each row alone: on the plain path if the task has one."""
+    has_plain_path = probe.task.has_plain_path
+    if probe.task.one_at_a_time:
+        return Verdict(unchecked="each row goes alone through this model, so there is only one cut.")
+    if len(groups) < 2 and not has_plain_path:
+        return Verdict(unchecked="that takes at least two groups of training rows.")
+    try:
+        norm, difference = probe.gradient_difference(groups)
+    except Exception as error:
+        if not probe.norms or not isinstance(error, ValueError) or has_plain_path:
+            return _after_failure(probe, groups, error)
+        norm, difference = 1, math.inf  # batch norm rejects a single row
+    if not norm or not math.isfinite(norm):
+        return Verdict(unchecked=f"the gradient of the rows that were tried is {norm:g}.")
+    if agree(norm, difference):
+        return Verdict(difference / norm)
+    if has_plain_path:
+        return Verdict(plain=f"Padding or a shortcut changes this model's gradient, by {difference / norm:.1e}.")
+    amount = f" by {difference / norm:.1e} (relative)" if math.isfinite(difference) else ""
+    change = f"Taken row by row, the gradient changes{amount}."
+    with contextlib.suppress(Exception):  # it takes passes of other kinds, which a task need not allow
+        change += f" {cause(probe, groups)}"
+    return Verdict(difference / norm, fault=change)
+
+
+def _of_outputs(probe: Probe, groups: list[Group]) -> Verdict:
+    try:
+        difference = probe.output_difference(groups)
+    except Exception as error:
+        return _after_failure(probe, groups, error)
+    if difference <= _OUTPUT_TOLERANCE:
+        return Verdict(difference)
+    return Verdict(plain=f"Padding or a shortcut changes this model's output, by {difference:.1e}.")
+
+
+def _after_failure(probe: Probe, groups: list[Group], error: Exception) -> Verdict:
+    if isinstance(error, Ending):
+        raise error
+    if is_out_of_memory(error):
+        return Verdict(unchecked="there is not enough memory for two rows in fp32.")
+    if not probe.task.has_plain_path:
+        rows = f"{len(groups[0])} or of {sum(map(len, groups))} rows"
+        return Verdict(
+            unchecked=f"in eval mode, the task fails on a micro-batch of {rows} ({_described(error)}). {FOLD}"
+        )
+    try:
+        probe.try_plain(groups[0][:1])
+    except Exception as plain_error:
+        raise Refusal(
+            f"Task {probe.task.config.task} cannot use this model: its own forward pass fails on a single row, with "
+            f"{_described(plain_error)}"
+        ) from plain_error
+    return Verdict(plain=f"Padding or a shortcut fails on this model ({_described(error)}).")
+
+
+def _unreached(probe: Probe, groups: list[Group]) -> list[str]:
+    """Some parameters serve only in train mode, and train mode may skip layers at random."""
+    # An expert gets no gradient from a few rows that are not routed to it.
+    names = {name for name in probe.trained if not re.search(r"experts\.(expert_)?\d", name)}
+    for training in False, True:
+        if names - probe.reached:
+            probe.set_mode(training)
+            with contextlib.suppress(Exception):  # many models reject a single row
+                probe.mark_reached(groups)
+    return sorted(names - probe.reached)
+
+
+def _described(error: Exception) -> str:
+    return f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[:1])}"

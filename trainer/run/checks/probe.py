@@ -1,0 +1,143 @@
+"""Passes over a few real examples, in fp32 and without dropout, whose results can be compared."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samestep.data.batches import map_tensors, to_device
+from samestep.trainer.step import devices
+from samestep.trainer.step.loss import named_sums
+from samestep.trainer.step.mesh import Mesh, T
+from samestep.trainer.step.module_state import Snapshot, in_eval_mode
+from samestep.trainer.step.parallel import Strategy, local
+from samestep.trainer.step.passes import seeded_pass
+from samestep.trainer.tasks import Task
+
+Group = list[Any]
+
+
+@contextlib.contextmanager
+def leaving_no_trace(task: Task, strategy: Strategy) -> Iterator[None]:
+    """For passes that do not count. A user's loss may update frozen parameters too, such as an EMA copy."""
+    model = strategy.model
+    frozen = [local(p.detach()) for p in model.parameters() if not p.requires_grad and not task.has_plain_path]
+    # Those of a large teacher would not fit in host memory for each rank.
+    snapshot = Snapshot([*model.buffers(), *(frozen if sum(p.nbytes for p in frozen) < 2**31 else ())], devices.CPU)
+    strategy.clear_gradients()
+    yield
+    snapshot.restore()
+    strategy.clear_gradients()
+
+
+class Probe:
+    """All ranks make the same passes, because sharded weights need them all."""
+
+    def __init__(self, task: Task, strategy: Strategy, mesh: Mesh) -> None:
+        self.task, self.strategy, self.mesh, self._passes = task, strategy, mesh, 0
+        self.trained = strategy.trained
+        self.reached: set[str] = set()  # the parameters that have had a gradient
+        modules = strategy.model.named_modules()
+        self._training = {module for module in strategy.model.modules() if module.training}
+        #: Batch norm stays as it is in training, since it mixes rows there.
+        self.norms = {n: m for n, m in modules if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training}
+
+    @contextlib.contextmanager
+    def steady(self) -> Iterator[None]:
+        with devices.exact_arithmetic(), leaving_no_trace(self.task, self.strategy), in_eval_mode(self.strategy.model):
+            self.set_mode(training=False)
+            yield
+
+    def set_mode(self, training: bool) -> None:
+        for module in self.strategy.model.train(training).modules():
+            module.training = module in (self._training if training else self.norms.values())
+
+    def gradient_difference(self, groups: list[Group]) -> tuple[float, float]:
+        """The norms of the gradient as a run takes it, and of its difference from that of each example alone.
+
+        The second is subtracted in place, so this takes no more memory than a step.
+        """
+        self.strategy.clear_gradients()
+        self._backward(groups, 1.0, plain=False)
+        self._note_reached()
+        norm = self._norm()
+        for group in self.smallest_parts(groups):
+            self._backward([group], -1.0, plain=True)
+        return norm, self._norm()
+
+    def output_difference(self, groups: list[Group]) -> float:
+        """The same for a model that only scores or predicts. Relative."""
+
+        def outputs(micro: list[Group], plain: bool) -> list[Tensor]:
+            return self._pass(micro, plain, self.task.raw_outputs, self.strategy.infer)
+
+        alone = zip(*(outputs([group], True) for group in self.smallest_parts(groups)), strict=True)
+        pairs = zip(outputs(groups, False), (torch.stack(parts).sum(dim=0) for parts in alone), strict=True)
+        return max(float((got - want).nan_to_num().norm() / want.nan_to_num(0, 0, 0).norm()) for got, want in pairs)
+
+    def smallest_parts(self, groups: list[Group]) -> list[Group]:
+        return [[row] for group in groups for row in group] if self.task.has_plain_path else groups
+
+    def loss(self, *groups: Group) -> float:
+        return float(self._backward(list(groups), 0.0, plain=False))  # a loss may need gradients to be on
+
+    def elements(self, group: Group) -> int:
+        sizes: list[int] = []
+        map_tensors(lambda tensor: sizes.append(tensor.numel()), self.task.collate(group))
+        return sum(sizes)
+
+    def try_plain(self, group: Group) -> None:
+        if self.trained:
+            self._backward([group], 1.0, plain=True)
+            self._note_reached()
+        else:
+            self._pass([group], True, self.task.raw_outputs, self.strategy.infer)
+
+    def mark_reached(self, groups: list[Group]) -> None:
+        """NaN reaches every parameter that the loss depends on, even by a factor of 0, as in a new LoRA adapter."""
+        with torch.autograd.set_detect_anomaly(False):
+            self._backward(self.smallest_parts(groups)[:1], math.nan, plain=self.task.plain_path)
+        self._note_reached()
+
+    def _note_reached(self) -> None:
+        gradients = {name: local(p.grad) for name, p in self.trained.items() if p.grad is not None}
+        found = torch.stack([gradient.any() for gradient in gradients.values()]).tolist() if gradients else []
+        own = {name for name, nonzero in zip(gradients, found, strict=True) if nonzero}
+        self.reached = self.reached.union(*self._gather(own))
+
+    def _backward(self, groups: list[Group], weight: float, *, plain: bool) -> Tensor:
+        losses = []
+
+        def loss(model: nn.Module, batch: Any) -> Tensor:
+            losses.append(named_sums(self.task.loss(model, batch))["loss"])
+            return losses[0]
+
+        # Under DDP, no pass is the last, and so nothing is exchanged.
+        self._pass(groups, plain, loss, partial(self.strategy.backward, weight=weight, last=self.strategy.lockstep))
+        return losses[0].detach()
+
+    def _pass(self, groups: list[Group], plain: bool, method: Callable[[Any, Any], Any], run: Callable[[Any], T]) -> T:
+        self._passes += 1
+        self.mesh.activity.mark("the checks before step 1", patient=True)
+        device, before = self.mesh.device, self.task.plain_path
+        self.task.plain_path = plain and self.task.has_plain_path
+        try:
+            with seeded_pass(device, not plain, 0, self._passes), torch.compiler.set_stance("force_eager"):
+                batch = to_device(self.task.collate([row for group in groups for row in group]), device)
+                return run(lambda model: method(model, batch))
+        except Exception:
+            self.strategy.recover()
+            raise
+        finally:
+            self.task.plain_path = before
+
+    def _gather(self, part: T) -> list[T]:
+        """Unsharded ranks do not talk here, so one of them can run out of memory without the others."""
+        return self.mesh.gather(part) if self.strategy.lockstep else [part]
+
+    def _norm(self) -> float:
+        return math.sqrt(sum(self._gather(float(self.strategy.squared_norm()))))

@@ -1,0 +1,87 @@
+"""The worst micro-batches, run for real before step 1, so that what is going to fail does so at once."""
+
+import contextlib
+from pathlib import Path
+
+import numpy as np
+
+from samestep.configs import Split
+from samestep.data import cache
+from samestep.data.loader import Loader, Micro
+from samestep.data.sources.source import GlobalBatch, Ints
+from samestep.trainer.run.checks.probe import leaving_no_trace
+from samestep.trainer.run.planning import Planning
+from samestep.trainer.step.module_state import in_eval_mode
+from samestep.trainer.step.passes import OutOfMemory
+from samestep.trainer.step.stepper import Stepper
+from samestep.trainer.tasks import Task
+
+_PROBES = 8
+
+
+def try_worst(planning: Planning, stepper: Stepper, loaders: dict[Split, Loader]) -> None:
+    """Leaves no trace: gradients and statistics are put back, and each real pass seeds its own streams."""
+    task, mark, plan, train = planning.task, _mark(planning), stepper.plan, loaders["train"]
+    if all(stepper.mesh.gather(mark is not None and mark.exists())):
+        return
+    with leaving_no_trace(task, stepper.strategy):
+        _until_it_fits(task, stepper, train)
+        if stepper.strategy.lockstep and not task.model_key():
+            # A user's model may skip blocks for some rows, which the sharded modes have to refuse.
+            for group in np.unique(np.linspace(0, len(train.source.shapes) - 1, _PROBES).astype(np.int64)):
+                _try(task, stepper, train, _micro(stepper, train, group[None]))
+        if "eval" in loaders:
+            with in_eval_mode(stepper.model):
+                _until_it_fits(task, stepper, loaders["eval"])
+    if mark and stepper.plan == plan:
+        with contextlib.suppress(OSError):
+            mark.touch()
+
+
+def _mark(planning: Planning) -> Path | None:
+    """A file that says that this very trial has passed. On CPU it takes as long as a step, so it is not repeated."""
+    task, limit = planning.task, planning.limit
+    if planning.mesh.on_gpu or not task.model_key():
+        return None
+    worst = [source.sizes[source.rows(source.longest[:64])].tolist() for source in planning.sources.values()]
+    room = limit // 2**30 if limit > 2**32 else limit
+    key = cache.key_of(planning.record(), task.config.optim.name, task.config.run.compile, worst, room, task.plain_path)
+    return cache.root() / f"{key}.tried"
+
+
+def _until_it_fits(task: Task, stepper: Stepper, loader: Loader) -> None:
+    source, budget = loader.source, stepper.plan.budget_for(loader.source)
+    if stepper.strategy.lockstep:
+        # A sharded pass that runs out of memory costs a restart at half its size. From small to large,
+        # that half is known to fit, so one restart is enough.
+        halvings = [worst_micro(stepper, loader, budget)]
+        while len(halvings[-1].rows) > source.group:
+            halvings.append(worst_micro(stepper, loader, halvings[-1].tokens // 2))
+        for micro in reversed(halvings):
+            _try(task, stepper, loader, micro)
+        return
+    while True:
+        try:
+            _try(task, stepper, loader, worst_micro(stepper, loader, budget))
+            break
+        except OutOfMemory as error:
+            if error.finer is None:
+                raise
+            budget = error.finer.budget_for(source)
+    stepper.lower_budget(source, min(stepper.mesh.gather(budget)))
+
+
+def _try(task: Task, stepper: Stepper, loader: Loader, micro: Micro) -> None:
+    if loader.source.training:  # under DDP, no pass is the last, and so nothing is exchanged
+        stepper.backward_pass(loader.source, micro, (0, 0), task.loss, weight=0.0, last=stepper.strategy.lockstep)
+    else:
+        stepper.infer_pass(loader.source, micro, (0, 0), task.evaluate)
+
+
+def worst_micro(stepper: Stepper, loader: Loader, budget: int) -> Micro:
+    most = stepper.plan.limits(loader.source, stepper.mesh).groups
+    return _micro(stepper, loader, loader.source.longest_within(budget, most))
+
+
+def _micro(stepper: Stepper, loader: Loader, groups: Ints) -> Micro:
+    return loader.load(GlobalBatch(0, groups), [np.arange(len(groups))], stepper.plan.rows_alone)[0]

@@ -1,0 +1,160 @@
+"""What each command does in one process, be it alone or one of many ranks."""
+
+import contextlib
+import gc
+import logging
+import sys
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from samestep.configs import Config, Refusal, Restart, Split, typed
+from samestep.data import hub
+from samestep.trainer.checkpoint import manifest
+from samestep.trainer.run import loop, resume
+from samestep.trainer.run.build import at_work, build_stepper
+from samestep.trainer.run.checks import agreement
+from samestep.trainer.run.checks.exactness import check_model
+from samestep.trainer.run.evaluate import score, write_predictions
+from samestep.trainer.run.export import trained_model, try_export
+from samestep.trainer.run.export_folder import read_note
+from samestep.trainer.run.logs.journal import Journal
+from samestep.trainer.run.logs.profile import profiled
+from samestep.trainer.run.logs.terminal import collecting_warnings, printing, say
+from samestep.trainer.run.optim import Optimizer
+from samestep.trainer.run.ownership import overwritten
+from samestep.trainer.run.planning import Planning
+from samestep.trainer.run.progress import Report
+from samestep.trainer.run.signals import StopRequest
+from samestep.trainer.run.sources import ALL_SPLITS, Sources, preflight, recall_data
+from samestep.trainer.run.trainer import Trainer
+from samestep.trainer.step.mesh import Mesh, T
+from samestep.trainer.step.rendezvous import join, leaving_together
+from samestep.trainer.tasks import Restored, Task, create_model, create_task, load_model
+
+log = logging.getLogger(__name__)
+
+Kind = type[Task] | None
+
+
+def train(
+    config: Config, place: Mesh, kind: Kind = None, stop: StopRequest | None = None
+) -> Generator[Report, None, None]:
+    stop = stop or StopRequest()
+
+    def once() -> Iterator[Report]:
+        with _joined(config, place) as mesh, collecting_warnings([]) as warnings:
+            sources = prepare(task := resume.task_of_run(config, kind), ALL_SPLITS, mesh)
+            with at_work(config, mesh, stop), training(task, sources, mesh, stop) as parts, stop.listening():
+                stop.begin_work()
+                reports = loop.train(*parts)
+                yield from profiled(reports, config.run.folder, mesh) if config.log.profile else reports
+                for warning in warnings:
+                    log.warning(warning)
+
+    while True:
+        with _restarting_alone(place):
+            yield from once()
+            return
+        gc.collect()  # the last attempt's model
+
+
+@contextlib.contextmanager
+def training(task: Task, sources: Sources, mesh: Mesh, stop: StopRequest) -> Iterator[tuple[Trainer, Optimizer]]:
+    """Ready for the next step."""
+    start = resume.find_start(task, sources, mesh)
+    if mesh.leads and not start.checkpoint:
+        try_export(task, task.config.run.folder)
+    with contextlib.ExitStack() as stack:
+        trainer = Trainer(task, partial(create_model, task), sources, mesh, start, stop, stack)
+        with trainer.planning.recovering():
+            optimizer = Optimizer(task.config.optim, trainer.stepper.strategy)
+            trainer.keep("optimizer", optimizer.inner)
+            optimizer.allocate()
+            trainer.begin()
+            with trainer.journal, trainer.store:
+                yield trainer, optimizer
+
+
+def evaluate(config: Config, place: Mesh, kind: Kind = None, stop: StopRequest | None = None) -> dict[str, float]:
+    return _with_trained(config, place, kind, stop or StopRequest(), "eval", score)
+
+
+def predict(config: Config, place: Mesh, kind: Kind = None, stop: StopRequest | None = None) -> Path:
+    return _with_trained(config, place, kind, stop or StopRequest(), "test", write_predictions)
+
+
+def _with_trained(
+    config: Config, place: Mesh, kind: Kind, stop: StopRequest, split: Split, work: Callable[..., T]
+) -> T:
+    def once() -> T:
+        with _joined(config, place) as mesh, contextlib.ExitStack() as stack:
+            task, exported, checkpoint, step = _trained_task(config, kind, mesh)
+            sources = prepare(task, [split], mesh)
+            stack.enter_context(at_work(config, mesh, stop))
+            planning = Planning(task, partial(create_model, task), sources, mesh, None)
+            stack.enter_context(planning.recovering())
+            build = partial(load_model, task, exported) if exported else partial(create_model, task)
+            stepper, loaders = build_stepper(planning, build, checkpoint, stack)
+            check_model(task, sources[split], stepper)
+            return work(task, stepper, loaders[split], stack.enter_context(Journal(config, mesh.leads)), stop, step)
+
+    while True:
+        with _restarting_alone(place):
+            return once()
+        gc.collect()
+
+
+def _trained_task(config: Config, kind: Kind, mesh: Mesh) -> tuple[Task, Path | None, Path | None, int]:
+    """The task for the run's export, else for its best or latest checkpoint, else for `model.name`; and the step."""
+    run = config.run.folder
+    exported, checkpoint = trained_model(run, mesh)
+    log.info(
+        "Using %s", exported or checkpoint or f"{config.model.name or 'a new model'}, since {run} has no trained model"
+    )
+    if checkpoint:
+        stored = manifest.read(checkpoint)
+        model = typed.build(Config, stored["config"]).model  # its settings decide which parameters there are
+        model = replace(config.model, config=model.config, train_only=model.train_only, lora=model.lora)
+        task = create_task(replace(config, model=model), kind, resume.restored(checkpoint))
+        step = stored["progress"]["step"]
+    else:
+        task = create_task(config, kind, Restored(exported) if exported else None)
+        step = read_note(run / "model").get("step") or 0
+    if task.restored_from and (doubt := recall_data(task, ["train"], resume.trained_on(run))):
+        log.warning(doubt)
+    return task, exported, checkpoint, step
+
+
+@contextlib.contextmanager
+def _joined(config: Config, place: Mesh) -> Iterator[Mesh]:
+    with printing(place.leads), leaving_together(join(place, config.device)) as mesh:
+        agreement.check_config(config, mesh)
+        yield mesh
+
+
+def prepare(task: Task, splits: Sequence[Split], mesh: Mesh) -> Sources:
+    """Make sure that the run's folder is free, fetch what the task needs, and open the same sources on all ranks."""
+    if fault := mesh.broadcast(mesh.leads and overwritten(task.config.run.folder, splits[0])):
+        raise Refusal(fault)
+    if mesh.leads:  # it asks the hub for all ranks
+        task.fetch_files(splits)
+    hub.pins.update(mesh.broadcast(hub.pins))
+    if mesh.local_rank == 0 and not mesh.leads:  # another node asks only if it does not share the local cache
+        task.fetch_files(splits)
+    mesh.barrier()
+    sources = preflight(task, mesh, splits)
+    agreement.check_data(task, sources, mesh)
+    return sources
+
+
+@contextlib.contextmanager
+def _restarting_alone(place: Mesh) -> Iterator[None]:
+    """A single rank has no launcher to restart it, and no other ranks to leave behind."""
+    try:
+        yield
+    except Restart as restart:
+        if place.ranks > 1:
+            raise
+        say(str(restart), sys.stdout)

@@ -1,0 +1,95 @@
+"""From a checkpoint to a folder that loads without samestep. One process does it, on the CPU."""
+
+import logging
+import tempfile
+from pathlib import Path
+
+from samestep.configs import Refusal
+from samestep.trainer.checkpoint import disk, manifest, weights
+from samestep.trainer.memory.trace import skeleton
+from samestep.trainer.run import export_folder
+from samestep.trainer.run.progress import Progress
+from samestep.trainer.run.resume import damage, newest_whole, restored
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.tasks import Task, create_model, is_built_in, overrides
+
+log = logging.getLogger(__name__)
+
+
+def export_run(task: Task, mesh: Mesh, progress: Progress) -> int:
+    """Write the run's `model/` unless it is there, and return the step that it holds."""
+    run = task.config.run.folder
+    step = step_to_export(run, progress, mesh)
+    if mesh.leads and not (_is_current(run) and export_folder.read_note(run / "model")["step"] == step):
+        export(task, manifest.step_folder(run, step), run / "model")
+    mesh.barrier()
+    return step
+
+
+def step_to_export(run: Path, progress: Progress, mesh: Mesh) -> int:
+    if progress.best_step is None or progress.best_step == progress.step:
+        return progress.step
+    if fault := damage(manifest.step_folder(run, progress.best_step), mesh):
+        log.warning("The best checkpoint, step %d, is damaged (%s). Using the last.", progress.best_step, fault)
+        return progress.step
+    return progress.best_step
+
+
+def export(task: Task, checkpoint: Path, folder: Path) -> None:
+    task.restored_from = restored(checkpoint)
+    model = create_model(task)
+    weights.load_model(model, checkpoint)
+    step, latest = manifest.read(checkpoint)["progress"]["step"], manifest.saved_steps(checkpoint.parents[1])[0]
+    export_folder.write(folder, lambda draft: task.export(model.eval(), draft), step, latest)
+
+
+def try_export(task: Task, within: Path | None = None) -> None:
+    """Export the untrained model into a scratch folder, so that what would fail at the end fails now."""
+    with (
+        disk.writing(within or Path(tempfile.gettempdir())),
+        tempfile.TemporaryDirectory(".partial", ".export-", within) as scratch,
+    ):
+        try:
+            (assets := Path(scratch, "assets")).mkdir()
+            task.save_assets(assets)
+            if _needs_trial(task):
+                level = logging.INFO if overrides(task, "export") else logging.DEBUG
+                log.log(level, "Trying the export on the untrained model.")
+                (folder := Path(scratch, "model")).mkdir()
+                task.export(create_model(task).eval(), folder)
+        except Exception as error:
+            error.add_note("This was a trial of the export, before step 1.")
+            raise
+
+
+def _needs_trial(task: Task) -> bool:
+    if is_built_in(task) and task.model_key() and not task.config.model.remote_code:
+        return False  # the weights of transformers' own models do export, as the tests show for each family
+    if overrides(task, "export"):
+        return True
+    # The default export rarely fails, and is only worth a trial if that is quick.
+    return sum(parameter.nbytes for parameter in skeleton(lambda: create_model(task)).parameters()) < 2**27
+
+
+def trained_model(run: Path, mesh: Mesh) -> tuple[Path | None, Path | None]:
+    """What to score or to predict with: the exported folder or a checkpoint. Neither, if the run has not begun."""
+    folder, steps = run / "model", mesh.broadcast(manifest.saved_steps(run))
+    note = mesh.broadcast(export_folder.read_note(folder))
+    is_current = mesh.broadcast(_is_current(run))
+    if not steps or (not note and export_folder.holds_model(folder)):
+        return (folder if export_folder.holds_model(folder) else None), None
+    # An adapter's base model may have changed. The run has its own copy.
+    if is_current and not ((folder / "adapter_config.json").exists() and note["step"] in steps):
+        return folder, None
+    newest = newest_whole(run, mesh)
+    assert newest is not None
+    step = note["step"] if is_current else step_to_export(run, Progress.of(newest[1]), mesh)
+    if step != newest[1]["progress"]["step"] and (fault := damage(manifest.step_folder(run, step), mesh)):
+        raise Refusal(f"{manifest.step_folder(run, step)} is damaged: {fault}. Run `samestep export {run}` again.")
+    return None, manifest.step_folder(run, step)
+
+
+def _is_current(run: Path) -> bool:
+    """Whether `model/` is whole, and the run has not gone on since it was written."""
+    note, steps = export_folder.read_note(run / "model"), manifest.saved_steps(run)
+    return export_folder.is_complete(run / "model") and steps[:1] <= [note.get("latest", note["step"])]

@@ -1,0 +1,87 @@
+"""What the rows are like, as it is shown before a device is taken."""
+
+import logging
+from typing import Any
+
+import numpy as np
+
+from samestep.configs.schema import Data, Split
+from samestep.data.sources.source import Ints, Source
+from samestep.trainer.run.logs.terminal import table
+
+log = logging.getLogger(__name__)
+
+_BARS = " .:-=+*#"
+_BINS, _SHOWN = 12, 6
+
+
+def data_facts(data: Data, sources: dict[Split, Source]) -> dict[Split, dict[str, Any]]:
+    return {split: _facts(data, source, sources.get("train")) for split, source in sources.items()}
+
+
+def show_data(data: Data, sources: dict[Split, Source]) -> None:
+    facts = data_facts(data, sources)
+    if any(found["length"]["max"] > 1 for found in facts.values()):
+        unit = next(iter(sources.values())).length_unit
+        rows = [["Data", "rows", f"{unit}: min", "median", "max", "from 0 to max", "truncated"]]
+        for split, found in facts.items():
+            *lengths, histogram = found["length"].values()
+            truncated = f"{found['truncated']:,} ({found['truncated'] / found['rows']:.0%})"
+            rows.append([split, *(f"{n:,}" for n in (found["rows"], *lengths)), _sketch(histogram), truncated])
+        log.info(table(rows))
+    for split, found in facts.items():
+        if labels := found["labels"]:
+            shares = [f"{name[:30]} {count:,} ({count / found['rows']:.0%})" for name, count in labels.items()]
+            shown = shares if len(shares) <= 2 * _SHOWN else [*shares[:_SHOWN], f"({len(shares)} in all)", shares[-1]]
+            log.info("  %s labels: %s", split, ", ".join(shown))
+    for split, source in sources.items():
+        if len(shared := _also_in_train(source, sources.get("train"))):
+            log.warning("%d rows of data.%s are in data.train too: %s", len(shared), split, source.names(shared, 3))
+        if data.paths(split):  # what is held out was reported as a part of data.train
+            _show_notes(data, source)
+
+
+def _facts(data: Data, source: Source, train: Source | None) -> dict[str, Any]:
+    lengths, notes = source.lengths[:, 0], source.notes
+    histogram = np.histogram(lengths, _BINS, (0, lengths.max()))[0].tolist()
+    ends = {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())}
+    return {
+        "rows": len(source),
+        "length": ends | {"histogram": histogram},
+        "truncated": notes.truncated,
+        "skipped": len(notes.gaps) if data.paths(source.split) else 0,
+        "encodings": notes.encodings,
+        "also_in_train": len(_also_in_train(source, train)),
+        "labels": dict(notes.classes.most_common()),
+    }
+
+
+def _also_in_train(source: Source, train: Source | None) -> Ints:
+    """The rows whose input is that of a training row."""
+    hashes: Any = [] if train is None or train is source else train.notes.input_hashes
+    return np.flatnonzero(np.isin(source.notes.input_hashes, hashes))
+
+
+def _sketch(counts: list[int]) -> str:
+    return "|" + "".join(_BARS[-(-count * (len(_BARS) - 1) // max(counts))] for count in counts) + "|"
+
+
+def _show_notes(data: Data, source: Source) -> None:
+    split, notes = source.split, source.notes
+    for file, encoding in notes.encodings.items():
+        if data.encoding or encoding.startswith("utf"):
+            log.info("  %s is read as %s.", file, encoding)
+        else:
+            log.warning("%s is not UTF-8, and is read as %s. If that is wrong, set data.encoding.", file, encoding)
+    if notes.gaps:
+        log.warning("\n  ".join([f"Skipping {len(notes.gaps):,} bad rows of data.{split}:", *notes.faults]))
+    counts = notes.counts.copy()
+    unknown, tokens = counts.pop("unknown", 0), counts.pop("tokens", 0)
+    if unknown > tokens / 100:
+        share = f"{unknown / tokens:.0%} of data.{split}"
+        log.warning("%s becomes the unknown token. Does the model know this language?", share)
+    others = (+counts).most_common()
+    for what, count in others[:_SHOWN]:
+        log.info("  %s: %d %s", split, count, what)
+    if others[_SHOWN:]:
+        log.info("  %s: and %d more of that kind", split, len(others) - _SHOWN)

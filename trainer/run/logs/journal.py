@@ -1,0 +1,91 @@
+"""The one place that a run reports to. It only consumes, and on ranks other than 0 it shows and stores nothing."""
+
+import contextlib
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+from samestep.configs import Config
+from samestep.trainer.run.logs.metrics_file import MetricsFile
+from samestep.trainer.run.logs.terminal import Bar
+from samestep.trainer.run.logs.wandb_run import WandbRun, choose_mode
+from samestep.trainer.run.progress import Progress, Report
+from samestep.trainer.step.mesh import T
+from samestep.wording import counted, show_bytes, show_seconds
+
+log = logging.getLogger(__name__)
+
+
+class Journal(contextlib.ExitStack):
+    """Open it with `with`. Records go to wandb too if there is a `wandb_id`."""
+
+    def __init__(self, config: Config, leads: bool, wandb_id: str | None = None) -> None:
+        super().__init__()
+        self.config, self._leads, self._wandb_id = config, leads, wandb_id
+        self._began, self._steps, self._pace = time.monotonic(), 0, ""
+
+    def __enter__(self) -> Self:
+        config, folder = self.config, self.config.run.folder
+        self._bar = self.enter_context(Bar(self._leads))
+        self._sinks: list[MetricsFile | WandbRun] = [MetricsFile(folder / "metrics.jsonl")] if self._leads else []
+        if self._leads and self._wandb_id and (mode := choose_mode(config.wandb.mode)) != "disabled":
+            self._sinks.append(self.enter_context(WandbRun(config, mode, folder, self._wandb_id)))
+        return self
+
+    def step(self, report: Report, steps: int, speed: str) -> None:
+        if not self._steps:
+            self._began = time.monotonic() - report.seconds
+        self._steps += 1
+        left = (time.monotonic() - self._began) / self._steps * (steps - report.step)
+        self._pace = f"{speed}  {show_bytes(report.peak_bytes)}  {show_seconds(left)} left"
+        self._bar.update("train", report.step, steps, f"loss {report.loss:.4f}  {self._pace}")
+        if report.skipped:
+            log.info("step %d was skipped: its loss or gradient is not finite", report.step)
+
+    def summary(self, record: dict[str, Any], steps: int) -> None:
+        """The record of the steps since the last one."""
+        self.write(record)
+        parts = [f"step {record['step']}/{steps}", f"loss {record['train/loss']:.4f}"]
+        if "train/lr" in record:
+            parts.append(f"lr {record['train/lr']:.2e}")
+        waits = [f"{share:.0%} {on} wait" for on in ("data", "rank") if (share := record[f"train/{on}_wait"]) > 0.01]
+        log.log(logging.DEBUG if self._bar.visible else logging.INFO, "  ".join([*parts, self._pace, *waits]))
+
+    def scores(self, step: int, scores: dict[str, float], samples: list[dict[str, Any]]) -> None:
+        self.write({"step": step} | {f"eval/{name}": value for name, value in scores.items()})
+        for sink in self._sinks if samples else ():
+            sink.show(step, samples)
+        log.info("eval at step %d  %s", step, _listed(scores))
+
+    def track(self, name: str, items: Iterable[T], total: int) -> Iterator[T]:
+        try:
+            for done, item in enumerate(items):
+                self._bar.update(name, done, total)
+                yield item
+        finally:
+            self._bar.remove(name)
+
+    def finished(self, progress: Progress, steps: int, exported_step: int) -> None:
+        folder, best = self.config.run.folder, self.config.eval.best
+        self._bar.remove("train")
+        early = f", early: {best} had stopped improving" if best and progress.step < steps else ""
+        lines = [f"Done at step {progress.step} after {show_seconds(time.monotonic() - self._began)}{early}."]
+        if progress.skipped:
+            lines.append(f"  skipped      {counted(progress.skipped, 'step')} whose loss or gradient was not finite")
+        if progress.scores:
+            lines.append(f"  last eval    {_listed(progress.scores)}")
+        why = f", best {best} {progress.best_score:.4f}" if exported_step == progress.best_step else ""
+        lines.append(f"  model        {folder / 'model'} (step {exported_step}{why})")
+        lines.append(f"  metrics      {folder / 'metrics.jsonl'}")
+        lines.append(f"  checkpoints  {folder / 'checkpoints'}")
+        log.info("\n".join(lines))
+
+    def write(self, record: dict[str, Any]) -> None:
+        for sink in self._sinks:
+            sink.write(record)
+
+
+def _listed(scores: dict[str, float]) -> str:
+    shown = [f"{name} {value:.4f}" for name, value in scores.items() if name != "count"]
+    return f"{'  '.join(shown)}  ({scores['count']} rows)"

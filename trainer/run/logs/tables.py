@@ -1,0 +1,91 @@
+"""The geometry and the memory plan, as they are shown."""
+
+import math
+from typing import Any
+
+from samestep.configs import Config, Split
+from samestep.data.cut import cut
+from samestep.data.sources.source import Source
+from samestep.trainer.memory.estimate import Estimate
+from samestep.trainer.memory.planner import Planner
+from samestep.trainer.run.logs.terminal import table
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.plan import Plan
+from samestep.trainer.step.precision import choose_precision
+from samestep.wording import counted, show_bytes
+
+
+def title(config: Config) -> str:
+    return f"{config.task} of {config.model.name}" if config.model.name else config.task
+
+
+def hardware(config: Config, mesh: Mesh) -> str:
+    return f"{counted(mesh.ranks, f'{mesh.device_type} rank')}, {choose_precision(config.precision, mesh)}"
+
+
+def geometry_facts(config: Config, source: Source, mesh: Mesh, plan: Plan) -> dict[str, Any]:
+    first, _ = source.next(source.cursor_after(0))
+    share = source.batch_size // source.group / mesh.ranks
+    return {
+        "rows": len(source),
+        "global_batch": source.batch_size,
+        "share_per_rank": (math.floor(share) * source.group, math.ceil(share) * source.group),
+        # Of the first batch. Lengths decide it anew for each.
+        "micro_batches": max(map(len, cut(source.shapes[first.groups], mesh.ranks, plan.limits(source, mesh)))),
+        "last_batch": len(source) % source.batch_size or source.batch_size,
+        "steps": config.run.total_steps(source.steps_per_epoch) if source.training else source.steps_per_epoch,
+    }
+
+
+def geometry_rows(config: Config, sources: dict[Split, Source], mesh: Mesh, plan: Plan) -> list[list[str]]:
+    rows = [["Batches", "rows", "global batch", "share per rank", "micro-batches", "last batch", "steps"]]
+    for split, source in sources.items():
+        facts = geometry_facts(config, source, mesh, plan)
+        spans = ("-".join(map(str, dict.fromkeys(v))) if isinstance(v, tuple) else str(v) for v in facts.values())
+        rows.append([split, *spans])
+    return rows
+
+
+def memory_rows(estimate: Estimate, limit: int | None) -> list[list[str]]:
+    parts = {
+        "weights": estimate.weights,
+        "gradients": estimate.gradients,
+        "optimizer": estimate.optimizer,
+        "activations, train": estimate.activations,
+        "activations, eval": estimate.eval_activations,
+        "gathered blocks": estimate.exchange,
+        "copy for a checkpoint": estimate.checkpoint_copy,
+        "CUDA and NCCL (allowance)": estimate.runtime,
+        "peak": estimate.peak,
+        "limit": limit,
+        "host, per node": estimate.host,
+    }
+    return [[name, show_bytes(value or 0)] for at, (name, value) in enumerate(parts.items()) if value or at < 3]
+
+
+def memory_table(planner: Planner, plan: Plan, limit: int | None) -> str:
+    estimate = planner.estimate(plan)
+    lines = [f"Memory per rank, with {describe(plan, planner)}", table(memory_rows(estimate, limit))]
+    if estimate.whole_state > estimate.state:
+        lines.append(f"Unsharded, weights, gradients and optimizer would take {show_bytes(estimate.whole_state)}.")
+    if estimate.rough:
+        lines.append("The model could not be traced, so its activations are only a rough estimate.")
+    if limit is None:
+        lines.append(
+            "This machine does not have the device. Set memory.limit, such as memory.limit=24GiB, to plan for it."
+        )
+    return "\n".join(lines)
+
+
+def shortfall(planner: Planner, plan: Plan, limit: int) -> str:
+    estimate = planner.estimate(plan)
+    message = f"It does not fit: the plan that needs least is {show_bytes(estimate.peak - limit)} short."
+    if not estimate.is_hopeless(limit):
+        message += " That is within the estimate's error, so `samestep train` will try it."
+    return f"{message}\n{planner.advice(limit)}"
+
+
+def describe(plan: Plan, planner: Planner) -> str:
+    source = planner.train or planner.scored
+    assert source is not None
+    return f"{plan}, and up to {plan.budget_for(source):,} {source.length_unit} in a micro-batch"

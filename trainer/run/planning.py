@@ -1,0 +1,141 @@
+"""A run's plan: chosen or recalled at the start, and lowered when memory runs out all the same."""
+
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from torch import nn
+
+from samestep.configs import Refusal, Restart
+from samestep.data.sources.source import Source
+from samestep.trainer.checkpoint.disk import writing
+from samestep.trainer.memory import usage
+from samestep.trainer.memory.planner import Planner, base_plan
+from samestep.trainer.run.logs import tables
+from samestep.trainer.run.logs.terminal import table
+from samestep.trainer.run.sources import Sources
+from samestep.trainer.step import devices
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.passes import OutOfMemory, is_out_of_memory
+from samestep.trainer.step.plan import Plan
+from samestep.trainer.tasks import Task
+from samestep.wording import show_bytes
+
+log = logging.getLogger(__name__)
+
+
+class Planning:
+    """All ranks create it together. A run remembers its plan for as long as its layout stays.
+
+    `stored` is the `record` that a checkpoint holds.
+    """
+
+    def __init__(
+        self, task: Task, build: Callable[[], nn.Module], sources: Sources, mesh: Mesh, stored: dict[str, Any] | None
+    ) -> None:
+        config = task.config
+        self.task, self.sources, self.mesh, self._planner = task, sources, mesh, Planner(task, build, sources, mesh)
+        self._file = config.run.folder / "logs" / f"plan-{next(iter(sources))}.json"
+        self.limit = min(mesh.gather(usage.limit_of(config.memory, mesh, mesh.device)))
+        usage.enforce(config.memory, mesh.device)
+        self._memory_rows: list[list[str]] | None = None  # if the plan is a new one
+        self.plan = mesh.broadcast((self._recall(stored) or self._choose()) if mesh.leads else Plan())
+        if mesh.leads:
+            log.info(table(tables.geometry_rows(config, sources, mesh, self.plan)))
+
+    def _choose(self) -> Plan:
+        planner, limit = self._planner, self.limit
+        estimate = planner.estimate(plan := planner.plan(limit))
+        if estimate.is_hopeless(limit):
+            raise Refusal(f"{tables.memory_table(planner, plan, limit)}\n{tables.shortfall(planner, plan, limit)}")
+        amounts = show_bytes(estimate.peak), show_bytes(limit)
+        log.info("Memory: about %s per rank of %s, with %s", *amounts, tables.describe(plan, planner))
+        self._memory_rows = tables.memory_rows(estimate, limit)
+        return plan
+
+    def _recall(self, stored: dict[str, Any] | None) -> Plan | None:
+        """Reusing the plan makes a resume cut its steps alike."""
+        records = [stored] if stored else []
+        with contextlib.suppress(OSError, ValueError):
+            records.insert(0, json.loads(self._file.read_text()))
+        # A checkpoint settles the model, whose key changes with the release and with where the config is read from.
+        settled = {"model": self.task.model_key()} if stored else {}
+        for record in (record for record in records if record["layout"] | settled == self._layout()):
+            budgets = {name: record[name] for name in ("budget", "eval_budget")}
+            plan = replace(base_plan(self.task, self.mesh), **record["setting"], **budgets)
+            log.info("Memory: as before, with %s", tables.describe(plan, self._planner))
+            return plan
+        return None
+
+    def record(self) -> dict[str, Any]:
+        plan = self.plan
+        budgets = {"budget": plan.budget, "eval_budget": plan.eval_budget}
+        return {"layout": self._layout(), "setting": plan.placement} | budgets
+
+    def describe(self) -> dict[str, Any]:
+        """For starts.jsonl."""
+        config = self.task.config
+        return {
+            "job": tables.title(config),
+            "hardware": tables.hardware(config, self.mesh),
+            "plan": tables.describe(self.plan, self._planner),
+            "geometry": tables.geometry_rows(config, self.sources, self.mesh, self.plan),
+            "memory": self._memory_rows,
+        }
+
+    def lowered(self, plan: Plan, source: Source) -> None:
+        """The ranks have agreed on a lower budget, and go on."""
+        budget = plan.budget_for(source)
+        log.info("Out of memory: %s micro-batches now hold at most %d %s.", source.split, budget, source.length_unit)
+        self.plan = plan
+        if self.mesh.leads:
+            self._remember()
+
+    @contextlib.contextmanager
+    def recovering(self) -> Iterator[None]:
+        """Where a finer cut in place cannot help, leave a better plan for the next start."""
+        try:
+            yield
+        except OutOfMemory as error:
+            if error.finer:
+                self._restart(error.finer, error.cause, "smaller micro-batches")
+            self._step_down(error.cause)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._step_down(f"Rank {self.mesh.rank} ran out of memory for the weights or the optimizer.")
+
+    def _step_down(self, cause: str) -> NoReturn:
+        planner, now = self._planner, self._planner.least(self.plan)
+        for plan in (plan for plan in planner.candidates() if planner.least(plan) < now):
+            self._restart(replace(plan, budget=self.plan.budget, eval_budget=self.plan.eval_budget), cause, str(plan))
+        within = f"{show_bytes(self.limit)}, with {self.plan}"
+        advice = planner.advice(min(self.limit, now * 9 // 10))
+        raise Refusal(f"{cause} Not even one example at a time fits in {within}.\n{advice}") from None
+
+    def _restart(self, plan: Plan, cause: str, change: str) -> NoReturn:
+        self.plan = plan
+        self._remember()
+        raise Restart(f"{cause} The next start goes on from the last checkpoint, with {change}.") from None
+
+    def _remember(self) -> None:
+        draft = self._file.with_name(f".{self.mesh.rank}-{os.getpid()}.partial")  # several ranks may fail at once
+        with writing(self._file):
+            draft.write_text(json.dumps(self.record()))
+            draft.replace(self._file)
+
+    def _layout(self) -> dict[str, Any]:
+        """All that a plan depends on and that a resume may change."""
+        mesh, config = self.mesh, self.task.config
+        card, precision = devices.name(replace(mesh, local_rank=0).device), base_plan(self.task, mesh).precision
+        batch = {"micro": config.batch.micro, "eval_size": config.batch.eval_size, "beams": config.eval.beams}
+        place = {"device": card, "ranks": mesh.ranks, "per_node": mesh.per_node, "precision": precision}
+        # Without a checkpoint, anything else may have changed too.
+        longest = [int(source.lengths.max()) for source in self.sources.values()][:2]
+        work = {"model": self.task.model_key(), "longest": longest, "size": config.batch.size}
+        return place | batch | work | dataclasses.asdict(config.memory)

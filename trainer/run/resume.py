@@ -1,0 +1,179 @@
+"""Finding the checkpoint to go on from, and making sure that it belongs to this job."""
+
+import contextlib
+import dataclasses
+import inspect
+import logging
+import shutil
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from samestep.configs import Config, Refusal
+from samestep.configs.typed import dotted
+from samestep.data.cache import sha256_of
+from samestep.data.sources.fingerprint import Fingerprint, changed_files, fingerprint, is_same
+from samestep.trainer.checkpoint import manifest, weights
+from samestep.trainer.checkpoint.disk import free_name, writing
+from samestep.trainer.checkpoint.manifest import Damaged, Manifest
+from samestep.trainer.run.sources import Sources
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.tasks import Restored, Task, create_task, is_built_in
+from samestep.wording import IMPORTANT
+
+log = logging.getLogger(__name__)
+
+# Keys and sections that do not decide which step is taken. Data files are compared by content.
+_MAY_CHANGE = (
+    *("device", "precision", "run", "log", "checkpoint", "memory", "wandb", "slurm"),
+    *("batch.micro", "batch.uneven", "batch.eval_size", "eval.every", "eval.patience", "eval.beams"),
+    *("data.train", "data.eval", "data.test", "data.workers", "data.max_rows", "data.skip_bad"),
+    *("data.encoding", "data.separator", "data.quotes", "data.columns", "model.remote_code"),
+)
+_WHERE = {"model.name", "model.revision"}  # they may change too, if they name the same weights
+
+
+class Start(NamedTuple):
+    identity: dict[str, Any]  # what each manifest records about the job
+    checkpoint: Path | None  # to resume from
+    stored: Manifest  # its manifest
+
+
+def _code_checksum(task: Task) -> str | None:
+    """A checksum of the file that defines a user's task."""
+    with contextlib.suppress(OSError, TypeError):  # a notebook's has none
+        return None if is_built_in(task) else sha256_of(Path(inspect.getfile(type(task))))
+    return None
+
+
+def restored(checkpoint: Path) -> Restored:
+    """With it, a task takes its tokenizer, its config and the layout of its parameters from the run's own files."""
+    return Restored(manifest.base_of(checkpoint), weights.stored_parameters(checkpoint))
+
+
+def task_of_run(config: Config, kind: type[Task] | None = None) -> Task:
+    """For a run that has begun, `model.name` no longer matters, unless it now names other weights."""
+    run = config.run.folder
+    for folder in (manifest.step_folder(run, step) for step in manifest.saved_steps(run)):
+        with contextlib.suppress(Damaged):  # which `find_start` reports
+            manifest.verify(manifest.base_folder(run), weights=False)
+            changed = _changed_keys(manifest.verify(folder, weights=False)["config"], dataclasses.asdict(config))
+            if not any(key.startswith(("task", "options.", "model.")) for key in changed.keys() - _WHERE):
+                task = create_task(config, kind, restored(folder))
+                if changed.keys().isdisjoint(_WHERE) or task.has_same_weights():
+                    return task
+            break
+    return create_task(config, kind)
+
+
+def trained_on(run: Path) -> Fingerprint:
+    """Of the run's training data. Empty if no checkpoint says."""
+    for step in manifest.saved_steps(run):
+        with contextlib.suppress(Damaged):
+            return dict(manifest.read(manifest.step_folder(run, step))["data"]["train"])
+    return {}
+
+
+def find_start(task: Task, sources: Sources, mesh: Mesh) -> Start:
+    """The same on all ranks. A checkpoint that belongs to another job is refused."""
+    config, run = task.config, task.config.run.folder
+    own: dict[str, Any] = {
+        "config": dataclasses.asdict(config),
+        "data": {split: fingerprint(source, config) for split, source in sources.items() if split != "test"},
+        "steps": config.run.total_steps(sources["train"].steps_per_epoch),
+        "source": _code_checksum(task),
+    }
+    found = newest_whole(run, mesh)
+    step = 0
+    if found:
+        step = found[1]["progress"]["step"]
+        _check_same(task, found[1], own)
+        for split, then in found[1]["data"].items():  # files that have appeared since are the task's own outputs
+            if "files" in then and "files" in (now := own["data"].get(split, {})):
+                now["files"] = {key: value for key, value in now["files"].items() if key in then["files"]}
+        log.info("Resuming from %s", found[0])
+        if found[1].get("source") not in (None, own["source"]):
+            IMPORTANT.warning(
+                f"The source of {task.config.task} has changed since step {step}, which was trained with the old one."
+            )
+        if found[1]["steps"] != own["steps"]:
+            log.info("The run now has %d steps, not %d: the schedule is recomputed.", own["steps"], found[1]["steps"])
+    if mesh.leads:
+        with writing(run):
+            _clear_the_way(run, step)
+    mesh.barrier()
+    return Start(own, *found) if found else Start(own, None, {})
+
+
+def newest_whole(run: Path, mesh: Mesh) -> tuple[Path, Manifest] | None:
+    steps = mesh.broadcast(manifest.saved_steps(run))
+    faults: list[str] = []
+    if steps and (fault := damage(manifest.base_folder(run), mesh)):
+        raise Refusal(f"All checkpoints need {manifest.base_folder(run)}, but there {fault}. {_ways_out(run)}")
+    for step in steps:
+        folder = manifest.step_folder(run, step)
+        if not (fault := damage(folder, mesh)):
+            for skipped in faults:
+                log.warning("Skipped %s", skipped)
+            return folder, manifest.read(folder)
+        faults.append(f"{folder}: {fault}")
+    if faults:
+        raise Refusal("\n  ".join([f"No checkpoint is whole. {_ways_out(run)}", *faults]))
+    return None
+
+
+def damage(folder: Path, mesh: Mesh) -> str | None:
+    """What is wrong with a checkpoint, if anything. Each rank reads a part of the files."""
+    fault = None
+    try:
+        manifest.verify(folder, mesh.rank, mesh.ranks)
+    except Damaged as error:
+        fault = str(error)
+    return next(filter(None, mesh.gather(fault)), None)
+
+
+def _ways_out(run: Path) -> str:
+    return f"Restore {run} from a copy, or set another run.dir to start over."
+
+
+def _changed_keys(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """Of those that decide which step is taken, each with its two values."""
+    # A key that is newer than the checkpoint had its default there.
+    before, after = dict(dotted(dataclasses.asdict(Config()))) | dict(dotted(then)), dict(dotted(now))
+    return {
+        key: f"{before.get(key)!r} then, {after.get(key)!r} now"
+        for key in sorted(before.keys() | after.keys())
+        if before.get(key) != after.get(key) and not any(f"{key}.".startswith(f"{free}.") for free in _MAY_CHANGE)
+    }
+
+
+def _check_same(task: Task, stored: Manifest, own: dict[str, Any]) -> None:
+    run, changed = task.config.run.folder, _changed_keys(stored["config"], own["config"])
+    moved = _WHERE if task.restored_from else ()
+    changes = [f"{key}: {values}" for key, values in changed.items() if key not in moved]
+    # The eval rows matter only if they choose the best model.
+    for split in ("train", "eval") if task.config.eval.best else ("train",):
+        then, present = stored["data"].get(split), own["data"].get(split)
+        if then and not is_same(then, present):
+            where = ", ".join(changed_files(then, present)) or f"data.{split}"
+            changes.append(f"{where}: other content ({then['rows']} rows then, {present['rows']} now)")
+    if changes:
+        listed = "\n  ".join([f"{run} holds a run with other settings:", *changes])
+        raise Refusal(
+            f"{listed}\nUndo these changes to resume it, or set another run.dir for a new run. To start that "
+            f"from the trained weights, run `samestep export {run}` and set model.name={run / 'model'}."
+        )
+    if (step := stored["progress"]["step"]) > own["steps"]:
+        raise Refusal(
+            f"{run} is at step {step}, past this run's end at {own['steps']}. "
+            "Raise run.steps or run.epochs, or set another run.dir."
+        )
+
+
+def _clear_the_way(run: Path, step: int) -> None:
+    """Remove what a kill left half-written. Damaged checkpoints are only set aside."""
+    drafts = [*run.glob(".base*.partial"), *run.glob(".export-*.partial"), *run.glob("checkpoints/.step-*.partial")]
+    for draft in drafts:
+        shutil.rmtree(draft)
+    for later in (later for later in manifest.saved_steps(run) if later > step):
+        folder = manifest.step_folder(run, later)
+        folder.rename(free_name(folder.with_name(f"damaged-{folder.name}")))

@@ -1,0 +1,111 @@
+"""From a task's datasets to its sources. All of this is settled before a device is taken."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from samestep.configs import Refusal, Split, did_you_mean
+from samestep.data.geometry import check_geometry
+from samestep.data.seeds import Stream, reseed
+from samestep.data.sources.fingerprint import Fingerprint, changed_files, named_files
+from samestep.data.sources.prepared import Prepared, TableSource
+from samestep.data.sources.source import Source
+from samestep.trainer.run.logs.data_report import show_data
+from samestep.trainer.run.logs.tables import hardware, title
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.precision import choose_precision
+from samestep.trainer.tasks import Task, is_built_in, overrides
+from samestep.wording import listed
+
+log = logging.getLogger(__name__)
+
+Sources = dict[Split, Source]
+ALL_SPLITS: tuple[Split, ...] = ("train", "eval", "test")
+
+
+def preflight(task: Task, mesh: Mesh, splits: Sequence[Split] = ALL_SPLITS) -> Sources:
+    """Open the sources, and report on them and on the hardware."""
+    config, precision = task.config, choose_precision(task.config.precision, mesh)
+    if config.device == "auto" and not mesh.on_gpu:
+        log.info("No GPU was found, so this runs on the CPU.")
+    sources = open_sources(task, mesh, splits)
+    log.info("%s on %s", title(config), hardware(config, mesh))
+    if mesh.on_gpu and not mesh.bf16:
+        if config.precision == "auto":
+            log.info("Not every GPU has bf16, so all ranks use fp16.")
+        elif precision in ("bf16", "tf32"):
+            log.warning("Not every GPU has %s in hardware, so it brings no speed. Try precision=auto.", precision)
+    for warning in task.startup_warnings(precision):
+        log.warning(warning)
+    show_data(config.data, sources)
+    return sources
+
+
+def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
+    """Read and check `splits`. The first must exist; the others may."""
+    config, found = task.config, dict[Split, Source | None]()
+    if config.data.holdout and {"train", "eval"} & set(splits) and (whole := source_of(task, "train")):
+        found["train"], held = whole.hold_out(config.data.holdout)
+        held = replace(held, split="eval", batch_size=config.batch.size_of("eval"))
+        found["eval"] = held.first(config.data.max_rows.eval)
+    parts = {split: found.get(split) or source_of(task, split) for split in splits}
+    sources = {split: source for split, source in parts.items() if source}
+    if splits[0] not in sources:
+        raise Refusal(f"There is no {splits[0]} data. Set data.{splits[0]} to a file.")
+    rows = {split: len(source) for split, source in sources.items()}
+    check_geometry(config.batch, mesh.ranks, rows, task.group, mesh.origin)
+    if "train" in sources and (best := config.eval.best):
+        if "eval" not in sources:
+            raise Refusal(f"eval.best is {best}, but there is nothing to score. Set data.eval or data.holdout.")
+        if task.metric_names is not None or not (overrides(task, "metrics") or overrides(task, "evaluate")):
+            check_best(best, ["loss", *(task.metric_names or ())])
+    return sources
+
+
+def check_best(best: str, names: Sequence[str]) -> None:
+    if best not in names:
+        raise Refusal(f"eval.best is {best!r}, but the metrics are {', '.join(names)}.{did_you_mean(best, names)}")
+
+
+def source_of(task: Task, split: Split) -> Source | None:
+    config = task.config
+    reseed(config.seed, Stream.SETUP, ALL_SPLITS.index(split) + 1)
+    if (dataset := task.dataset(split)) is None:
+        return None
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        found = type(dataset).__name__
+        raise Refusal(f"The {split} dataset must be map-style, with __len__ and __getitem__. A {found} is not.")
+    if not len(dataset):
+        raise Refusal(f"The {split} dataset has no rows.")
+    is_table, size = isinstance(dataset, Prepared), task.size if overrides(task, "size") else None
+    source = (TableSource if is_table else Source)(
+        dataset,
+        split,
+        batch_size=config.batch.size_of(split),
+        group=max(config.batch.group, task.group),
+        size=size,
+        length_unit=task.length_unit,
+        shuffle=config.data.shuffle,
+        seed=config.seed,
+    )
+    return source.first(getattr(config.data.max_rows, split))
+
+
+def recall_data(task: Task, splits: Sequence[Split], trained_on: Fingerprint) -> str | None:
+    """A user's `dataset` may set what its other methods need, such as a vocabulary. It ran before them in training.
+
+    Returns why what it has set now may differ from that.
+    """
+    before = dict(vars(task))
+    for split in () if is_built_in(task.dataset) else splits:
+        try:
+            source_of(task, split)
+        except Exception as error:
+            log.warning("The %s data cannot be read, so the task goes without what `dataset` sets: %s", split, error)
+    names = [name for name, value in vars(task).items() if name not in before or before[name] is not value]
+    if names and (changed := changed_files(trained_on, {"files": named_files(task.config, "train")})):
+        return (
+            f"The files of {', '.join(changed)} have changed since training, so {listed(names)}, which the task's "
+            "`dataset` sets, may no longer fit the weights. Restore those files."
+        )
+    return None

@@ -1,0 +1,201 @@
+"""What surrounds the steps of a run: its progress, its logs, and the named state that it saves and restores."""
+
+import contextlib
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Iterator
+from typing import NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from samestep.configs import Failure, Stopped
+from samestep.data.loader import Share
+from samestep.trainer.checkpoint import state, weights
+from samestep.trainer.checkpoint.store import Store
+from samestep.trainer.memory.leaks import LeakWatch
+from samestep.trainer.memory.usage import peak_bytes
+from samestep.trainer.run.build import build_stepper
+from samestep.trainer.run.checks.exactness import Verdict, check_model
+from samestep.trainer.run.checks.trial import try_worst
+from samestep.trainer.run.logs.journal import Journal
+from samestep.trainer.run.logs.metrics_file import MetricsFile
+from samestep.trainer.run.logs.starts import record_start
+from samestep.trainer.run.optim import OptimizerState
+from samestep.trainer.run.planning import Planning
+from samestep.trainer.run.progress import Progress, Report
+from samestep.trainer.run.resume import Start
+from samestep.trainer.run.signals import StopRequest
+from samestep.trainer.run.sources import Sources
+from samestep.trainer.run.window import Window
+from samestep.trainer.step.loss import Loss
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.module_state import broadcast_buffers
+from samestep.trainer.step.parallel import local
+from samestep.trainer.step.stepper import Result
+from samestep.trainer.tasks import Task
+
+log = logging.getLogger(__name__)
+
+_SAVE_INTERVAL = 600  # seconds, unless checkpoint.every is set
+_GIVE_UP_AFTER = 5  # steps in a row that are not finite
+
+
+class Trainer:
+    """A new run, or the folder's run at its newest whole checkpoint. All ranks call the same methods together."""
+
+    def __init__(
+        self,
+        task: Task,
+        build: Callable[[], nn.Module],
+        sources: Sources,
+        mesh: Mesh,
+        start: Start,
+        stop: StopRequest,
+        stack: contextlib.ExitStack,
+    ) -> None:
+        self.task, self.config, self.mesh, self.stop_request = task, task.config, mesh, stop
+        self._identity, self.resumed, self._stored = start
+        self.steps: int = start.identity["steps"]
+        self.progress = Progress.of(self._stored) if self.resumed else mesh.broadcast(Progress())
+
+        self.planning = Planning(task, build, sources, mesh, self._stored.get("plan"))
+        with self.planning.recovering():
+            self.stepper, self.loaders = build_stepper(self.planning, build, self.resumed, stack)
+        self.stepper.loss_scale, self.model = self.progress.scale, self.stepper.model
+        self.state: dict[str, state.Stateful] = {}
+        self.journal = Journal(self.config, mesh.leads, self.progress.wandb_id)
+        self.store = Store(
+            self.config.run.folder,
+            mesh,
+            self.progress.step,
+            constants=lambda: weights.frozen(self.model),
+            save_assets=task.save_assets,
+            keep=self.config.checkpoint.keep,
+            also_needs=lambda manifest: manifest["progress"]["best_step"],
+        )
+        self._leaks = LeakWatch(mesh.device, self.planning.limit)
+        self._window = Window(self.progress, self.stepper, sources["train"])
+        self._saved_at, self._saved_score = time.monotonic(), self.progress.scored_step
+
+    def keep(self, name: str, holder: state.Stateful) -> bool:
+        """Save `holder` with every checkpoint, and restore it now. Returns whether the checkpoint had its state."""
+        like: dict[str, Tensor] = {}
+        if isinstance(holder, torch.optim.Optimizer):
+            holder = OptimizerState(holder, self.model)
+            like = {f"{name}/{path}": parameter for path, parameter in holder.parameters().items()}
+        self.state[name] = holder
+        return state.restore(holder, name, self.resumed, like)
+
+    def begin(self) -> Verdict:
+        """Try on the model in hand what the run will rely on, and record the start."""
+        trained = sum(parameter.numel() for parameter in self.stepper.strategy.trained.values())
+        total = sum(parameter.numel() for parameter in self.model.parameters())
+        log.info(f"Training {trained:,} of {total:,} parameters ({trained / total:.1%})")
+        self._verdict = check_model(self.task, self.loaders["train"].source, self.stepper, self._stored.get("verdict"))
+        if self.progress.step < self.steps:
+            try_worst(self.planning, self.stepper, self.loaders)
+            if self.mesh.leads:
+                record_start(self.config, self.progress.step, self.planning.describe())
+        if self.mesh.leads:
+            MetricsFile(self.config.run.folder / "metrics.jsonl").rewind(self.progress.step)
+        return self._verdict
+
+    def shares(self) -> Iterator[Share]:
+        """This rank's share of each step that is left."""
+        loader, step = self.loaders["train"], self.progress.step
+        cursor = self.progress.cursor or loader.source.cursor_after(step)
+        self._window.begin_step()
+        for share in self.stepper.shares(loader, cursor, range(step, self.steps)):
+            self._window.loaded()
+            self.mesh.activity.step = share.index + 1
+            yield share
+            self.mesh.activity.mark("the loading of rows")
+            self._window.begin_step()
+
+    def backward(self, share: Share, loss: Loss) -> Result:
+        """Find the step's gradient. The result's flags say whether to stop and whether to save."""
+        result, progress = self.stepper.backward(self.loaders["train"], share, loss, self._flags), self.progress
+        progress.step, progress.cursor = share.index + 1, share.cursor
+        if result.finite:
+            progress.skipped_in_a_row = 0
+        else:
+            self._count_skip(share)
+        return result
+
+    def _flags(self) -> dict[str, float]:
+        is_time = not self.config.checkpoint.every and time.monotonic() - self._saved_at > _SAVE_INTERVAL
+        return {
+            "stop": self.stop_request.requested(),
+            "save": is_time or self.store.has_failed,
+            "leak": bool(self._leaks.warning),
+            "peak_bytes": peak_bytes(self.mesh.device),
+        }
+
+    def _count_skip(self, share: Share) -> None:
+        progress = self.progress
+        progress.skipped += 1
+        progress.skipped_in_a_row += 1
+        if progress.skipped_in_a_row < min(_GIVE_UP_AFTER, self.steps):
+            return
+        cause = "Either the learning rate (optim.lr) is too high, or these rows hold a NaN or an infinity."
+        if self.stepper.plan.precision == "fp16":
+            cause = "Activations probably overflow fp16: set precision=bf16, or fp32."
+        raise Failure(
+            f"The loss or its gradient was not finite {progress.skipped_in_a_row} steps in a row, up to step "
+            f"{progress.step}, whose rows are {self.loaders['train'].source.names(share.rows)}.\n"
+            f"{cause} Those steps were skipped, and no broken weights were saved."
+        )
+
+    def report(self, share: Share, result: Result, lr: float) -> Report:
+        """Log a step, once the optimizer has taken it."""
+        report = self._window.add(share, result, lr)
+        self.journal.step(report, self.steps, self._window.speed())
+        if report.step % self.config.log.every == 0 or report.step == self.steps:
+            self.journal.summary(self._window.close(report), self.steps)
+        if result.flags["leak"]:
+            self._leaks.report(self.mesh)
+        self._leaks.note(report.step)
+        return report
+
+    def save_if_due(self, result: Result) -> None:
+        step, every = self.progress.step, self.config.checkpoint.every
+        if (
+            result.flags["stop"]
+            or result.flags["save"]
+            or self.progress.best_step == step
+            or (every and not step % every)
+        ):
+            self.save()
+
+    def save(self) -> None:
+        """Start saving the present step, unless that has been done."""
+        progress = self.progress
+        if (progress.step, progress.scored_step) == (self.store.step, self._saved_score):
+            return
+        facts = {"plan": self.planning.record(), "verdict": dataclasses.asdict(self._verdict)}
+        content = self._identity | facts | {"progress": dataclasses.asdict(progress)}
+        if progress.step == self.store.step:  # an evaluation came later
+            self.store.amend(content)
+        else:
+            broadcast_buffers(self.model, self.mesh)
+            self._refuse_broken_weights()
+            states = {name: holder.state_dict() for name, holder in self.state.items()}
+            self.store.save(progress.step, weights.changing(self.model), states, content)
+        self._saved_at, self._saved_score = time.monotonic(), progress.scored_step
+
+    def _refuse_broken_weights(self) -> None:
+        trained = self.stepper.strategy.trained
+        finite = torch.stack([local(parameter.detach()).sum() for parameter in trained.values()]).isfinite().tolist()
+        broken = [name for name, is_finite in zip(trained, finite, strict=True) if not is_finite]
+        for name in (name for names in self.mesh.gather(broken[:1]) for name in names):
+            raise Failure(
+                f"The parameter {name} is not finite after step {self.progress.step}, so nothing was saved. "
+                "The learning rate (optim.lr) is probably too high."
+            )
+
+    def stop(self) -> NoReturn:
+        self.save()
+        self.store.wait()
+        raise Stopped(f"Stopped and saved at step {self.progress.step}. The same command resumes.")

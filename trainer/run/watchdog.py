@@ -1,0 +1,94 @@
+"""Turning a hang into a message that names the stuck rank.
+
+Each rank's thread writes its state to a file now and then. Files still work when a collective does not.
+"""
+
+import contextlib
+import json
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from samestep.trainer.step.mesh import Mesh
+
+State = dict[str, Any]
+
+# Time is counted in this thread's own beats, so that a suspended job does not wake up to an alarm.
+_BEATS = 10  # in one timeout
+
+
+@contextlib.contextmanager
+def watching(mesh: Mesh, folder: Path, timeout: float, on_hang: Callable[[str], None] | None) -> Iterator[None]:
+    done = threading.Event()
+    if on_hang:
+        watch = _Watch(mesh, folder / "logs", timeout, on_hang)
+        threading.Thread(target=watch.run, args=[done], daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+class _Watch:
+    def __init__(self, mesh: Mesh, logs: Path, timeout: float, on_hang: Callable[[str], None]) -> None:
+        self.mesh, self.timeout, self.on_hang = mesh, timeout, on_hang
+        self.files = [logs / f".rank-{rank}.state" for rank in range(mesh.ranks)]
+        self.main = threading.get_ident()
+
+    def run(self, done: threading.Event) -> None:
+        beat, idle, marks = 0, 0, -1
+        earlier: list[State] = []
+        while not done.wait(self.timeout / _BEATS):
+            beat, idle, marks = beat + 1, idle + 1 if marks == self.mesh.activity.marks else 0, self.mesh.activity.marks
+            self._write(beat)
+            if idle and idle % (_BEATS // 2) == 0:
+                states = [_read(file) for file in self.files]
+                if idle >= _BEATS and (message := verdict(earlier, states, self.timeout)):
+                    self.on_hang(message)
+                    return
+                earlier = states
+
+    def _write(self, beat: int) -> None:
+        status, file = self.mesh.activity, self.files[self.mesh.rank]
+        frames = traceback.extract_stack(sys._current_frames().get(self.main))
+        stack = "".join(traceback.format_list(frames[-12:]))
+        state = vars(status) | {"beat": beat, "collectives": self._collectives(), "stack": stack}
+        with contextlib.suppress(OSError):  # the checkpoint reports a full disk
+            file.with_suffix(".draft").write_text(json.dumps(state))
+            file.with_suffix(".draft").replace(file)
+
+    def _collectives(self) -> int:
+        """How many this rank has entered. The rank that all wait for has entered the fewest."""
+        groups: list[Any] = [dist.group.WORLD, self.mesh.host_group] if self.mesh.ranks > 1 else []
+        with contextlib.suppress(AttributeError, RuntimeError):
+            return sum(group._get_sequence_number_for_group() for group in groups)
+        return 0
+
+
+def _read(file: Path) -> State:
+    try:
+        return dict(json.loads(file.read_text()))
+    except (OSError, ValueError):
+        return {"beat": 0, "marks": 0, "phase": "starting", "step": 0, "patient": False, "stack": "", "collectives": 0}
+
+
+def verdict(earlier: list[State], now: list[State], timeout: float) -> str | None:
+    """It is a hang if a rank has fallen silent, or if none has moved and none is at something slow."""
+    silent = [rank for rank, state in enumerate(now) if state["beat"] == earlier[rank]["beat"]]
+    moved = any(state["marks"] != before["marks"] for state, before in zip(now, earlier, strict=True))
+    if moved or (not silent and any(state["patient"] for state in now)):
+        return None
+    fewest = min(state["collectives"] for state in now)
+    stuck = silent or [rank for rank, state in enumerate(now) if state["collectives"] == fewest]
+    state = now[stuck[0]]
+    others = f" So are ranks {', '.join(map(str, stuck[1:9]))}." if stuck[1:] else ""
+    return (
+        f"Rank {stuck[0]} is stuck in {state['phase']} at step {state['step']}: nothing has moved for {timeout:g} s "
+        f"(run.hang_timeout).{others} "
+        f"{'Its process does not answer. It was last seen here' if silent else 'Its Python stack'}:\n{state['stack']}"
+    ).rstrip()

@@ -1,0 +1,66 @@
+"""The figures of the steps since the last training record."""
+
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from samestep.data.loader import Share
+from samestep.data.sources.source import Source
+from samestep.trainer.run.progress import Progress, Report
+from samestep.trainer.step.stepper import Result, Stepper
+
+
+@dataclass
+class Window:
+    """The loss sums are kept in `progress`, so that a record means the same across a resume."""
+
+    progress: Progress
+    stepper: Stepper
+    source: Source
+    _totals: Any = field(default_factory=Counter)  # of steps, rows, tokens, seconds, and seconds of loading
+    _began: float = 0.0
+
+    def begin_step(self) -> None:
+        self._began = time.perf_counter()
+
+    def loaded(self) -> None:
+        self._totals["loading"] += time.perf_counter() - self._began
+
+    def add(self, share: Share, result: Result, lr: float) -> Report:
+        progress, seconds = self.progress, time.perf_counter() - self._began
+        self._totals.update(steps=1, rows=len(share.rows), tokens=share.tokens, seconds=seconds)
+        if result.finite:
+            progress.sums |= {name: progress.sums.get(name, 0) + total for name, total in result.sums.items()}
+            progress.loss_terms += result.terms
+        figures = result.means["loss"], lr, result.grad_norm, not result.finite
+        return Report(
+            progress.step, *figures, share.rows.tolist(), share.tokens, seconds, int(result.flags["peak_bytes"])
+        )
+
+    def speed(self) -> str:
+        return f"{self._totals['tokens'] / self._totals['seconds']:,.0f} {self.source.length_unit}/s"
+
+    def close(self, last: Report) -> dict[str, Any]:
+        """The record. All ranks call it together, because their waits are averaged."""
+        progress, totals, seconds = self.progress, self._totals, self._totals["seconds"]
+        waits = self.stepper.mesh.gather((totals["loading"], self.stepper.waits.take(), seconds))
+        means = {name: total / progress.loss_terms for name, total in progress.sums.items() if progress.loss_terms}
+        figures = {
+            "epoch": last.step / self.source.steps_per_epoch,
+            "loss": math.nan,
+            **means,
+            "lr": last.lr,
+            "grad_norm": last.grad_norm,
+            "skipped": progress.skipped,
+            "tokens_per_s": totals["tokens"] / seconds,
+            "seconds_per_step": seconds / totals["steps"],
+            "data_wait": sum(data / whole for data, _, whole in waits) / len(waits),
+            "rank_wait": sum(others / whole for _, others, whole in waits) / len(waits),
+        }
+        if self.stepper.plan.precision == "fp16":
+            figures["loss_scale"] = progress.scale.value
+        progress.sums, progress.loss_terms, self._totals = {}, 0, Counter()
+        record = {f"train/{name}": value for name, value in figures.items()}
+        return {"step": last.step} | record | {"memory/peak_bytes": last.peak_bytes}

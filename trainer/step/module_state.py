@@ -1,0 +1,50 @@
+"""What a forward pass changes in a model besides gradients: buffers such as batch norm's statistics, and modes."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from samestep.trainer.step.mesh import Mesh
+
+
+def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
+    kept = model.state_dict().keys()
+    return {name: buffer for name, buffer in model.named_buffers() if name in kept}
+
+
+def broadcast_buffers(model: nn.Module, mesh: Mesh) -> None:
+    """Each rank's statistics follow its own rows. Before they are used or saved, all take rank 0's."""
+    if mesh.ranks > 1:
+        with torch.no_grad():
+            for buffer in persistent_buffers(model).values():
+                agreed = buffer.contiguous()
+                dist.broadcast(agreed, src=0)
+                buffer.copy_(agreed)
+
+
+class Snapshot:
+    """Copies of tensors, to undo passes that do not count."""
+
+    def __init__(self, tensors: Iterable[Tensor], device: torch.device | None = None) -> None:
+        self._copies = [(tensor, tensor.to(device, copy=True)) for tensor in tensors]
+
+    def restore(self) -> None:
+        with torch.no_grad():
+            for tensor, copy in self._copies:
+                if tensor.shape == copy.shape:
+                    tensor.copy_(copy)
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        yield
+    finally:
+        model.train(modes[model])  # a model may do more there than set its flags
+        for module, training in modes.items():
+            module.training = training

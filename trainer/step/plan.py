@@ -1,0 +1,54 @@
+"""How a step is carried out on given hardware. No part of a plan changes which step is taken."""
+
+from dataclasses import dataclass, replace
+
+from samestep.data.cut import Limits
+from samestep.data.sources.source import Source
+from samestep.trainer.step.mesh import Mesh
+
+# What one more pass costs, in tokens: a GPU wants few and full micro-batches, a CPU takes many.
+_OVERHEAD = {"cuda": 1024, "cpu": 32}
+
+
+@dataclass(frozen=True)
+class Plan:
+    shard: str = "none"  # or optimizer, or full
+    within_node: bool = False
+    offload: bool = False
+    recompute: bool = False  # activation checkpointing
+    precision: str = "fp32"
+    budget: int = 1  # most padded tokens in a train micro-batch. A single group may exceed it
+    eval_budget: int = 1
+    micro: int | None = None  # most rows in a micro-batch
+    rows_alone: bool = False  # the model cannot take a padded batch
+    cpu_kernels: bool = True  # whether passes on the CPU may use samestep's kernels
+
+    @property
+    def placement(self) -> dict[str, str | bool]:
+        """Where the model's state and its activations are held."""
+        return {name: getattr(self, name) for name in ("shard", "within_node", "offload", "recompute")}
+
+    def shards(self, mesh: Mesh) -> int:
+        """Among how many ranks one copy of the state is divided."""
+        if self.shard == "none":
+            return 1
+        return mesh.per_node if self.within_node else mesh.ranks
+
+    def uses_fsdp(self, mesh: Mesh) -> bool:
+        return self.offload or self.shards(mesh) > 1
+
+    def budget_for(self, source: Source) -> int:
+        return self.budget if source.training else self.eval_budget
+
+    def with_budget(self, source: Source, budget: int) -> "Plan":
+        return replace(self, budget=budget) if source.training else replace(self, eval_budget=budget)
+
+    def limits(self, source: Source, mesh: Mesh) -> Limits:
+        rows = min(self.micro or source.batch_size, source.batch_size)
+        groups = 1 if self.rows_alone else rows // source.group
+        overhead = _OVERHEAD[mesh.device_type]
+        return Limits(self.budget_for(source), groups, overhead, self.uses_fsdp(mesh), self.rows_alone)
+
+    def __str__(self) -> str:
+        shard = f"{self.shard} within each node" if self.within_node else self.shard
+        return f"shard {shard}, offload {self.offload}, recompute {self.recompute}".lower()

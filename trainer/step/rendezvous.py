@@ -1,0 +1,115 @@
+"""Meeting the other ranks, on a network interface that the other nodes can reach."""
+
+import contextlib
+import functools
+import ipaddress
+import os
+import socket
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
+from torch.distributed.rendezvous import rendezvous
+
+from samestep.configs.errors import Refusal, Stopped
+from samestep.trainer.step import devices
+from samestep.trainer.step.environment import slurm_gpus
+from samestep.trainer.step.mesh import Activity, Mesh
+
+# A rank may wait long for a healthy one, as during a download. Telling that from a hang is the watchdog's job.
+_TIMEOUT = timedelta(days=7)
+
+
+def choose_device(asked: str, per_node: int) -> str:
+    """Either "cuda" or "cpu"."""
+    if asked == "cpu":
+        return "cpu"
+    found = devices.gpu_count()
+    if not found and slurm_gpus():
+        raise Refusal(
+            f"SLURM gave this job {slurm_gpus()} GPUs, but PyTorch {torch.__version__} sees none. "
+            "Load the CUDA driver in slurm.setup, install a CUDA build of PyTorch, or set device=cpu."
+        )
+    if not found and asked == "cuda":
+        raise Refusal(f"device is cuda, but PyTorch {torch.__version__} sees no GPU. Use --cpu to run without.")
+    if 0 < found < per_node:
+        raise Refusal(f"{per_node} GPUs were asked for, but this machine has {found}. Use --gpus {found}, or --cpu.")
+    return "cuda" if found else "cpu"
+
+
+def join(place: Mesh, device: str) -> Mesh:
+    """The mesh with its device and its process groups. No GPU memory is taken yet."""
+    needed = 1 if place.sees_own_gpu_only else place.per_node
+    mesh = replace(place, device_type=choose_device(device, needed), activity=Activity())
+    if mesh.on_gpu:
+        devices.prefer_expandable_segments()
+    if mesh.ranks > 1:
+        host, background = _process_groups(place, devices.backend(mesh.device))
+        mesh = replace(mesh, host_group=host, background_group=background)
+    # What `auto` resolves to has to be the same on every rank, whatever cards they have.
+    own = mesh.device_type, devices.has_bf16(mesh.device), socket.gethostname()
+    kinds, bf16, hosts = zip(*mesh.gather(own), strict=True)
+    if len(set(kinds)) > 1:
+        rank = kinds.index("cpu")
+        raise Refusal(
+            f"Rank {rank} on {hosts[rank]} sees no GPU, but rank {kinds.index('cuda')} does. "
+            "Check that node's driver and CUDA_VISIBLE_DEVICES, or use --cpu on all nodes."
+        )
+    return replace(mesh, bf16=all(bf16))
+
+
+@contextlib.contextmanager
+def leaving_together(mesh: Mesh) -> Iterator[Mesh]:
+    """The first rank to exit may get the others killed. After an error, though, they may never get here."""
+    try:
+        yield mesh
+    except Stopped:
+        mesh.barrier()
+        raise
+    mesh.barrier()
+
+
+@functools.cache
+def _process_groups(place: Mesh, backend: str) -> tuple[Any, Any]:
+    """Two gloo groups beside the default one. They are made once, so that a script can train and then evaluate."""
+    if not dist.is_initialized():
+        store, _, _ = next(rendezvous("env://", place.rank, place.ranks, timeout=_TIMEOUT))
+        store.set_timeout(_TIMEOUT)
+        if interface := _gloo_interface(place, PrefixStore("addresses", store)):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        store = PrefixStore("default_pg", store)
+        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.ranks, timeout=_TIMEOUT)
+    return dist.new_group(backend="gloo", timeout=_TIMEOUT), dist.new_group(backend="gloo", timeout=_TIMEOUT)
+
+
+def _gloo_interface(place: Mesh, store: Any) -> str | None:
+    """gloo listens where the host's name resolves to, which is a loopback address on many Debian and Ubuntu nodes."""
+    if place.ranks == place.per_node:
+        return _interface_towards("127.0.0.1")
+    store.set(str(place.rank), _routable_address(os.environ["MASTER_ADDR"]))
+    if _routable_address(socket.gethostname()):
+        return None
+    # The first node may not know its own address, but the others have reached it there.
+    addresses = (store.get(str(rank)).decode() for rank in reversed(range(place.ranks)))
+    return _interface_towards(next(filter(None, addresses), "127.0.0.1"))
+
+
+def _routable_address(host: str) -> str:
+    """Empty if the name resolves to loopback, or not at all."""
+    with contextlib.suppress(OSError):
+        address = str(socket.getaddrinfo(host, None)[0][4][0])
+        return "" if ipaddress.ip_address(address).is_loopback else address
+    return ""
+
+
+def _interface_towards(address: str) -> str | None:
+    with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((address, 1))  # this only looks up the route, and sends nothing
+        own = probe.getsockname()[0]
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, entries in interfaces if any(entry.address == own for entry in entries)), None)

@@ -1,0 +1,180 @@
+"""One step's gradient: the same one, however its examples are cut into shares and micro-batches."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from samestep.data.batches import to_device
+from samestep.data.loader import Loader, Micro, Share
+from samestep.data.sources.source import Cursor, Source
+from samestep.trainer.step.loss import Loss, named_sums
+from samestep.trainer.step.mesh import Mesh, T
+from samestep.trainer.step.module_state import Snapshot, persistent_buffers
+from samestep.trainer.step.parallel import Strategy
+from samestep.trainer.step.passes import OutOfMemory, fits, seeded_pass
+from samestep.trainer.step.plan import Plan
+from samestep.trainer.step.precision import LossScale, autocast
+from samestep.trainer.step.waits import Waits
+
+Flags = Callable[[], dict[str, float]]  # the caller's own values. Every rank learns the largest of each
+Position = tuple[int, int]  # the index of the global batch, and that of the micro-batch within this rank's share
+
+
+class Result(NamedTuple):
+    """What all ranks know after a step's backward passes."""
+
+    sums: dict[str, float]  # of the loss function, over the global batch
+    terms: int
+    grad_norm: float
+    flags: dict[str, float]
+
+    @property
+    def means(self) -> dict[str, float]:
+        return {name: total / max(self.terms, 1) for name, total in self.sums.items()}
+
+    @property
+    def finite(self) -> bool:
+        return math.isfinite(self.sums["loss"]) and math.isfinite(self.grad_norm)
+
+
+@dataclass
+class Stepper:
+    """All ranks call `backward` and `infer` together. Both raise OutOfMemory if a finer cut in place cannot help."""
+
+    strategy: Strategy
+    mesh: Mesh
+    plan: Plan
+    on_replan: Callable[[Plan, Source], None] = lambda plan, source: None  # called when a budget has fallen
+    loss_scale: LossScale = field(default_factory=LossScale)
+
+    def __post_init__(self) -> None:
+        self.model, self.waits = self.strategy.model, Waits(self.mesh)
+        self._names = ["loss"]  # of the sums that all ranks know of
+
+    def shares(self, loader: Loader, cursor: Cursor, indices: range) -> Iterator[Share]:
+        return loader.shares(cursor, indices, lambda: self.plan.limits(loader.source, self.mesh))
+
+    def backward(self, loader: Loader, share: Share, loss: Loss, flags: Flags) -> Result:
+        """Leave in each `.grad` the gradient of the mean loss over the global batch."""
+        fp16 = self.plan.precision == "fp16"
+        scale = self.loss_scale.value if fp16 else 1.0
+        buffers = Snapshot(persistent_buffers(self.model).values() if fp16 else ())
+        while True:
+            weight = scale / max(share.terms, 1)
+            one_pass = partial(self.backward_pass, loss=loss, weight=weight)
+            result = self._agree(loader.source, *self._through(loader, share, one_pass), flags)
+            if result.finite or not math.isfinite(result.sums["loss"]) or scale <= 1:
+                break
+            buffers.restore()  # only the scaled gradient has overflowed, so the step is repeated at half the scale
+            scale /= 2
+        if fp16 and result.finite:
+            self.loss_scale.succeeded(scale)
+
+        # The weight used the terms that the step was expected to have. Random masking changes that count.
+        excess = scale * max(result.terms, 1) / max(share.terms, 1)
+        if excess != 1 and (gradients := self.strategy.gradients()):
+            torch._foreach_div_(gradients, excess)
+        return result._replace(grad_norm=result.grad_norm / excess)
+
+    def infer(
+        self, loader: Loader, share: Share, function: Callable[[Any, Any], T], flags: Flags
+    ) -> tuple[list[tuple[list[int], int, T]], dict[str, float]]:
+        """The rows, the loss terms and `function(model, batch)` of all ranks' micro-batches, and the flags."""
+        done, budget = self._through(loader, share, partial(self.infer_pass, function=function))
+        own = [(micro.rows.tolist(), micro.terms, output) for micro, output in done]
+        outputs, budgets, all_flags = zip(*self.mesh.gather((own, budget, flags())), strict=True)
+        self.lower_budget(loader.source, min(budgets))
+        largest = {name: max(each[name] for each in all_flags) for name in all_flags[0]}
+        return [output for of_rank in outputs for output in of_rank], largest
+
+    def _through(self, loader: Loader, share: Share, one_pass: Callable[..., T]) -> tuple[list[tuple[Micro, T]], int]:
+        """The result of each micro-batch that counts, and the budget that this rank's share turned out to need."""
+        source, plan = loader.source, self.plan
+        while True:
+            if source.training:
+                self.strategy.clear_gradients()  # a failed pass may have added a part of its gradient
+            try:
+                done = [
+                    (micro, one_pass(source, micro, (share.index, at), last=micro is share.micros[-1]))
+                    for at, micro in enumerate(share.micros)
+                ]
+                return [(micro, result) for micro, result in done if not micro.filler], plan.budget_for(source)
+            except OutOfMemory as error:
+                if error.finer is None or not error.in_place:
+                    raise
+                plan = error.finer
+            share = loader.finer(share, plan.limits(source, self.mesh))
+
+    def _agree(self, source: Source, done: list[tuple[Micro, dict[str, Tensor]]], budget: int, flags: Flags) -> Result:
+        """The step's one collective and one read from the device. After it, every rank acts on the same figures."""
+        moved = partial(Tensor.to, device=self.mesh.device, dtype=torch.float64, non_blocking=True)
+        sums = {name: torch.zeros((), dtype=torch.float64, device=self.mesh.device) for name in self._names}
+        for _, named in done:
+            sums |= {name: sums.get(name, 0) + moved(total) for name, total in named.items()}
+        new = {name: float(sums.pop(name)) for name in sums.keys() - self._names}
+
+        own_flags, terms = flags(), sum(micro.terms for micro, _ in done)
+        on_device = torch.stack([*sums.values(), moved(self.strategy.squared_norm()) / self.strategy.copies])
+        on_host = torch.tensor([terms, len(new), -budget, *own_flags.values()], dtype=torch.float64)
+        by_rank = self.mesh.stack(torch.cat([on_device, moved(on_host)]))
+        self.waits.met()
+        *totals, squared_norm, all_terms = by_rank[:, : len(sums) + 2].sum(dim=0).tolist()
+        any_new, negated_budget, *largest = by_rank[:, len(sums) + 2 :].amax(dim=0).tolist()
+
+        agreed = Counter(dict(zip(sums, totals, strict=True)))
+        for of_rank in self.mesh.gather(new) if any_new else ():  # from the next step on, they ride along
+            agreed.update(dict(sorted(of_rank.items())))
+        self._names = list(agreed)
+        self.lower_budget(source, int(-negated_budget))
+        return Result(dict(agreed), int(all_terms), math.sqrt(squared_norm), dict(zip(own_flags, largest, strict=True)))
+
+    def lower_budget(self, source: Source, budget: int) -> None:
+        """All ranks call this with the same budget, since they must cut each batch alike."""
+        if budget < self.plan.budget_for(source):
+            self.plan = self.plan.with_budget(source, budget)
+            self.on_replan(self.plan, source)
+
+    def backward_pass(
+        self, source: Source, micro: Micro, position: Position, loss: Loss, weight: float, last: bool
+    ) -> dict[str, Tensor]:
+        """Add `weight` times the gradient of one micro-batch's loss, and return its sums."""
+        weight, sums = 0.0 if micro.filler else weight, dict[str, Tensor]()
+
+        def forward(batch: Any, model: nn.Module) -> Tensor:
+            with autocast(self.mesh.device, self.plan.precision, weight):
+                named = named_sums(loss(model, batch))
+            sums.update({name: total.detach() for name, total in named.items()})
+            self.waits.watch(named["loss"])
+            return named["loss"]
+
+        self._pass(source, micro, position, lambda batch: self.strategy.backward(partial(forward, batch), weight, last))
+        return sums
+
+    def infer_pass(
+        self, source: Source, micro: Micro, position: Position, function: Callable[[Any, Any], T], last: bool = True
+    ) -> T:
+        outputs: list[T] = []
+
+        def forward(batch: Any) -> None:
+            with autocast(self.mesh.device, self.plan.precision):
+                outputs.append(self.strategy.infer(lambda model: function(model, batch)))
+
+        self._pass(source, micro, position, forward)
+        return outputs[0]
+
+    def _pass(self, source: Source, micro: Micro, position: Position, run: Callable[[Any], None]) -> None:
+        mesh = self.mesh
+        mesh.activity.mark(f"a pass over {source.split} rows")
+        with seeded_pass(mesh.device, self.plan.cpu_kernels, source.seed, mesh.rank, *position):
+            fitted = fits(lambda: run(to_device(micro.batch, mesh.device)), source, micro)
+        mesh.activity.mark("the exchange of results, or the loading of rows")
+        if not fitted:
+            finer = self.plan.with_budget(source, micro.tokens // 2) if len(micro.rows) > source.group else None
+            cause = f"Rank {mesh.rank} ran out of memory on {source.split} rows {source.names(micro.rows)}."
+            raise OutOfMemory(cause, finer, self.strategy.can_retry)

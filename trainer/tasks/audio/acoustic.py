@@ -1,0 +1,127 @@
+"""Running CTC models so that a clip's output does not depend on its neighbours."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.modeling_outputs import Wav2Vec2BaseModelOutput
+
+from samestep.tasks import (
+    Refusal,
+    frozen_output,
+)
+
+_UNRELATED = ("_name_or_path", "vocab_size", "pad_token_id", "architectures")  # to what the encoder computes
+
+
+def takes_padding(config: Any) -> bool:
+    """Other kinds leak padding through convolutions or batch norm, and get one clip at a time."""
+    plain = not getattr(config, "add_adapter", False) and not getattr(config, "conv_pos_batch_norm", False)
+    return plain and config.model_type in ("wav2vec2", "hubert", "wavlm", "unispeech", "unispeech-sat")
+
+
+def frames_of(model: nn.Module, inputs: int) -> int:
+    """How many frames the model makes of `inputs` samples or feature vectors."""
+    for module in model.modules():
+        for name in ("_get_feat_extract_output_lengths", "_get_subsampling_output_length"):
+            if hasattr(module, name):
+                return int(getattr(module, name)(torch.tensor([inputs])))
+    raise Refusal(f"{type(model).__name__} does not say how many frames it makes of a clip, so CTC cannot be checked.")
+
+
+def logits_of(model: Any, batch: dict[str, Any], cache_encoder: bool | str) -> Tensor:
+    """A frozen encoder, or else its frozen convolutions, runs once for each clip if `cache_encoder` allows."""
+    encoder, arguments = model.base_model, (model, batch["inputs"], batch["samples"], batch["frames"])
+    if not cache_encoder or not takes_padding(model.config):
+        return _logits(*arguments)
+    whole = _is_frozen(encoder) and (cache_encoder is True or not _is_random(model.config))
+    part = encoder if whole else encoder.feature_extractor
+    if not _is_frozen(part) or _is_sharded(part):
+        with _steady(encoder) if whole else contextlib.nullcontext():
+            return _logits(*arguments)
+
+    def run(clip: Tensor) -> Tensor:
+        _keep_norm_from_padding(model, [len(clip)])
+        with _steady(part):
+            return part(clip[None])[0][0] if whole else part(clip[None])[0].T  # type: ignore[no-any-return]
+
+    settings = {key: value for key, value in model.config.to_dict().items() if key not in _UNRELATED}
+    clips = zip(batch["names"], batch["inputs"]["input_values"], batch["samples"], strict=True)
+    outputs = [frozen_output(part, settings, name, clip[:samples], run) for name, clip, samples in clips]
+    padded = nn.utils.rnn.pad_sequence(outputs, batch_first=True)
+    with _answering(part, Wav2Vec2BaseModelOutput(last_hidden_state=padded) if whole else padded.mT):
+        return _logits(*arguments)
+
+
+def _is_frozen(part: nn.Module) -> bool:
+    return not any(parameter.requires_grad for parameter in part.parameters())
+
+
+def _is_sharded(part: nn.Module) -> bool:
+    """Then every rank has to run it for every micro-batch."""
+    return any(hasattr(module, "reshard") for module in part.modules())
+
+
+@contextlib.contextmanager
+def _steady(part: nn.Module) -> Iterator[None]:
+    """Without dropout and masking."""
+    training = part.training
+    part.eval()
+    try:
+        yield
+    finally:
+        part.train(training)
+
+
+@contextlib.contextmanager
+def _answering(part: nn.Module, output: Any) -> Iterator[None]:
+    """`part` returns `output` instead of running."""
+    own = vars(part).get("forward")
+    part.forward = lambda *_, **__: output
+    try:
+        yield
+    finally:
+        del part.forward
+        if own:
+            part.forward = own
+
+
+def _is_random(config: Any) -> bool:
+    """Whether the encoder drops or masks anything in training."""
+    rates = ["hidden_dropout", "activation_dropout", "attention_dropout", "feat_proj_dropout", "layerdrop"]
+    if getattr(config, "apply_spec_augment", True):
+        rates += ["mask_time_prob", "mask_feature_prob"]
+    return any(getattr(config, name, 0) for name in rates)
+
+
+def _logits(model: Any, inputs: dict[str, Tensor], samples: list[int], frames: list[int]) -> Tensor:
+    config = model.config
+    _keep_norm_from_padding(model, samples)
+    if not getattr(config, "apply_spec_augment", False) or max(frames) > config.mask_time_length:
+        return model(**inputs).logits  # type: ignore[no-any-return]
+    config.apply_spec_augment = False  # it raises an error on a batch that is shorter than one mask
+    try:
+        return model(**inputs).logits  # type: ignore[no-any-return]
+    finally:
+        config.apply_spec_augment = True
+
+
+def _keep_norm_from_padding(model: Any, samples: list[int]) -> None:
+    if takes_padding(model.config) and model.config.feat_extract_norm == "group":
+        first = model.base_model.feature_extractor.conv_layers[0]
+        lengths = [(count - first.conv.kernel_size[0]) // first.conv.stride[0] + 1 for count in samples]
+        # It stays until the next batch, because recomputation runs this layer again during backward.
+        first.layer_norm.forward = partial(_norm_each, first.layer_norm, lengths)
+
+
+def _norm_each(norm: nn.GroupNorm, lengths: list[int], hidden: Tensor) -> Tensor:
+    """Group norm averages over time, so it must not see the padding."""
+    width, plain = hidden.shape[-1], partial(nn.GroupNorm.forward, norm)
+    if min(lengths) == width:
+        return plain(hidden)
+    clips = zip(hidden.split(1), lengths, strict=True)
+    return torch.cat([F.pad(plain(clip[..., :length]), (0, width - length)) for clip, length in clips])

@@ -1,0 +1,248 @@
+"""Speech recognition with connectionist temporal classification."""
+
+import hashlib
+import itertools
+import logging
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+
+from samestep.tasks import (
+    BadRow,
+    Encoded,
+    HuggingFaceTask,
+    Pretrained,
+    Refusal,
+    Row,
+    Size,
+    Split,
+    option,
+    pad,
+    read_audio,
+)
+from samestep.trainer.tasks.audio import acoustic, vocabulary
+from samestep.trainer.tasks.text import overlap as text_scores
+
+log = logging.getLogger(__name__)
+
+
+class CTC(HuggingFaceTask):
+    auto_class = transformers.AutoModelForCTC
+    rows_at_once = 16
+    metric_names = ("wer", "cer")
+    length_unit = "frames"
+    has_plain_path = True
+
+    @dataclass(frozen=True)
+    class Options:
+        vocabulary: Literal["keep", "extend", "rebuild"] = option(
+            "extend", "`extend` adds the training data's new characters; `rebuild` has only the data's."
+        )
+        cache_encoder: bool | Literal["auto"] = option(
+            "auto",
+            "Run frozen parts once per clip. `auto`: where exact. `true`: also turn off their dropout and masks.",
+        )
+
+    @property
+    def one_at_a_time(self) -> bool:  # type: ignore[override]
+        return not acoustic.takes_padding(self.model_config)
+
+    @cached_property
+    def extractor(self) -> Any:
+        return self.files.holding("preprocessor_config.json", "processor_config.json").load(
+            transformers.AutoFeatureExtractor
+        )
+
+    @cached_property
+    def given_tokenizer(self) -> Any:
+        """None for a model that was only pretrained on audio."""
+        self.files.folder()  # a model that cannot be fetched is not one without a tokenizer
+        try:
+            return self.load_tokenizer()
+        except (Refusal, TypeError):
+            if self.options.vocabulary == "keep":
+                raise Refusal(f"{self.files.name} has no vocabulary to keep. Set options.vocabulary=rebuild.") from None
+            return None
+
+    @property
+    def rebuilds(self) -> bool:
+        return self.restored_from is None and (self.options.vocabulary == "rebuild" or self.given_tokenizer is None)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        given = self.given_tokenizer
+        if given is not None and not vocabulary.is_by_character(given):
+            if self.rebuilds:
+                raise Refusal(f"{self.files.name} writes word pieces, not characters. Set options.vocabulary=keep.")
+            return given
+        if not self.rebuilds and (
+            self.restored_from or self.options.vocabulary == "keep" or not self.config.data.train
+        ):
+            return given
+        spell = vocabulary.Speller(() if self.rebuilds else given.get_vocab())
+        key = ["characters", sorted(spell.characters)]
+        found = list(self.count_values("train", key, lambda row: spell(row.text(self.target)).replace(" ", "")))
+        if self.rebuilds:
+            return vocabulary.rebuilt(found)
+        if new := [character for character in found if character not in spell.characters]:
+            log.info("The vocabulary grows by %d characters: %s", len(new), "".join(new[:40]))
+        return vocabulary.extended(given, found, self.pretrained_config.vocab_size)
+
+    @cached_property
+    def spell(self) -> vocabulary.Speller:
+        return vocabulary.Speller(self.tokenizer.get_vocab())
+
+    @cached_property
+    def blank(self) -> int:
+        return int(getattr(self.model_config, "blank_token_id", self.model_config.pad_token_id))
+
+    def configure(self, config: Any) -> None:
+        if self.tokenizer is not self.given_tokenizer:
+            config.vocab_size = max(self.tokenizer.get_vocab().values()) + 1
+        if vocabulary.is_by_character(self.tokenizer):
+            config.pad_token_id = self.tokenizer.pad_token_id  # the blank
+
+    def load_pretrained(self, files: Pretrained, config: Any) -> nn.Module:
+        if self.restored_from or self.tokenizer is self.given_tokenizer or files != self.files:
+            return super().load_pretrained(files, config)
+        if self.pretrained_config.vocab_size is None:  # it was published without a head
+            return super().load_pretrained(files, config)
+        model: Any = super().load_pretrained(files, self.pretrained_config)
+        old, head = model.lm_head, nn.Linear(model.lm_head.in_features, config.vocab_size)
+        nn.init.normal_(head.weight, std=config.initializer_range)
+        nn.init.zeros_(head.bias)
+        if not self.rebuilds:
+            head.weight.data[: old.out_features], head.bias.data[: old.out_features] = old.weight.data, old.bias.data
+        model.lm_head = head
+        model.config.update({"vocab_size": config.vocab_size, "pad_token_id": config.pad_token_id})
+        return model  # type: ignore[no-any-return]
+
+    def model(self) -> nn.Module:
+        if self.options.cache_encoder is True and self.one_at_a_time:
+            raise Refusal(f"options.cache_encoder is for wav2vec2 and its kin, not {self.model_config.model_type}.")
+        return super().model()
+
+    def cache_key(self) -> Any:
+        return [super().cache_key(), self.extractor.to_dict(), self.config_values()]
+
+    @cached_property
+    def _skeleton(self) -> nn.Module:
+        with torch.device("meta"):
+            return self.without_weights()
+
+    def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
+        return [[self._clip(row, split)] for row in rows]
+
+    def _clip(self, row: Row, split: Split) -> Encoded:
+        rate = self.extractor.sampling_rate
+        audio = read_audio(row.path(row.text(self.config.data.inputs[0])), rate)
+        length = f"{len(audio) / rate:.2f} s"
+        frames = acoustic.frames_of(self._skeleton, self._input_length(audio)) if len(audio) > rate // 50 else 0
+        if frames < 1:
+            raise BadRow(f"has a clip of {length}, too short for the model to make a frame of.")
+        fields: dict[str, Any] = {"audio": audio, "frames": frames}
+        if split == "test":
+            return Encoded(fields, Size(frames))
+
+        text = self.spell(row.text(self.target))
+        labels, unknown = self._symbols(text)
+        if unknown and split == "train":
+            raise BadRow(f"has {unknown!r}, which the vocabulary lacks. Set options.vocabulary=extend.")
+        # A blank has to come between two equal symbols.
+        needed = len(labels) + sum(a == b for a, b in itertools.pairwise(labels))
+        if frames < needed:
+            raise BadRow(f"has a clip of {length}, or {frames} frames, but CTC needs {needed} for its transcript.")
+        fields |= {"labels": np.array(labels, dtype=np.int32), "reference": text}
+        return Encoded(fields, Size(frames), {"tokens": len(labels), "unknown": len(unknown)})
+
+    def _symbols(self, text: str) -> tuple[list[int], str]:
+        """The symbols' numbers, and the characters that have none."""
+        tokenizer = self.tokenizer
+        if not vocabulary.is_by_character(tokenizer):
+            ids = tokenizer(text, add_special_tokens=False)["input_ids"]
+            return ids, "?" * ids.count(tokenizer.unk_token_id)
+        ids = tokenizer.convert_tokens_to_ids(list(text.replace(" ", tokenizer.word_delimiter_token)))
+        return ids, "".join(character for character, id in zip(text, ids, strict=True) if id == tokenizer.unk_token_id)
+
+    def _features(self, audio: Any) -> Any:
+        """Of one clip alone, so that its normalisation never sees padding."""
+        return self.extractor(audio, sampling_rate=self.extractor.sampling_rate, return_tensors="pt")
+
+    def _input_length(self, audio: Any) -> int:
+        features = self._features(audio)
+        name = self.extractor.model_input_names[0]
+        if "attention_mask" in features:
+            return int(features["attention_mask"].sum())
+        return int(features[name].shape[-1 if name == "input_values" else 1])
+
+    def collate(self, examples: list[Any]) -> Any:
+        clips = [self._features(example["audio"]) for example in examples]
+        samples = [len(example["audio"]) for example in examples]
+        if self.one_at_a_time:
+            (clip,) = clips
+            inputs = dict(clip)
+        else:
+            inputs = {"input_values": pad([clip["input_values"][0] for clip in clips], 0)}
+            if len(set(samples)) > 1:
+                inputs["attention_mask"] = torch.arange(max(samples)) < torch.tensor(samples)[:, None]
+        batch = {"inputs": inputs, "samples": samples, "frames": [example["frames"] for example in examples]}
+        batch["names"] = [
+            hashlib.sha256(clip[self.extractor.model_input_names[0]].numpy().tobytes()).hexdigest()[:32]
+            for clip in clips
+        ]
+        if "labels" in examples[0]:
+            labels = [example["labels"] for example in examples]
+            batch |= {"labels": pad(labels, 0), "lengths": [len(row) for row in labels]}
+        return batch
+
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        return self._loss(self._logits(model, batch), batch)
+
+    def predict(self, model: Any, batch: Any) -> list[Any]:
+        return self._decode(self._logits(model, batch), batch)
+
+    def evaluate(self, model: Any, batch: Any) -> tuple[Tensor, list[Any]]:
+        logits = self._logits(model, batch)
+        return self._loss(logits, batch), self._decode(logits, batch)
+
+    def metrics(self, predictions: list[Any], dataset: Any) -> dict[str, float]:
+        return text_scores.error_rates(list(map(self.spell, predictions)), dataset.column("reference"))
+
+    def _logits(self, model: Any, batch: Any) -> Tensor:
+        asked = self.options.cache_encoder
+        return acoustic.logits_of(model, batch, asked is True if self.plain_path else asked)
+
+    def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
+        clips = zip(self._logits(model, batch), batch["frames"], strict=True)
+        return [torch.stack([logits[:frames].sum(dim=0) for logits, frames in clips]).sum(dim=0)]
+
+    def _loss(self, logits: Tensor, batch: Any) -> Tensor:
+        """Each clip's loss is divided by the length of its transcript."""
+        # CTC adds up logs over the whole clip. In fp32 its gradient would keep only four or five digits.
+        scores = logits.log_softmax(dim=-1, dtype=torch.float64).transpose(0, 1)
+        mean = F.ctc_loss(scores, batch["labels"], batch["frames"], batch["lengths"], self.blank, reduction="mean")
+        return mean * len(batch["frames"])
+
+    def _decode(self, logits: Tensor, batch: Any) -> list[Any]:
+        # Each tokenizer of a CTC model merges repeats and drops blanks itself.
+        skip = not vocabulary.is_by_character(self.tokenizer)
+        rows = zip(logits.argmax(dim=-1).tolist(), batch["frames"], strict=True)
+        return [self.tokenizer.decode(ids[:frames], skip_special_tokens=skip) for ids, frames in rows]
+
+    def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
+        return {"prediction": prediction, "target": example["reference"]}
+
+    def save_preprocessing(self, folder: Path) -> None:
+        super().save_preprocessing(folder)
+        self.extractor.save_pretrained(folder)
+        if vocabulary.is_by_character(self.tokenizer) and self.extractor.model_input_names[0] == "input_values":
+            transformers.Wav2Vec2Processor(self.extractor, self.tokenizer).save_pretrained(folder)
+        elif self.model_config.model_type == "wav2vec2-bert":
+            transformers.Wav2Vec2BertProcessor(self.extractor, self.tokenizer).save_pretrained(folder)

@@ -1,0 +1,1 @@
+"""The base classes for tasks whose model comes from transformers."""

@@ -1,0 +1,85 @@
+"""What the tasks that predict tokens share."""
+
+import copy
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from samestep.configs import Split
+from samestep.trainer.tasks.huggingface.task import HuggingFaceTask
+from samestep.trainer.tasks.task import overrides
+
+_GENERATION = "generation_config.json"
+
+
+class GenerativeTask(HuggingFaceTask):
+    @cached_property
+    def _published_generation(self) -> Any:
+        """The model's own settings for generation, with the tokenizer's end and padding tokens. They are exported."""
+        try:
+            settings = transformers.GenerationConfig.from_pretrained(self.files.holding(_GENERATION).folder())
+        except OSError:
+            settings = transformers.GenerationConfig.from_model_config(self.model_config)
+        given = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
+        ends = dict.fromkeys([self.tokenizer.eos_token_id, *given])
+        settings.eos_token_id = [end for end in ends if end is not None]
+        settings.pad_token_id, settings._from_model_config = self.tokenizer.pad_token_id, False
+        return settings
+
+    @cached_property
+    def _generation(self) -> Any:
+        """The same without sampling, for scores and predictions."""
+        settings = copy.deepcopy(self._published_generation)
+        settings.do_sample = False
+        # A repetition penalty would count the padding, and so depend on a row's neighbours.
+        for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"):
+            setattr(settings, name, None)
+        return settings
+
+    def generate(self, model: Any, inputs: dict[str, Any], most: int, **more: Any) -> list[list[int]]:
+        """Each row's new tokens, up to its first end token."""
+        model.generation_config = self._generation
+        output = model.generate(
+            **inputs,
+            max_new_tokens=most,
+            num_beams=self.config.eval.beams,
+            num_return_sequences=1,
+            use_cache=True,
+            **more,
+        )
+        start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
+        ends = set(self._generation.eos_token_id)
+        rows = output[:, start:].tolist()
+        return [row[: next((at for at, token in enumerate(row) if token in ends), len(row))] for row in rows]
+
+    def generation_bytes(self, rows: int, length: int, split: Split) -> int:
+        if split == "eval" and not overrides(self, "metrics"):
+            return 0
+        config, beams = self.model_config.get_text_config(decoder=True), self.config.eval.beams
+        heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        width = heads * (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+        # Keys and values, which a beam search copies as it reorders them, and a few rows of scores.
+        tokens = length + (self.config.data.max_target_length if split == "eval" else 0)
+        cached = 2 * config.num_hidden_layers * width * tokens
+        return int(4 * rows * beams * (cached * min(beams, 2) + 4 * config.vocab_size))
+
+    def _head(self, model: Any) -> list[str]:
+        return []
+
+    def raw_outputs(self, model: Any, inputs: Any) -> list[Tensor]:
+        model.generation_config = self._generation
+        lengths = {"min_new_tokens": 2, "max_new_tokens": 2, "num_beams": 1, "num_return_sequences": 1}
+        output = model.generate(**inputs, **lengths, use_cache=True, output_logits=True, return_dict_in_generate=True)
+        return [logits.sum(dim=0) for logits in output.logits]
+
+    def export(self, model: Any, folder: Path) -> None:
+        model.generation_config = transformers.GenerationConfig()  # transformers refuses to save many published ones
+        super().export(model, folder)
+        self._published_generation.to_json_file(folder / _GENERATION)
+
+    def save_preprocessing(self, folder: Path) -> None:
+        super().save_preprocessing(folder)
+        self._published_generation.to_json_file(folder / _GENERATION)

@@ -1,0 +1,97 @@
+"""Where a Hugging Face model's files are, and loading them with one plain sentence where that fails."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import transformers
+from safetensors import SafetensorError
+
+from samestep.configs import Refusal
+from samestep.data import cache
+from samestep.data.hub import ModelFiles, weight_files
+
+ADAPTER = "adapter_config.json"
+_EXTRAS = {"fugashi": "fugashi unidic-lite ipadic", "unidic_lite": "unidic-lite", "google": "protobuf"}
+
+
+class Pretrained(ModelFiles):
+    """A folder or a hub repository that holds a model, or an adapter for another one."""
+
+    @cached_property
+    def base(self) -> "Pretrained | None":
+        """The model that this adapter is for. None if it is a whole model."""
+        if not (file := self.folder() / ADAPTER).exists():
+            return None
+        adapter = json.loads(file.read_bytes())
+        if (name := adapter.get("base_model_name_or_path")) in (None, "", self.name):
+            raise Refusal(f"{self.name} holds an adapter. Set base_model_name_or_path in {file} to its base model.")
+        return Pretrained(name, adapter.get("revision"), self.remote_code, f"The base model in {file}")
+
+    @property
+    def root(self) -> "Pretrained":
+        """The whole model beneath any adapters."""
+        return self.base.root if self.base else self
+
+    def holding(self, *files: str) -> "Pretrained":
+        """An adapter takes from its base model what it lacks itself."""
+        lacks = self.base and not any((self.folder() / file).exists() for file in files)
+        return self.base.holding(*files) if self.base and lacks else self
+
+    def download(self) -> None:
+        self.folder(weights=True)
+        if self.base:
+            self.base.download()
+
+    def load(self, kind: Any, *, weights: bool = False, **arguments: Any) -> Any:
+        folder = self.folder(weights=weights)
+        with plain_errors(self.name), download_bars_only():
+            return kind.from_pretrained(folder, trust_remote_code=self.remote_code, **arguments)
+
+    def reference(self, *, pinned: bool = True) -> dict[str, Any]:
+        """The name and the revision under which anyone finds these very files."""
+        if (local := Path(self.name).expanduser()).is_dir():
+            return {"name": str(local.resolve()), "revision": None}
+        return {"name": self.name, "revision": self.folder().name if pinned else self.revision}
+
+    def checksum(self) -> str:
+        """Of the weights, wherever they lie."""
+        folder = self.folder(weights=True)
+        own = [cache.remembered_sha256(folder / name) for name in weight_files(folder)]
+        return cache.key_of(own, self.base and self.base.checksum())
+
+
+@contextlib.contextmanager
+def plain_errors(source: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise Refusal(f"model.name is {source}, which needs a package that is missing: {_install(error)}") from None
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = f"cannot be loaded: {str(error).strip().splitlines()[0]}"
+        if "trust_remote_code" in str(error):
+            cause = "needs Python code of its own: read that, and if you trust it set model.remote_code=true."
+        raise Refusal(f"model.name is {source}, which {cause}") from None
+
+
+def _install(error: ImportError) -> str:
+    """transformers words these errors in many ways, and often replaces the one that names the module."""
+    module = error.name or getattr(error.__context__, "name", None)
+    named = re.search(r"(?:pip install|to install|requires the) ([\w.-]+)", str(error))
+    package = (module or (named[1] if named else "")).partition(".")[0].lower()
+    return f"pip install {_EXTRAS.get(package, package)}" if package else " ".join(str(error).split())
+
+
+@contextlib.contextmanager
+def download_bars_only() -> Iterator[None]:
+    """Those come from the hub's library. transformers' own would be drawn by every rank."""
+    hook = transformers.logging.set_tqdm_hook
+    before = hook(lambda factory, arguments, options: factory(*arguments, **options | {"disable": True}))
+    try:
+        yield
+    finally:
+        hook(before)

@@ -1,0 +1,162 @@
+"""LoRA through peft. The model keeps its class, so tasks treat it like any other."""
+
+import warnings
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from samestep.configs import Refusal
+from samestep.configs.schema import Lora
+
+_OTHER_SENSES = ("vision_config", "audio_config")
+
+
+def attach(model: Any, settings: Lora, whole: list[str], stored: Collection[str] | None = None) -> None:
+    """Freeze the model and add adapters. The modules named in `whole` are new, and train in full.
+
+    For a run that has begun, the names of its `stored` parameters decide which layers have adapters.
+    """
+    import peft
+
+    assert settings.rank is not None
+    layers, experts = _linear_layers(model, whole), _expert_weights(model)
+    if stored is not None:
+        adapted = {name.partition(".lora_A.")[0] for name in stored if ".lora_A." in name}
+        layers = [name for name in layers if name in adapted]
+        experts = [name for name in experts if name.rpartition(".")[0] in adapted]
+    chosen = _targeted([*layers, *experts], settings.targets)
+    if stored is None and not settings.targets:
+        unused = _other_senses(model)
+        chosen = [name for name in chosen if not _is_within(name, unused)] or chosen
+    layers, experts = ([name for name in names if name in chosen] for names in (layers, experts))
+    config = peft.LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha or 2 * settings.rank,
+        lora_dropout=0 if experts else settings.dropout,  # peft has none for experts, and refuses it
+        target_modules=layers,
+        target_parameters=experts or None,
+        fan_in_fan_out=not experts and all(isinstance(model.get_submodule(name), Conv1D) for name in layers),
+    )
+    vars(model)["peft_wrapper"] = peft.get_peft_model(model, config)  # not as a submodule: that would be a cycle
+    for name in layers if experts and settings.dropout else ():
+        model.get_submodule(name).lora_dropout["default"] = nn.Dropout(settings.dropout)
+    for name in whole:
+        model.get_submodule(name).requires_grad_(True)
+
+
+def _linear_layers(model: Any, whole: list[str]) -> list[str]:
+    return [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D)
+        and module is not model.get_output_embeddings()
+        and not _is_within(name, whole)
+    ]
+
+
+def _expert_weights(model: Any) -> list[str]:
+    """A mixture of experts holds one layer of all its experts in a single parameter."""
+    return [name for name, parameter in model.named_parameters() if parameter.ndim == 3 and ".experts." in name]
+
+
+def _targeted(names: list[str], targets: list[str]) -> list[str]:
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            known = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
+            raise Refusal(f"model.lora.targets has {target!r}, but the model's linear layers are {known}.")
+    return [name for name in names if any(f".{name}".endswith(f".{target}") for target in targets or [name])]
+
+
+def _other_senses(model: Any) -> set[str]:
+    """The towers and projectors of a multimodal model, which text never goes through."""
+    parts = {name: module for name, module in model.named_modules() if isinstance(module, transformers.PreTrainedModel)}
+    towers = {type(getattr(part.config, sense, None)) for part in parts.values() for sense in _OTHER_SENSES}
+    found = {name for name, part in parts.items() if type(part.config) in towers}
+    for name, part in parts.items():
+        if any(getattr(part.config, sense, None) for sense in _OTHER_SENSES):
+            children = {f"{name}.{child}".lstrip(".") for child, _ in part.named_children()}
+            found |= {child for child in children if not any(_is_within(other, [child]) for other in parts)}
+    return found
+
+
+def _is_within(name: str, modules: Collection[str]) -> bool:
+    return any(f"{name}.".startswith(f"{module}.") for module in modules)
+
+
+def merged(model: Any) -> Any:
+    return model.peft_wrapper.merge_and_unload()
+
+
+def save_adapter(model: Any, task_type: str | None, base: dict[str, Any], folder: Path) -> None:
+    """`base` has the name and the revision of the model that the adapter is for."""
+    import peft
+
+    tensors = peft.get_peft_model_state_dict(model.peft_wrapper, save_embedding_layers=False)
+    whole = _trained_in_full(model)
+    for name in whole:
+        tensors |= model.get_submodule(name).state_dict(prefix=f"base_model.model.{name}.")
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "adapter_model.safetensors")
+    config = model.peft_wrapper.peft_config["default"]
+    config.base_model_name_or_path, config.revision = base["name"], base["revision"]
+    config.modules_to_save, config.task_type, config.inference_mode = whole or None, task_type, True
+    kind = {"base_model_class": type(model).__name__, "parent_library": type(model).__module__}
+    config.save_pretrained(folder, auto_mapping_dict=None if task_type else kind)
+
+
+def _trained_in_full(module: nn.Module, prefix: str = "") -> list[str]:
+    """The outermost modules that train and are no adapters."""
+    found = []
+    for name, child in module.named_children():
+        if not name.startswith("lora_") and (trains := [parameter.requires_grad for parameter in child.parameters()]):
+            found += [prefix + name] if all(trains) else _trained_in_full(child, f"{prefix}{name}.")
+    return found
+
+
+def with_adapter(model: Any, folder: Path) -> Any:
+    """A peft model. A head of another size than the model's is left out."""
+    import peft
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # the adapter holds both tied layers, alike
+        return peft.PeftModel.from_pretrained(model, folder, ignore_mismatched_sizes=True, torch_device="cpu")
+
+
+def carry_on(adapted: Any, settings: Lora, whole: list[str]) -> Any:
+    """The base model of a peft model, with new adapters that start as the old ones ended."""
+    old, before = adapted.peft_config["default"], _factors(adapted.get_base_model())
+    plain = old.peft_type == "LORA" and not old.use_dora and old.bias == "none"
+    modules = adapted.get_base_model().named_modules()
+    in_full = {
+        name: module.modules_to_save["default"] for name, module in modules if hasattr(module, "original_module")
+    }
+    model = adapted.unload()
+    for name, module in in_full.items():  # peft has put the untrained ones back
+        model.get_submodule(name).load_state_dict(module.state_dict())
+    vars(model).pop("peft_config", None)
+    attach(model, settings, [*whole, *in_full])
+    after = _factors(model)
+    if not plain or any(name not in after or after[name][0].shape != down.shape for name, (down, *_) in before.items()):
+        raise Refusal(
+            "model.name is an adapter, and with model.lora.merge=false that adapter is trained further. This needs "
+            f"plain LoRA, model.lora.rank={getattr(old, 'r', settings.rank)}, and model.lora.targets that cover its "
+            "layers. Or set model.lora.merge=true."
+        )
+    with torch.no_grad():
+        for name, (down, up, scale) in before.items():
+            after[name][0].copy_(down)
+            after[name][1].copy_(up * (scale / after[name][2]))
+    return model
+
+
+def _factors(model: Any) -> dict[str, tuple[torch.Tensor, torch.Tensor, float]]:
+    return {
+        name: (layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"])
+        for name, layer in model.named_modules()
+        if "default" in getattr(layer, "lora_A", ())
+    }

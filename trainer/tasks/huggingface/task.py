@@ -1,0 +1,332 @@
+"""Tasks whose model and tokenizer come from transformers."""
+
+import copy
+import json
+import logging
+import shutil
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.activations import NewGELUActivation
+
+from samestep.configs import Refusal, Split, did_you_mean
+from samestep.data import cache
+from samestep.trainer.tasks.huggingface import lora, tokenizing, weights
+from samestep.trainer.tasks.huggingface.loading import Pretrained, download_bars_only
+from samestep.trainer.tasks.table import TableTask
+from samestep.trainer.tasks.task import is_built_in
+from samestep.wording import IMPORTANT, listed
+
+log = logging.getLogger(__name__)
+
+_ORIGIN = "origin.json"
+_ADDED = "rows have tokens that the checkpoint has no embeddings for"
+#: What a task fits to its data. A run's own config has these as they were fitted, so overrides no longer apply.
+_FITTED = ("vocab_size", "pad_token_id", "num_labels", "id2label", "label2id", "problem_type", "tie_word_embeddings")
+#: In eval mode RWKV rescales its weights, which a checkpoint would then hold, and overwrites its state in place.
+_WHILE_TRAINING = {"rwkv": {"rescale_every": 0, "use_cache": False}}
+
+
+class HuggingFaceTask(TableTask):
+    """It loads `model.name` with its tokenizer, applies `model.lora`, and exports as transformers or peft would."""
+
+    auto_class: Any  # such as transformers.AutoModelForCausalLM
+    peft_task: str | None = None  # peft's name for that, such as "CAUSAL_LM"
+
+    def configure(self, config: Any) -> None:
+        """Fit the model's config to the data. Not called for a config that a run has saved."""
+
+    @cached_property
+    def _named(self) -> Pretrained:
+        """What `model.name` points to."""
+        model = self.config.model
+        if model.name is None:
+            raise Refusal("model.name is not set. Give a hub id or a folder.")
+        return Pretrained(Path(model.name).expanduser().as_posix(), model.revision, model.remote_code)
+
+    @property
+    def files(self) -> Pretrained:
+        """Where the config and the tokenizer come from."""
+        if self.restored_from is None:
+            return self._named
+        return Pretrained(str(self.restored_from.folder), remote_code=self.config.model.remote_code)
+
+    @property
+    def _stored(self) -> dict[str, bool] | None:
+        return self.restored_from.parameters if self.restored_from else None
+
+    def fetch_files(self, splits: Sequence[Split]) -> None:
+        super().fetch_files(splits)
+        if self._stored is not None:
+            return
+        self.files.download()
+        if self.restored_from is None and self._base_has_changed():
+            IMPORTANT.warning(
+                f"The adapter {self.files.name} was trained on other weights than {self.files.root.name} has now."
+            )
+
+    def _base_has_changed(self) -> bool:
+        file = self.files.folder() / _ORIGIN
+        return (
+            bool(self.files.base and file.exists())
+            and json.loads(file.read_bytes())["base"]["sha256"] != self.files.root.checksum()
+        )
+
+    def load_tokenizer(self) -> Any:
+        return self.files.holding("tokenizer_config.json").load(transformers.AutoTokenizer)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = self.load_tokenizer()
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise Refusal(f"{self.files.name} has no tokenizer. Save the model's tokenizer into that folder.")
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+        return tokenizer
+
+    @cached_property
+    def pretrained_config(self) -> Any:
+        """The config as its source has it, with the user's overrides."""
+        files = self.files.holding("config.json")
+        overrides = {
+            key: value
+            for key, value in self.config.model.config.items()
+            if not self.restored_from or key not in _FITTED
+        }
+        if overrides.get("tie_word_embeddings") is False and weights.is_untied(files):
+            del overrides["tie_word_embeddings"]  # it would untie T5's encoder and decoder too
+        config, unused = files.load(transformers.AutoConfig, return_unused_kwargs=True, **overrides)
+        for key in overrides.keys() & unused.keys():
+            hint = did_you_mean(key, config.to_dict(), "model.config.")
+            raise Refusal(f"model.config.{key} is not a setting of {config.model_type} models.{hint}")
+        vars(config).pop("gradient_checkpointing", None)  # memory.recompute decides
+        return config
+
+    @cached_property
+    def model_config(self) -> Any:
+        config = copy.deepcopy(self.pretrained_config)
+        if type(config) not in self.auto_class._model_mapping and not hasattr(config, "auto_map"):
+            raise Refusal(
+                f"{self.files.name} is a {config.model_type} model, which task {self.config.task} cannot train: "
+                f"transformers has no {self.auto_class.__name__} for it. Change task or model.name."
+            )
+        if self.restored_from is None:
+            self.configure(config)
+        return config
+
+    def dataset(self, split: Split) -> Any:
+        dataset = super().dataset(split)
+        if dataset is not None and dataset.facts["counts"].get(_ADDED):
+            self._grow_vocabulary(split)
+        return dataset
+
+    def _grow_vocabulary(self, split: Split) -> None:
+        """Only where the data needs it. Some published tokenizers have a token more than their model, unused."""
+        config = self.model_config.get_text_config()
+        if self.restored_from and len(self.tokenizer) > config.vocab_size:
+            tokens = listed(self.tokenizer.convert_ids_to_tokens(range(config.vocab_size, len(self.tokenizer))))
+            raise Refusal(
+                f"data.{split} has added tokens that the run's data did not, so its model has no embeddings for them "
+                f"(one of {tokens}). Remove them, or train with model.config.vocab_size={len(self.tokenizer)}."
+            )
+        config.vocab_size = max(config.vocab_size, len(self.tokenizer))
+
+    @cached_property
+    def max_positions(self) -> int:
+        """The longest sequence that the model takes."""
+        config = self.pretrained_config.get_text_config()
+        stated = getattr(config, "max_position_embeddings", None) or 0
+        if any(family in config.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
+            stated -= config.pad_token_id + 1  # they number positions from after the padding index
+        return stated if stated > 0 else 2**30
+
+    @cached_property
+    def max_length(self) -> int:
+        return min(self.config.data.max_length, self.max_positions)
+
+    def cache_key(self) -> Any:
+        return [self._tokenizer_key, self.max_positions, min(self.known_tokens, len(self.tokenizer))]
+
+    @cached_property
+    def _tokenizer_key(self) -> str:
+        return tokenizing.settings_key(self.tokenizer, self.files.holding("tokenizer_config.json").folder())
+
+    def tokenize(self, most: int, **texts: list[str]) -> list[tuple[dict[str, Any], bool]]:
+        """Each text, or pair, in at most `most` tokens, and whether it was truncated."""
+        # One token over the limit tells a text that is too long from one that just fits.
+        encoded = self.tokenizer(**texts, truncation=True, max_length=most + 1)
+        results = []
+        for at, ids in enumerate(encoded["input_ids"]):
+            tokens = {name: values[at] for name, values in encoded.items()}
+            if len(ids) > most:
+                one = {name: column[at] for name, column in texts.items()}
+                tokens = self.tokenizer(**one, truncation=True, max_length=most)
+            results.append((tokens, len(ids) > most))
+        return results
+
+    def token_counts(self, ids: list[int], truncated: bool) -> dict[str, int]:
+        """For `Encoded.counts`."""
+        added = max([*ids, self.tokenizer.pad_token_id]) >= self.known_tokens
+        return {"truncated": truncated, "tokens": len(ids), "unknown": ids.count(self._unknown), _ADDED: added}
+
+    @cached_property
+    def known_tokens(self) -> int:
+        """Tokens from this id on make the embeddings grow."""
+        return int(getattr(self.pretrained_config.get_text_config(), "vocab_size", None) or len(self.tokenizer))
+
+    @cached_property
+    def _unknown(self) -> int:
+        unknown = self.tokenizer.unk_token_id  # GPT-2 never needs one, and gives the name to its end token
+        return -1 if unknown in (None, self.tokenizer.eos_token_id) else int(unknown)
+
+    def model(self) -> nn.Module:
+        settings = self.config.model.lora
+        if self.restored_from or torch.get_default_device().type == "meta":  # the weights come later, or are not needed
+            model: Any = self.without_weights()
+        elif self.files.base and not settings.merge:
+            if not settings.rank:
+                raise Refusal(
+                    "model.lora.merge is false, so the adapter is trained further. Set model.lora.rank to its rank."
+                )
+            adapted = lora.with_adapter(self.load_pretrained(self.files.base, self.model_config), self.files.folder())
+            model = lora.carry_on(adapted, settings, self.trained_in_full(adapted.get_base_model()))
+        else:
+            model = self.load_pretrained(self.files, self.model_config)
+        model.config.update(_WHILE_TRAINING.get(model.config.model_type, {}))
+        for name, module in list(model.named_modules()):
+            if type(module) is NewGELUActivation:  # the same function as one kernel, not eight
+                model.set_submodule(name, nn.GELU("tanh"))
+        if settings.rank and not hasattr(model, "peft_wrapper"):
+            lora.attach(model, settings, self.trained_in_full(model), self._stored)
+        if self._stored is not None:
+            weights.conform(model, self._stored)
+        return model.train()  # type: ignore[no-any-return]
+
+    def without_weights(self) -> nn.Module:
+        config = copy.deepcopy(self.model_config)
+        if self.files.remote_code and (self.restored_from is None or self._origin is None):
+            config.name_or_path = str(self._named.root.folder())  # where its code lies, unless the run has kept that
+        model = weights.skeleton(self.auto_class, self.files, config)
+        if self.restored_from is None:
+            weights.untie_own_head(model, self.files)
+        return model  # type: ignore[no-any-return]
+
+    def load_pretrained(self, files: Pretrained, config: Any) -> nn.Module:
+        """The model of `files`. An adapter is merged into its base model."""
+        if files.base:
+            model = lora.with_adapter(
+                self.load_pretrained(files.base, config), files.folder(weights=True)
+            ).merge_and_unload()
+            vars(model).pop("peft_config", None)
+            return model.requires_grad_(True)  # type: ignore[no-any-return]
+        model, fresh = weights.with_weights(self.auto_class, files, config)
+        if files == self.files and self.restored_from is None:
+            self._report_fresh(model, fresh)
+        return model  # type: ignore[no-any-return]
+
+    def _report_fresh(self, model: Any, fresh: list[str]) -> None:
+        """A new head is what users expect. New weights anywhere else undo some of the pretraining."""
+        usual = (*self._head(model), "masked_spec_embed")
+        lost = [name for name in fresh if not any(f".{part}." in f".{name}." for part in usual)]
+        if expected := [name for name in fresh if name not in lost]:
+            log.info("Newly initialised: %s", listed(expected))
+        if lost:
+            IMPORTANT.warning(
+                f"These weights start from random values, because {self.files.name} lacks them or has them in "
+                f"another size: {listed(lost)}. Check model.config, and that the model suits the task."
+            )
+
+    def _head(self, model: Any) -> list[str]:
+        """The modules that a task adds to a pretrained model: the head, and a pooler, which few checkpoints have."""
+        heads = [n for n, child in model.named_children() if child is not model.base_model and [*child.parameters()]]
+        return heads + [name for name, _ in model.named_modules() if name.endswith(".pooler")]
+
+    def trained_in_full(self, model: Any) -> list[str]:
+        """What trains in full beside LoRA adapters."""
+        return self._head(model) + self._grown_embeddings(model)
+
+    def _grown_embeddings(self, model: Any) -> list[str]:
+        if self._stored is not None or model.main_input_name != "input_ids":  # a checkpoint says itself what trains
+            return []
+        stored = self.files.root.load(transformers.AutoConfig).get_text_config()
+        if self.model_config.get_text_config().vocab_size == getattr(stored, "vocab_size", None):
+            return []
+        layers = model.get_input_embeddings(), model.get_output_embeddings()
+        return [name for name, module in model.named_modules() if module in layers]
+
+    def load(self, folder: Path) -> nn.Module:
+        if self._base_has_changed():
+            raise Refusal(
+                f"The adapter in {folder} was trained on other weights than {self.files.root.name} has now. "
+                "Restore those weights, or the run's checkpoints/ and base/."
+            )
+        return self.load_pretrained(self.files, self.model_config)
+
+    def export(self, model: Any, folder: Path) -> None:
+        settings = self.config.model.lora
+        self.save_preprocessing(folder)
+        for key in _WHILE_TRAINING.get(model.config.model_type, ()):
+            setattr(model.config, key, getattr(self.model_config, key))
+        if not settings.rank or settings.merge:
+            with download_bars_only():
+                weights.save(lora.merged(model) if settings.rank else model, folder)
+            return
+        config = copy.deepcopy(self.model_config)
+        config.architectures = [type(model).__name__]
+        config.save_pretrained(folder)
+        if self._origin:
+            (folder / _ORIGIN).write_text(json.dumps(self._origin))
+        base = self._origin["base"] if self._origin else self._named.reference(pinned=False)
+        if Path(self._named.name).is_dir() and self.has_same_weights():  # it may have moved
+            base = self._named.root.reference()
+        lora.save_adapter(model, self.peft_task, base, folder)
+
+    @cached_property
+    def _origin(self) -> dict[str, Any] | None:
+        """Which pretrained weights the run began with. Release 0.1 did not record it."""
+        if self.restored_from is None:
+            base = self._named.root.reference() | {"sha256": self._named.root.checksum()}
+            return {"sha256": self._named.checksum(), "base": base}
+        file = self.restored_from.folder / _ORIGIN
+        return dict(json.loads(file.read_bytes())) if file.exists() else None
+
+    def has_same_weights(self) -> bool:
+        try:
+            return self._origin is not None and self._origin["sha256"] == self._named.checksum()
+        except Refusal:
+            return False
+
+    def save_preprocessing(self, folder: Path) -> None:
+        """All but the weights. It goes into the export, and into the run's own files."""
+        self.model_config.save_pretrained(folder)
+        tokenizing.save(self.tokenizer, folder)
+
+    def save_assets(self, folder: Path) -> None:
+        self.save_preprocessing(folder)
+        (folder / _ORIGIN).write_text(json.dumps(self._origin))
+        for code in self.files.root.folder().glob("*.py") if self.files.remote_code else ():
+            shutil.copyfile(code, folder / code.name)
+
+    def model_key(self) -> str | None:
+        if not is_built_in(self):
+            return None  # a user's subclass may build anything
+        model = self.config.model
+        return cache.key_of(
+            type(self), self.config_values(), model.train_only, model.lora, self.options, self._tokenizer_key
+        )
+
+    def config_values(self) -> dict[str, Any]:
+        """The model's config, without what says where and how it was stored."""
+        stored = ("_name_or_path", "architectures", "dtype", "transformers_version")
+        return {key: value for key, value in self.model_config.to_dict().items() if key not in stored}
+
+    def startup_warnings(self, precision: str) -> list[str]:
+        family = self.model_config.model_type
+        if precision == "fp16" and any(name in family for name in ("t5", "gemma", "switch_transformers")):
+            return [f"{family} models are known to overflow in fp16. If steps are skipped, set precision=bf16 or fp32."]
+        return []

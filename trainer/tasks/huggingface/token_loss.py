@@ -1,0 +1,125 @@
+"""Cross-entropy over target tokens. The logits of tokens x vocabulary never exist.
+
+The model runs with its last projection cut down to one position. Only the positions that have a target
+are then projected, a chunk at a time, and each chunk's gradient is taken while its logits are at hand.
+"""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from samestep.trainer.step.precision import loss_factor
+
+IGNORE = -100
+
+Finish = Callable[[Tensor], Tensor]  # from a projection's output to the model's logits
+
+
+def token_targets(labels: Tensor) -> dict[str, Tensor]:
+    """Where padded `labels` have a target, and which. Found while collating, so the device never waits."""
+    flat = labels.reshape(-1)
+    at = (flat != IGNORE).nonzero()[:, 0]
+    return {"at": at, "ids": flat[at]}
+
+
+def token_loss(model: Any, inputs: dict[str, Any], wanted: dict[str, Tensor]) -> Tensor:
+    """The sum over targets."""
+    head, tail, states = model.get_output_embeddings(), _Tail(), []
+
+    def take_states(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
+        states.append(arguments[0].flatten(0, 1).index_select(0, wanted["at"]))
+        return arguments[0][:1, :1]
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(head.register_forward_pre_hook(take_states))
+        stack.enter_context(head.register_forward_hook(lambda _, __, output: stack.enter_context(tail).follow(output)))
+        logits = model(**inputs, use_cache=False).logits
+    finish, (hidden,) = tail.finish_of(logits), states
+    if type(head) is not nn.Linear or tail.learns:
+        return _cross_entropy(finish, head(hidden), wanted["ids"])
+    arguments = hidden, head.weight, head.bias, wanted["ids"], finish, torch.is_grad_enabled()
+    return _Chunked.apply(*arguments)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def _cross_entropy(finish: Finish, projected: Tensor, ids: Tensor) -> Tensor:
+    return F.cross_entropy(finish(projected[None]).squeeze(0).float(), ids, reduction="sum")
+
+
+class _Tail(TorchFunctionMode):
+    """Notes what a model does after its projection, such as scaling or soft-capping, to do it to every chunk."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.learns = False  # a trained parameter takes part
+        self._finishes: dict[int, tuple[Tensor, Finish]] = {}
+
+    def follow(self, projected: Tensor) -> None:
+        self._finishes[id(projected)] = projected, lambda chunk: chunk
+
+    def finish_of(self, tensor: Tensor) -> Finish:
+        return self._finishes[id(tensor)][1]
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        changed = args[0] if func is Tensor.__setitem__ else result
+        tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        known = {id(tensor): self.finish_of(tensor) for tensor in tensors if id(tensor) in self._finishes}
+        if not known or not isinstance(changed, Tensor):
+            return result
+        self.learns |= any(tensor.requires_grad and id(tensor) not in known for tensor in tensors)
+
+        def again(chunk: Tensor) -> Tensor:
+            def substitute(tensor: Tensor) -> Tensor:
+                found = known[id(tensor)](chunk) if id(tensor) in known else tensor
+                return found.clone() if tensor is changed else found  # it is about to change in place
+
+            new_args, new_kwargs = tree_map_only(Tensor, substitute, (args, kwargs or {}))
+            output = func(*new_args, **new_kwargs)
+            return new_args[0] if output is None else output  # type: ignore[no-any-return]
+
+        self._finishes[id(changed)] = changed, again
+        return result
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, finish: Finish, training: bool
+    ) -> Tensor:
+        inputs = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
+        ctx.gradients = [torch.zeros_like(x) if needed and training and x is not None else None for x, needed in inputs]
+        d_hidden, d_weight, d_bias = ctx.gradients
+        total, ctx.factor = hidden.new_zeros((), dtype=torch.float32), loss_factor.get()
+        if torch.is_autocast_enabled(weight.device.type):  # once, where autocast would cast for every product
+            dtype = torch.get_autocast_dtype(weight.device.type)
+            hidden, weight = hidden.to(dtype), weight.to(dtype)
+        step = max(weight.shape[1] // 4, 16)  # a chunk's logits are a quarter of the size of the weights
+        for chunk in (slice(start, start + step) for start in range(0, len(ids), step)):
+            projected = F.linear(hidden[chunk], weight, bias).requires_grad_(training)
+            with torch.set_grad_enabled(training):
+                loss = _cross_entropy(finish, projected, ids[chunk])
+            total += loss
+            if not training:
+                continue
+            (slope,) = torch.autograd.grad(loss, projected, torch.full_like(loss, ctx.factor))
+            if d_hidden is not None:
+                d_hidden[chunk] = slope @ weight
+            if d_weight is not None and slope.dtype == d_weight.dtype:
+                d_weight.addmm_(slope.T, hidden[chunk])
+            elif d_weight is not None:
+                d_weight += slope.T @ hidden[chunk]
+            if d_bias is not None:
+                d_bias += slope.sum(dim=0)
+            del projected, slope
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients, weight = ctx.gradients, None, weight / ctx.factor
+        return *(None if gradient is None else gradient.mul_(weight) for gradient in gradients), None, None, None

@@ -1,0 +1,64 @@
+"""The task's model, made ready to train."""
+
+import fnmatch
+from collections.abc import Collection
+from pathlib import Path
+
+from torch import nn
+
+from samestep.configs import Refusal, did_you_mean
+from samestep.data.seeds import Stream, reseed
+from samestep.trainer.tasks.hub_kernels import built_without_hub_kernels
+from samestep.trainer.tasks.task import Task
+
+
+def create_model(task: Task) -> nn.Module:
+    """The same weights on every rank, in fp32, frozen as `model.train_only` says."""
+    reseed(task.config.seed, Stream.SETUP)
+    model = built_without_hub_kernels(task.model)
+    if not isinstance(model, nn.Module):
+        raise Refusal(f"{type(task).__name__}.model() returned {type(model).__name__}, not an nn.Module.")
+    model.float()
+    _enter_train_mode(model)
+    _freeze(model, task.config.model.train_only)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise Refusal("The model has no parameter to train.")
+    return model
+
+
+def load_model(task: Task, folder: Path) -> nn.Module:
+    """The model that the task exported into `folder`."""
+    return built_without_hub_kernels(lambda: task.load(folder))
+
+
+def _enter_train_mode(model: nn.Module) -> None:
+    """But for frozen modules that the task left in eval mode, such as a teacher."""
+
+    def is_frozen(module: nn.Module) -> bool:
+        return {parameter.requires_grad for parameter in module.parameters()} == {False}
+
+    steady = [module for module in model.modules() if not module.training and is_frozen(module)]
+    modes = {part: part.training for module in steady for part in module.modules()}
+    model.train()
+    for module, training in modes.items():
+        module.training = training
+
+
+def _freeze(model: nn.Module, patterns: list[str]) -> None:
+    named = dict(model.named_parameters(remove_duplicate=False))
+    chosen = {id(named[name]) for pattern in patterns for name in matching(named, pattern, "model.train_only")}
+    for parameter in named.values() if patterns else ():
+        parameter.requires_grad_(id(parameter) in chosen)
+    for module in model.modules():
+        # wav2vec2 and its kin make their input require a gradient, which records every frozen layer.
+        if getattr(module, "_requires_grad", False):
+            module._requires_grad = False  # type: ignore[assignment]
+
+
+def matching(names: Collection[str], pattern: str, key: str) -> list[str]:
+    """The parameter names that contain `pattern`, which the setting `key` holds."""
+    if matches := fnmatch.filter(names, f"*{pattern}*"):
+        return matches
+    parts = dict.fromkeys(part for name in names for part in name.split(".") if not part.isdigit())
+    hint = did_you_mean(pattern, [*parts, *names]) or f" Their names are made of {', '.join(parts)}."
+    raise Refusal(f"{key}: no parameter matches {pattern!r}.{hint}")

@@ -1,0 +1,133 @@
+"""What differs between kinds of model. This is the only class that a user implements."""
+
+from collections.abc import Sequence
+from dataclasses import make_dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+from safetensors.torch import load_model, save_model
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from samestep.configs import Config, Refusal, Split, typed
+from samestep.data.sources.source import Size
+from samestep.trainer.step.loss import Sums
+from samestep.trainer.step.parallel.blocks import find_blocks
+
+
+class Restored(NamedTuple):
+    """Where a task that continues, scores or exports a run takes that run's files from."""
+
+    folder: Path  # what `save_assets` or `export` wrote
+    parameters: dict[str, bool] | None = None  # of the checkpoint that the weights will come from: does each train?
+
+
+class Task:
+    """Write `dataset`, `model` and `loss`. The rest has defaults."""
+
+    #: A dataclass that says which keys the config's `options` may hold.
+    Options: ClassVar[type | None] = None
+    #: How many consecutive rows the model needs together.
+    group: int = 1
+    #: The metrics for which `eval.best` keeps the lowest. For all others it keeps the highest.
+    minimise: tuple[str, ...] = ("loss", "perplexity", "wer", "cer", "mse", "mae")
+    #: The names that `metrics` returns, so that `eval.best` is checked before training. "perplexity" is computed.
+    metric_names: tuple[str, ...] | None = None
+    #: What `Size.length` counts, for messages.
+    length_unit: str = "tokens"
+    #: The model cannot take a padded batch, so each micro-batch is one row.
+    one_at_a_time: bool = False
+    #: Whether `loss` drops its shortcuts when `plain_path` is set. Before step 1, both ways are compared.
+    has_plain_path: bool = False
+    #: Set by samestep. Then each micro-batch is one row, and goes through the model's own forward pass.
+    plain_path: bool = False
+    #: Set by samestep for a run that has begun.
+    restored_from: Restored | None = None
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.options: Any = typed.build(self.Options or make_dataclass("NoOptions", []), config.options, "options.")
+
+    def dataset(self, split: Split) -> Any:
+        """A map-style dataset for "train", "eval" or "test", or None if there is no such split."""
+        raise Refusal(f"{type(self).__name__} needs a method dataset(self, split).")
+
+    def model(self) -> nn.Module:
+        """The model to train, on the CPU."""
+        raise Refusal(f"{type(self).__name__} needs a method model(self).")
+
+    def loss(self, model: Any, batch: Any) -> Sums:
+        """The SUM of the batch's loss terms. samestep divides, once, by their count over all ranks."""
+        raise Refusal(f"{type(self).__name__} needs a method loss(self, model, batch).")
+
+    def size(self, example: Any) -> Size:
+        """An example's length and its number of loss terms, if they are not both 1."""
+        return Size()
+
+    def collate(self, examples: list[Any]) -> Any:
+        """One micro-batch from its examples. samestep moves it to the device."""
+        return default_collate(examples)
+
+    def predict(self, model: Any, batch: Any) -> Sequence[Any] | Tensor:
+        """One prediction per row, or per group: anything that JSON can hold, or a PIL image."""
+        raise Refusal(f"{type(self).__name__} needs a method predict(self, model, batch).")
+
+    def metrics(self, predictions: list[Any], dataset: Any) -> dict[str, float]:
+        """Metrics from the predictions of all eval rows, which come in the dataset's order."""
+        return {}
+
+    def evaluate(self, model: Any, batch: Any) -> tuple[Sums, Sequence[Any] | Tensor | None]:
+        """The loss, and the predictions for `metrics`. Override it to get both from one pass."""
+        return self.loss(model, batch), self.predict(model, batch) if overrides(self, "metrics") else None
+
+    def blocks(self, model: Any) -> list[nn.Module]:
+        """The parts to shard and to recompute one at a time. Every row must go through all of them."""
+        return find_blocks(model)
+
+    def export(self, model: Any, folder: Path) -> None:
+        """Write the trained model into `folder`, which exists and is empty."""
+        save_model(model, str(folder / "model.safetensors"))
+
+    def load(self, folder: Path) -> nn.Module:
+        """Read what `export` wrote."""
+        model = self.model()
+        load_model(model, folder / "model.safetensors")
+        return model
+
+    def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
+        """An eval example as a person would look at it: texts and images by name. `prediction` is `evaluate`'s."""
+        return {}
+
+    def fetch_files(self, splits: Sequence[Split]) -> None:
+        """Download all that the task will need. One rank of each node calls it, and so does `samestep slurm`."""
+
+    def save_assets(self, folder: Path) -> None:
+        """Save what a resume needs besides weights, such as a vocabulary. It returns as `restored_from.folder`."""
+
+    def has_same_weights(self) -> bool:
+        """Whether a changed `model.name` holds the weights that the run in `restored_from` began with."""
+        return False
+
+    def startup_warnings(self, precision: str) -> list[str]:
+        return []
+
+    def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
+        """What predictions are made from, summed over the rows. Eval and predict check the plain path with it."""
+        return []
+
+    def model_key(self) -> str | None:
+        """A hash of all that decides the model's shapes and passes. Memory estimates and checks are cached under it."""
+        return None
+
+    def generation_bytes(self, rows: int, length: int, split: Split) -> int:
+        """What generating adds to a forward pass, for the memory plan."""
+        return 0
+
+
+def overrides(task: Task, method: str) -> bool:
+    return getattr(type(task), method) is not getattr(Task, method)
+
+
+def is_built_in(thing: Any) -> bool:
+    """Whether samestep defines this task, or this method of one."""
+    return bool(thing.__module__.startswith("samestep."))

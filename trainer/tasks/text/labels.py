@@ -1,0 +1,41 @@
+"""From the labels in the data to a model's classes."""
+
+import re
+import unicodedata
+from collections.abc import Mapping
+
+from samestep.trainer.tasks.text.numbers import read_number
+
+
+def plain(label: str) -> str:
+    """The same for labels that differ only by spaces, letter case, Unicode form, or as 1 does from 1.0."""
+    text = " ".join(unicodedata.normalize("NFKC", label).split()).casefold()
+    return re.sub(r"^([-+]?\d+)(?:\.0+|,00?)$", r"\1", text)
+
+
+def class_names(counts: Mapping[str, int]) -> list[str]:
+    """One name for each class, its most frequent spelling. Numbers are in numeric order."""
+    names = {plain(label): label for label in sorted(counts, key=lambda label: (counts[label], label))}
+    numbers = {key: number for key in names if (number := read_number(key)) is not None}
+    if len(numbers) == len(names):
+        return sorted(numbers, key=lambda key: (numbers[key], key))
+    return [names[key] for key in sorted(names)]
+
+
+def covers(id2label: Mapping[int, str], names: list[str]) -> bool:
+    """Whether a trained head already has the data's classes, by name or by index."""
+    found = set(map(plain, names))
+    return found <= set(map(plain, id2label.values())) or found == set(map(str, id2label))
+
+
+class Classes:
+    """The ways in which data may name each class."""
+
+    def __init__(self, id2label: Mapping[int, str]) -> None:
+        self._exact = {name: index for index, name in id2label.items()}
+        numbered = any(read_number(name) is not None for name in self._exact)
+        self._plain = {} if numbered else {str(index): index for index in id2label}
+        self._plain |= {plain(name): index for name, index in self._exact.items()}
+
+    def index(self, label: str) -> int | None:
+        return self._exact[label] if label in self._exact else self._plain.get(plain(label))

@@ -1,0 +1,231 @@
+"""A causal language model over text and image tokens.
+
+A row becomes `INPUT INPUT ... \\n ANSWER END`, and an image `<image> CODES </image>`.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from samestep.tasks import (
+    BadRow,
+    Encoded,
+    Pretrained,
+    Refusal,
+    Row,
+    Split,
+    find_code,
+    option,
+    read_image,
+)
+from samestep.trainer.tasks.text.causal_lm import CausalLM
+from samestep.trainer.tasks.vision.image_codes import ImageTokenizer, PatchCodebook, PretrainedVQ
+
+_MARKS = ["<image>", "</image>"]
+_CODEBOOK = "codebook.npy"
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff")
+
+
+class Part(NamedTuple):
+    ids: list[int]
+    is_image: bool
+
+
+class ImageLM(CausalLM):
+    rows_at_once = 64
+
+    @dataclass(frozen=True)
+    class Options:
+        tokenizer: str = option("patches", "`patches`, a pretrained VQ model, or your own as `FILE.py:Class`.")
+        image_size: int = option(32, "Images are resized to a square of this side.", low=1)
+        patch_size: int = option(4, "For `patches`: the side of one patch.", low=1)
+        codes: int = option(512, "For `patches`: the size of the codebook.", low=2)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = super().tokenizer
+        tokenizer.add_tokens(_MARKS, special_tokens=True)
+        return tokenizer
+
+    @cached_property
+    def marks(self) -> list[int]:
+        return list(self.tokenizer.convert_tokens_to_ids(_MARKS))
+
+    @cached_property
+    def codec(self) -> ImageTokenizer:
+        name, side = self.options.tokenizer, self.options.image_size
+        if kind := find_code(name, "options.tokenizer"):
+            return kind()  # type: ignore[no-any-return]
+        return PatchCodebook(self._codebook(), side) if name == "patches" else PretrainedVQ(name, side)
+
+    def fetch_files(self, splits: Sequence[Split]) -> None:
+        super().fetch_files(splits)
+        if self.options.tokenizer != "patches" and not find_code(self.options.tokenizer, "options.tokenizer"):
+            PretrainedVQ.folder(self.options.tokenizer)
+
+    def _codebook(self) -> Any:
+        """The one that the model was trained with, if there is one: a new fit could number patches otherwise."""
+        options, seed = self.options, self.config.seed
+        if options.image_size % options.patch_size:
+            raise Refusal(f"options.patch_size ({options.patch_size}) must divide image_size ({options.image_size}).")
+        if (file := self.files.holding(_CODEBOOK).folder() / _CODEBOOK).exists():
+            return np.load(file)
+
+        def fit() -> Any:
+            sizes = options.image_size, options.patch_size, options.codes
+            return PatchCodebook.fit(self._training_images(), *sizes, seed).tolist()
+
+        return np.array(self.remember("train", [_CODEBOOK, seed], fit), dtype=np.uint8)
+
+    def _training_images(self) -> Iterator[Image.Image]:
+        for row in self.rows("train"):
+            with contextlib.suppress(BadRow):  # encoding names these rows later
+                cells = _cells(row, [*self.config.data.inputs, self.target])
+                yield from [read_image(row.path(cell)) for cell in cells if _names_image(cell)]
+
+    @property
+    def offset(self) -> int:
+        """The token of code 0."""
+        return int(self.model_config.image_token_offset)
+
+    def configure(self, config: Any) -> None:
+        if not hasattr(config, "image_token_offset"):
+            config.image_token_offset = max(len(self.tokenizer), config.vocab_size)
+            config.vocab_size = config.image_token_offset + self.codec.vocab_size
+
+    def load_pretrained(self, files: Pretrained, config: Any) -> nn.Module:
+        if hasattr(self.pretrained_config, "image_token_offset") or files != self.files:
+            return super().load_pretrained(files, config)
+        model: Any = super().load_pretrained(files, self.pretrained_config)
+        old = model.get_input_embeddings().num_embeddings
+        model.resize_token_embeddings(config.vocab_size, mean_resizing=False)
+        model.config.image_token_offset = self.offset
+        # Each new token starts near an old one, so that the model tells them apart from the first step.
+        twins = torch.randint(old, (config.vocab_size - old,))
+        for layer in model.get_input_embeddings(), model.get_output_embeddings():
+            known, new = layer.weight.data[:old], layer.weight.data[old:]
+            new.copy_(known[twins] + torch.randn_like(new) * known.std() / 10)
+        return model  # type: ignore[no-any-return]
+
+    def trained_in_full(self, model: Any) -> list[str]:
+        layers = model.get_input_embeddings(), model.get_output_embeddings()
+        return [name for name, module in model.named_modules() if module in layers]
+
+    @cached_property
+    def known_tokens(self) -> int:
+        return int(self.model_config.vocab_size)
+
+    def cache_key(self) -> Any:
+        # A picture through the tokenizer shows when a user's own has been edited.
+        probe = self.codec.encode(Image.radial_gradient("L").convert("RGB"))
+        book = self.codec.book.tolist() if isinstance(self.codec, PatchCodebook) else None
+        return [super().cache_key(), self.offset, list(map(int, probe)), book]
+
+    @cached_property
+    def new_tokens(self) -> int:
+        return max(super().new_tokens, self.codec.length + 3)
+
+    def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
+        return [[self._example(row, split)] for row in rows]
+
+    def _example(self, row: Row, split: Split) -> Encoded:
+        data = self.config.data
+        cells = _cells(row, data.inputs)
+        if not cells:
+            raise BadRow(f"has nothing in {' or '.join(data.inputs)}.")
+        parts = [self._part(row, cell) for cell in ([data.prefix] if data.prefix else []) + cells]
+        if split == "test":
+            return self.test_example(self._fit(parts, min(self.max_length, self.max_positions - self.new_tokens))[0])
+        answer = self._part(row, row.text(self.target))
+        ids = answer.ids + self.end
+        # An image answer is whole. A text answer gives way to the input's images, and shares with its text.
+        images = len(self._fit(parts, self.max_length, text=False)[0])
+        reserved = len(ids) if answer.is_image else max(min(len(ids), (self.max_length - images) // 2), 1)
+        prompt, truncated = self._fit(parts, self.max_length - reserved)
+        return self.training_example(prompt + ids, [False] * len(prompt) + [True] * len(ids), truncated=truncated)
+
+    def _part(self, row: Row, cell: str) -> Part:
+        if not _names_image(cell):
+            return Part(self.tokenizer(cell, add_special_tokens=False, split_special_tokens=True)["input_ids"], False)
+        codes = self._codes(row.path(cell))
+        return Part([self.marks[0], *(self.offset + code for code in codes), self.marks[1]], True)
+
+    @cached_property
+    def _seen(self) -> dict[Path, Any]:
+        return {}
+
+    def _codes(self, path: Path) -> list[int]:
+        if path not in self._seen:
+            codes = np.array(self.codec.encode(read_image(path)), dtype=np.int32).reshape(-1)
+            if len(codes) != self.codec.length or codes.min() < 0 or codes.max() >= self.codec.vocab_size:
+                raise Refusal(f"options.tokenizer must give `length` codes below `vocab_size`, and did not for {path}.")
+            self._seen[path] = codes
+        return self._seen[path].tolist()  # type: ignore[no-any-return]
+
+    def _fit(self, parts: list[Part], room: int, *, text: bool = True) -> tuple[list[int], bool]:
+        """The prompt in `room` tokens, and whether it was truncated. Only text ever is."""
+        newline = self.tokens(["\n"])[0]
+        spare = room - len(self.start) - len(newline) - sum(len(part.ids) for part in parts if part.is_image)
+        if spare < 0:
+            raise BadRow(
+                f"is {-spare} tokens too long even without its text, and an image is never truncated. "
+                f"Raise data.max_length ({self.max_length}) or lower options.image_size."
+            )
+        ids = list(self.start)
+        for part in parts:
+            kept = part.ids if part.is_image else part.ids[: spare if text else 0]
+            spare -= 0 if part.is_image else len(kept)
+            ids += kept
+        return ids + newline, len(ids) - len(self.start) < sum(len(part.ids) for part in parts)
+
+    def predict(self, model: Any, batch: Any) -> list[Any]:
+        start = batch["input_ids"].shape[1]
+        rule = [lambda ids, scores: self._well_formed(ids[:, start:], scores)]
+        return [self._answer(ids) for ids in self.generate(model, batch, self.new_tokens, logits_processor=rule)]
+
+    def _well_formed(self, answer: Tensor, scores: Tensor) -> Tensor:
+        """An answer is text, or one whole image."""
+        (begin, end), done = self.marks, answer.shape[1]
+        token = torch.arange(scores.shape[1], device=scores.device)
+        allowed = (token < len(self.tokenizer)) & (token != end)
+        if done:
+            closing = end if done == self.codec.length + 1 else self.end[0]
+            in_image = token >= self.offset if done <= self.codec.length else token == closing
+            allowed = torch.where(answer[:, :1] == begin, in_image, allowed & (token != begin))
+        return scores.masked_fill(~allowed, -torch.inf)
+
+    def _answer(self, ids: list[int]) -> Any:
+        if ids[:1] == self.marks[:1]:
+            return self.codec.decode([token - self.offset for token in ids[1 : 1 + self.codec.length]])
+        return self.tokenizer.decode(ids, skip_special_tokens=True)
+
+    def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
+        prompt = self.question(example)
+        (prediction,) = self.predict(model, self.prompt_batch(model, prompt))
+        text = self.tokenizer.decode([token for token in prompt if token < self.offset], skip_special_tokens=True)
+        shown = self._answer(prompt[prompt.index(self.marks[0]) :]) if self.marks[0] in prompt else ""
+        target = self._answer(example["labels"][len(prompt) - 1 :].tolist())
+        return {"instruction": text.strip(), "input": shown, "prediction": prediction, "target": target}
+
+    def save_preprocessing(self, folder: Path) -> None:
+        super().save_preprocessing(folder)
+        if isinstance(self.codec, PatchCodebook):
+            np.save(folder / _CODEBOOK, self.codec.book)
+
+
+def _cells(row: Row, columns: list[str]) -> list[str]:
+    """The cells that are not empty. One may hold a list, such as of several images."""
+    values = [value if isinstance(value := row.value(c), list) else [row.text(c, optional=True)] for c in columns]
+    return [str(cell) for cells in values for cell in cells if str(cell or "").strip()]
+
+
+def _names_image(cell: str) -> bool:
+    return cell.strip().strip('"').lower().endswith(_IMAGE_SUFFIXES)
