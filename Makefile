@@ -13,7 +13,7 @@ AS_IS := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' Makefile
-	@echo '  Variables: CFG=my.yaml GPUS=4 NODES=2 ARGS="optim.lr=3e-5 --cpu"'
+	@echo '  Variables: CFG=my.yaml (or train.py) GPUS=4 NODES=2 ARGS="optim.lr=3e-5 --cpu"'
 
 install: $(READY) ## Create .venv with the tested versions (the other targets do this when needed)
 
@@ -23,22 +23,22 @@ $(READY): pyproject.toml constraints.txt
 	touch $@
 
 train: $(READY) ## Train CFG on GPUS processes, or resume it
-	$(BIN)/samestep train "$(CFG)" $(ARGS) $(SIZE)
+	$(BIN)/samestep train "$(CFG)" $(SIZE) $(ARGS)
 
 debug: $(READY) ## Try CFG in one process, where breakpoint() works
-	$(BIN)/samestep train "$(CFG)" $(ARGS) $(SIZE) --debug
+	$(BIN)/samestep train "$(CFG)" $(SIZE) --debug $(ARGS)
 
 check: $(READY) ## Check CFG for NODES x GPUS without training
-	$(BIN)/samestep check "$(CFG)" $(ARGS) $(SIZE)
+	$(BIN)/samestep check "$(CFG)" $(SIZE) $(ARGS)
 
 slurm: $(READY) ## Check CFG and print its sbatch script; ARGS=--submit submits it
-	@$(BIN)/samestep slurm "$(CFG)" $(ARGS) $(SIZE)
+	@$(BIN)/samestep slurm "$(CFG)" $(SIZE) $(ARGS)
 
 eval: $(READY) ## Score data.eval
-	$(BIN)/samestep eval "$(CFG)" $(ARGS) $(SIZE)
+	$(BIN)/samestep eval "$(CFG)" $(SIZE) $(ARGS)
 
 predict: $(READY) ## Write predictions for data.test
-	$(BIN)/samestep predict "$(CFG)" $(ARGS) $(SIZE)
+	$(BIN)/samestep predict "$(CFG)" $(SIZE) $(ARGS)
 
 test: $(READY) ## Run the tests (no GPU needed)
 	$(BIN)/python -m pytest --numprocesses 2
@@ -63,8 +63,9 @@ bench: $(READY) ## Time samestep and its peers on DATA=folder; ARGS=--quick take
 bench-gpu: ## Time samestep and the Trainer on one GPU, with no network and no data
 	$(AS_IS) bench/gpu.py $(ARGS)
 
-lint: $(READY) ## Check style, types and the direction of imports
+lint: $(READY) ## Check style, types, the direction of imports, and that built-in tasks use only public names
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python tools/check_built_in_tasks.py

@@ -73,7 +73,10 @@ def compare(data: Path, device: str, workload: str, *overrides: str) -> None:
         folder = mesh.broadcast(scratch)
         config = load(settings, [f"device={device}", f"run.dir={folder}", "data.max_rows.train=256", *overrides])
         sources = open_sources(task := create_task(config), mesh, ["train"])
-        with at_work(config, mesh, StopRequest()), training(task, sources, mesh, StopRequest()) as (trainer, optimizer):
+        with (
+            at_work(config, mesh, StopRequest()),
+            training(task, sources, mesh, StopRequest()) as (trainer, optimizer, _),
+        ):
             model, stepper = trainer.model, trainer.stepper
             micro = worst_micro(stepper, trainer.loaders["train"], stepper.plan.budget)
 

@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from samestep.configs import typed, yaml_text
 from samestep.configs.errors import Refusal, did_you_mean
-from samestep.configs.schema import Config, Split
+from samestep.configs.schema import Config, Optim, Split
 from samestep.configs.secrets import refuse_secrets
 from samestep.text_files import read_text
 
@@ -30,12 +30,13 @@ def load(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) 
     defaults["run"]["dir"] = f"runs/{name}"
     # An empty section means its defaults.
     values = {k: v for k, v in values.items() if v is not None or not isinstance(defaults.get(k), dict)}
-    layers = [values, *map(_override, overrides)]
+    layers = [values, *map(parse_override, overrides)]
     try:
         resolved = _merged(defaults, layers)
         refuse_secrets(resolved)
         config = _as_meant(typed.build(Config, resolved))
         _check_together(config)
+        _check_optimizer(config.optim)
     except Refusal as refusal:
         overridden = tuple(f"{override.partition('=')[0]}." for override in overrides)
         lines = {key: line for key, line in lines.items() if not f"{key}.".startswith(overridden)}
@@ -114,19 +115,17 @@ def _mapping(text: str, path: Path) -> dict[str, Any]:
     return values
 
 
-def _override(text: str) -> dict[str, Any]:
+def parse_override(text: str) -> dict[str, Any]:
     key, equals, written = text.partition("=")
     if not equals or not key:
         raise Refusal(f"{text!r} is not an override. Write key=value, such as optim.lr=3e-5.")
-    value: Any = written if written in (",", "|", "\t") else yaml_text.parse(written, f"The value of {key}")
-    for name in reversed(key.split(".")):
-        value = {name: value}
-    return dict(value)
+    value = written if written in (",", "|", "\t") else yaml_text.parse(written, f"The value of {key}")
+    return typed.nested({key: value})
 
 
 def _check_together(config: Config) -> None:
     if config.eval.patience and not config.eval.best:
-        raise Refusal("eval.patience needs a score to watch. Set eval.best, for example eval.best=loss.")
+        raise Refusal("eval.patience needs a metric to watch. Set eval.best, for example eval.best=loss.")
     if config.model.lora.rank and config.model.train_only:
         raise Refusal("model.lora and model.train_only both say what to train. Set only one of them.")
     if config.memory.limit != "auto" and (config.memory.limit_bytes or 0) < 1024:
@@ -143,3 +142,19 @@ def _check_together(config: Config) -> None:
         "".encode(config.data.encoding or "utf-8")
     except LookupError:
         raise Refusal(f"data.encoding is {config.data.encoding!r}, but takes a name such as cp932 or cp1252.") from None
+
+
+def _check_optimizer(optim: Optim) -> None:
+    if len(optim.betas) != 2 or not all(0 <= beta < 1 for beta in optim.betas):
+        raise Refusal(f"optim.betas is {optim.betas}, but takes two numbers from 0 to below 1, such as [0.9, 0.95].")
+    if any(factor < 0 for factor in optim.lr_factors.values()):
+        raise Refusal(f"optim.lr_factors is {optim.lr_factors}, but a factor cannot be negative.")
+    users = {"betas": "name=adamw", "eps": "name=adamw", "momentum": "name=sgd", "decay": "schedule=wsd"}
+    for key, user in users.items():
+        if getattr(optim, key) != getattr(Optim(), key) and user not in (
+            f"name={optim.name}",
+            f"schedule={optim.schedule}",
+        ):
+            raise Refusal(f"optim.{key} has no effect unless optim.{user}. Set that too, or remove the key.")
+    if optim.min_lr and optim.schedule == "constant":
+        raise Refusal("optim.min_lr has no effect on a constant schedule. Set optim.schedule, or remove the key.")

@@ -34,6 +34,9 @@ class Model:
     config: dict[str, Any] = option({}, "Overrides for the model's own config.")
     remote_code: bool = option(False, "Run Python code that comes with the model. Only for one that you trust.")
     train_only: list[str] = option([], "Patterns of parameter names to train. The rest is frozen.")
+    batch_norm: Literal["auto", "frozen", "micro_batch"] = option(
+        "auto", "`frozen` keeps the stored statistics. `micro_batch` takes each pass's own. `auto` does too, and warns."
+    )
     lora: Lora = Lora()
 
 
@@ -91,10 +94,24 @@ class Batch:
 class Optim:
     name: Literal["adamw", "sgd", "adafactor"] = option("adamw", "The optimizer.")
     lr: float = option(5e-5, "The peak learning rate.", low=0)
+    lr_factors: dict[str, float] = option({}, "Learning rate factors by parameter pattern. The first match applies.")
+    betas: list[float] = option([0.9, 0.999], "AdamW's decay rates.")
+    eps: float = option(1e-8, "AdamW's epsilon.", low=1e-30)
+    momentum: float = option(0.0, "SGD's momentum.", low=0, high=1)
     weight_decay: float = option(0.0, "Applies to matrices, not to biases or norms.", low=0)
     clip: float | None = option(1.0, "The largest gradient norm, or null for no clipping.", low=1e-12)
-    schedule: Literal["linear", "cosine", "constant"] = option("linear", "The rate after warm-up.")
+    schedule: Literal["linear", "cosine", "constant", "wsd"] = option(
+        "linear", "The learning rate after warm-up. `wsd` holds the peak, and falls linearly during `optim.decay`."
+    )
     warmup: float = option(0, "Warm-up steps or, below 1, their share of all steps.", low=0)
+    decay: float = option(0.1, "For `wsd`: the last steps or, below 1, their share of all steps.", low=0)
+    min_lr: float = option(0.0, "The learning rate that the schedule falls to.", low=0)
+    ema: float | None = option(
+        None,
+        "Decay of a moving average of the weights, such as 0.999. The average is scored and exported.",
+        low=0,
+        high=1,
+    )
 
 
 @dataclass(frozen=True)
@@ -123,7 +140,8 @@ class Log:
 @dataclass(frozen=True)
 class Eval:
     every: int | None = option(None, "Steps between evaluations. Default: each epoch.", low=1)
-    best: str | None = option(None, "Export the model that is best by this score, such as `loss`.")
+    at_start: bool = option(False, "Also evaluate before step 1.")
+    best: str | None = option(None, "Export the model that is best by this metric, such as `loss`.")
     patience: int | None = option(None, "Stop after this many evaluations without a new best.", low=1)
     beams: int = option(1, "Beams for generation, in eval and predict. 1 is greedy.", low=1)
 
@@ -142,7 +160,7 @@ class Memory:
     )
     within_node: bool | Auto = option("auto", "Shard within each node, and keep a copy on every node.")
     offload: bool | Auto = option("auto", "Keep the optimizer and do its update on the CPU.")
-    recompute: bool | Auto = option("auto", "Recompute activations during backward instead of keeping them.")
+    recompute: bool | Auto = option("auto", "Activation checkpointing: recompute activations during backward.")
 
     @property
     def limit_bytes(self) -> int | None:
@@ -164,7 +182,7 @@ class Wandb:
 class Slurm:
     partition: str | None = option(None, "The partition.")
     account: str | None = option(None, "The account.")
-    time: str | None = option(None, "The time limit of one go, such as `12:00:00`.")
+    time: str | None = option(None, "The time limit of one allocation, such as `12:00:00`.")
     nodes: int = option(1, "Nodes, unless `--nodes` is given.", low=1)
     gpus: int = option(1, "GPUs per node, unless `--gpus` is given.", low=1)
     gpu_type: str | None = option(None, "Such as `a100`.")

@@ -46,6 +46,18 @@ def dotted(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
             yield f"{prefix}{name}", value
 
 
+def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """The inverse of `dotted`."""
+    tree: dict[str, Any] = {}
+    for key, value in flat.items():
+        *sections, name = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        branch[name] = value
+    return tree
+
+
 def parse_bytes(text: str) -> int | None:
     """None if `text` is no amount. GB is 10^9 bytes; GiB and a bare G are 2^30."""
     found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?b|i)?|b?)", text.strip().lower())

@@ -13,6 +13,7 @@ class Stream(IntEnum):
     SETUP = 0
     EXAMPLE = 1
     PASS = 2
+    BODY = 3  # of a user's own loop
 
 
 def reseed(seed: int, stream: Stream, *position: int) -> int:

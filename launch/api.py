@@ -9,7 +9,7 @@ from typing import Any
 from samestep.configs import Config
 from samestep.configs.load import load
 from samestep.data.seeds import keeping_streams
-from samestep.launch.worker import on_hang
+from samestep.launch.worker import stop_request
 from samestep.trainer.run import commands
 from samestep.trainer.run.progress import Report
 from samestep.trainer.run.signals import StopRequest
@@ -64,5 +64,4 @@ def _arguments(
     if task:
         config = dataclasses.replace(config, task=f"{task.__module__}:{task.__name__}")
     place = torchrun_mesh() or Mesh()
-    # A hang ends the process, which is for a rank of many to do and not for a notebook.
-    return config, place, task, StopRequest(on_hang=on_hang(place) if place.ranks > 1 else None)
+    return config, place, task, stop_request(place)

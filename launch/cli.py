@@ -14,13 +14,15 @@ from samestep.trainer.run.logs.terminal import say
 
 if TYPE_CHECKING:
     from samestep.configs import Config
+    from samestep.launch.script import Script
 
 _ABOUT = """State the global batch, and every machine takes the same optimizer step.
 
-  samestep train classification           try a recipe
-  samestep train my.yaml --gpus 4         train on 4 GPUs; the same command resumes
-  samestep train my.yaml --cpu            train on the CPU, with or without a GPU
-  samestep train my.yaml optim.lr=3e-5    override any setting"""
+  samestep train classification             try a recipe
+  samestep train my.yaml --gpus 4           train on 4 GPUs; the same command resumes
+  samestep train my.yaml --cpu              train on the CPU, with or without a GPU
+  samestep train my.yaml optim.lr=3e-5      override any setting
+  samestep train train.py --gpus 4 -- ARGS  launch a script of your own"""
 _HELP: list[list[str]] = [["-h"], ["--help"], []]
 _STATUS = "exit status: 0 done, 1 crashed, 2 refused, 75 stopped by a signal and saved"
 
@@ -28,11 +30,16 @@ _STATUS = "exit status: 0 done, 1 crashed, 2 refused, 75 stopped by a signal and
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     parser, words = _parser(), list(sys.argv[1:] if argv is None else argv)
     # The flags after `convert` are another program's.
-    args, rest = parser.parse_known_args(words[:1] if words[:1] == ["convert"] and words[1:2] not in _HELP else words)
+    own = words[:1] if words[:1] == ["convert"] and words[1:2] not in _HELP else words
+    # So are those after the -- that follows a script.
+    end = own.index("--") if "--" in own and any(word.endswith(".py") for word in own[: own.index("--")]) else len(own)
+    args, rest = parser.parse_known_args(own[:end], argparse.Namespace(script_arguments=own[end + 1 :]))
     # argparse stops collecting key=value words at the first flag.
     if rest and (not hasattr(args, "overrides") or any(word.startswith("-") for word in rest)):
         flags = [word.partition("=")[0] for word in rest if word.startswith("-")] or rest
         advice = "".join(f"\n  {flag}: {found}" for flag in flags if (found := familiar.advice(flag)))
+        if getattr(args, "config", "").endswith(".py"):
+            advice = " The script's own arguments go after --."
         parser.error(f"unrecognized arguments: {' '.join(flags)}. Settings are written as key=value.{advice}")
     if rest:
         args.overrides += rest
@@ -53,7 +60,9 @@ def _parser() -> argparse.ArgumentParser:
 
     def with_config(name: str, about: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        command.add_argument("config", metavar="CFG", help="a YAML file, or the name of a recipe")
+        command.add_argument(
+            "config", metavar="CFG", help="a YAML file, a recipe's name or, for train and slurm, a script"
+        )
         command.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="wins over CFG")
         command.add_argument("--cpu", action="store_true", help="use the CPU and no GPU (same as device=cpu)")
         command.add_argument("--gpus", type=_count, metavar="N", help="processes per node, also with --cpu")
@@ -100,31 +109,44 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _config(args: argparse.Namespace) -> "Config":
+def _job(args: argparse.Namespace) -> "tuple[Config, Script | None]":
     from samestep.configs.load import load
+    from samestep.launch.script import Script
 
     flags = {"device=cpu": args.cpu, "log.profile=true": args.profile}
-    return load(args.config, [*args.overrides, *(override for override, given in flags.items() if given)])
+    overrides = [*args.overrides, *(override for override, given in flags.items() if given)]
+    if not args.config.endswith(".py"):
+        return load(args.config, overrides), None
+    if args.command not in ("train", "slurm"):
+        raise Refusal(
+            f"samestep {args.command} needs a config, and {args.config} is a script. "
+            f"To try the script, run: samestep train {args.config} --debug"
+        )
+    script = Script(Path(args.config).expanduser(), overrides, args.script_arguments)
+    return script.config(), script
 
 
 def _run(args: argparse.Namespace, words: list[str]) -> int:
     from samestep.launch.start import start
     from samestep.trainer.step.environment import torchrun_mesh
 
-    config = _config(args)
+    config, script = _job(args)
     if not args.debug:
-        return start(args.command, config, args.gpus, words)
+        return start(args.command, config, args.gpus, words, script)
     if torchrun_mesh():
         raise Refusal("--debug runs in one process. Start it without torchrun.")
     quieten_libraries()
-    from samestep.launch.debug import debug
+    from samestep.launch.debug import debug, debug_script
 
-    debug(config, args.gpus or 1)
+    if script:
+        debug_script(script)
+    else:
+        debug(config, args.gpus or 1)
     return 0
 
 
 def _check(args: argparse.Namespace, _: list[str]) -> int:
-    config = _config(args)
+    config, _script = _job(args)
     quieten_libraries()
     from samestep.launch.check import check
 
@@ -139,22 +161,21 @@ def _check(args: argparse.Namespace, _: list[str]) -> int:
 def _slurm(args: argparse.Namespace, _: list[str]) -> int:
     from samestep.launch import slurm
 
-    config = slurm.for_cluster(_config(args))
+    config, script = _job(args)
+    config = slurm.for_cluster(config)
     nodes, gpus = args.nodes or config.slurm.nodes, args.gpus or config.slurm.gpus
-    quieten_libraries()
-    from samestep.launch.check import check, download
+    if not script:
+        quieten_libraries()
+        from samestep.launch.check import check, download
 
-    with contextlib.redirect_stdout(sys.stderr):  # stdout is for the script
-        facts = check(config, gpus, nodes, elsewhere=True)
-    if not facts["fits"] and not facts["close_call"]:
-        raise Refusal(facts["problem"])
-    with contextlib.redirect_stdout(sys.stderr):
-        download(config)
-    script = slurm.write_job(config, nodes, gpus)
+        with contextlib.redirect_stdout(sys.stderr):  # stdout is for the sbatch script
+            facts = check(config, gpus, nodes, elsewhere=True)
+            if not facts["fits"] and not facts["close_call"]:
+                raise Refusal(facts["problem"])
+            download(config)
+    job = slurm.write_job(config, nodes, gpus, script)
     print(
-        f"{slurm.submit(script)}\nIts log will be in {script.parents[1] / 'logs'}"
-        if args.submit
-        else script.read_text("utf-8")
+        f"{slurm.submit(job)}\nIts log will be in {job.parents[1] / 'logs'}" if args.submit else job.read_text("utf-8")
     )
     return 0
 

@@ -1,18 +1,23 @@
 """A short trial run in one process, where breakpoint() works."""
 
 import logging
+import os
+import socket
+import sys
 import tempfile
+from dataclasses import replace
 
 import torch
 
 from samestep.configs import Config, Failure, yaml_text
 from samestep.configs.load import dump, load
 from samestep.launch.check import check
+from samestep.launch.script import Script
 from samestep.trainer.checkpoint import state, weights
 from samestep.trainer.run import loop
 from samestep.trainer.run.build import at_work
 from samestep.trainer.run.commands import training
-from samestep.trainer.run.logs.terminal import collecting_warnings, printing
+from samestep.trainer.run.logs.terminal import collecting_warnings, printing, say
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.sources import Sources, open_sources
 from samestep.trainer.step.mesh import Mesh
@@ -32,7 +37,7 @@ def debug(config: Config, gpus: int) -> None:
     with tempfile.TemporaryDirectory(prefix="samestep-debug-") as scratch, printing(True):
         log.info("Debug: %d steps and a short evaluation in one process, in a scratch folder.", _STEPS)
         rows = min(_EVAL_BATCHES * config.batch.size_of("eval"), config.data.max_rows.eval or 2**62)
-        overrides = [*short_run(scratch), f"data.max_rows.eval={rows}", f"eval.every={_STEPS}"]
+        overrides = [*_short_run(scratch), f"data.max_rows.eval={rows}", f"eval.every={_STEPS}"]
         config = load(yaml_text.parse(dump(config), "The config"), overrides)
         mesh, task = join(Mesh(), config.device), create_task(config)
         sources = open_sources(task, mesh, ["train", "eval"])
@@ -47,15 +52,26 @@ def debug(config: Config, gpus: int) -> None:
         log.info("Debug passed: training, evaluation, save, export and reload. The scratch folder is removed.")
 
 
-def short_run(scratch: str) -> list[str]:
+def debug_script(script: Script) -> None:
+    """A script without a Loop runs to its own end."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(probe.getsockname()[1]))
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+    with tempfile.TemporaryDirectory(prefix="samestep-debug-") as scratch:
+        say(f"Debug: {script.path} in one process. A Loop takes {_STEPS} steps, in a scratch folder.", sys.stdout)
+        with torch.autograd.set_detect_anomaly(True, check_nan=False):
+            replace(script, overrides=[*script.overrides, *_short_run(scratch)]).run()
+
+
+def _short_run(scratch: str) -> list[str]:
     """Overrides."""
     fixed = ["data.workers=0", "log.every=1", "memory.shard=auto", "wandb.mode=disabled"]
     return [f"run.dir={scratch}", f"run.steps={_STEPS}", *fixed]
 
 
 def _final_sums(task: Task, sources: Sources, mesh: Mesh) -> dict[str, float]:
-    with training(task, sources, mesh, StopRequest()) as (trainer, optimizer):
-        for _ in loop.train(trainer, optimizer) if not trainer.resumed else ():
+    with training(task, sources, mesh, StopRequest()) as (trainer, optimizer, average):
+        for _ in loop.train(trainer, optimizer, average) if not trainer.resumed else ():
             pass
         tensors = weights.changing(trainer.model)
         state.flatten(trainer.state["optimizer"].state_dict(), "optimizer", tensors)

@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import get_args
 
 from samestep.configs import Config, Refusal, Split, typed
+from samestep.configs.script import LOOP
 from samestep.trainer.checkpoint import manifest
 from samestep.trainer.run import export_folder, resume
-from samestep.trainer.run.export import export, step_to_export
+from samestep.trainer.run.export import export, export_tensors, step_to_export
 from samestep.trainer.run.logs.terminal import printing
 from samestep.trainer.run.progress import Progress
 from samestep.trainer.run.sources import recall_data
@@ -34,8 +35,11 @@ def export_checkpoint(run: Path, step: int | None, folder: Path | None, remote_c
         config = typed.build(Config, manifest.read(checkpoint)["config"])
         if config.model.remote_code and not remote_code:  # a checkpoint's own word is not enough
             raise Refusal(f"{run} needs the code of {config.model.name}. If you trust the run, add --remote-code.")
-        task = create_task(config, restored_from=resume.restored(checkpoint))
-        if doubt := recall_data(task, get_args(Split), newest[1]["data"]["train"]):
-            raise Refusal(doubt)
-        export(task, checkpoint, folder)
+        if config.task == LOOP:
+            export_tensors(checkpoint, folder)
+        else:
+            task = create_task(config, restored_from=resume.restored(checkpoint))
+            if doubt := recall_data(task, get_args(Split), newest[1]["data"]["train"]):
+                raise Refusal(doubt)
+            export(task, checkpoint, folder)
         log.info("Exported step %d to %s", step, folder)

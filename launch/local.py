@@ -15,7 +15,7 @@ import psutil
 from samestep.configs import STOP_SIGNALS, Config, Stopped
 from samestep.launch.mailbox import INTERRUPTED, VARIABLE, Mailbox, Outcome, Worker
 from samestep.launch.process import die_with_parent
-from samestep.launch.worker_stderr import WorkerStderr
+from samestep.launch.worker_output import WorkerOutput
 from samestep.trainer.run.logs.terminal import say
 from samestep.trainer.step.environment import cores
 
@@ -25,7 +25,7 @@ ONE_NODE = ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
 _GRACE = 2  # seconds for the other workers to say what they saw, once one has gone
 
 
-def launch(arguments: list[str], ranks: int, config: Config, rendezvous: tuple[str, ...] = ONE_NODE) -> int:
+def launch(arguments: list[str], ranks: int, config: Config, rendezvous: tuple[str, ...], *, is_script: bool) -> int:
     """Run `samestep ARGUMENTS` as `ranks` workers on this node, and return the status that they meant."""
     # -P keeps a user's data.py or launch.py from hiding a module.
     command = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
@@ -34,11 +34,11 @@ def launch(arguments: list[str], ranks: int, config: Config, rendezvous: tuple[s
     signals = _Signals()
     while True:
         with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
-            mailbox, logs = Mailbox(Path(folder)), config.run.folder / "logs"
-            outcome = _Torchrun(mailbox, logs, signals, alone=rendezvous is ONE_NODE).run(command, ranks)
+            output = WorkerOutput(mailbox := Mailbox(Path(folder)), config.run.folder / "logs", is_script)
+            outcome = _Torchrun(mailbox, output, signals, alone=rendezvous is ONE_NODE).run(command, ranks)
         if outcome.message:
             say(outcome.message, sys.stderr)
-        if outcome.kind != "replan":  # these do not count as restarts, for each plan is leaner than the last
+        if outcome.kind != "replan":  # these do not count as restarts, because each plan needs less than the last
             return outcome.status
 
 
@@ -50,10 +50,10 @@ class _Signals:
 
 
 class _Torchrun:
-    def __init__(self, mailbox: Mailbox, logs: Path, signals: _Signals, alone: bool) -> None:
+    def __init__(self, mailbox: Mailbox, output: WorkerOutput, signals: _Signals, alone: bool) -> None:
         self.mailbox, self.signals, self.alone = mailbox, signals, alone
         self.stderr = mailbox.folder / "stderr"
-        self.worker_stderr = WorkerStderr(mailbox, logs)
+        self.worker_output = output
         self.failed: dict[str, float] = {}  # when each attempt lost its first worker
         self.explained: set[str] = set()
         self.told: set[str] = set()
@@ -71,25 +71,29 @@ class _Torchrun:
             return outcome
         finally:
             _kill_family(process)
-            self.worker_stderr.copy_to_logs(self.mailbox.workers(), ended=True)
+            self.worker_output.copy_to_logs(self.mailbox.workers(), ended=True)
 
     def _look(self, exit_code: int | None) -> Outcome | None:
         """How the run ended, if it has."""
         workers = self.mailbox.workers()
         gone = [worker for worker in workers if not psutil.pid_exists(worker.pid)]
         outcomes = self.mailbox.outcomes()  # after `gone`, or an outcome could be missed
-        self.worker_stderr.copy_to_logs(workers)
+        self.worker_output.copy_to_logs(workers)
         for pid, outcome in outcomes.items():
             # With other nodes, it is torchrun that starts the ranks again with their new plan.
             ends_all = outcome.kind == "final" or (outcome.kind == "replan" and self.alone)
             if ends_all and outcome.status not in (0, Stopped.status):
                 crashed = outcome.status == 1 and outcome.kind == "final"
-                return replace(outcome, message=outcome.message + self.worker_stderr.tail(pid)) if crashed else outcome
+                return replace(outcome, message=outcome.message + self.worker_output.tail(pid)) if crashed else outcome
         for worker in sorted(gone, key=lambda worker: worker.pid in outcomes):
             self._note_loss(worker, outcomes.get(worker.pid), [w for w in workers if w.attempt == worker.attempt])
         if exit_code is not None:
-            ended = [outcome for outcome in outcomes.values() if outcome.status in (0, Stopped.status)]
-            return ended[-1] if ended else Outcome(1, self._cause_of_exit(exit_code))
+            last = [outcomes.get(worker.pid) for worker in workers if worker.attempt == workers[-1].attempt]
+            stopped = [outcome for outcome in outcomes.values() if outcome.status == Stopped.status]
+            if stopped or (last and all(outcome and outcome.status == 0 for outcome in last)):
+                return stopped[-1] if stopped else Outcome(0)
+            # A script may end by os._exit(0), which leaves no outcome.
+            return Outcome(1, self._cause_of_exit(exit_code)) if exit_code else Outcome(0)
         return self._pass_on_signals()
 
     def _note_loss(self, worker: Worker, outcome: Outcome | None, fellows: list[Worker]) -> None:
@@ -98,8 +102,8 @@ class _Torchrun:
         since = time.monotonic() - self.failed.setdefault(worker.attempt, time.monotonic())
         if worker.attempt not in self.explained and not (outcome and outcome.kind == "echo"):
             self.explained.add(worker.attempt)
-            cause = outcome.message if outcome else self.worker_stderr.cause_of_death(worker)
-            message = cause + self.worker_stderr.tail(worker.pid)
+            cause = outcome.message if outcome else self.worker_output.cause_of_death(worker)
+            message = cause + self.worker_output.tail(worker.pid)
             say(message if message not in self.told else f"Rank {worker.rank} failed again.", sys.stderr)
             self.told.add(message)
         if since > _GRACE:

@@ -42,10 +42,13 @@ class Mailbox:
     def of_launcher() -> "Mailbox | None":
         return Mailbox(Path(os.environ[VARIABLE])) if VARIABLE in os.environ else None
 
-    def sign_in(self, rank: int) -> None:
+    def sign_in(self, rank: int, *, captures_all: bool) -> None:
+        """With `captures_all`, the launcher also gets this rank's stdout, and on rank 0 both streams."""
         attempt = f"{os.environ['TORCHELASTIC_RESTART_COUNT']}+{os.environ['MASTER_PORT']}"
         # Workers inherit torchrun's stderr, which the launcher hides. Rank 0 keeps the terminal for its progress bars.
         with self.stderr_file(os.getpid()).open("ab") as file:
+            if captures_all:
+                os.dup2(file.fileno(), 1)
             os.dup2(file.fileno() if rank else sys.stdout.fileno(), 2)
         faulthandler.enable(self.crash_file(os.getpid()).open("ab"), all_threads=False)
         self._write("worker", asdict(Worker(os.getpid(), rank, attempt)))
@@ -61,12 +64,15 @@ class Mailbox:
         self._write("outcome", asdict(outcome))
 
     def workers(self) -> list[Worker]:
-        return [Worker(**json.loads(path.read_text())) for path in self.folder.glob("*.worker")]
+        """Oldest first."""
+        return [Worker(**json.loads(path.read_text())) for path in self._files("worker")]
 
     def outcomes(self) -> dict[int, Outcome]:
         """By process id, oldest first."""
-        paths = sorted(self.folder.glob("*.outcome"), key=lambda path: path.stat().st_mtime_ns)
-        return {int(path.stem): Outcome(**json.loads(path.read_text())) for path in paths}
+        return {int(path.stem): Outcome(**json.loads(path.read_text())) for path in self._files("outcome")}
+
+    def _files(self, suffix: str) -> list[Path]:
+        return sorted(self.folder.glob(f"*.{suffix}"), key=lambda path: path.stat().st_mtime_ns)
 
     def _write(self, suffix: str, content: dict[str, object]) -> None:
         draft = self.folder / f"{os.getpid()}.draft"

@@ -14,6 +14,7 @@ from typing import Any
 from samestep.configs import Config, Refusal
 from samestep.configs.load import dump
 from samestep.data import hub
+from samestep.launch.script import Script
 
 _OURS = {"nodes", "ntasks", "ntasks-per-node", "signal", "requeue", "no-requeue", "open-mode", "wrap", "array"}
 _MOST_REQUEUES = 100
@@ -50,13 +51,16 @@ def for_cluster(config: Config) -> Config:
     return dataclasses.replace(config, device="cuda") if config.device == "auto" else config
 
 
-def write_job(config: Config, nodes: int, gpus: int) -> Path:
-    """Freeze the config and write its script, both into the run's folder. Returns the script's path."""
+def write_job(config: Config, nodes: int, gpus: int, script: Script | None = None) -> Path:
+    """Write the sbatch script, and a frozen copy of the config, into the run's folder. Returns the former's path."""
     folder, frozen = config.run.folder.absolute(), dump(config)
     pins = [f"export {hub.PINS_VARIABLE}={shlex.quote(json.dumps(hub.pins))}"] if hub.pins else []
-    stem = hashlib.sha256(f"{frozen}{pins}{nodes}x{gpus}{Path.cwd()}".encode()).hexdigest()[:8]
+    stem = hashlib.sha256(f"{frozen}{pins}{nodes}x{gpus}{Path.cwd()}{script}".encode()).hexdigest()[:8]
     config_path, path = folder / "slurm" / f"{stem}.yaml", folder / "slurm" / f"{stem}.sbatch"
-    command = [sys.executable, "-P", "-m", "samestep", "train", str(config_path), "--gpus", str(gpus)]
+    words = [str(config_path), "--gpus", str(gpus)]
+    if script:
+        words = script.words(f"device={config.device}", "--gpus", str(gpus))
+    command = [sys.executable, "-P", "-m", "samestep", "train", *words]
     header = [_directive(name, value) for name, value in _options(config, folder, nodes, gpus).items()]
     body = _BODY.format(
         logs=shlex.quote(str(folder / "logs")),
@@ -68,7 +72,8 @@ def write_job(config: Config, nodes: int, gpus: int) -> Path:
     try:
         for needed in (path.parent, folder / "logs"):
             needed.mkdir(parents=True, exist_ok=True)
-        config_path.write_text(frozen, encoding="utf-8")
+        if not script:
+            config_path.write_text(frozen, encoding="utf-8")
         path.write_text("\n".join(["#!/bin/bash", *filter(None, header), body]), encoding="utf-8")
     except OSError as error:
         raise Refusal(f"run.dir is {folder}, which cannot be written: {error}. Set another run.dir.") from None

@@ -32,7 +32,8 @@ def check_tasks(task: Mesh, processes: int | None, config: Config) -> None:
 def become_rank(task: Mesh, config: Config) -> None:
     """Set what torchrun would have."""
     hosts, port = _meet(task, config)
-    os.environ.update(MASTER_ADDR=hosts[0], MASTER_PORT=str(port))
+    os.environ.update(MASTER_ADDR=hosts[0], MASTER_PORT=str(port), WORLD_SIZE=str(task.ranks), RANK=str(task.rank))
+    os.environ.update(LOCAL_WORLD_SIZE=str(task.per_node), LOCAL_RANK=str(task.local_rank))
     threads = int(os.environ.get("SLURM_CPUS_PER_TASK") or cores() // task.per_node)
     os.environ.setdefault("OMP_NUM_THREADS", str(max(min(threads, cores()), 1)))
 

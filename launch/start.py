@@ -1,34 +1,41 @@
 """Deciding what this process is: the only rank, one of many, or the launcher of its node's ranks."""
 
+import sys
+
 from samestep.configs import Config, Refusal, Split
 from samestep.data.geometry import check_geometry
 from samestep.launch import local, srun
 from samestep.launch.process import quieten_libraries
-from samestep.launch.worker import work
+from samestep.launch.script import Script
+from samestep.launch.worker import work, work_on_script
+from samestep.trainer.run.logs.terminal import say
 from samestep.trainer.step.environment import slurm_gpus, srun_mesh, torchrun_mesh
 from samestep.trainer.step.mesh import Mesh
 
 _SPLITS: dict[str, list[Split]] = {"train": ["train", "eval", "test"], "eval": ["eval"], "predict": ["test"]}
 
 
-def start(command: str, config: Config, gpus: int | None, words: list[str]) -> int:
+def start(command: str, config: Config, gpus: int | None, words: list[str], script: Script | None = None) -> int:
     """`words` is the whole command line, for the workers."""
     # torchrun's workers inherit their node's SLURM variables, so torchrun's own come first.
     place, task = torchrun_mesh(), srun_mesh() or Mesh()
     srun.check_tasks(task, place.per_node if place else gpus, config)
+    if place and gpus not in (None, place.per_node):
+        raise Refusal(f"--gpus is {gpus}, but torchrun started {place.per_node} processes per node. Leave it out.")
+    if not place and task.per_node > 1:
+        srun.become_rank(place := task, config)
     if place:
-        if gpus not in (None, place.per_node):
-            raise Refusal(f"--gpus is {gpus}, but torchrun started {place.per_node} processes per node. Leave it out.")
-        return work(command, config, place)
-    if task.per_node > 1:
-        srun.become_rank(task, config)
-        return work(command, config, task)
+        return work_on_script(script, config, place) if script else work(command, config, place)
 
     gpus = gpus or (config.device != "cpu" and slurm_gpus()) or 1
-    if gpus * task.ranks == 1:
-        return work(command, config, Mesh())
-    _check_geometry(command, config, Mesh(gpus * task.ranks, gpus))
-    return local.launch(words, gpus, config, srun.rendezvous(task, config) if task.ranks > 1 else local.ONE_NODE)
+    if not script:  # which may need torchrun's variables even on one rank, and has its own batch size
+        if gpus * task.ranks == 1:
+            return work(command, config, Mesh())
+        _check_geometry(command, config, Mesh(gpus * task.ranks, gpus))
+    elif task.leads:
+        say(f"Each rank's output is kept in {config.run.folder / 'logs'}, and that of rank 0 is shown.", sys.stderr)
+    rendezvous = srun.rendezvous(task, config) if task.ranks > 1 else local.ONE_NODE
+    return local.launch(words, gpus, config, rendezvous, is_script=script is not None)
 
 
 def _check_geometry(command: str, config: Config, mesh: Mesh) -> None:

@@ -5,11 +5,13 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NoReturn
 
 from samestep.configs import Config, Ending, Restart, Stopped
 from samestep.launch.mailbox import INTERRUPTED, Mailbox, Outcome
 from samestep.launch.process import die_with_parent, import_quickly, use_huge_pages
+from samestep.launch.script import Script, pass_on_stop
 from samestep.trainer.run.logs.terminal import say
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.mesh import Mesh
@@ -20,17 +22,11 @@ _PASSING = ("NCCL", "CUDA error: unspecified launch failure", "ECC error", "Data
 
 def work(command: str, config: Config, place: Mesh) -> int:
     """Run `command` as the rank at `place`."""
-    mailbox = Mailbox.of_launcher()
-    if mailbox:
-        die_with_parent()
-        mailbox.sign_in(place.rank)
-        if place.rank == 0 and (count := int(os.environ["TORCHELASTIC_RESTART_COUNT"])):
-            say(f"Restart {count} of at most {config.run.restarts} (run.restarts).", sys.stdout)
-    files = [os.environ.get("SAMESTEP_STOP_FILE"), str(mailbox.stop_file) if mailbox else None]
+    mailbox = _sign_in(config, place, is_script=False)
     on_work = mailbox.at_work.touch if mailbox else None
-    stop = StopRequest([file for file in files if file], place.ranks == 1, on_work, on_hang(place))
+    stop = replace(stop_request(place), eager=place.ranks == 1, on_work=on_work, on_hang=_on_hang(place))
     with stop.listening():
-        outcome = _attempt(command, config, place, stop)
+        outcome = _attempt(lambda: _run(command, config, place, stop), place)
     if place.ranks > 1 or mailbox:
         leave(outcome, place)
     if outcome.message:
@@ -38,7 +34,44 @@ def work(command: str, config: Config, place: Mesh) -> int:
     return outcome.status
 
 
-def on_hang(place: Mesh) -> Callable[[str], None]:
+def work_on_script(script: Script, config: Config, place: Mesh) -> int:
+    if mailbox := _sign_in(config, place, is_script=True):
+        mailbox.at_work.touch()
+    stop, stopped = stop_request(place), Outcome(Stopped.status, f"{script.path} was stopped by a signal.")
+    pass_on_stop(stop.requested, end=lambda: leave(stopped, place))
+    use_huge_pages()
+    outcome = _attempt(script.run, place)
+    if stop.requested() and outcome.kind == "echo":  # another rank has stopped
+        leave(stopped, place)
+    if stop.requested() and not outcome.status:  # it has handled TERM, and its work may be unfinished
+        outcome = stopped
+    if outcome.status and outcome is not stopped:
+        leave(outcome, place)
+    if place.leads and not outcome.status:
+        script.warn_of_unused_overrides()
+    if not mailbox:
+        return outcome.status
+    mailbox.post(outcome)
+    return 0  # by a normal exit, which closes the script's files and runs its exit handlers
+
+
+def _sign_in(config: Config, place: Mesh, *, is_script: bool) -> Mailbox | None:
+    if mailbox := Mailbox.of_launcher():
+        die_with_parent()
+        mailbox.sign_in(place.rank, captures_all=is_script)
+        if place.leads and (count := int(os.environ["TORCHELASTIC_RESTART_COUNT"])):
+            say(f"Restart {count} of at most {config.run.restarts} (run.restarts).", sys.stdout)
+    return mailbox
+
+
+def stop_request(place: Mesh) -> StopRequest:
+    """A hang ends the process, which is for a launched rank to do and not for a notebook."""
+    mailbox = Mailbox.of_launcher()
+    files = [file for file in (os.environ.get("SAMESTEP_STOP_FILE"), mailbox and mailbox.stop_file) if file]
+    return StopRequest(files, on_hang=_on_hang(place) if place.ranks > 1 or mailbox else None)
+
+
+def _on_hang(place: Mesh) -> Callable[[str], None]:
     return lambda message: leave(Outcome(1, message, "retry"), place)
 
 
@@ -58,25 +91,33 @@ def leave(outcome: Outcome, place: Mesh) -> NoReturn:
     os._exit(status)
 
 
-def _attempt(command: str, config: Config, place: Mesh, stop: StopRequest) -> Outcome:
-    try:
-        use_huge_pages()
-        pretrained = ["transformers.modeling_utils", "transformers.masking_utils"] if config.model.name else []
-        import_quickly("samestep.trainer.run.commands", "torch._dynamo", *pretrained)  # an optimizer imports _dynamo
-        from samestep.trainer.run import commands
+def _run(command: str, config: Config, place: Mesh, stop: StopRequest) -> None:
+    use_huge_pages()
+    pretrained = ["transformers.modeling_utils", "transformers.masking_utils"] if config.model.name else []
+    import_quickly("samestep.trainer.run.commands", "torch._dynamo", *pretrained)  # an optimizer imports _dynamo
+    from samestep.trainer.run import commands
 
-        if command == "train":
-            for _ in commands.train(config, place, stop=stop):
-                pass
-        else:
-            (commands.evaluate if command == "eval" else commands.predict)(config, place, stop=stop)
+    if command == "train":
+        for _ in commands.train(config, place, stop=stop):
+            pass
+    else:
+        (commands.evaluate if command == "eval" else commands.predict)(config, place, stop=stop)
+
+
+def _attempt(action: Callable[[], None], place: Mesh) -> Outcome:
+    try:
+        action()
+    except SystemExit as exit:
+        if isinstance(exit.code, str):
+            return Outcome(1, exit.code)
+        return Outcome(exit.code or 0)
     except Ending as ending:
         return Outcome(ending.status, str(ending), "replan" if isinstance(ending, Restart) else "final")
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:
         heading = f"Rank {place.rank} of {place.ranks} failed:\n" if place.ranks > 1 else ""
-        message = heading + traceback.format_exc().rstrip()
+        message = heading + _traceback(error)
         if type(error).__module__.startswith("torch.distributed") or any(sign in str(error) for sign in _LOST_PEER):
             return Outcome(1, message, "echo")
         return Outcome(1, message, "retry" if _may_pass(error) else "final")
@@ -90,3 +131,13 @@ def _may_pass(error: Exception) -> bool:
     # Decoders raise OSError too, but with no error number. A loader's worker passes the number on only as text.
     from_the_system = type(error) is OSError and "[Errno" in str(error)
     return from_the_system or any(sign in str(error) for sign in _PASSING)
+
+
+def _traceback(error: Exception) -> str:
+    """Of a script, from its own first frame on."""
+    start = link = error.__traceback__
+    while link:
+        if link.tb_frame.f_globals.get("__name__") == "runpy":
+            start = link.tb_next
+        link = link.tb_next
+    return "".join(traceback.format_exception(type(error), error, start)).rstrip()

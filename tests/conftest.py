@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -40,6 +41,10 @@ def pytest_configure(config):
 
         if not RealGpus().count:
             raise pytest.UsageError("PyTorch sees no GPU. `make test` runs these tests on the stand-in.")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection visits a million objects of the libraries
 
 
 @pytest.fixture(scope="session")

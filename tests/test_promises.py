@@ -1,10 +1,11 @@
 """What was released keeps working: its names, and what users stored with it.
 
-Never edit `format_1/`, and never remove or change a line of `public.txt`.
+Never edit `format_1/` or `release_0_1/`, and never remove or change a line of `public.txt`.
 """
 
 import dataclasses
 import inspect
+import runpy
 import shutil
 from pathlib import Path
 
@@ -13,11 +14,13 @@ import torch
 from safetensors.torch import load_file
 
 import samestep
+from samestep import tasks as kit
 from samestep.configs.load import load, recipes
 from samestep.configs.schema import Config
 from samestep.configs.typed import leaves
 from samestep.launch.cli import _parser
 from samestep.trainer import tasks
+from samestep.trainer.run.own_loop.loop import OwnLoop, Step
 from support.ranks import lines, run_main, train
 
 HERE = Path(__file__).parent
@@ -27,9 +30,20 @@ def offered():
     for name in samestep.__all__:
         thing = getattr(samestep, name)
         yield signature(name, thing) if inspect.isfunction(thing) else f"class {name}"
-    for name, member in vars(samestep.Task).items():
-        if not name.startswith("_"):
-            yield signature(f"Task.{name}", member) if inspect.isfunction(member) else f"Task.{name}"
+    yield signature("Loop", samestep.Loop)
+    for name in kit.__all__:
+        thing = getattr(kit, name)
+        yield signature(f"tasks.{name}", thing) if inspect.isfunction(thing) else f"tasks.{name}"
+    for prefix, kind in {
+        "Task": samestep.Task,
+        "Loop": OwnLoop,
+        "Step": Step,
+        **{f"tasks.{name}": getattr(kit, name) for name in ("TableTask", "HuggingFaceTask", "GenerativeTask", "Row")},
+    }.items():
+        for name, member in vars(kind).items():
+            if not name.startswith("_"):
+                yield signature(f"{prefix}.{name}", member) if inspect.isfunction(member) else f"{prefix}.{name}"
+    yield from (f"tasks.Encoded.{field.name}" for field in dataclasses.fields(kit.Encoded))
     yield from (f"Report.{field.name}" for field in dataclasses.fields(samestep.Report))
     yield f"Size{samestep.Size._fields}"
     for command, parser in _parser()._subparsers._group_actions[0].choices.items():
@@ -74,3 +88,20 @@ def test_a_run_in_format_1_exports_and_reports_without_its_data_or_model(stored)
     exported = load_file("run/model/model.safetensors")
     # The release's own export of that step lay beside the checkpoint.
     torch.testing.assert_close(exported, load_file(HERE / "format_1/run/model/model.safetensors"), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("lora", 1), ("frozen", 2), ("sharded", 2)])
+def test_a_run_that_release_0_1_left_half_done_reaches_the_weights_that_it_would_have(name, ranks):
+    """It was stopped in mid-epoch, with AdamW, a falling rate and dropout. That release also ran it to its end."""
+    shutil.copytree(HERE / "release_0_1/halfway", ".", dirs_exist_ok=True)
+    assert [report.step for report in train(load(f"{name}/config.yaml"), ranks)] == [4, 5, 6, 7, 8]
+    expected = load_file(f"{name}-end.safetensors")
+    torch.testing.assert_close(load_file(f"{name}/model/model.safetensors"), expected, rtol=0, atol=1e-5)
+    losses = [record["train/loss"] for record in lines(f"{name}/metrics.jsonl") if "train/loss" in record]
+    assert losses == pytest.approx([r["train/loss"] for r in lines(f"{name}-end.jsonl") if "train/loss" in r], rel=1e-5)
+
+
+def test_the_lint_rule_finds_a_private_member_in_a_task():
+    Path("task.py").write_text("class Mine:\n    def _head(self):\n        return self._stored, self._mine\n")
+    faults = runpy.run_path(str(HERE.parent / "tools/check_built_in_tasks.py"))["faults"]([Path("task.py")])
+    assert [fault.split(" is ")[0] for fault in faults] == ["task.py:2: _head", "task.py:3: _stored"]

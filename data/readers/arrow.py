@@ -4,13 +4,14 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from samestep.configs import Refusal
 from samestep.data import cache, hub
-from samestep.data.readers.row import Row, plain_name
+from samestep.data.readers.row import Row
 from samestep.data.readers.table_file import HUB, TableFile
 
 _BATCH = 256
@@ -50,11 +51,33 @@ def _from_hub(path: str) -> Any:
 
 def _rows(table: TableFile, schema: Any, batches: Iterable[Any]) -> Iterator[Row]:
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    wanted = [name for name in schema.names if plain_name(name) in table.wanted]
-    records = (record for batch in batches for record in batch.select(wanted).to_pylist())
-    for number, record in enumerate(records, 1):
-        cells = {name: _cell(value, features.get(name)) for name, value in record.items()}
-        yield Row(table.path, number, dict.fromkeys(schema.names) | cells)
+    number = 0
+    for batch in batches:
+        column = functools.cache(functools.partial(_column, batch, features))
+        for at in range(batch.num_rows):
+            yield Row(table.path, number := number + 1, _Cells(schema.names, column, at))
+
+
+def _column(batch: Any, features: dict[str, Any], name: str) -> list[Any]:
+    return [_cell(value, features.get(name)) for value in batch.column(name).to_pylist()]
+
+
+@dataclass
+class _Cells(Mapping[str, Any]):
+    """A column is only decoded once a task reads it: it may hold media."""
+
+    names: list[str]
+    column: Callable[[str], list[Any]]
+    at: int
+
+    def __getitem__(self, name: str) -> Any:
+        return self.column(name)[self.at]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __len__(self) -> int:
+        return len(self.names)
 
 
 def _cell(value: Any, feature: Any) -> Any:

@@ -123,6 +123,11 @@ class Source:
             reseed(self.seed, Stream.SETUP)
             return np.array([self.size(self.dataset[row]) for row in range(len(self))], dtype=np.int64)
 
+    @cached_property
+    def unit(self) -> str:
+        """What lengths and budgets count."""
+        return "rows" if self.length_unit == "tokens" and self.lengths.max() <= 1 else self.length_unit
+
     @property
     def terms(self) -> Ints:
         return self.sizes[:, 1]

@@ -8,7 +8,7 @@ from typing import Any
 from samestep.configs import Config, Refusal, familiar, yaml_text
 from samestep.configs.load import load
 from samestep.configs.secrets import is_secret_name
-from samestep.configs.typed import leaves
+from samestep.configs.typed import leaves, nested
 from samestep.launch.convert import deepspeed, scripts, training
 from samestep.launch.convert.command_line import parse
 from samestep.launch.convert.draft import Draft
@@ -34,24 +34,13 @@ def convert(words: Sequence[str]) -> str:
             draft.needless.append(f"--{flag}: {familiar.NEEDLESS[flag]}")
         else:
             draft.no_equal.append(shown)
-    return yaml_text.write(_nested(draft.settings)) + _comments(draft)
+    return yaml_text.write(_in_schema_order(draft.settings)) + _comments(draft)
 
 
-def _nested(settings: dict[str, Any]) -> dict[str, Any]:
+def _in_schema_order(settings: dict[str, Any]) -> dict[str, Any]:
     """In the order of the schema, with each value as the schema reads it."""
-
-    def nest(flat: dict[str, Any]) -> dict[str, Any]:
-        tree: dict[str, Any] = {}
-        for key, value in flat.items():
-            *sections, name = key.split(".")
-            branch = tree
-            for section in sections:
-                branch = branch.setdefault(section, {})
-            branch[name] = value
-        return tree
-
     try:
-        config = load(nest(settings))
+        config = load(nested(settings))
     except Refusal as refusal:
         raise Refusal(f"These arguments give no valid config:\n{refusal}") from None
     ordered: dict[str, Any] = {}
@@ -60,7 +49,7 @@ def _nested(settings: dict[str, Any]) -> dict[str, Any]:
         if leaf in settings:
             value = attrgetter(leaf)(config)
             ordered[leaf] = int(value) if isinstance(value, float) and value.is_integer() else value
-    return nest(ordered)
+    return nested(ordered)
 
 
 def _comments(draft: Draft) -> str:

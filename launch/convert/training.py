@@ -6,7 +6,6 @@ from samestep.configs import Refusal
 from samestep.launch.convert.draft import Draft, switch, whole
 
 _SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
-_ADAM = {"adam_beta1": 0.9, "adam_beta2": 0.999, "adam_epsilon": 1e-8}
 
 
 def translate(draft: Draft, gpus: int | None) -> None:
@@ -52,9 +51,11 @@ def _optimizer(draft: Draft) -> None:
         draft.settings["optim.name"] = name
     elif not name.startswith("adamw") or "bit" in name:
         draft.no_equal.append(f"--optim {name}: samestep has adamw, which is used, sgd and adafactor")
-    for flag, usual in _ADAM.items():
-        if (value := draft.take(flag, usual, float)) != usual:
-            draft.no_equal.append(f"--{flag} {value:g}: it is {usual:g} here")
+    betas = [draft.take("adam_beta1", 0.9, float), draft.take("adam_beta2", 0.999, float)]
+    if name in ("adafactor", "sgd"):  # the Trainer ignores Adam's arguments then
+        draft.take("adam_epsilon")
+    elif betas != [0.9, 0.999]:
+        draft.settings["optim.betas"] = betas
     if "max_grad_norm" in draft.flags:
         draft.settings["optim.clip"] = max(draft.take("max_grad_norm", kind=float), 0) or None
     schedule = str(draft.take("lr_scheduler_type", "linear"))

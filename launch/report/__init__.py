@@ -16,7 +16,23 @@ from samestep.launch.report.charts import COLOURS, chart
 from samestep.trainer.run.logs.records import read_records
 
 _FIRST = ["train/loss", "eval/loss"]
-_LAST = ["train/tokens_per_s", "memory/peak_bytes", "train/lr", "train/grad_norm", "train/loss_scale"]
+_LAST = [
+    "train/rows_per_s",
+    "train/tokens_per_s",
+    "memory/peak_bytes",
+    "train/lr",
+    "train/grad_norm",
+    "train/loss_scale",
+]
+_HIDDEN = [
+    "step",
+    "eval/count",
+    "train/epoch",
+    "train/skipped",
+    "train/seconds_per_step",
+    "train/data_wait",
+    "train/rank_wait",
+]
 
 
 @dataclass(frozen=True)
@@ -49,7 +65,7 @@ def report(folders: Sequence[Path], path: Path) -> None:
         for at, folder in enumerate(folders)
     ]
     keys = {key: None for run in runs for record in run.records for key in record}
-    scores = [key for key in keys if key.startswith("eval/") and key not in (*_FIRST, "eval/count")]
+    scores = sorted(key for key in keys if key not in (*_FIRST, *_LAST, *_HIDDEN))
     charts = [
         chart(key, [(run.colour, run.series(key), run.restarts) for run in runs])
         for key in [*_FIRST, *scores, *_LAST]

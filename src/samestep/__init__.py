@@ -1,6 +1,7 @@
 """State the global batch, and every machine takes the same optimizer step.
 
-The names in `__all__` are the whole public interface. They load on first use, because torch is slow to import.
+The names in `__all__`, and those of `samestep.tasks`, are the whole public interface. They load on first use, because
+torch is slow to import.
 """
 
 import importlib
@@ -10,14 +11,16 @@ if TYPE_CHECKING:
     from samestep.configs.errors import Failure, Refusal, Stopped
     from samestep.data.sources.source import Size
     from samestep.launch.api import evaluate, predict, steps, train
+    from samestep.launch.own_loop import Loop
     from samestep.trainer.run.progress import Report
     from samestep.trainer.tasks.task import Task
 
-__all__ = ["Failure", "Refusal", "Report", "Size", "Stopped", "Task", "evaluate", "predict", "steps", "train"]
+__all__ = ["Failure", "Loop", "Refusal", "Report", "Size", "Stopped", "Task", "evaluate", "predict", "steps", "train"]
 
 _HOMES = {
     **dict.fromkeys(["Failure", "Refusal", "Stopped"], "configs.errors"),
     **dict.fromkeys(["evaluate", "predict", "steps", "train"], "launch.api"),
+    "Loop": "launch.own_loop",
     "Report": "trainer.run.progress",
     "Size": "data.sources.source",
     "Task": "trainer.tasks.task",
@@ -25,6 +28,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "tasks":
+        return importlib.import_module("samestep.tasks")
     if name not in _HOMES:
         raise AttributeError(f"module 'samestep' has no attribute {name!r}")
     return getattr(importlib.import_module(f"samestep.{_HOMES[name]}"), name)

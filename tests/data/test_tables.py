@@ -272,3 +272,11 @@ def test_json_in_any_layout_reads_back_equal(rows, indent, array):
     objects = [{"text": text, "label": label} for text, label in rows]
     parts = [json.dumps(part, indent=indent, ensure_ascii=False) for part in ([objects] if array else objects)]
     assert read(saved("a.json", "\n".join(parts))) == rows
+
+
+def test_a_task_may_read_any_column_of_a_parquet_file():
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.table({"text": ["a"], "label": ["x"], "Weight": [0.5]}), "a.parquet")
+    (row,) = readers.rows(load({"data": {"train": "a.parquet"}}).data, "train")
+    assert (row.value("weight"), row.text("text")) == (0.5, "a")

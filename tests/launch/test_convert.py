@@ -149,7 +149,7 @@ def test_what_deepspeed_states_wins():
     assert_has(config, batch__size=96, precision="bf16", optim__lr=1, optim__schedule="constant", optim__warmup=7)
     assert_has(config, memory__shard="full", memory__offload="auto")
     assert "wins over --learning_rate" in text
-    assert "--adam_beta2 0.95" in text
+    assert config.optim.betas == [0.9, 0.95]
 
 
 def test_nothing_is_dropped_silently_and_no_token_is_printed():

@@ -13,6 +13,7 @@ import torch
 
 from samestep.trainer.checkpoint import manifest
 from support.ranks import SAMESTEP, cli, lines, train, wait_for
+from support.scripts import assert_exported, before_and_after, run_script
 from support.toy import Toy, distance, toy, toy_file, weights
 from support.wandb_files import offline_files
 
@@ -35,8 +36,9 @@ def slurm(*command):
 
 
 class Job:
-    def __init__(self, *overrides, gpus=2):
-        result = cli("slurm", toy_file(*overrides), "--nodes", 2, "--gpus", gpus, "--submit")
+    def __init__(self, *overrides, gpus=2, script=None):
+        job = [script, *overrides] if script else [toy_file(*overrides)]
+        result = cli("slurm", "--nodes", 2, "--gpus", gpus, "--submit", *job)
         self.id = re.search(r"Submitted batch job (\d+)", result.stdout + result.stderr)[1]
         Path("toy.yaml").write_text("the job must not read this")
 
@@ -77,6 +79,16 @@ def test_warned_preempted_and_requeued_it_ends_as_the_straight_run():
     assert torch.equal(weights(run), weights("straight"))
     assert [record["step"] for record in lines(f"{run}/metrics.jsonl") if "train/lr" in record] == list(range(1, 91))
     assert len({file.name for file in offline_files(run)}) == 3
+
+
+def test_a_users_loop_is_warned_and_requeued_and_ends_as_the_original():
+    before, after = before_and_after("own-loop.md")
+    Path("train.py").write_text(f"import sys, time\n{after}    time.sleep(float(sys.argv[1]))\n")
+    job = Job("device=cpu", "wandb.mode=disabled", "log.every=1", "--", "0.3", gpus=1, script="train.py")
+    job.wait_for_steps(1)
+    slurm("scancel", "--batch", "--signal=USR1", job.id)
+    assert (job.end(), job.field("Restarts"), job.log().count("Resuming from")) == ("COMPLETED", "1", 1), job.log()
+    assert_exported("runs/mine", run_script(before)["model"])
 
 
 def test_a_cancelled_job_saves_and_stays_stopped():

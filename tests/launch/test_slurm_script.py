@@ -76,7 +76,7 @@ def test_a_clash_of_tasks_and_gpus_is_refused_at_once(monkeypatch, capsys):
 def test_a_shell_in_an_allocation_of_four_tasks_starts_its_own_ranks(monkeypatch, step):
     launches = []
     in_step(monkeypatch, NNODES=1, **step)
-    monkeypatch.setattr("samestep.launch.local.launch", lambda words, *rest: launches.append(rest) or 0)
+    monkeypatch.setattr("samestep.launch.local.launch", lambda words, *rest, **_: launches.append(rest) or 0)
     assert run_main("train", toy_file(), "--gpus", "4") == 0
     assert [(ranks, rendezvous) for ranks, _, rendezvous in launches] == [(4, ONE_NODE)]
 

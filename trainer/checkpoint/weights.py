@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import torch
 from torch import Tensor, nn
 
 from samestep.configs import Refusal
@@ -43,6 +44,19 @@ def load_model(model: nn.Module, checkpoint: Path) -> None:
         )
     shards.load({name: tensors[name] for name in fixed.keys() - own.keys()}, base)
     shards.load({name: tensors[name] for name in own}, checkpoint)
+
+
+def read_model(checkpoint: Path) -> dict[str, Tensor]:
+    """By the names that the model has for them."""
+    tensors: dict[str, Tensor] = {}
+    for folder in base_of(checkpoint), checkpoint:
+        stored = {name: entry for name, entry in shards.read_index(folder).items() if name.startswith("model/")}
+        own = {
+            name: torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"])) for name, entry in stored.items()
+        }
+        shards.load(own, folder)
+        tensors |= {name.removeprefix("model/"): tensor for name, tensor in own.items()}
+    return tensors
 
 
 def _shapes(folder: Path) -> dict[str, list[int]]:

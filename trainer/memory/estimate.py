@@ -136,7 +136,12 @@ class Estimator:
 
     def _optimizer_bytes(self) -> int:
         model, optim = self.anatomy, self.task.config.optim
-        return {"adamw": 2 * model.trained, "sgd": 0, "adafactor": model.factored}[optim.name]
+        states = {
+            "adamw": 2 * model.trained,
+            "sgd": model.trained if optim.momentum else 0,
+            "adafactor": model.factored,
+        }
+        return states[optim.name] + (0 if optim.ema is None else model.trained)
 
     def _activations(self, source: Source | None, plan: Plan) -> tuple[int, bool]:
         """Bytes, and whether they are only a guess."""

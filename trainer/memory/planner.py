@@ -91,7 +91,7 @@ class Planner(Estimator):
         passes = max(estimate.activations, estimate.eval_activations)
         if source and 0 < (room := limit - (estimate.peak - passes)) < passes:
             length = max(int(source.lengths[:, 0].max()) * room // passes, 1)
-            ways.append(f"examples of at most about {length} {source.length_unit} (data.max_length)")
+            ways.append(f"examples of at most about {length} {source.unit} (data.max_length)")
         if estimate.gradients > self.anatomy.weights / self.mesh.ranks / 10:
             saved = show_bytes(estimate.gradients + estimate.optimizer)
             ways.append(f"LoRA (model.lora.rank=16) or freezing (model.train_only), which save up to {saved}")

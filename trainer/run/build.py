@@ -47,7 +47,10 @@ def build_stepper(
     used = {split: source for split, source in sources.items() if split != "test" or "train" not in sources}
 
     def start_loaders() -> dict[Split, Loader]:
-        return {split: start_loader(task, source, mesh, stack) for split, source in used.items()}
+        loaders = {split: start_loader(task, source, mesh) for split, source in used.items()}
+        for loader in loaders.values():
+            stack.callback(loader.stop)
+        return loaders
 
     # Workers keep a copy of the memory that they were forked with, so they start before the weights are loaded.
     # A user's `model` may set attributes that `collate` needs, so there they start before the optimizer only.
@@ -58,9 +61,8 @@ def build_stepper(
     return Stepper(strategy, mesh, planning.plan, planning.lowered), loaders or start_loaders()
 
 
-def start_loader(task: Task, source: Source, mesh: Mesh, stack: contextlib.ExitStack) -> Loader:
+def start_loader(task: Task, source: Source, mesh: Mesh) -> Loader:
     loader = Loader(source, task.collate, mesh.rank, mesh.ranks, _worker_count(task.config, mesh), pin=mesh.on_gpu)
-    stack.callback(loader.stop)
     loader.start()
     return loader
 

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from samestep.configs import Config, Refusal, Restart, Split, typed
 from samestep.data import hub
-from samestep.trainer.checkpoint import manifest
+from samestep.trainer.checkpoint import manifest, state
+from samestep.trainer.run import average as averaging
 from samestep.trainer.run import loop, resume
 from samestep.trainer.run.build import at_work, build_stepper
 from samestep.trainer.run.checks import agreement
@@ -31,7 +32,7 @@ from samestep.trainer.run.sources import ALL_SPLITS, Sources, preflight, recall_
 from samestep.trainer.run.trainer import Trainer
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.rendezvous import join, leaving_together
-from samestep.trainer.tasks import Restored, Task, create_model, create_task, load_model
+from samestep.trainer.tasks import Restored, Task, create_model, create_task, load_model, overrides
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,9 @@ def train(
 
 
 @contextlib.contextmanager
-def training(task: Task, sources: Sources, mesh: Mesh, stop: StopRequest) -> Iterator[tuple[Trainer, Optimizer]]:
+def training(
+    task: Task, sources: Sources, mesh: Mesh, stop: StopRequest
+) -> Iterator[tuple[Trainer, Optimizer, averaging.MovingAverage | None]]:
     """Ready for the next step."""
     start = resume.find_start(task, sources, mesh)
     if mesh.leads and not start.checkpoint:
@@ -69,12 +72,19 @@ def training(task: Task, sources: Sources, mesh: Mesh, stop: StopRequest) -> Ite
     with contextlib.ExitStack() as stack:
         trainer = Trainer(task, partial(create_model, task), sources, mesh, start, stop, stack)
         with trainer.planning.recovering():
-            optimizer = Optimizer(task.config.optim, trainer.stepper.strategy)
+            optimizer = Optimizer(task, trainer.stepper.strategy)
             trainer.keep("optimizer", optimizer.inner)
             optimizer.allocate()
+            decay, average = task.config.optim.ema, None
+            if decay is not None:
+                trainer.keep(
+                    averaging.NAME, average := averaging.MovingAverage(decay, trainer.stepper.strategy.trained)
+                )
+            if overrides(task, "state_dict"):
+                trainer.keep("task", task)
             trainer.begin()
             with trainer.journal, trainer.store:
-                yield trainer, optimizer
+                yield trainer, optimizer, average
 
 
 def evaluate(config: Config, place: Mesh, kind: Kind = None, stop: StopRequest | None = None) -> dict[str, float]:
@@ -97,6 +107,10 @@ def _with_trained(
             stack.enter_context(planning.recovering())
             build = partial(load_model, task, exported) if exported else partial(create_model, task)
             stepper, loaders = build_stepper(planning, build, checkpoint, stack)
+            if checkpoint:
+                averaging.load_average(stepper.model, checkpoint)
+            if overrides(task, "state_dict") and step in manifest.saved_steps(config.run.folder):
+                state.restore(task, "task", manifest.step_folder(config.run.folder, step))
             check_model(task, sources[split], stepper)
             return work(task, stepper, loaders[split], stack.enter_context(Journal(config, mesh.leads)), stop, step)
 

@@ -2,12 +2,16 @@
 
 import logging
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
+from safetensors.torch import save_file
+
 from samestep.configs import Refusal
-from samestep.trainer.checkpoint import disk, manifest, weights
+from samestep.trainer.checkpoint import disk, manifest, state, weights
 from samestep.trainer.memory.trace import skeleton
 from samestep.trainer.run import export_folder
+from samestep.trainer.run.average import load_average
 from samestep.trainer.run.progress import Progress
 from samestep.trainer.run.resume import damage, newest_whole, restored
 from samestep.trainer.step.mesh import Mesh
@@ -16,12 +20,11 @@ from samestep.trainer.tasks import Task, create_model, is_built_in, overrides
 log = logging.getLogger(__name__)
 
 
-def export_run(task: Task, mesh: Mesh, progress: Progress) -> int:
-    """Write the run's `model/` unless it is there, and return the step that it holds."""
-    run = task.config.run.folder
+def export_run(run: Path, mesh: Mesh, progress: Progress, write: Callable[[Path, Path], None]) -> int:
+    """`write(checkpoint, folder)` the run's `model/` unless it is there, and return the step that it holds."""
     step = step_to_export(run, progress, mesh)
     if mesh.leads and not (_is_current(run) and export_folder.read_note(run / "model")["step"] == step):
-        export(task, manifest.step_folder(run, step), run / "model")
+        write(manifest.step_folder(run, step), run / "model")
     mesh.barrier()
     return step
 
@@ -39,8 +42,20 @@ def export(task: Task, checkpoint: Path, folder: Path) -> None:
     task.restored_from = restored(checkpoint)
     model = create_model(task)
     weights.load_model(model, checkpoint)
+    load_average(model, checkpoint)
+    if overrides(task, "state_dict"):
+        state.restore(task, "task", checkpoint)
+    _write(checkpoint, folder, lambda draft: task.export(model.eval(), draft))
+
+
+def export_tensors(checkpoint: Path, folder: Path) -> None:
+    """What a Task exports by default, without its model: the one that a script has built may be sharded."""
+    _write(checkpoint, folder, lambda draft: save_file(weights.read_model(checkpoint), draft / "model.safetensors"))
+
+
+def _write(checkpoint: Path, folder: Path, fill: Callable[[Path], None]) -> None:
     step, latest = manifest.read(checkpoint)["progress"]["step"], manifest.saved_steps(checkpoint.parents[1])[0]
-    export_folder.write(folder, lambda draft: task.export(model.eval(), draft), step, latest)
+    export_folder.write(folder, fill, step, latest)
 
 
 def try_export(task: Task, within: Path | None = None) -> None:

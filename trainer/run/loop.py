@@ -1,22 +1,25 @@
 """The training loop. One for every task and any number of ranks."""
 
+import contextlib
 import dataclasses
 from collections.abc import Iterator
+from functools import partial
 
 from samestep.configs import Stopped
+from samestep.trainer.run.average import MovingAverage
 from samestep.trainer.run.evaluate import score
-from samestep.trainer.run.export import export_run
+from samestep.trainer.run.export import export, export_run
 from samestep.trainer.run.optim import Optimizer
 from samestep.trainer.run.progress import Report
 from samestep.trainer.run.sources import check_best
 from samestep.trainer.run.trainer import Trainer
 
 
-def train(trainer: Trainer, optimizer: Optimizer) -> Iterator[Report]:
+def train(trainer: Trainer, optimizer: Optimizer, average: MovingAverage | None) -> Iterator[Report]:
     """Take the remaining steps, yielding a report for each, and export the model."""
     task, progress, patience = trainer.task, trainer.progress, trainer.config.eval.patience
-    if _evaluation_is_due(trainer):  # a stop cut the last one short
-        _evaluate(trainer)
+    if _evaluation_is_due(trainer):  # eval.at_start, or a stop has cut the last one short
+        _evaluate(trainer, average)
         trainer.save()
 
     for share in trainer.shares():
@@ -26,10 +29,13 @@ def train(trainer: Trainer, optimizer: Optimizer) -> Iterator[Report]:
         lr = optimizer.set_learning_rate(progress.step, trainer.steps)
         if result.finite:
             optimizer.step(result.grad_norm)
+            task.after_step(trainer.model, progress.step)
+            if average:
+                average.update()
         report = trainer.report(share, result, lr)
 
         if _evaluation_is_due(trainer) and not result.flags["stop"]:
-            report = dataclasses.replace(report, scores=_evaluate(trainer))
+            report = dataclasses.replace(report, scores=_evaluate(trainer, average))
         trainer.save_if_due(result)
         trainer.mesh.activity.mark("the caller's code", patient=True)
         yield report
@@ -38,23 +44,30 @@ def train(trainer: Trainer, optimizer: Optimizer) -> Iterator[Report]:
 
     trainer.save()
     trainer.store.wait()
-    trainer.journal.finished(progress, trainer.steps, export_run(task, trainer.mesh, progress))
+    exported = export_run(trainer.config.run.folder, trainer.mesh, progress, partial(export, task))
+    trainer.journal.finished(progress, trainer.steps, exported)
 
 
 def _evaluation_is_due(trainer: Trainer) -> bool:
-    step, every = trainer.progress.step, trainer.config.eval.every or trainer.loaders["train"].source.steps_per_epoch
-    is_new = "eval" in trainer.loaders and trainer.progress.scored_step < step
-    return is_new and (step % every == 0 or step == trainer.steps)
+    config, step = trainer.config.eval, trainer.progress.step
+    if "eval" not in trainer.loaders:
+        return False
+    if step == 0:
+        return config.at_start
+    every = config.every or trainer.loaders["train"].source.steps_per_epoch
+    return trainer.progress.scored_step < step and (step % every == 0 or step == trainer.steps)
 
 
-def _evaluate(trainer: Trainer) -> dict[str, float]:
+def _evaluate(trainer: Trainer, average: MovingAverage | None) -> dict[str, float]:
     task, best, step = trainer.task, trainer.config.eval.best, trainer.progress.step
     try:
-        scores = score(task, trainer.stepper, trainer.loaders["eval"], trainer.journal, trainer.stop_request, step)
+        with average.in_model() if average else contextlib.nullcontext():
+            scores = score(task, trainer.stepper, trainer.loaders["eval"], trainer.journal, trainer.stop_request, step)
     except Stopped:
         trainer.stop()
     if best and best not in scores:
         trainer.save()
         check_best(best, list(scores))
-    trainer.progress.note_scores(scores, best, best in task.minimise)
+    if step:  # the untrained model has no checkpoint, and so cannot be the best
+        trainer.progress.note_scores(scores, best, best in task.minimise)
     return scores

@@ -1,88 +1,94 @@
-"""The optimizer and its schedule."""
+"""The optimizer that a task makes or the config asks for, with its schedule and its clipping."""
 
-import math
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from samestep.configs import Refusal
 from samestep.configs.schema import Optim
+from samestep.trainer.run.schedule import learning_rate
 from samestep.trainer.step.parallel import Strategy, local
-
-
-def learning_rate(config: Optim, step: int, steps: int) -> float:
-    """The rate of step `step`, counted from 1, in a run of `steps`. No step has a rate of zero."""
-    warmup = math.ceil(config.warmup * steps if config.warmup < 1 else config.warmup)
-    if step <= warmup:
-        return config.lr * step / warmup
-    done = (step - 1 - warmup) / (steps - warmup)
-    return (
-        config.lr * {"constant": 1, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[config.schedule]
-    )
+from samestep.trainer.tasks import Task
+from samestep.trainer.tasks.model import matching
 
 
 class Optimizer:
-    """The optimizer that the config asks for, with its schedule and its clipping."""
-
-    def __init__(self, config: Optim, strategy: Strategy) -> None:
-        self.config, self._strategy = config, strategy
-        trained = strategy.trained.values()
-        groups = [
-            {"params": [p for p in trained if p.ndim > 1], "weight_decay": config.weight_decay},
-            {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
-        ]
-        self.inner = _create(config.name, [group for group in groups if group["params"]])
+    def __init__(self, task: Task, strategy: Strategy) -> None:
+        config, own = task.config.optim, task.create_optimizer(strategy.model)
+        self._strategy, self._is_own = strategy, own is not None
+        if own is None:
+            self.inner = _create(config, _groups(config, strategy.trained))
+            self._factors = [group.pop("factor") for group in self.inner.param_groups]
+        else:
+            _check_own(own, config, strategy)
+            rates = [float(group["lr"]) for group in own.param_groups]
+            config = replace(config, lr=next(filter(None, rates), 0.0))  # the first group's is the one that is logged
+            self.inner, self._factors = own, [rate and rate / config.lr for rate in rates]
+        if config.min_lr > config.lr:
+            raise Refusal(
+                f"optim.min_lr is {config.min_lr:g}, which is above the peak rate of {config.lr:g}. Lower it."
+            )
+        self._config = config
 
     def allocate(self) -> None:
         """Take the state's memory now, so that the trial before step 1 counts it."""
         self._strategy.clear_gradients()
-        if not self.inner.state:
-            self.inner.step()  # at rate 0. Zeroed, the state that this leaves is a new optimizer's
+        if not self._is_own and not self.inner.state:
+            self._set_rates(0.0)
+            self.inner.step()  # zeroed, the state that this leaves is a new optimizer's
             for state in self.inner.state.values():
                 state |= {key: value.zero_() if isinstance(value, Tensor) else 0 for key, value in state.items()}
 
     def set_learning_rate(self, step: int, steps: int) -> float:
-        lr = learning_rate(self.config, step, steps)
-        for group in self.inner.param_groups:
-            group["lr"] = lr
+        self._set_rates(lr := learning_rate(self._config, step, steps))
         return lr
 
+    def _set_rates(self, lr: float) -> None:
+        for group, factor in zip(self.inner.param_groups, self._factors, strict=True):
+            group["lr"] = lr * factor
+
     def step(self, grad_norm: float) -> None:
-        factor = min(1.0, self.config.clip / (grad_norm + 1e-6)) if self.config.clip else 1.0
+        factor = min(1.0, self._config.clip / (grad_norm + 1e-6)) if self._config.clip else 1.0
         first = next(iter(self._strategy.trained.values()))
-        if self.inner.defaults.get("fused") and local(first) is first:
-            # The kernel divides as it reads each gradient, which is how torch's GradScaler uses it.
+        if not self._is_own and self._config.name == "adamw" and local(first) is first:
+            # The fused kernel divides as it reads each gradient, which is how torch's GradScaler uses it.
             vars(self.inner)["grad_scale"] = torch.full((), 1 / factor, device=first.device) if factor != 1 else None
         elif factor != 1:
             torch._foreach_mul_(self._strategy.gradients(), factor)
         self.inner.step()
 
 
-class OptimizerState:
-    """A torch optimizer's state by the names of its parameters, so that it is restored under any sharding."""
-
-    def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
-        self._optimizer, self._names = optimizer, {parameter: name for name, parameter in model.named_parameters()}
-
-    def parameters(self) -> dict[str, Tensor]:
-        """In the optimizer's order."""
-        members = (parameter for group in self._optimizer.param_groups for parameter in group["params"])
-        return {self._names.get(parameter, str(at)): parameter for at, parameter in enumerate(members)}
-
-    def state_dict(self) -> dict[str, Any]:
-        packed, names = self._optimizer.state_dict(), list(self.parameters())
-        return {names[at]: state for at, state in packed["state"].items()}
-
-    def load_state_dict(self, stored: dict[str, Any]) -> None:
-        states = {at: stored[name] for at, name in enumerate(self.parameters()) if name in stored}
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": states})
+def _groups(config: Optim, trained: dict[str, Any]) -> list[dict[str, Any]]:
+    factors: dict[str, float] = {}
+    for pattern, factor in config.lr_factors.items():
+        factors = dict.fromkeys(matching(trained, str(pattern), "optim.lr_factors"), factor) | factors
+    groups: dict[tuple[float, float], list[Tensor]] = {}
+    for name, parameter in trained.items():
+        decay = config.weight_decay if parameter.ndim > 1 else 0.0
+        groups.setdefault((factors.get(name, 1.0), decay), []).append(parameter)
+    return [{"params": members, "factor": factor, "weight_decay": decay} for (factor, decay), members in groups.items()]
 
 
-def _create(name: str, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-    if name == "adafactor":
+def _create(config: Optim, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+    if config.name == "adafactor":
         from transformers import Adafactor  # torch's has a relative rate, which optim.lr is not
 
         return Adafactor(groups, lr=0.0, scale_parameter=False, relative_step=False)  # type: ignore[no-any-return]
-    if name == "sgd":
-        return torch.optim.SGD(groups, lr=0.0)
-    return torch.optim.AdamW(groups, lr=0.0, fused=True)
+    if config.name == "sgd":
+        return torch.optim.SGD(groups, lr=0.0, momentum=config.momentum)
+    return torch.optim.AdamW(groups, lr=0.0, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)
+
+
+def _check_own(optimizer: Any, config: Optim, strategy: Strategy) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise Refusal(f"create_optimizer returned {type(optimizer).__name__}. Return one torch optimizer, or None.")
+    if config.lr_factors:
+        raise Refusal("optim.lr_factors does not apply to the task's own optimizer. Give its groups their rates there.")
+    held = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+    if not held <= set(strategy.model.parameters()):
+        raise Refusal(
+            "The task's optimizer has parameters that are not those of the model that create_optimizer was given. "
+            "Take them from that argument, and make all that trains a part of the model."
+        )

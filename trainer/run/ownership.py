@@ -15,7 +15,7 @@ def overwritten(run: Path, split: Split) -> str | None:
     owners: dict[str, Callable[[Path], bool]] = {"predictions.jsonl": _starts_with({"prediction"})}
     if split != "test":
         owners = {
-            "metrics.jsonl": _starts_with({"train/skipped"}, {"eval/count"}),
+            "metrics.jsonl": _starts_with({"train/skipped"}, {"step", "train/epoch"}, {"eval/count"}),
             "samples.json": _starts_with({"rows", "step"}),
         }
     if split == "train":

@@ -91,7 +91,7 @@ class Planning:
     def lowered(self, plan: Plan, source: Source) -> None:
         """The ranks have agreed on a lower budget, and go on."""
         budget = plan.budget_for(source)
-        log.info("Out of memory: %s micro-batches now hold at most %d %s.", source.split, budget, source.length_unit)
+        log.info("Out of memory: %s micro-batches now hold at most %d %s.", source.split, budget, source.unit)
         self.plan = plan
         if self.mesh.leads:
             self._remember()

@@ -2,15 +2,14 @@
 
 import contextlib
 import dataclasses
-import inspect
 import logging
 import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep.configs import Config, Refusal
+from samestep.configs.script import LOOP
 from samestep.configs.typed import dotted
-from samestep.data.cache import sha256_of
 from samestep.data.sources.fingerprint import Fingerprint, changed_files, fingerprint, is_same
 from samestep.trainer.checkpoint import manifest, weights
 from samestep.trainer.checkpoint.disk import free_name, writing
@@ -18,6 +17,7 @@ from samestep.trainer.checkpoint.manifest import Damaged, Manifest
 from samestep.trainer.run.sources import Sources
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.tasks import Restored, Task, create_task, is_built_in
+from samestep.trainer.tasks.user_code import code_checksum
 from samestep.wording import IMPORTANT
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 # Keys and sections that do not decide which step is taken. Data files are compared by content.
 _MAY_CHANGE = (
     *("device", "precision", "run", "log", "checkpoint", "memory", "wandb", "slurm"),
-    *("batch.micro", "batch.uneven", "batch.eval_size", "eval.every", "eval.patience", "eval.beams"),
+    *("batch.micro", "batch.uneven", "batch.eval_size", "eval.every", "eval.at_start", "eval.patience", "eval.beams"),
     *("data.train", "data.eval", "data.test", "data.workers", "data.max_rows", "data.skip_bad"),
     *("data.encoding", "data.separator", "data.quotes", "data.columns", "model.remote_code"),
 )
@@ -36,13 +36,6 @@ class Start(NamedTuple):
     identity: dict[str, Any]  # what each manifest records about the job
     checkpoint: Path | None  # to resume from
     stored: Manifest  # its manifest
-
-
-def _code_checksum(task: Task) -> str | None:
-    """A checksum of the file that defines a user's task."""
-    with contextlib.suppress(OSError, TypeError):  # a notebook's has none
-        return None if is_built_in(task) else sha256_of(Path(inspect.getfile(type(task))))
-    return None
 
 
 def restored(checkpoint: Path) -> Restored:
@@ -80,7 +73,7 @@ def find_start(task: Task, sources: Sources, mesh: Mesh) -> Start:
         "config": dataclasses.asdict(config),
         "data": {split: fingerprint(source, config) for split, source in sources.items() if split != "test"},
         "steps": config.run.total_steps(sources["train"].steps_per_epoch),
-        "source": _code_checksum(task),
+        "source": None if is_built_in(task) else code_checksum(type(task)),
     }
     found = newest_whole(run, mesh)
     step = 0
@@ -92,11 +85,13 @@ def find_start(task: Task, sources: Sources, mesh: Mesh) -> Start:
                 now["files"] = {key: value for key, value in now["files"].items() if key in then["files"]}
         log.info("Resuming from %s", found[0])
         if found[1].get("source") not in (None, own["source"]):
-            IMPORTANT.warning(
-                f"The source of {task.config.task} has changed since step {step}, which was trained with the old one."
-            )
+            code = "The script" if config.task == LOOP else f"The source of {config.task}"
+            IMPORTANT.warning(f"{code} has changed since step {step}, which was trained with the old one.")
         if found[1]["steps"] != own["steps"]:
-            log.info("The run now has %d steps, not %d: the schedule is recomputed.", own["steps"], found[1]["steps"])
+            schedule = (
+                "A kept scheduler goes on as it was saved." if config.task == LOOP else "The schedule is recomputed."
+            )
+            log.info("The run now has %d steps, not %d. %s", own["steps"], found[1]["steps"], schedule)
     if mesh.leads:
         with writing(run):
             _clear_the_way(run, step)
@@ -158,9 +153,10 @@ def _check_same(task: Task, stored: Manifest, own: dict[str, Any]) -> None:
             changes.append(f"{where}: other content ({then['rows']} rows then, {present['rows']} now)")
     if changes:
         listed = "\n  ".join([f"{run} holds a run with other settings:", *changes])
+        load = f"load {run / 'model'} in the script" if task.config.task == LOOP else f"set model.name={run / 'model'}"
         raise Refusal(
             f"{listed}\nUndo these changes to resume it, or set another run.dir for a new run. To start that "
-            f"from the trained weights, run `samestep export {run}` and set model.name={run / 'model'}."
+            f"from the trained weights, run `samestep export {run}` and {load}."
         )
     if (step := stored["progress"]["step"]) > own["steps"]:
         raise Refusal(

@@ -57,8 +57,8 @@ def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
     if "train" in sources and (best := config.eval.best):
         if "eval" not in sources:
             raise Refusal(f"eval.best is {best}, but there is nothing to score. Set data.eval or data.holdout.")
-        if task.metric_names is not None or not (overrides(task, "metrics") or overrides(task, "evaluate")):
-            check_best(best, ["loss", *(task.metric_names or ())])
+        if task.metric_names is not None:
+            check_best(best, ["loss", *task.metric_names])
     return sources
 
 

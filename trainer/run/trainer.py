@@ -13,16 +13,16 @@ from torch import Tensor, nn
 from samestep.configs import Failure, Stopped
 from samestep.data.loader import Share
 from samestep.trainer.checkpoint import state, weights
+from samestep.trainer.checkpoint.optimizer_state import OptimizerState
 from samestep.trainer.checkpoint.store import Store
 from samestep.trainer.memory.leaks import LeakWatch
 from samestep.trainer.memory.usage import peak_bytes
 from samestep.trainer.run.build import build_stepper
-from samestep.trainer.run.checks.exactness import Verdict, check_model
+from samestep.trainer.run.checks.exactness import Verdict, announce_batch_norm, check_model
 from samestep.trainer.run.checks.trial import try_worst
 from samestep.trainer.run.logs.journal import Journal
 from samestep.trainer.run.logs.metrics_file import MetricsFile
 from samestep.trainer.run.logs.starts import record_start
-from samestep.trainer.run.optim import OptimizerState
 from samestep.trainer.run.planning import Planning
 from samestep.trainer.run.progress import Progress, Report
 from samestep.trainer.run.resume import Start
@@ -94,12 +94,14 @@ class Trainer:
         total = sum(parameter.numel() for parameter in self.model.parameters())
         log.info(f"Training {trained:,} of {total:,} parameters ({trained / total:.1%})")
         self._verdict = check_model(self.task, self.loaders["train"].source, self.stepper, self._stored.get("verdict"))
+        announce_batch_norm(self.model, self.config, self._verdict)
         if self.progress.step < self.steps:
             try_worst(self.planning, self.stepper, self.loaders)
             if self.mesh.leads:
                 record_start(self.config, self.progress.step, self.planning.describe())
         if self.mesh.leads:
-            MetricsFile(self.config.run.folder / "metrics.jsonl").rewind(self.progress.step)
+            scored_again = self.config.eval.at_start and not self.progress.step
+            MetricsFile(self.config.run.folder / "metrics.jsonl").rewind(-1 if scored_again else self.progress.step)
         return self._verdict
 
     def shares(self) -> Iterator[Share]:
@@ -148,12 +150,14 @@ class Trainer:
             f"{cause} Those steps were skipped, and no broken weights were saved."
         )
 
-    def report(self, share: Share, result: Result, lr: float) -> Report:
-        """Log a step, once the optimizer has taken it."""
+    def report(self, share: Share, result: Result, lr: float, extra: dict[str, float] | None = None) -> Report:
+        """Log a step, once the optimizer has taken it. `extra` is recorded whatever log.every says."""
         report = self._window.add(share, result, lr)
         self.journal.step(report, self.steps, self._window.speed())
         if report.step % self.config.log.every == 0 or report.step == self.steps:
-            self.journal.summary(self._window.close(report), self.steps)
+            self.journal.summary(self._window.close(report) | (extra or {}), self.steps)
+        elif extra:
+            self.journal.write(self._window.position(report) | extra)
         if result.flags["leak"]:
             self._leaks.report(self.mesh)
         self._leaks.note(report.step)

@@ -6,10 +6,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
+from samestep.configs import Refusal
 from samestep.data.loader import Share
 from samestep.data.sources.source import Source
 from samestep.trainer.run.progress import Progress, Report
 from samestep.trainer.step.stepper import Result, Stepper
+
+_TAKEN = {"count", "epoch", "grad_norm", "loss_scale", "lr", "skipped"}
 
 
 @dataclass
@@ -31,6 +34,8 @@ class Window:
     def add(self, share: Share, result: Result, lr: float) -> Report:
         progress, seconds = self.progress, time.perf_counter() - self._began
         self._totals.update(steps=1, rows=len(share.rows), tokens=share.tokens, seconds=seconds)
+        for name in sorted(result.sums.keys() & _TAKEN):
+            raise Refusal(f"The loss function returns a sum named {name!r}, which samestep logs itself. Rename it.")
         if result.finite:
             progress.sums |= {name: progress.sums.get(name, 0) + total for name, total in result.sums.items()}
             progress.loss_terms += result.terms
@@ -40,7 +45,10 @@ class Window:
         )
 
     def speed(self) -> str:
-        return f"{self._totals['tokens'] / self._totals['seconds']:,.0f} {self.source.length_unit}/s"
+        return f"{self._totals['tokens'] / self._totals['seconds']:,.0f} {self.source.unit}/s"
+
+    def position(self, last: Report) -> dict[str, Any]:
+        return {"step": last.step, "train/epoch": last.step / self.source.steps_per_epoch}
 
     def close(self, last: Report) -> dict[str, Any]:
         """The record. All ranks call it together, because their waits are averaged."""
@@ -48,19 +56,21 @@ class Window:
         waits = self.stepper.mesh.gather((totals["loading"], self.stepper.waits.take(), seconds))
         means = {name: total / progress.loss_terms for name, total in progress.sums.items() if progress.loss_terms}
         figures = {
-            "epoch": last.step / self.source.steps_per_epoch,
             "loss": math.nan,
             **means,
             "lr": last.lr,
             "grad_norm": last.grad_norm,
             "skipped": progress.skipped,
+            "rows_per_s": totals["rows"] / seconds,
             "tokens_per_s": totals["tokens"] / seconds,
             "seconds_per_step": seconds / totals["steps"],
             "data_wait": sum(data / whole for data, _, whole in waits) / len(waits),
             "rank_wait": sum(others / whole for _, others, whole in waits) / len(waits),
         }
+        if math.isnan(last.lr):  # a script need not show its optimizer
+            del figures["lr"]
         if self.stepper.plan.precision == "fp16":
             figures["loss_scale"] = progress.scale.value
         progress.sums, progress.loss_terms, self._totals = {}, 0, Counter()
         record = {f"train/{name}": value for name, value in figures.items()}
-        return {"step": last.step} | record | {"memory/peak_bytes": last.peak_bytes}
+        return self.position(last) | record | {"memory/peak_bytes": last.peak_bytes}

@@ -17,7 +17,8 @@ def torchrun_mesh(env: Mapping[str, str] = os.environ) -> Mesh | None:
     ranks = int(env["WORLD_SIZE"])
     origin = "--gpus" if "SAMESTEP_MAILBOX" in env else "torchrun's WORLD_SIZE"
     local_rank, per_node = int(env.get("LOCAL_RANK", env["RANK"])), int(env.get("LOCAL_WORLD_SIZE", ranks))
-    return Mesh(ranks, per_node, int(env["RANK"]), local_rank, origin)
+    own_gpu_only = "SLURM_GPUS_PER_TASK" in env and "TORCHELASTIC_RUN_ID" not in env  # this rank is a task of srun
+    return Mesh(ranks, per_node, int(env["RANK"]), local_rank, origin, own_gpu_only)
 
 
 def srun_mesh(env: Mapping[str, str] = os.environ) -> Mesh | None:

@@ -7,20 +7,28 @@ from pathlib import Path
 from torch import nn
 
 from samestep.configs import Refusal, did_you_mean
+from samestep.configs.schema import Model
 from samestep.data.seeds import Stream, reseed
 from samestep.trainer.tasks.hub_kernels import built_without_hub_kernels
 from samestep.trainer.tasks.task import Task
 
 
 def create_model(task: Task) -> nn.Module:
-    """The same weights on every rank, in fp32, frozen as `model.train_only` says."""
+    """The same weights on every rank, in fp32."""
     reseed(task.config.seed, Stream.SETUP)
     model = built_without_hub_kernels(task.model)
     if not isinstance(model, nn.Module):
         raise Refusal(f"{type(task).__name__}.model() returned {type(model).__name__}, not an nn.Module.")
     model.float()
     _enter_train_mode(model)
-    _freeze(model, task.config.model.train_only)
+    return configured(model, task.config.model)
+
+
+def configured(model: nn.Module, config: Model) -> nn.Module:
+    """Frozen as `model.train_only` and `model.batch_norm` say."""
+    _freeze(model, config.train_only)
+    if config.batch_norm == "frozen":
+        _freeze_statistics(model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise Refusal("The model has no parameter to train.")
     return model
@@ -53,6 +61,27 @@ def _freeze(model: nn.Module, patterns: list[str]) -> None:
         # wav2vec2 and its kin make their input require a gradient, which records every frozen layer.
         if getattr(module, "_requires_grad", False):
             module._requires_grad = False  # type: ignore[assignment]
+
+
+def batch_norms(model: nn.Module) -> dict[str, nn.Module]:
+    """Those that normalise with the statistics of the micro-batch."""
+    norms = {name: m for name, m in model.named_modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)}
+    return {name: norm for name, norm in norms.items() if norm.training or norm.running_mean is None}
+
+
+def _freeze_statistics(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            if module.running_mean is None:
+                raise Refusal(
+                    f"model.batch_norm is frozen, but {name} keeps no statistics (track_running_stats=False)."
+                )
+            module.register_forward_pre_hook(_use_stored_statistics)
+
+
+def _use_stored_statistics(norm: nn.Module, _: object) -> None:
+    """Before each call, because any `model.train()` would undo it."""
+    norm.training = False
 
 
 def matching(names: Collection[str], pattern: str, key: str) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -12,7 +13,8 @@ from samestep.data import cache, readers
 from samestep.data.readers.row import BadRow, Row
 from samestep.data.sources.prepare import Encoded, prepare
 from samestep.data.sources.prepared import Example, Prepared, Stored
-from samestep.trainer.tasks.task import Task
+from samestep.trainer.tasks.task import Task, is_built_in
+from samestep.trainer.tasks.user_code import code_checksum
 
 
 class TableTask(Task):
@@ -79,4 +81,13 @@ class TableTask(Task):
         reading = dataclasses.asdict(data) | {"max_rows": getattr(data.max_rows, split)}
         for unrelated in ("train", "eval", "test", "holdout", "shuffle", "workers"):
             del reading[unrelated]
-        return [type(self).__qualname__, split, self._digest(split), reading, self.config.options]
+        return [self._code_key, split, self._digest(split), reading, self.config.options]
+
+    @functools.cached_property
+    def _code_key(self) -> Any:
+        """A user's `encode` may be edited, and may read any setting of the model."""
+        if is_built_in(self):
+            return type(self).__qualname__
+        kinds = [kind for kind in type(self).__mro__ if issubclass(kind, Task) and not is_built_in(kind)]
+        checksums = [code_checksum(kind) or secrets.token_hex() for kind in kinds]
+        return [type(self).__qualname__, checksums, self.config.model, self.config.seed]

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
 from samestep.configs import Config, Refusal, Split, typed
@@ -57,7 +58,10 @@ class Task:
         raise Refusal(f"{type(self).__name__} needs a method model(self).")
 
     def loss(self, model: Any, batch: Any) -> Sums:
-        """The SUM of the batch's loss terms. samestep divides, once, by their count over all ranks."""
+        """The SUM of the batch's loss terms. samestep divides, once, by their count over all ranks.
+
+        It may also be a mapping of named sums. All are logged, and "loss" is trained.
+        """
         raise Refusal(f"{type(self).__name__} needs a method loss(self, model, batch).")
 
     def size(self, example: Any) -> Size:
@@ -93,6 +97,20 @@ class Task:
         model = self.model()
         load_model(model, folder / "model.safetensors")
         return model
+
+    def create_optimizer(self, model: Any) -> Optimizer | None:
+        """An optimizer in place of the config's. The schedule scales the learning rate of each of its groups."""
+        return None
+
+    def after_step(self, model: Any, step: int) -> None:
+        """Called on every rank after each update."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What to save with each checkpoint. It has to be the same on all ranks."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        raise Refusal(f"{type(self).__name__} has a method state_dict, and so needs load_state_dict(self, state).")
 
     def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
         """An eval example as a person would look at it: texts and images by name. `prediction` is `evaluate`'s."""

@@ -2,12 +2,14 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from samestep.configs import Refusal, did_you_mean
+from samestep.data.cache import sha256_of
 
 
 def find_code(text: str, key: str) -> Any:
@@ -19,6 +21,14 @@ def find_code(text: str, key: str) -> Any:
     if not hasattr(module, name):
         raise Refusal(f"{key} is {text}, but {where} has no {name}.{did_you_mean(name, reversed(vars(module)))}")
     return getattr(module, name)
+
+
+def code_checksum(kind: type) -> str | None:
+    """Of the file that defines a class. A notebook's has none."""
+    try:
+        return sha256_of(Path(inspect.getfile(kind)))
+    except (OSError, TypeError):
+        return None
 
 
 def _from_file(path: Path, key: str) -> ModuleType:

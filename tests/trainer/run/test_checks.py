@@ -52,11 +52,14 @@ class Normed(Sequences):
 FOLD = with_loss(lambda model, batch: model(batch.sum(dim=1)).view(-1, 3, 4).prod(dim=1).sum())
 MEAN = with_loss(lambda model, batch: model(batch.sum(dim=1)).square().mean())
 FAULTS = [
-    (MEAN, "a mean where a sum is due"),
+    (MEAN, "a mean, but has to be a sum"),
     (with_loss(lambda model, batch: model(batch.mean(dim=1)).square().sum()), "Padding leaks"),
     (with_loss(lambda model, batch: model(batch.sum(dim=1).cumsum(dim=0)).square().sum()), "mixes examples"),
     (with_loss(lambda model, batch: model(F.dropout(batch.sum(dim=1))).square().sum()), "random even in eval"),
-    (with_loss(lambda model, batch: penalised(model, batch.sum(dim=1).requires_grad_())), "a mean where a sum is due"),
+    (
+        with_loss(lambda model, batch: penalised(model, batch.sum(dim=1).requires_grad_())),
+        "a mean, but has to be a sum",
+    ),
     (Normed, "batch norm .the module .1."),
 ]
 
@@ -90,10 +93,10 @@ def test_a_run_warns_of_it_at_the_start_and_in_its_summary(task, said, capsys):
 
 def test_so_does_a_sharded_run_and_debug_mode(named, capsys):
     train(toy("run.steps=1", "memory.shard=full"), 2, MEAN)
-    assert "a mean where a sum is due" in Path("run/logs/rank-0.log").read_text()
+    assert "a mean, but has to be a sum" in Path("run/logs/rank-0.log").read_text()
     debug(named(MEAN), gpus=1)
     output = capsys.readouterr().out
-    assert ("a mean where a sum is due" in output, "Debug passed" in output) == (True, False)
+    assert ("a mean, but has to be a sum" in output, "Debug passed" in output) == (True, False)
 
 
 def test_verify_passes_what_keeps_the_promise(named, cases):

@@ -100,7 +100,7 @@ def test_ranks_load_in_turn_and_keep_only_their_part(monkeypatch):
 
     def held(place):
         runs = []
-        loop.train = lambda trainer, optimizer: runs.append(trainer) or inner(trainer, optimizer)
+        loop.train = lambda trainer, *rest: runs.append(trainer) or inner(trainer, *rest)
         list(commands.train(toy("memory.shard=full"), place, Toy))
         return sum(local(parameter).numel() for parameter in runs[0].model.parameters())
 

@@ -126,7 +126,7 @@ def test_layerdrop_leaves_all_ranks_with_the_same_weights(cases):
 
     def final_weights(place):
         seen, inner = [], loop.train
-        loop.train = lambda trainer, optimizer: seen.append(trainer) or inner(trainer, optimizer)
+        loop.train = lambda trainer, *rest: seen.append(trainer) or inner(trainer, *rest)
         list(commands.train(config, place))
         return vector(seen[0].model).numpy()
 

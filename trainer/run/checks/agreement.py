@@ -66,4 +66,5 @@ def _check(
         if not same(values[0][0], value):
             if again and not all(mesh.gather(same(own, again()))):
                 return
-            raise Refusal(f"Rank {rank} on {host} has {what} than rank 0. Give every node the same files.")
+            advice = "Give every node the same files, and seed what is made at random."
+            raise Refusal(f"Rank {rank} on {host} has {what} than rank 0. {advice}")

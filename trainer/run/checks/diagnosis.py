@@ -4,7 +4,7 @@ import math
 
 from samestep.trainer.run.checks.probe import Group, Probe
 
-MEAN = "The loss is a mean where a sum is due: an example twice gives the same loss as once. Use reduction='sum'."
+MEAN = "The loss is a mean, but has to be a sum: an example twice gives the same loss as once. Use reduction='sum'."
 FOLD = "If the model needs consecutive rows together, set batch.group (or the task's `group`) to their number."
 _TOLERANCE = 1e-4  # relative. fp32 noise in a deep pretrained model stays below this
 _FLOOR = 2e-5  # absolute. Where the loss is near 0, rounding is a larger share of the gradient
@@ -22,7 +22,10 @@ def cause(probe: Probe, groups: list[Group]) -> str:
         norm.eval()
     if probe.norms and agree(*probe.gradient_difference(groups)):
         name = next(iter(probe.norms))
-        return f"The cause is batch norm (the module {name!r}), which mixes rows. Use layer norm or group norm."
+        return (
+            f"The cause is batch norm (the module {name!r}), which mixes rows. Set model.batch_norm=frozen to use its "
+            "stored statistics and take the same step everywhere, or model.batch_norm=micro_batch to accept this."
+        )
     first, *rest = sorted(groups, key=probe.elements, reverse=True)
     alone = probe.loss(first)
     if not same(probe.loss(*groups), probe.loss(*groups)):

@@ -10,8 +10,9 @@ from importlib.metadata import version
 from typing import Any
 
 import numpy as np
+from torch import nn
 
-from samestep.configs import Ending, Refusal
+from samestep.configs import Config, Ending, Refusal
 from samestep.data import cache
 from samestep.data.sources.source import Source
 from samestep.trainer.run.checks.diagnosis import FOLD, MEAN, agree, cause
@@ -19,6 +20,7 @@ from samestep.trainer.run.checks.probe import Group, Probe
 from samestep.trainer.step.passes import is_out_of_memory
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
+from samestep.trainer.tasks.model import batch_norms
 from samestep.wording import IMPORTANT, listed
 
 log = logging.getLogger(__name__)
@@ -70,6 +72,14 @@ def announce(verdict: Verdict) -> None:
         IMPORTANT.warning(
             f"{len(verdict.unreached)} parameters are set to train, but got no gradient from the rows that were "
             f"tried: {listed(verdict.unreached)}. If no row needs them, freeze them with model.train_only."
+        )
+
+
+def announce_batch_norm(model: nn.Module, config: Config, verdict: Verdict) -> None:
+    if config.model.batch_norm != "frozen" and not verdict.fault and batch_norms(model):
+        log.info(
+            "Batch norm takes its statistics from each micro-batch, so the result depends on the ranks and the cut. "
+            "With model.batch_norm=frozen it does not."
         )
 
 

@@ -1,6 +1,7 @@
 """Passes over a few real examples, in fp32 and without dropout, whose results can be compared."""
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,7 +17,8 @@ from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.module_state import Snapshot, in_eval_mode
 from samestep.trainer.step.parallel import Strategy, local
 from samestep.trainer.step.passes import seeded_pass
-from samestep.trainer.tasks import Task
+from samestep.trainer.tasks import Task, overrides
+from samestep.trainer.tasks.model import batch_norms
 
 Group = list[Any]
 
@@ -28,8 +30,11 @@ def leaving_no_trace(task: Task, strategy: Strategy) -> Iterator[None]:
     frozen = [local(p.detach()) for p in model.parameters() if not p.requires_grad and not task.has_plain_path]
     # Those of a large teacher would not fit in host memory for each rank.
     snapshot = Snapshot([*model.buffers(), *(frozen if sum(p.nbytes for p in frozen) < 2**31 else ())], devices.CPU)
+    task_state = copy.deepcopy(task.state_dict())
     strategy.clear_gradients()
     yield
+    if overrides(task, "state_dict"):
+        task.load_state_dict(task_state)
     snapshot.restore()
     strategy.clear_gradients()
 
@@ -41,10 +46,9 @@ class Probe:
         self.task, self.strategy, self.mesh, self._passes = task, strategy, mesh, 0
         self.trained = strategy.trained
         self.reached: set[str] = set()  # the parameters that have had a gradient
-        modules = strategy.model.named_modules()
         self._training = {module for module in strategy.model.modules() if module.training}
-        #: Batch norm stays as it is in training, since it mixes rows there.
-        self.norms = {n: m for n, m in modules if isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training}
+        #: Batch norm stays as it is in training, since it mixes rows there, unless the user has accepted that.
+        self.norms = batch_norms(strategy.model) if task.config.model.batch_norm == "auto" else {}
 
     @contextlib.contextmanager
     def steady(self) -> Iterator[None]:

@@ -11,10 +11,12 @@ from samestep.data.loader import Loader, Micro
 from samestep.data.sources.source import GlobalBatch, Ints
 from samestep.trainer.run.checks.probe import leaving_no_trace
 from samestep.trainer.run.planning import Planning
+from samestep.trainer.run.sources import check_best
+from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.passes import OutOfMemory
 from samestep.trainer.step.stepper import Stepper
-from samestep.trainer.tasks import Task
+from samestep.trainer.tasks import Task, overrides
 
 _PROBES = 8
 
@@ -45,7 +47,7 @@ def _mark(planning: Planning) -> Path | None:
         return None
     worst = [source.sizes[source.rows(source.longest[:64])].tolist() for source in planning.sources.values()]
     room = limit // 2**30 if limit > 2**32 else limit
-    key = cache.key_of(planning.record(), task.config.optim.name, task.config.run.compile, worst, room, task.plain_path)
+    key = cache.key_of(planning.record(), task.config.optim, task.config.run.compile, worst, room, task.plain_path)
     return cache.root() / f"{key}.tried"
 
 
@@ -74,8 +76,10 @@ def _until_it_fits(task: Task, stepper: Stepper, loader: Loader) -> None:
 def _try(task: Task, stepper: Stepper, loader: Loader, micro: Micro) -> None:
     if loader.source.training:  # under DDP, no pass is the last, and so nothing is exchanged
         stepper.backward_pass(loader.source, micro, (0, 0), task.loss, weight=0.0, last=stepper.strategy.lockstep)
-    else:
-        stepper.infer_pass(loader.source, micro, (0, 0), task.evaluate)
+        return
+    sums, _ = stepper.infer_pass(loader.source, micro, (0, 0), task.evaluate)
+    if task.config.eval.best and task.metric_names is None and not overrides(task, "metrics"):
+        check_best(task.config.eval.best, list(named_sums(sums)))
 
 
 def worst_micro(stepper: Stepper, loader: Loader, budget: int) -> Micro:

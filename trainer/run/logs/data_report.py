@@ -22,7 +22,7 @@ def data_facts(data: Data, sources: dict[Split, Source]) -> dict[Split, dict[str
 def show_data(data: Data, sources: dict[Split, Source]) -> None:
     facts = data_facts(data, sources)
     if any(found["length"]["max"] > 1 for found in facts.values()):
-        unit = next(iter(sources.values())).length_unit
+        unit = next(iter(sources.values())).unit
         rows = [["Data", "rows", f"{unit}: min", "median", "max", "from 0 to max", "truncated"]]
         for split, found in facts.items():
             *lengths, histogram = found["length"].values()

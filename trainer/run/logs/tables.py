@@ -88,4 +88,4 @@ def shortfall(planner: Planner, plan: Plan, limit: int) -> str:
 def describe(plan: Plan, planner: Planner) -> str:
     source = planner.train or planner.scored
     assert source is not None
-    return f"{plan}, and up to {plan.budget_for(source):,} {source.length_unit} in a micro-batch"
+    return f"{plan}, and up to {plan.budget_for(source):,} {source.unit} in a micro-batch"

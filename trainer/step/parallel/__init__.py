@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.trainer.step.mesh import T
+from samestep.trainer.step.mesh import Mesh, T
 
 
 class Strategy(ABC):
@@ -18,6 +18,7 @@ class Strategy(ABC):
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.used: set[str] | None = None  # if it is set, the names of those that this rank's passes have reached
 
     @abstractmethod
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> None:
@@ -48,6 +49,17 @@ class Strategy(ABC):
         for parameter in self.trained.values():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
+        if self.used:
+            self.used.clear()
+
+    def drop_unused_gradients(self, mesh: Mesh) -> None:
+        """Set to None, as one process would have left them, those that no rank's rows have reached."""
+        assert self.used is not None
+        unseen = {name: parameter.grad for name, parameter in self.trained.items() if name not in self.used}
+        # The graph does not show what a reentrant checkpoint reaches.
+        unused = {name for name, gradient in unseen.items() if gradient is None or not local(gradient).any()}
+        for name in set.intersection(*mesh.gather(unused)):
+            self.trained[name].grad = None
 
 
 class Caller(nn.Module):
@@ -65,3 +77,14 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor that may be sharded."""
     part: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
     return part
+
+
+def leaves(value: Tensor) -> set[Tensor]:
+    """The parameters that `value` depends on."""
+    seen: set[Any] = {None, value.grad_fn}
+    waiting: list[Any] = [value.grad_fn] if value.grad_fn else []
+    while waiting:
+        new = {node for node, _ in waiting.pop().next_functions} - seen
+        seen |= new
+        waiting += new
+    return {node.variable for node in seen if hasattr(node, "variable")}

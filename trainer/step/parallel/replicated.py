@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from samestep.trainer.step.mesh import Mesh, T
-from samestep.trainer.step.parallel import Caller, Strategy
+from samestep.trainer.step.parallel import Caller, Strategy, leaves
 
 
 class Replicated(Strategy):
@@ -25,13 +25,12 @@ class Replicated(Strategy):
         super().__init__(model.to(mesh.device))
         self.copies, self.can_retry = mesh.ranks, True
         self._caller: Any = Caller(model)
+        embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+        for embedding in embeddings:
+            embedding.sparse = False  # or DDP would expect a gradient that stays sparse
+        self._embeddings = [] if mesh.on_gpu else [each for each in embeddings if not each.scale_grad_by_freq]
         if mesh.ranks > 1 and self.trained:
             self._wrap()
-        for module in () if mesh.on_gpu else model.modules():
-            # A pass then adds its few rows to the dense gradient, instead of filling a whole matrix with zeros
-            # first. Only now: DDP would have expected a gradient that stays sparse.
-            if isinstance(module, nn.Embedding) and not module.scale_grad_by_freq:
-                module.sparse = True
 
     def _wrap(self) -> None:
         for parameter in self.trained.values():
@@ -44,11 +43,28 @@ class Replicated(Strategy):
         )
 
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> None:
-        with contextlib.nullcontext() if last or self.copies == 1 else self._caller.no_sync():
+        with (
+            contextlib.nullcontext() if last or self.copies == 1 else self._caller.no_sync(),
+            self._sparse_embeddings(),
+        ):
             value: Tensor = self._caller(loss)
+            if self.used is not None:
+                reached = leaves(value)
+                self.used |= {name for name, parameter in self.trained.items() if parameter in reached}
             self.can_retry = not last or self.copies == 1
             (value * (weight * self.copies)).backward()  # DDP takes the mean over ranks
             self.can_retry = True
+
+    @contextlib.contextmanager
+    def _sparse_embeddings(self) -> Iterator[None]:
+        """On the CPU, a pass adds its few rows to the dense gradient, instead of filling a whole matrix with zeros."""
+        for embedding in self._embeddings:
+            embedding.sparse = True
+        try:
+            yield
+        finally:
+            for embedding in self._embeddings:
+                embedding.sparse = False
 
     def infer(self, function: Callable[[nn.Module], T]) -> T:
         with torch.no_grad():

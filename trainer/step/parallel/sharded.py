@@ -15,27 +15,33 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from samestep.configs.errors import Refusal
 from samestep.trainer.step.mesh import Mesh, T
-from samestep.trainer.step.parallel import Caller, Strategy
+from samestep.trainer.step.parallel import Caller, Strategy, leaves
 from samestep.trainer.step.plan import Plan
 
 # T5's blocks return a view, but nothing changes it in place.
 warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP\w*T5Block\) returned a view")
 
 
+_users_of_lone_group: set[object] = set()
+
+
 @contextlib.contextmanager
 def device_mesh(mesh: Mesh, plan: Plan) -> Iterator[DeviceMesh]:
-    alone = not dist.is_initialized()  # offload on one GPU still goes through FSDP, which wants a group
-    if alone:
+    """Offload on one GPU still goes through FSDP, which wants a process group. Runs in one process may overlap."""
+    user, shards = object(), plan.shards(mesh)
+    if _users_of_lone_group or not dist.is_initialized():
+        _users_of_lone_group.add(user)
+    if not dist.is_initialized():
         dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
-    shards = plan.shards(mesh)
     try:
         if shards == mesh.ranks:
             yield init_device_mesh(mesh.device.type, (shards,))
         else:
             yield init_device_mesh(mesh.device.type, (mesh.ranks // shards, shards), mesh_dim_names=("copy", "shard"))
     finally:
-        if alone:
+        if _users_of_lone_group == {user} and dist.is_initialized():
             dist.destroy_process_group()
+        _users_of_lone_group.discard(user)
 
 
 class Sharded(Strategy):
@@ -52,7 +58,7 @@ class Sharded(Strategy):
         self._names = {module: name for name, module in model.named_modules()}
         self._usual_orders: dict[bool, list[nn.Module]] = {}  # in train mode and in eval mode
         self._order: list[nn.Module] | None = None  # of the training pass that is under way
-        self._gathered: set[Tensor] = set()
+        self._gathered: dict[Tensor, str] = {}  # the whole parameters of the pass under way, with their names
         _drop_layers_in_lockstep(model, blocks)
 
         policy = CPUOffloadPolicy(pin_memory=mesh.on_gpu) if plan.offload else OffloadPolicy()
@@ -76,8 +82,12 @@ class Sharded(Strategy):
             self._refuse(usual[min(len(order), len(usual) - 1)])
         self._usual_orders[self.model.training] = order
         # FSDP exchanges only the gradients that exist, and another rank may have used what this one did not.
-        for parameter in self._gathered - _leaves(value):
-            parameter.grad = torch.zeros_like(parameter)
+        reached = leaves(value)
+        for parameter, name in self._gathered.items():
+            if parameter not in reached:
+                parameter.grad = torch.zeros_like(parameter)
+            elif self.used is not None:
+                self.used.add(name)
         self._gathered.clear()
         with _adding_afterwards(self._offloaded):
             (value * (weight * self._ranks)).backward()  # FSDP takes the mean over ranks
@@ -91,7 +101,7 @@ class Sharded(Strategy):
         return result
 
     def recover(self) -> None:
-        self._order, self._gathered = None, set()
+        self._order, self._gathered = None, {}
         if hasattr(self._root, "reset_iter_state"):  # torch 2.13
             self._root.reset_iter_state()
 
@@ -101,7 +111,8 @@ class Sharded(Strategy):
 
     def _note_weights(self, unit: nn.Module, _: Any) -> None:
         if self._order is not None:
-            self._gathered.update(p for p in unit.parameters() if p.requires_grad and not hasattr(p, "to_local"))
+            named = self.model.named_parameters() if unit is self._root else unit.named_parameters(self._names[unit])
+            self._gathered |= {p: name for name, p in named if p.requires_grad and not hasattr(p, "to_local")}
 
     def _check_order(self, block: nn.Module, _: Any) -> None:
         if self._order is None:
@@ -132,17 +143,6 @@ def _adding_afterwards(parameters: list[nn.Parameter]) -> Iterator[None]:
         for parameter, total in zip(parameters, totals, strict=True):
             if total is not None:
                 parameter.grad = total if parameter.grad is None else total.add_(parameter.grad)
-
-
-def _leaves(value: Tensor) -> set[Tensor]:
-    """The parameters that `value` depends on."""
-    seen: set[Any] = {None, value.grad_fn}
-    waiting: list[Any] = [value.grad_fn] if value.grad_fn else []
-    while waiting:
-        new = {node for node, _ in waiting.pop().next_functions} - seen
-        seen |= new
-        waiting += new
-    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 def _drop_layers_in_lockstep(model: nn.Module, blocks: list[nn.Module]) -> None:

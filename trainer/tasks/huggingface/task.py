@@ -82,6 +82,7 @@ class HuggingFaceTask(TableTask):
 
     @cached_property
     def tokenizer(self) -> Any:
+        """A task for a model that has none sets `tokenizer = None`."""
         tokenizer = self.load_tokenizer()
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise Refusal(f"{self.files.name} has no tokenizer. Save the model's tokenizer into that folder.")
@@ -109,6 +110,8 @@ class HuggingFaceTask(TableTask):
 
     @cached_property
     def model_config(self) -> Any:
+        if not hasattr(getattr(self, "auto_class", None), "_model_mapping"):
+            raise Refusal(f"{type(self).__name__} needs an Auto class of transformers, as in `auto_class = AutoModel`.")
         config = copy.deepcopy(self.pretrained_config)
         if type(config) not in self.auto_class._model_mapping and not hasattr(config, "auto_map"):
             raise Refusal(
@@ -150,6 +153,8 @@ class HuggingFaceTask(TableTask):
         return min(self.config.data.max_length, self.max_positions)
 
     def cache_key(self) -> Any:
+        if self.tokenizer is None:
+            return None
         return [self._tokenizer_key, self.max_positions, min(self.known_tokens, len(self.tokenizer))]
 
     @cached_property
@@ -243,6 +248,8 @@ class HuggingFaceTask(TableTask):
 
     def _head(self, model: Any) -> list[str]:
         """The modules that a task adds to a pretrained model: the head, and a pooler, which few checkpoints have."""
+        if model.base_model is model or self.auto_class.__name__.endswith("LM"):  # all of it is pretrained
+            return []
         heads = [n for n, child in model.named_children() if child is not model.base_model and [*child.parameters()]]
         return heads + [name for name, _ in model.named_modules() if name.endswith(".pooler")]
 
@@ -304,7 +311,8 @@ class HuggingFaceTask(TableTask):
     def save_preprocessing(self, folder: Path) -> None:
         """All but the weights. It goes into the export, and into the run's own files."""
         self.model_config.save_pretrained(folder)
-        tokenizing.save(self.tokenizer, folder)
+        if self.tokenizer is not None:
+            tokenizing.save(self.tokenizer, folder)
 
     def save_assets(self, folder: Path) -> None:
         self.save_preprocessing(folder)

@@ -1,0 +1,39 @@
+"""A torch optimizer's state by the names of its parameters, so that it is restored under any sharding."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from samestep.configs import Refusal
+
+_GROUPS = "param_groups"
+_OF_THE_HARDWARE = ("params", "fused", "foreach", "capturable")  # these keys of a group are not restored
+
+
+class OptimizerState:
+    def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+        self._optimizer, self._names = optimizer, {parameter: name for name, parameter in model.named_parameters()}
+
+    def parameters(self) -> dict[str, Tensor]:
+        """In the optimizer's order."""
+        members = (parameter for group in self._optimizer.param_groups for parameter in group["params"])
+        return {self._names.get(parameter, str(at)): parameter for at, parameter in enumerate(members)}
+
+    def state_dict(self) -> dict[str, Any]:
+        packed, names = self._optimizer.state_dict(), list(self.parameters())
+        groups = [group | {"params": [names[at] for at in group["params"]]} for group in packed[_GROUPS]]
+        return {names[at]: state for at, state in packed["state"].items()} | {_GROUPS: groups}
+
+    def load_state_dict(self, stored: dict[str, Any]) -> None:
+        groups = self._optimizer.state_dict()[_GROUPS]
+        if _GROUPS in stored:  # release 0.1 kept none
+            if [set(g["params"]) for g in stored[_GROUPS]] != [set(g["params"]) for g in self.state_dict()[_GROUPS]]:
+                raise Refusal(
+                    "The optimizer has other parameter groups than the one in the checkpoint. "
+                    "Undo that change, or set another run.dir."
+                )
+            for group, then in zip(groups, stored[_GROUPS], strict=True):
+                group |= {key: value for key, value in then.items() if key not in _OF_THE_HARDWARE}
+        states = {at: stored[name] for at, name in enumerate(self.parameters()) if name in stored}
+        self._optimizer.load_state_dict({"state": states, _GROUPS: groups})

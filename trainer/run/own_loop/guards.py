@@ -1,0 +1,77 @@
+"""Mistakes in a user's loop that would otherwise train the wrong thing, or lose state on a resume, in silence."""
+
+import contextlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from samestep.configs import Refusal
+from samestep.trainer.step.parallel import leaves
+from samestep.wording import IMPORTANT, listed
+
+_REPLACED = (
+    "The optimizer was made before the Loop, which has sharded the model and so replaced its parameters. "
+    "Create the optimizer after samestep.Loop(...), from model.parameters()."
+)
+_OUTSIDE = (
+    "The optimizer trains a tensor that the loss uses but that is not a parameter of the Loop's model, so its gradient "
+    "is neither summed over the ranks nor saved. Give the Loop one module that holds all that trains, such as an "
+    "nn.ModuleDict."
+)
+
+
+class Guards:
+    """`before` has the model's parameters from before it was spread over the ranks. `kept` is what is saved."""
+
+    def __init__(self, model: nn.Module, before: list[nn.Parameter], kept: dict[str, Any]) -> None:
+        self._model, self._kept, self._own = model, kept, set(model.parameters())
+        self._trained = self._names_that_train()
+        self._untrainable = WeakIdKeyDictionary({old: _REPLACED for old in before if old not in self._own})
+        self._checked = weakref.WeakSet[Optimizer]()
+
+    def note_loss(self, loss: Tensor) -> None:
+        self._untrainable.update(dict.fromkeys(leaves(loss) - self._own, _OUTSIDE))
+
+    def check_model(self) -> None:
+        if changed := sorted(self._trained ^ self._names_that_train()):
+            raise Refusal(
+                f"Parameters were frozen, unfrozen, added or removed after the Loop was made: {listed(changed)}. "
+                "Do that before samestep.Loop(...). To hold a parameter still for some steps, set its .grad to None "
+                "after step.backward."
+            )
+
+    def check_optimizer(self, optimizer: Optimizer) -> None:
+        for parameter in _parameters(optimizer):
+            if parameter in self._untrainable:
+                raise Refusal(self._untrainable[parameter])
+
+    @contextlib.contextmanager
+    def watching_optimizers(self) -> Iterator[None]:
+        with register_optimizer_step_pre_hook(lambda optimizer, *_: self._before_first_step(optimizer)):
+            yield
+
+    def _before_first_step(self, optimizer: Optimizer) -> None:
+        if optimizer in self._checked:
+            return
+        self.check_optimizer(optimizer)
+        self._checked.add(optimizer)
+        if self._own.isdisjoint(_parameters(optimizer)):
+            return
+        kept = self._kept.values()
+        if not any(isinstance(each, Optimizer) and each.state is optimizer.state for each in kept):
+            IMPORTANT.warning("A resume would start the optimizer anew. Save it with loop.keep(optimizer=optimizer).")
+        has_scheduler = any("initial_lr" in group for group in optimizer.param_groups)
+        if has_scheduler and not any(hasattr(each, "optimizer") and not isinstance(each, Optimizer) for each in kept):
+            IMPORTANT.warning("A resume would start the scheduler anew. Save it with loop.keep(scheduler=scheduler).")
+
+    def _names_that_train(self) -> set[str]:
+        return {name for name, parameter in self._model.named_parameters() if parameter.requires_grad}
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -1,0 +1,320 @@
+"""Loop and Step: the user keeps the model, the optimizer, the schedule and the clipping."""
+
+import contextlib
+import logging
+import math
+import weakref
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from samestep.configs import Config, Refusal, Split
+from samestep.data.geometry import check_geometry
+from samestep.data.loader import Loader, Share
+from samestep.data.seeds import Stream, keeping_streams, reseed
+from samestep.trainer.checkpoint import state
+from samestep.trainer.run import resume
+from samestep.trainer.run.build import at_work, start_loader
+from samestep.trainer.run.checks import agreement
+from samestep.trainer.run.checks.diagnosis import MEAN
+from samestep.trainer.run.commands import prepare
+from samestep.trainer.run.evaluate import score
+from samestep.trainer.run.export import export_run, export_tensors
+from samestep.trainer.run.logs.profile import profiled
+from samestep.trainer.run.logs.terminal import collecting_warnings, printing
+from samestep.trainer.run.own_loop.adapt import DictState, prepared_model, script_task
+from samestep.trainer.run.own_loop.guards import Guards
+from samestep.trainer.run.own_loop.roll_call import Doing, RollCall
+from samestep.trainer.run.signals import StopRequest
+from samestep.trainer.run.sources import source_of
+from samestep.trainer.run.trainer import Trainer
+from samestep.trainer.step import devices
+from samestep.trainer.step.loss import Loss, Sums, named_sums
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.rendezvous import join
+from samestep.trainer.step.stepper import Result
+from samestep.wording import IMPORTANT
+
+log = logging.getLogger(__name__)
+
+
+class Step:
+    """One global batch. `number` and `epoch` count from 1."""
+
+    def __init__(self, loop: "OwnLoop", share: Share) -> None:
+        self.number, self.epoch = share.index + 1, share.batch.epoch + 1
+        self.ends_epoch = share.cursor["epoch"] > share.batch.epoch
+        self._loop, self._share = loop, share
+        self._result: Result | None = None
+        self._lr = math.nan
+        self._logged: dict[str, float] = {}
+
+    def backward(self, loss: Loss) -> Any:
+        """Set each `.grad` to the gradient of the mean loss over the global batch, and return that mean.
+
+        `loss(model, batch)` returns the SUM over a micro-batch, or a mapping of named sums of which "loss" is trained.
+        For a mapping, a dict of means is returned. If the loss or a gradient is not finite, all gradients are None.
+        """
+        return self._loop._backward(self, loss)
+
+    def log(self, **values: Any) -> None:
+        """Record numbers in metrics.jsonl and wandb, as train/NAME unless the name has a slash. Rank 0's are kept."""
+        for name, value in values.items():
+            try:
+                number = float(value.full_tensor() if hasattr(value, "full_tensor") else value)
+            except (TypeError, ValueError, RuntimeError):
+                raise Refusal(f"step.log takes single numbers, but {name} is {str(value)[:80]}.") from None
+            self._logged[name if "/" in name else f"train/{name}"] = number
+
+
+class OwnLoop:
+    def __init__(
+        self, model: nn.Module, dataset: Any, config: Config, place: Mesh, stop: StopRequest, **methods: Any
+    ) -> None:
+        self._config, self._stop = config, stop
+        self._datasets: dict[Split, Any] = {"train": dataset}
+        self._kept: dict[str, Any] = {}
+        self._warnings: list[str] = []
+        self._eval_loaders: dict[int, tuple[Any, Loader]] = {}  # by the id of the dataset, which is held with it
+        self._is_open = self._has_begun = self._has_failed = self._is_ending = False
+        self._step: Step | None = None
+
+        self._resources = contextlib.ExitStack()  # the loaders' workers and the device mesh outlive the iteration
+        weakref.finalize(self, self._resources.close)
+        with keeping_streams(), printing(place.leads), collecting_warnings(self._warnings):
+            mesh = self._mesh = join(place, config.device)
+            agreement.check_config(config, mesh)
+            before = list(prepared_model(model, config, mesh).parameters())
+            task = self._task = script_task(config, self._datasets, **methods)
+            sources = prepare(task, ["train"], mesh)
+            with at_work(config, mesh, stop):
+                start = resume.find_start(task, sources, mesh)
+                self._trainer = Trainer(task, lambda: model, sources, mesh, start, stop, self._resources)
+        self._trainer.stepper.strategy.used = set()
+        model.zero_grad()
+        self._guards, self._roll_call = Guards(model, before, self._kept), RollCall(mesh)
+        self._resources.callback(_last_wait, self._roll_call)
+
+    @property
+    def rank(self) -> int:
+        return self._mesh.rank
+
+    @property
+    def device(self) -> torch.device:
+        return self._mesh.device
+
+    def __len__(self) -> int:
+        """The steps of the whole run, including those that a resume skips."""
+        return self._trainer.steps
+
+    def keep(self, **objects: Any) -> None:
+        """Save these with each checkpoint, and restore them now if the run resumes.
+
+        Each is a dict, or has `state_dict` and `load_state_dict`, as optimizers, schedulers and modules do.
+        """
+        if self._has_begun:
+            raise Refusal("loop.keep restores what it is given, so call it before the loop's first step.")
+        for name, thing in objects.items():
+            if name == "model" or thing is self._trainer.model:
+                raise Refusal(
+                    f"The Loop saves its model itself, under the name 'model'. Leave {name}= out of loop.keep."
+                )
+            if not isinstance(thing, dict) and not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
+                raise Refusal(
+                    f"loop.keep cannot restore {name}, a {type(thing).__name__}: it needs state_dict and "
+                    "load_state_dict. Put plain values into a dict, which is restored in place."
+                )
+            if isinstance(thing, torch.optim.Optimizer):
+                self._guards.check_optimizer(thing)
+            self._trainer.keep(name, DictState(thing) if isinstance(thing, dict) else thing)
+            self._kept[name] = thing
+
+    def stop(self) -> None:
+        """End the run after the present step, with a checkpoint and the export. One rank may call it alone."""
+        self._is_ending = True
+
+    def __iter__(self) -> Iterator[Step]:
+        """The steps that are left."""
+        if self._step:
+            raise Refusal("The Loop is being iterated already. One `for step in loop` covers all epochs.")
+        self._roll_call(Doing.START, self._trainer.progress.step)
+        steps = self._steps()
+        return profiled(steps, self._config.run.folder, self._mesh) if self._config.log.profile else steps
+
+    def _steps(self) -> Generator[Step, None, None]:
+        trainer, self._is_ending, self._has_failed = self._trainer, False, False
+        with self._open(), self._stop.listening(), self._guards.watching_optimizers():
+            self._stop.begin_work()
+            self._compare_kept()
+            for share in trainer.shares():
+                step = self._step = Step(self, share)
+                self._mesh.activity.mark("the loop's body")
+                try:
+                    # What the body draws is the same on every rank, and after a resume.
+                    with devices.seeded(self.device, reseed(self._config.seed, Stream.BODY, step.number)):
+                        yield step
+                except GeneratorExit:
+                    self._leave(step)
+                    raise
+                finally:
+                    self._step = None
+                if self._end(step):
+                    break
+            trainer.save()
+            trainer.store.wait()
+            exported = export_run(self._config.run.folder, self._mesh, trainer.progress, export_tensors)
+            trainer.journal.finished(trainer.progress, trainer.steps, exported)
+            for warning in self._warnings:
+                log.warning(warning)
+
+    def _backward(self, step: Step, loss: Loss) -> Any:
+        if step is not self._step or step._result:
+            raise Refusal(
+                f"step.backward was called again for step {step.number}. Call it once in each step: it covers the "
+                "whole global batch. To train on several losses, add them up in one function."
+            )
+        if not callable(loss):
+            raise Refusal(
+                "step.backward takes a function loss(model, batch), not its result, so that it can repeat it."
+            )
+        trainer, strategy, loss = self._trainer, self._trainer.stepper.strategy, _Watched(loss)
+        with self._together(Doing.BACKWARD):
+            self._guards.check_model()
+            if not self._has_begun:
+                self._begin(step, loss)
+            result = step._result = trainer.backward(step._share, loss)
+            strategy.drop_unused_gradients(self._mesh)
+        if not result.finite:
+            trainer.model.zero_grad()
+        optimizers = (kept for kept in self._kept.values() if isinstance(kept, torch.optim.Optimizer))
+        step._lr = next((float(optimizer.param_groups[0].get("lr", math.nan)) for optimizer in optimizers), math.nan)
+        return result.means if loss.is_named else result.means["loss"]
+
+    def _begin(self, step: Step, loss: Loss) -> None:
+        """The checks need the loss, which only the first step brings."""
+        trainer, loader = self._trainer, self._trainer.loaders["train"]
+
+        def inspected(model: nn.Module, batch: Any) -> Sums:
+            self._guards.note_loss(named_sums(sums := loss(model, batch))["loss"])
+            return sums
+
+        vars(self._task)["loss"], plan = inspected, trainer.stepper.plan
+        if MEAN in (trainer.begin().fault or ""):
+            raise Refusal(f"The gradient would be divided twice. {MEAN}")
+        if trainer.stepper.plan != plan:
+            step._share = loader[step._share, trainer.stepper.plan.limits(loader.source, self._mesh)]
+        self._has_begun = True
+
+    def _end(self, step: Step) -> bool:
+        """Log and save a step, and return whether it is the last."""
+        trainer = self._trainer
+        if step._result is None:
+            raise Refusal(
+                f"Step {step.number} ended without step.backward(loss). Call it once in every step, on every rank."
+            )
+        is_ending, is_stopping = self._roll_call(
+            Doing.END_OF_STEP, step.number, self._is_ending, self._stop.requested()
+        )
+        trainer.report(step._share, step._result, step._lr, step._logged)
+        trainer.save_if_due(step._result)
+        if is_stopping and not is_ending:
+            trainer.stop()
+        return is_ending
+
+    def _leave(self, step: Step) -> None:
+        """By `break`, or by an exception. The optimizer may not have stepped, so nothing is saved."""
+        if not self._has_failed:  # else the other ranks may be in the middle of another collective
+            self._roll_call.answer(Doing.LEFT, step.number)
+            saved = (
+                f"The last checkpoint is of step {self._trainer.store.step}."
+                if self._trainer.store.step
+                else "Nothing is saved."
+            )
+            log.info("The loop was left in step %d. %s loop.stop() saves and exports.", step.number, saved)
+
+    def evaluate(self, dataset: Any, loss: Loss) -> Any:
+        """The mean loss over every row once, in eval mode, the same on every rank. For named sums, a dict of means."""
+        trainer, loss = self._trainer, _Watched(loss)
+        with self._together(Doing.EVALUATE):
+            vars(self._task)["loss"] = loss
+            arguments = trainer.stepper, self._eval_loader(dataset), trainer.journal, StopRequest()
+            scores = trainer.progress.scores = score(self._task, *arguments, trainer.progress.step)
+        return {name: mean for name, mean in scores.items() if name != "count"} if loss.is_named else scores["loss"]
+
+    def _eval_loader(self, dataset: Any) -> Loader:
+        if id(dataset) not in self._eval_loaders:
+            self._datasets["eval"] = dataset
+            source = source_of(self._task, "eval")
+            if source is None:
+                raise Refusal("loop.evaluate takes a dataset, not None.")
+            # Rows that the ranks do not divide leave some of them idle for a moment, which is no reason to refuse.
+            check_geometry(self._config.batch, 1, {"eval": len(source)})
+            agreement.check_data(self._task, {"eval": source}, self._mesh)
+            for old in list(self._eval_loaders)[:-3]:  # a script may build its dataset anew each time
+                self._eval_loaders.pop(old)[1].stop()
+            self._eval_loaders[id(dataset)] = dataset, start_loader(self._task, source, self._mesh)
+        return self._eval_loaders[id(dataset)][1]
+
+    @contextlib.contextmanager
+    def _together(self, doing: Doing) -> Iterator[None]:
+        """For a call from the script that all ranks have to make."""
+        try:
+            self._roll_call(doing, self._step.number if self._step else self._trainer.progress.step)
+            with keeping_streams(), self._open(), self._trainer.planning.recovering():
+                yield
+        except BaseException:
+            self._has_failed = True
+            raise
+        finally:
+            vars(self._task).pop("loss", None)  # it may refer to this Loop, which could then never be freed
+        self._mesh.activity.mark("the loop's body")
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[None]:
+        """The run's folder, its logs and the watchdog are held only while the script iterates or evaluates."""
+        if self._is_open:
+            yield
+            return
+        trainer, mesh = self._trainer, self._mesh
+        with (
+            printing(mesh.leads),
+            collecting_warnings(self._warnings),
+            at_work(self._config, mesh, self._stop),
+            trainer.journal,
+            trainer.store,
+        ):
+            self._is_open = True
+            try:
+                yield
+            finally:
+                self._is_open = False
+
+    def _compare_kept(self) -> None:
+        if (checkpoint := self._trainer.resumed) and not self._has_begun:
+            stored = state.outlines(checkpoint).keys()
+            for name in sorted(stored - self._kept.keys()):
+                IMPORTANT.warning(
+                    f"The checkpoint holds {name!r}, which loop.keep was not given, so it is not restored."
+                )
+            for name in sorted(self._kept.keys() - stored):
+                IMPORTANT.warning(f"The checkpoint does not hold {name!r}, so that starts anew.")
+
+
+class _Watched:
+    """A loss function, and whether it returns named sums."""
+
+    def __init__(self, loss: Callable[[Any, Any], Sums]) -> None:
+        self._loss, self.is_named = loss, False
+
+    def __call__(self, model: Any, batch: Any) -> Sums:
+        sums = self._loss(model, batch)
+        self.is_named = isinstance(sums, Mapping)
+        return sums
+
+
+def _last_wait(roll_call: RollCall) -> None:
+    """A rank that has left the loop stays until the others know it, unless they have gone."""
+    with contextlib.suppress(RuntimeError):
+        roll_call.wait()
