@@ -29,6 +29,6 @@ def load_script(script: Path, settings: Mapping[str, Any], overrides: Sequence[s
                 f"{key} has no effect on a script, whose own code has the model, the data, the optimizer and the "
                 "evaluation. Set it there. A script's own arguments go after --."
             )
-    for key in (key for key in settings if f"{key}.".startswith(_OF_THE_LAUNCHER)):
+    if key := next((key for key in settings if f"{key}.".startswith(_OF_THE_LAUNCHER)), ""):
         raise Refusal(f"{key} is needed before the script starts. Give it on the command line, as {key}=VALUE.")
     return config

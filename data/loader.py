@@ -81,8 +81,10 @@ class Loader:
         self._requests = _Requests(self.source)
 
     def __getitem__(self, request: tuple[Share, Limits]) -> Share:
+        return self.filled(*request)
+
+    def filled(self, share: Share, limits: Limits) -> Share:
         """The share with this rank's micro-batches loaded."""
-        share, limits = request
         pieces = cut(self.source.shapes[share.batch.groups], self.ranks, limits)[self.rank]
         return replace(share, micros=self.load(share.batch, pieces, limits.apart))
 

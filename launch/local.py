@@ -120,7 +120,7 @@ class _Torchrun:
             # Through a file, because torchrun kills its workers 30 s after it passes on a signal.
             self.mailbox.stop_file.touch()
             hint = " A second Ctrl-C stops at once, without saving." if signal.SIGINT in self.signals.seen else ""
-            say("Stopping after this step." + hint, sys.stderr)
+            say("Stopping: the ranks have been asked to save." + hint, sys.stderr)
         return None
 
     def _cause_of_exit(self, exit_code: int) -> str:

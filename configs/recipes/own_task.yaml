@@ -1,4 +1,4 @@
-# Any nn.Module on any map-style data set. The Python file is the whole task.
+# Any nn.Module on any map-style dataset. The Python file is the whole task.
 task: samples/own_task/my_task.py:MyTask
 options:
   width: 64

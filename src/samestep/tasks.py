@@ -1,4 +1,4 @@
-"""All that a task can be built from. The built-in tasks import nothing else of samestep."""
+"""All that a task can be built from. The built-in tasks import only this and each other."""
 
 from samestep.configs.errors import Refusal, did_you_mean
 from samestep.configs.schema import Split, option

@@ -12,6 +12,7 @@ import torch
 
 from samestep.trainer.checkpoint import manifest
 from samestep.trainer.run import commands
+from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.watchdog import verdict
 from support.faults import Faulty
 from support.ranks import SAMESTEP, cli, on_ranks, train, wait_for
@@ -109,7 +110,9 @@ def test_a_hang_names_the_rank_and_the_run_recovers():
     result = cli(
         "train", toy_file("options={fault: hang, call: 12}", "run.hang_timeout=2", "checkpoint.every=2"), "--gpus", 2
     )
-    assert (result.returncode, result.stderr.count("Rank 1 is stuck in a train pass at step ")) == (0, 1), result.stderr
+    assert (result.returncode, result.stderr.count("Rank 1 is stuck in a pass over train rows at step ")) == (0, 1), (
+        result.stderr
+    )
     assert "in wait_for_ever" in result.stderr
     train(toy("run.dir=straight"), 2, Toy)
     assert torch.equal(weights(), weights("straight"))
@@ -127,7 +130,11 @@ def test_slow_phases_do_not_count_as_a_hang():
 
     def work(place):
         hangs = []
-        list(commands.train(toy("run={steps: 1, hang_timeout: 1}", "batch.micro=1"), place, Slow, on_hang=hangs.append))
+        list(
+            commands.train(
+                toy("run={steps: 1, hang_timeout: 1}", "batch.micro=1"), place, Slow, StopRequest(on_hang=hangs.append)
+            )
+        )
         return hangs
 
     assert on_ranks(2, work) == [[], []]

@@ -34,7 +34,7 @@ REFUSED = {("seq2seq", family) for family in _LISTENING.split()}
 PLAIN = {
     "causal_lm": {"cpmant", "dory", "kolibri1_1", "prophetnet", "xlm", "xlnet"},
     "seq2seq": {"encoder-decoder", "fsmt", "prophetnet"},
-    "classification": {"canine", "fnet", "funnel", "nystromformer", "t5gemma", "t5gemma2", "yoso"},
+    "classification": {"canine", "convbert", "fnet", "funnel", "nystromformer", "t5gemma", "t5gemma2", "yoso"},
     "ctc": set(),
 }
 VOCABULARY = 272  # the byte tokenizer's 260, and room for the tokens that stand for images and audio

@@ -10,7 +10,7 @@ from samestep.configs import Refusal
 from samestep.data.cache import sha256_of
 from samestep.trainer.checkpoint.disk import replace_text
 
-FORMAT = 1
+FORMAT = 2
 NAME = "manifest.json"
 Manifest = dict[str, Any]
 

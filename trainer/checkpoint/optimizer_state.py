@@ -7,13 +7,19 @@ from torch import Tensor, nn
 
 from samestep.configs import Refusal
 
-_GROUPS = "param_groups"
+_GROUPS, _FIRST = "param_groups", "first_param_groups"
 _OF_THE_HARDWARE = ("params", "fused", "foreach", "capturable")  # these keys of a group are not restored
 
 
 class OptimizerState:
     def __init__(self, optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
         self._optimizer, self._names = optimizer, {parameter: name for name, parameter in model.named_parameters()}
+        #: The plain values that the groups were created with: now, and when the run began.
+        self.given = self.first = [
+            {key: value for key, value in group.items() if isinstance(value, float | tuple)}
+            for group in optimizer.param_groups
+        ]
+        self._restored: list[dict[str, Any]] = []
 
     def parameters(self) -> dict[str, Tensor]:
         """In the optimizer's order."""
@@ -23,7 +29,7 @@ class OptimizerState:
     def state_dict(self) -> dict[str, Any]:
         packed, names = self._optimizer.state_dict(), list(self.parameters())
         groups = [group | {"params": [names[at] for at in group["params"]]} for group in packed[_GROUPS]]
-        return {names[at]: state for at, state in packed["state"].items()} | {_GROUPS: groups}
+        return {names[at]: state for at, state in packed["state"].items()} | {_GROUPS: groups, _FIRST: self.first}
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         groups = self._optimizer.state_dict()[_GROUPS]
@@ -33,7 +39,11 @@ class OptimizerState:
                     "The optimizer has other parameter groups than the one in the checkpoint. "
                     "Undo that change, or set another run.dir."
                 )
-            for group, then in zip(groups, stored[_GROUPS], strict=True):
-                group |= {key: value for key, value in then.items() if key not in _OF_THE_HARDWARE}
+            self._restored, self.first = stored[_GROUPS], stored[_FIRST]
         states = {at: stored[name] for at, name in enumerate(self.parameters()) if name in stored}
         self._optimizer.load_state_dict({"state": states, _GROUPS: groups})
+        self.restore_groups()
+
+    def restore_groups(self) -> None:
+        for group, then in zip(self._optimizer.param_groups, self._restored, strict=False):
+            group |= {key: value for key, value in then.items() if key not in _OF_THE_HARDWARE}

@@ -22,17 +22,15 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-def restore(holder: Stateful, name: str, checkpoint: Path | None, like: Mapping[str, Tensor] | None = None) -> bool:
-    """Give `holder` the state that the checkpoint has under `name`, and return whether it has any.
+def restore(holder: Stateful, name: str, checkpoint: Path | None, like: Mapping[str, Tensor] | None = None) -> None:
+    """Give `holder` the state that the checkpoint has under `name`, if it has any.
 
     A tensor takes the device and the sharding of the holder's present one, or of its parent path's in `like`.
     """
     present = dict(like or {})
     flatten(holder.state_dict(), name, present)  # what cannot be saved is refused now
-    if checkpoint is None or name not in (stored := outlines(checkpoint)):
-        return False
-    holder.load_state_dict(_load(checkpoint, stored[name], present))
-    return True
+    if checkpoint and name in (stored := outlines(checkpoint)):
+        holder.load_state_dict(_load(checkpoint, stored[name], present))
 
 
 def flatten(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:

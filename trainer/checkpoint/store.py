@@ -138,8 +138,8 @@ class Store(contextlib.AbstractContextManager["Store"]):
         except Failure as failure:
             result = Failure(str(failure))
         results = self.mesh.gather(result, self.mesh.background_group)
-        for failure_of_any in (result for result in results if isinstance(result, Failure)):
-            raise failure_of_any
+        if failures := [result for result in results if isinstance(result, Failure)]:
+            raise failures[0]
         return results
 
     def _prune(self) -> None:

@@ -4,10 +4,12 @@ import gc
 import itertools
 import logging
 from collections import Counter
+from typing import Any
 
 import psutil
 import torch
 
+from samestep.data.batches import map_tensors
 from samestep.trainer.memory.usage import heap_bytes
 from samestep.trainer.step import devices
 from samestep.trainer.step.mesh import Mesh
@@ -38,8 +40,8 @@ class LeakWatch:
         log.warning("On rank %d: %s", rank, warning)
         self.warning, self._quiet_until = None, float("inf")
 
-    def note(self, step: int) -> None:
-        """Call it after each step."""
+    def note(self, step: int, batches: list[Any]) -> None:
+        """Call it after each step, with the step's micro-batches. Their number varies, and they do not stay."""
         if step < self._quiet_until:
             return
         on_device = devices.allocated_bytes(self._device) if devices.is_gpu(self._device) else 0
@@ -52,7 +54,7 @@ class LeakWatch:
         if not host and not device:
             self._censuses = []
             return
-        self._censuses.append(_census())
+        self._censuses.append(_census(batches))
         if len(self._censuses) <= _RISES:
             return
 
@@ -83,8 +85,10 @@ def _steady_growth(floors: tuple[int, ...]) -> float:
     return sum(rises) / _RISES if steady else 0
 
 
-def _census() -> Census:
-    tensors = (thing for thing in gc.get_objects() if type(thing) is torch.Tensor)
+def _census(ignored: list[Any]) -> Census:
+    passing: set[int] = set()
+    map_tensors(lambda tensor: passing.add(id(tensor)), ignored)
+    tensors = (thing for thing in gc.get_objects() if type(thing) is torch.Tensor and id(thing) not in passing)
     return Counter(
         (f"{list(t.shape)} {str(t.dtype).removeprefix('torch.')} on {t.device}", t.numel() * t.element_size())
         for t in tensors

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from samestep.configs import Refusal
+from samestep.configs.script import LOOP
 from samestep.data.cut import padded
 from samestep.data.sources.source import Source
 from samestep.trainer.memory.estimate import Estimator, Workload
@@ -57,7 +58,7 @@ class Planner(Estimator):
 
         if asked.recompute is True and not has_blocks:
             raise Refusal(
-                "memory.recompute needs repeated blocks, and the model has none. Give the task a method blocks."
+                "memory.recompute needs repeated blocks, such as those of an nn.ModuleList, and the model has none."
             )
         plans = []
         for offload, recompute, within_node, shard in itertools.product(
@@ -86,22 +87,26 @@ class Planner(Estimator):
 
     def advice(self, limit: int) -> str:
         """What would make the job fit."""
+
+        def key(name: str) -> str:
+            return "" if self.task.config.task == LOOP else f" ({name})"
+
         plan = self._smallest(min(self.candidates(), key=self.least))
         estimate, source, ways = self.estimate(plan), self.train or self.scored, []
         passes = max(estimate.activations, estimate.eval_activations)
         if source and 0 < (room := limit - (estimate.peak - passes)) < passes:
             length = max(int(source.lengths[:, 0].max()) * room // passes, 1)
-            ways.append(f"examples of at most about {length} {source.unit} (data.max_length)")
+            ways.append(f"examples of at most about {length} {source.unit}{key('data.max_length')}")
         if estimate.gradients > self.anatomy.weights / self.mesh.ranks / 10:
             saved = show_bytes(estimate.gradients + estimate.optimizer)
-            ways.append(f"LoRA (model.lora.rank=16) or freezing (model.train_only), which save up to {saved}")
+            ways.append(f"LoRA{key('model.lora.rank=16')} or freezing (model.train_only), which save up to {saved}")
         else:
             ways.append("a smaller model")
         room = limit - (estimate.peak - estimate.state)
         if room > 0 and (ranks := math.ceil(estimate.state * plan.shards(self.mesh) / room)) > self.mesh.ranks:
             ways.append(f"{ranks} or more GPUs, with memory.shard=full")
         asked = dataclasses.asdict(self.task.config.memory)
-        if fixed := [f"memory.{key}" for key, value in asked.items() if value != "auto"]:
+        if fixed := [f"memory.{name}" for name, value in asked.items() if value != "auto"]:
             ways.append(f"leaving {', '.join(fixed)} at auto")
         if self.mesh.on_gpu:
             ways.append("--cpu, which is slow but has all of the host's memory")

@@ -111,6 +111,8 @@ def _with_trained(
                 averaging.load_average(stepper.model, checkpoint)
             if overrides(task, "state_dict") and step in manifest.saved_steps(config.run.folder):
                 state.restore(task, "task", manifest.step_folder(config.run.folder, step))
+            elif overrides(task, "state_dict") and step:
+                log.warning("The checkpoint of step %d is gone, so the task's own state is not restored.", step)
             check_model(task, sources[split], stepper)
             return work(task, stepper, loaders[split], stack.enter_context(Journal(config, mesh.leads)), stop, step)
 

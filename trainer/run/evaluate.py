@@ -39,8 +39,9 @@ def score(
     for rows, terms, (sums, outputs) in _results(stepper, loader, journal, stop, evaluate):
         totals.update(sums)
         all_terms += terms
-        for row, output in _by_row(rows, outputs, source) if outputs is not None else ():
-            predictions[row] = output if mesh.leads or row < _SAMPLES else None
+        if outputs is not None:
+            for row, output in _by_row(rows, outputs, source):
+                predictions[row] = output if mesh.leads or row < _SAMPLES else None
 
     scores = {name: total / max(all_terms, 1) for name, total in totals.items()} | {"count": len(source)}
     if "perplexity" in (task.metric_names or ()):

@@ -8,7 +8,7 @@ from functools import partial
 from samestep.configs import Stopped
 from samestep.trainer.run.average import MovingAverage
 from samestep.trainer.run.evaluate import score
-from samestep.trainer.run.export import export, export_run
+from samestep.trainer.run.export import export
 from samestep.trainer.run.optim import Optimizer
 from samestep.trainer.run.progress import Report
 from samestep.trainer.run.sources import check_best
@@ -42,10 +42,7 @@ def train(trainer: Trainer, optimizer: Optimizer, average: MovingAverage | None)
         if result.flags["stop"]:
             trainer.stop()
 
-    trainer.save()
-    trainer.store.wait()
-    exported = export_run(trainer.config.run.folder, trainer.mesh, progress, partial(export, task))
-    trainer.journal.finished(progress, trainer.steps, exported)
+    trainer.finish(partial(export, task))
 
 
 def _evaluation_is_due(trainer: Trainer) -> bool:

@@ -25,7 +25,7 @@ class Optimizer:
             _check_own(own, config, strategy)
             rates = [float(group["lr"]) for group in own.param_groups]
             config = replace(config, lr=next(filter(None, rates), 0.0))  # the first group's is the one that is logged
-            self.inner, self._factors = own, [rate and rate / config.lr for rate in rates]
+            self.inner, self._factors = own, [rate / config.lr if rate else 0.0 for rate in rates]
         if config.min_lr > config.lr:
             raise Refusal(
                 f"optim.min_lr is {config.min_lr:g}, which is above the peak rate of {config.lr:g}. Lower it."

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import logging
 import shutil
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,6 +37,12 @@ class Start(NamedTuple):
     identity: dict[str, Any]  # what each manifest records about the job
     checkpoint: Path | None  # to resume from
     stored: Manifest  # its manifest
+
+
+def _code_checksum(task: Task) -> str | None:
+    if task.config.task == LOOP:
+        return code_checksum(sys.modules["__main__"])
+    return None if is_built_in(task) else code_checksum(type(task))
 
 
 def restored(checkpoint: Path) -> Restored:
@@ -73,7 +80,7 @@ def find_start(task: Task, sources: Sources, mesh: Mesh) -> Start:
         "config": dataclasses.asdict(config),
         "data": {split: fingerprint(source, config) for split, source in sources.items() if split != "test"},
         "steps": config.run.total_steps(sources["train"].steps_per_epoch),
-        "source": None if is_built_in(task) else code_checksum(type(task)),
+        "source": _code_checksum(task),
     }
     found = newest_whole(run, mesh)
     step = 0

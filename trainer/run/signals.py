@@ -22,6 +22,9 @@ class StopRequest:
     def requested(self) -> bool:
         return bool(self._signalled) or any(map(os.path.exists, self.files))
 
+    def forget_signals(self) -> None:
+        self._signalled.clear()
+
     def begin_work(self) -> None:
         """From here on there is something to save."""
         self.eager = False

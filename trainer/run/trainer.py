@@ -5,12 +5,14 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 
 from samestep.configs import Failure, Stopped
+from samestep.configs.script import LOOP
 from samestep.data.loader import Share
 from samestep.trainer.checkpoint import state, weights
 from samestep.trainer.checkpoint.optimizer_state import OptimizerState
@@ -20,6 +22,7 @@ from samestep.trainer.memory.usage import peak_bytes
 from samestep.trainer.run.build import build_stepper
 from samestep.trainer.run.checks.exactness import Verdict, announce_batch_norm, check_model
 from samestep.trainer.run.checks.trial import try_worst
+from samestep.trainer.run.export import export_run
 from samestep.trainer.run.logs.journal import Journal
 from samestep.trainer.run.logs.metrics_file import MetricsFile
 from samestep.trainer.run.logs.starts import record_start
@@ -64,6 +67,7 @@ class Trainer:
         with self.planning.recovering():
             self.stepper, self.loaders = build_stepper(self.planning, build, self.resumed, stack)
         self.stepper.loss_scale, self.model = self.progress.scale, self.stepper.model
+        self._rate = "the learning rate" if self.config.task == LOOP else "the learning rate (optim.lr)"
         self.state: dict[str, state.Stateful] = {}
         self.journal = Journal(self.config, mesh.leads, self.progress.wandb_id)
         self.store = Store(
@@ -79,14 +83,14 @@ class Trainer:
         self._window = Window(self.progress, self.stepper, sources["train"])
         self._saved_at, self._saved_score = time.monotonic(), self.progress.scored_step
 
-    def keep(self, name: str, holder: state.Stateful) -> bool:
-        """Save `holder` with every checkpoint, and restore it now. Returns whether the checkpoint had its state."""
+    def keep(self, name: str, holder: state.Stateful) -> None:
+        """Save `holder` with every checkpoint, and restore it now if the run resumes."""
         like: dict[str, Tensor] = {}
         if isinstance(holder, torch.optim.Optimizer):
             holder = OptimizerState(holder, self.model)
             like = {f"{name}/{path}": parameter for path, parameter in holder.parameters().items()}
         self.state[name] = holder
-        return state.restore(holder, name, self.resumed, like)
+        state.restore(holder, name, self.resumed, like)
 
     def begin(self) -> Verdict:
         """Try on the model in hand what the run will rely on, and record the start."""
@@ -141,7 +145,7 @@ class Trainer:
         progress.skipped_in_a_row += 1
         if progress.skipped_in_a_row < min(_GIVE_UP_AFTER, self.steps):
             return
-        cause = "Either the learning rate (optim.lr) is too high, or these rows hold a NaN or an infinity."
+        cause = f"Either {self._rate} is too high, or these rows hold a NaN or an infinity."
         if self.stepper.plan.precision == "fp16":
             cause = "Activations probably overflow fp16: set precision=bf16, or fp32."
         raise Failure(
@@ -160,7 +164,7 @@ class Trainer:
             self.journal.write(self._window.position(report) | extra)
         if result.flags["leak"]:
             self._leaks.report(self.mesh)
-        self._leaks.note(report.step)
+        self._leaks.note(report.step, [micro.batch for micro in share.micros])
         return report
 
     def save_if_due(self, result: Result) -> None:
@@ -193,11 +197,18 @@ class Trainer:
         trained = self.stepper.strategy.trained
         finite = torch.stack([local(parameter.detach()).sum() for parameter in trained.values()]).isfinite().tolist()
         broken = [name for name, is_finite in zip(trained, finite, strict=True) if not is_finite]
-        for name in (name for names in self.mesh.gather(broken[:1]) for name in names):
+        if names := [name for of_rank in self.mesh.gather(broken[:1]) for name in of_rank]:
             raise Failure(
-                f"The parameter {name} is not finite after step {self.progress.step}, so nothing was saved. "
-                "The learning rate (optim.lr) is probably too high."
+                f"The parameter {names[0]} is not finite after step {self.progress.step}, so nothing was saved. "
+                f"Probably {self._rate} is too high."
             )
+
+    def finish(self, export: Callable[[Path, Path], None]) -> None:
+        """Save the last step, `export(checkpoint, folder)` the best or the last, and sum up."""
+        self.save()
+        self.store.wait()
+        exported = export_run(self.config.run.folder, self.mesh, self.progress, export)
+        self.journal.finished(self.progress, self.steps, exported)
 
     def stop(self) -> NoReturn:
         self.save()

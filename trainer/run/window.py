@@ -34,14 +34,23 @@ class Window:
     def add(self, share: Share, result: Result, lr: float) -> Report:
         progress, seconds = self.progress, time.perf_counter() - self._began
         self._totals.update(steps=1, rows=len(share.rows), tokens=share.tokens, seconds=seconds)
-        for name in sorted(result.sums.keys() & _TAKEN):
-            raise Refusal(f"The loss function returns a sum named {name!r}, which samestep logs itself. Rename it.")
+        if taken := result.sums.keys() & _TAKEN:
+            raise Refusal(
+                f"The loss function returns a sum named {min(taken)!r}, which samestep logs itself. Rename it."
+            )
         if result.finite:
             progress.sums |= {name: progress.sums.get(name, 0) + total for name, total in result.sums.items()}
             progress.loss_terms += result.terms
-        figures = result.means["loss"], lr, result.grad_norm, not result.finite
         return Report(
-            progress.step, *figures, share.rows.tolist(), share.tokens, seconds, int(result.flags["peak_bytes"])
+            step=progress.step,
+            loss=result.means["loss"],
+            lr=lr,
+            grad_norm=result.grad_norm,
+            skipped=not result.finite,
+            rows=share.rows.tolist(),
+            tokens=share.tokens,
+            seconds=seconds,
+            peak_bytes=int(result.flags["peak_bytes"]),
         )
 
     def speed(self) -> str:

@@ -71,12 +71,20 @@ class Mesh:
     def barrier(self) -> None:
         self.gather(None)
 
-    def stack(self, vector: "torch.Tensor") -> "torch.Tensor":
-        """Every rank's `vector` as the rows of a CPU tensor: one collective and one read from the device."""
+    def reduce(
+        self, on_device: "list[torch.Tensor]", on_host: list[float], maxima: dict[str, float]
+    ) -> tuple[list[float], dict[str, float]]:
+        """The sums over ranks of both lists' numbers, and the largest of each of `maxima`.
+
+        It takes one collective and one read from the device.
+        """
+        import torch
         import torch.distributed as dist
 
-        if self.ranks == 1:
-            return vector[None].cpu()
-        rows = vector.new_empty(self.ranks, len(vector))
-        dist.all_gather(list(rows), vector)
-        return rows.cpu()
+        parts = [*on_device, torch.tensor([*on_host, *maxima.values()], dtype=torch.float64)]
+        own = torch.cat([part.to(self.device, torch.float64, non_blocking=True).reshape(-1) for part in parts])
+        by_rank = own.repeat(self.ranks, 1)
+        if self.ranks > 1:
+            dist.all_gather(list(by_rank), own)
+        summed, compared = by_rank.cpu().split([len(on_device) + len(on_host), len(maxima)], dim=1)
+        return summed.sum(dim=0).tolist(), dict(zip(maxima, compared.amax(dim=0).tolist(), strict=True))

@@ -113,26 +113,24 @@ class Stepper:
 
     def _agree(self, source: Source, done: list[tuple[Micro, dict[str, Tensor]]], budget: int, flags: Flags) -> Result:
         """The step's one collective and one read from the device. After it, every rank acts on the same figures."""
-        moved = partial(Tensor.to, device=self.mesh.device, dtype=torch.float64, non_blocking=True)
-        sums = {name: torch.zeros((), dtype=torch.float64, device=self.mesh.device) for name in self._names}
+        sums = dict.fromkeys(self._names, torch.zeros((), dtype=torch.float64, device=self.mesh.device))
         for _, named in done:
-            sums |= {name: sums.get(name, 0) + moved(total) for name, total in named.items()}
-        new = {name: float(sums.pop(name)) for name in sums.keys() - self._names}
+            sums |= {name: sums.get(name, 0) + total.double() for name, total in named.items()}
+        new = {name: float(sums.pop(name)) for name in sorted(sums.keys() - self._names)}
 
-        own_flags, terms = flags(), sum(micro.terms for micro, _ in done)
-        on_device = torch.stack([*sums.values(), moved(self.strategy.squared_norm()) / self.strategy.copies])
-        on_host = torch.tensor([terms, len(new), -budget, *own_flags.values()], dtype=torch.float64)
-        by_rank = self.mesh.stack(torch.cat([on_device, moved(on_host)]))
+        (*totals, squared_norm, terms), largest = self.mesh.reduce(
+            on_device=[*sums.values(), self.strategy.squared_norm() / self.strategy.copies],
+            on_host=[sum(micro.terms for micro, _ in done)],
+            maxima={"new names": len(new), "budget cut": self.plan.budget - budget, **flags()},
+        )
         self.waits.met()
-        *totals, squared_norm, all_terms = by_rank[:, : len(sums) + 2].sum(dim=0).tolist()
-        any_new, negated_budget, *largest = by_rank[:, len(sums) + 2 :].amax(dim=0).tolist()
-
+        self.lower_budget(source, self.plan.budget - int(largest.pop("budget cut")))
         agreed = Counter(dict(zip(sums, totals, strict=True)))
-        for of_rank in self.mesh.gather(new) if any_new else ():  # from the next step on, they ride along
-            agreed.update(dict(sorted(of_rank.items())))
-        self._names = list(agreed)
-        self.lower_budget(source, int(-negated_budget))
-        return Result(dict(agreed), int(all_terms), math.sqrt(squared_norm), dict(zip(own_flags, largest, strict=True)))
+        if largest.pop("new names"):  # they take a second collective, but only in the step where they first appear
+            for of_rank in self.mesh.gather(new):
+                agreed.update(of_rank)
+            self._names = list(agreed)
+        return Result(dict(agreed), int(terms), math.sqrt(squared_norm), largest)
 
     def lower_budget(self, source: Source, budget: int) -> None:
         """All ranks call this with the same budget, since they must cut each batch alike."""

@@ -143,7 +143,7 @@ class Task:
 
 
 def overrides(task: Task, method: str) -> bool:
-    return getattr(type(task), method) is not getattr(Task, method)
+    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
 
 
 def is_built_in(thing: Any) -> bool:

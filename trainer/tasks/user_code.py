@@ -23,8 +23,8 @@ def find_code(text: str, key: str) -> Any:
     return getattr(module, name)
 
 
-def code_checksum(kind: type) -> str | None:
-    """Of the file that defines a class. A notebook's has none."""
+def code_checksum(kind: type | ModuleType) -> str | None:
+    """Of the file that defines a class or a module. A notebook's has none."""
     try:
         return sha256_of(Path(inspect.getfile(kind)))
     except (OSError, TypeError):

@@ -119,8 +119,8 @@ def test_a_newer_format_is_refused_and_no_file_is_a_pickle():
     train(toy(), 1, Toy)
     folder = Path("run/checkpoints/step-00000015")
     assert {path.suffix for path in [*folder.iterdir(), *Path("run/base").iterdir()]} == {".json", ".safetensors"}
-    manifest.write(folder, manifest.read(folder) | {"format": 2})
-    with pytest.raises(Refusal, match="has format 2"):
+    manifest.write(folder, manifest.read(folder) | {"format": 99})
+    with pytest.raises(Refusal, match="has format 99"):
         train(toy(), 1, Toy)
 
 

@@ -287,6 +287,23 @@ def leaving_and_evaluating():
     loop.evaluate(ROWS, loss)
 
 
+def evaluating_alone():
+    loop, _ = started()
+    if loop.rank:
+        os._exit(0)
+    loop.evaluate(ROWS, loss)
+
+
+def random_mean(model, batch):
+    return loss(model, [batch[0] + torch.randn_like(batch[0]), batch[1]]) / len(batch[0])
+
+
+def changing_the_dataset():
+    for step in samestep.Loop(Net(), dataset := copy.copy(ROWS), 6):
+        dataset.epoch = step.epoch
+        step.backward(loss)
+
+
 def unfreezing():
     model = Net()
     model.head.requires_grad_(False)
@@ -312,6 +329,9 @@ MISUSE = {
         lambda: fit(lambda loop, _: loop.rank or loop.evaluate(ROWS, loss)),
         "rank 0 calls loop.evaluate",
     ),
+    "one evaluates at the end": (2, evaluating_alone, "another rank has ended without that call"),
+    "random mean": (1, lambda: fit(function=random_mean), "reduction='sum'"),
+    "changed dataset": (1, changing_the_dataset, r"changed the dataset \(epoch\)"),
     "geometry": (4, fit, "batch.size is 6"),
     "twice": (1, lambda: fit(lambda _, step: step.backward(loss)), "called again"),
     "mean": (1, lambda: fit(function=lambda model, batch: loss(model, batch) / len(batch[0])), "reduction='sum'"),
@@ -344,3 +364,52 @@ def test_an_optimizer_or_a_scheduler_that_is_not_kept_is_warned_of(capsys):
     output = capsys.readouterr().out
     assert [output.count(f"loop.keep({name}={name})") for name in ("optimizer", "scheduler")] == [2, 2]
     assert " rows/s" in output
+
+
+def test_a_step_whose_update_failed_is_taken_again_and_a_dropped_one_is_warned_of(capsys):
+    loop, optimizer = started(settings={"wandb.mode": "disabled"})
+    with pytest.raises(AssertionError):
+        for step in loop:
+            step.backward(loss)
+            assert step.number != 2
+            optimizer.step()
+    with pytest.raises(samestep.Stopped):
+        for step in loop:
+            step.backward(loss)
+            optimizer.step()
+            os.kill(os.getpid(), signal.SIGINT)
+    for step in loop:
+        step.backward(loss)
+        optimizer.step()
+    assert_exported("run", plain(Net()))
+    assert "without optimizer.step()" not in capsys.readouterr().out
+    for step in started(dir="other", steps=1, settings={"wandb.mode": "disabled"})[0]:
+        step.backward(loss)
+    assert "without optimizer.step()" in capsys.readouterr().out
+
+
+def test_a_resume_restores_whatever_the_order_of_keep_and_names_a_changed_rate(capsys):
+    def script(lr, steps):
+        loop = samestep.Loop(model := Net(), ROWS, 6, steps=steps, dir="run", settings={"wandb.mode": "disabled"})
+        loop.keep(optimizer=(optimizer := torch.optim.SGD(model.parameters(), lr)))
+        scheduler, rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: (done + 1) / 10), []
+        loop.keep(scheduler=scheduler, notes={"nested": {"rates": rates}})
+        for step in loop:
+            step.backward(loss)
+            rates.append(optimizer.param_groups[0]["lr"])
+            optimizer.step()
+            scheduler.step()
+        return rates
+
+    script(1.0, 2)
+    assert script(1.0, 3) == [0.1, 0.2, 0.3]
+    assert "other values" not in capsys.readouterr().out
+    assert script(0.5, 4) == [0.1, 0.2, 0.3, 0.4]
+    assert "other values than when the run began" in capsys.readouterr().out
+
+
+def test_evaluate_reads_the_dataset_as_it_is_now():
+    loop, rows = started(settings={"wandb.mode": "disabled"})[0], []
+    for more in range(3), range(3, 8):
+        rows += [ROWS[row] for row in more]
+        assert loop.evaluate(rows, loss) == pytest.approx(loss(Net(), ROWS[: len(rows)]).item() / len(rows), rel=1e-5)

@@ -29,6 +29,8 @@ def cause(probe: Probe, groups: list[Group]) -> str:
     first, *rest = sorted(groups, key=probe.elements, reverse=True)
     alone = probe.loss(first)
     if not same(probe.loss(*groups), probe.loss(*groups)):
+        if all(_shrinks_like_a_mean(probe, first) for _ in range(2)):
+            return MEAN
         return "The loss is random even in eval mode. Draw random numbers in the dataset, where they follow the row."
     if alone and same(alone, probe.loss(first, first)):
         return MEAN
@@ -39,3 +41,9 @@ def cause(probe: Probe, groups: list[Group]) -> str:
             "Padding leaks: a row's loss changes when it is padded. Mask the padding, or set batch.micro to one group."
         )
     return f"The model or the loss mixes examples, as a fold across rows or in-batch negatives do. {FOLD}"
+
+
+def _shrinks_like_a_mean(probe: Probe, group: Group) -> bool:
+    """For a random loss. A sum over eight copies is near that of eight passes, and a mean near an eighth of it."""
+    apart = sum(probe.loss(group) for _ in range(8))
+    return bool(apart) and 0.03 < probe.loss(*[group] * 8) / apart < 0.3

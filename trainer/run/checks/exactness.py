@@ -19,8 +19,9 @@ from samestep.trainer.run.checks.diagnosis import FOLD, MEAN, agree, cause
 from samestep.trainer.run.checks.probe import Group, Probe
 from samestep.trainer.step.passes import is_out_of_memory
 from samestep.trainer.step.stepper import Stepper
-from samestep.trainer.tasks import Task
+from samestep.trainer.tasks import Task, is_built_in
 from samestep.trainer.tasks.model import batch_norms
+from samestep.trainer.tasks.user_code import code_checksum
 from samestep.wording import IMPORTANT, listed
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ class Verdict:
     difference: float | None = None  # relative. None if nothing was compared
     plain: str | None = None  # why the task has to take the plain path
     fault: str | None = None  # why the task does not take the same step on every machine
+    is_mean: bool = False  # whether that is because the loss is a mean
     unchecked: str | None = None  # why nothing was compared
     unreached: list[str] = dataclasses.field(default_factory=list)  # parameters that get no gradient
 
@@ -44,7 +46,9 @@ def check_model(task: Task, source: Source, stepper: Stepper, stored: dict[str, 
     # Rows of one length show nothing about padding, and even ones nothing about odd ones.
     shapes = source.shapes[groups] // source.group
     padded = sorted({(int(side), int(shapes[row, side] % 2)) for row, side in np.argwhere(shapes < shapes.max(axis=0))})
-    key = [task.model_key(), source.split, mesh.device_type, libraries, padded]
+    code = None if is_built_in(task) else code_checksum(type(task))
+    key = [task.model_key(), code, task.config.model.batch_norm, source.split, mesh.device_type, libraries, padded]
+    stored = stored if is_built_in(task) else None  # a user's loss may have been edited
     if known := mesh.broadcast((stored or cache.recall(key)) if task.model_key() else None):
         verdict = Verdict(**known)
     else:
@@ -52,8 +56,10 @@ def check_model(task: Task, source: Source, stepper: Stepper, stored: dict[str, 
         if mesh.leads and task.model_key() and not verdict.unchecked:
             cache.remember(key, lambda: dataclasses.asdict(verdict))
     if source.training and stepper.plan.limits(source, mesh).groups == 1:  # only a mean within a group can matter
-        is_wrong = MEAN in (verdict.fault or "") and source.terms.reshape(-1, source.group).sum(axis=1).max() > 1
-        verdict = dataclasses.replace(verdict, fault=verdict.fault if is_wrong else None, unchecked=None)
+        is_wrong = verdict.is_mean and source.terms.reshape(-1, source.group).sum(axis=1).max() > 1
+        verdict = dataclasses.replace(
+            verdict, fault=verdict.fault if is_wrong else None, is_mean=bool(is_wrong), unchecked=None
+        )
     task.plain_path = bool(verdict.plain)
     if verdict.plain:
         stepper.plan = dataclasses.replace(stepper.plan, rows_alone=True, cpu_kernels=False)
@@ -135,10 +141,11 @@ def _of_gradients(probe: Probe, groups: list[Group]) -> Verdict:
     if has_plain_path:
         return Verdict(plain=f"Padding or a shortcut changes this model's gradient, by {difference / norm:.1e}.")
     amount = f" by {difference / norm:.1e} (relative)" if math.isfinite(difference) else ""
-    change = f"Taken row by row, the gradient changes{amount}."
+    reason = ""
     with contextlib.suppress(Exception):  # it takes passes of other kinds, which a task need not allow
-        change += f" {cause(probe, groups)}"
-    return Verdict(difference / norm, fault=change)
+        reason = cause(probe, groups)
+    fault = f"Taken row by row, the gradient changes{amount}. {reason}".strip()
+    return Verdict(difference / norm, fault=fault, is_mean=reason is MEAN)
 
 
 def _of_outputs(probe: Probe, groups: list[Group]) -> Verdict:

@@ -1,6 +1,6 @@
 """A script's model, dataset and functions in the forms that a Trainer takes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,25 +10,36 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from samestep.configs import Config, Refusal, Split
+from samestep.trainer.step.loss import Loss, Sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.hub_kernels import built_without_hub_kernels
 from samestep.trainer.tasks.model import configured
 
 
-def script_task(config: Config, datasets: dict[Split, Any], **methods: Callable[..., Any] | None) -> Task:
-    """The class belongs to the script, so that a resume notices when the script has been edited."""
+class ScriptTask(Task):
+    """`function` is the loss of the call that is under way."""
 
-    def dataset(split: Split) -> Any:
-        if isinstance(datasets.get(split), DataLoader):
+    function: Loss | None = None
+    returns_names = False  # whether its last result was a mapping
+
+    def __init__(self, config: Config, dataset: Any, **methods: Callable[..., Any] | None) -> None:
+        super().__init__(config)
+        self.datasets: dict[Split, Any] = {"train": dataset}
+        vars(self).update({name: method for name, method in methods.items() if method})
+
+    def dataset(self, split: Split) -> Any:
+        if isinstance(self.datasets.get(split), DataLoader):
             raise Refusal(
                 "A Loop makes the batches itself. Give it the DataLoader's dataset, and its collate_fn as collate=."
             )
-        return datasets.get(split)
+        return self.datasets.get(split)
 
-    members = {name: staticmethod(method) for name, method in (methods | {"dataset": dataset}).items() if method}
-    task: Task = type("Script", (Task,), {"__module__": "__main__", **members})(config)
-    return task
+    def loss(self, model: Any, batch: Any) -> Sums:
+        if self.function is None:
+            raise LookupError("The memory plan is made before the script has shown its loss.")
+        self.returns_names = isinstance(sums := self.function(model, batch), Mapping)
+        return sums
 
 
 def prepared_model(model: nn.Module, config: Config, mesh: Mesh) -> nn.Module:
@@ -44,7 +55,7 @@ def prepared_model(model: nn.Module, config: Config, mesh: Mesh) -> nn.Module:
     if mesh.ranks > 1:
         tensors = [*model.cpu().parameters(), *model.buffers()]
         shapes = mesh.gather([(tensor.shape, tensor.dtype) for tensor in tensors])
-        for rank in (rank for rank, own in enumerate(shapes) if own != shapes[0]):
+        if rank := next((rank for rank, own in enumerate(shapes) if own != shapes[0]), 0):
             raise Refusal(
                 f"Rank {rank} has built a model with other parameters than rank 0. Build the same on all ranks."
             )
@@ -65,4 +76,25 @@ class DictState:
         return self.values
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.values.update(state)
+        _restored_in_place(self.values, state)
+
+
+def _restored_in_place(present: Any, stored: Any) -> Any:
+    """The script may hold the lists, dicts and tensors of a kept dict under names of their own."""
+    if isinstance(present, dict) and isinstance(stored, dict):
+        for key, value in stored.items():
+            present[key] = _restored_in_place(present.get(key), value)
+    elif isinstance(present, list) and isinstance(stored, list):
+        present[:] = stored
+    elif isinstance(present, set) and isinstance(stored, set):
+        present.clear()
+        present |= stored
+    elif (
+        isinstance(present, torch.Tensor)
+        and isinstance(stored, torch.Tensor)
+        and (present.shape, present.dtype) == (stored.shape, stored.dtype)
+    ):
+        present.detach().copy_(stored)
+    else:
+        return stored
+    return present

@@ -33,6 +33,7 @@ class Guards:
         self._trained = self._names_that_train()
         self._untrainable = WeakIdKeyDictionary({old: _REPLACED for old in before if old not in self._own})
         self._checked = weakref.WeakSet[Optimizer]()
+        self.updates = 0  # steps of torch optimizers so far
 
     def note_loss(self, loss: Tensor) -> None:
         self._untrainable.update(dict.fromkeys(leaves(loss) - self._own, _OUTSIDE))
@@ -50,12 +51,18 @@ class Guards:
             if parameter in self._untrainable:
                 raise Refusal(self._untrainable[parameter])
 
+    def has_skipped_update(self, since: int) -> bool:
+        """Whether the script has a torch optimizer, which has not stepped since `updates` was `since`."""
+        has_optimizer = self.updates or any(isinstance(kept, Optimizer) for kept in self._kept.values())
+        return bool(has_optimizer) and self.updates == since
+
     @contextlib.contextmanager
     def watching_optimizers(self) -> Iterator[None]:
-        with register_optimizer_step_pre_hook(lambda optimizer, *_: self._before_first_step(optimizer)):
+        with register_optimizer_step_pre_hook(lambda optimizer, *_: self._before_step(optimizer)):
             yield
 
-    def _before_first_step(self, optimizer: Optimizer) -> None:
+    def _before_step(self, optimizer: Optimizer) -> None:
+        self.updates += 1
         if optimizer in self._checked:
             return
         self.check_optimizer(optimizer)
@@ -64,13 +71,39 @@ class Guards:
             return
         kept = self._kept.values()
         if not any(isinstance(each, Optimizer) and each.state is optimizer.state for each in kept):
-            IMPORTANT.warning("A resume would start the optimizer anew. Save it with loop.keep(optimizer=optimizer).")
+            IMPORTANT.warning("A resume would lose the optimizer's state. Save it with loop.keep(optimizer=optimizer).")
         has_scheduler = any("initial_lr" in group for group in optimizer.param_groups)
         if has_scheduler and not any(hasattr(each, "optimizer") and not isinstance(each, Optimizer) for each in kept):
-            IMPORTANT.warning("A resume would start the scheduler anew. Save it with loop.keep(scheduler=scheduler).")
+            IMPORTANT.warning("A resume would lose the scheduler's state. Save it with loop.keep(scheduler=scheduler).")
 
     def _names_that_train(self) -> set[str]:
         return {name for name, parameter in self._model.named_parameters() if parameter.requires_grad}
+
+
+class DatasetGuard:
+    """Loader workers hold copies of the dataset, and whether there are any depends on the machine."""
+
+    def __init__(self, dataset: Any, may_change: bool) -> None:
+        self._dataset, self._may_change = dataset, may_change
+        self.note()
+
+    def note(self) -> None:
+        """Before the script's own code runs. Loading rows may have changed the dataset too, as a cache does."""
+        self._before = self._outline()
+
+    def check(self) -> None:
+        changed = [name for name, value in self._outline().items() if self._before.get(name) != value]
+        if changed and not self._may_change:
+            raise Refusal(
+                f"The script has changed the dataset ({listed(changed)}) after giving it to the Loop, which loader "
+                "workers would not see. Random augmentation needs no epoch: it is seeded for each epoch and row. For "
+                'any other change, pass settings={"data.workers": 0}.'
+            )
+
+    def _outline(self) -> dict[str, Any]:
+        members = getattr(self._dataset, "__dict__", {}).items()
+        plain = {name: repr(value) if isinstance(value, int | float | str) else id(value) for name, value in members}
+        return plain | {"its length": len(self._dataset)}
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -4,32 +4,34 @@ import contextlib
 import logging
 import math
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
-from samestep.configs import Config, Refusal, Split
+from samestep.configs import Config, Refusal
 from samestep.data.geometry import check_geometry
-from samestep.data.loader import Loader, Share
+from samestep.data.loader import Share
 from samestep.data.seeds import Stream, keeping_streams, reseed
 from samestep.trainer.checkpoint import state
+from samestep.trainer.checkpoint.optimizer_state import OptimizerState
 from samestep.trainer.run import resume
 from samestep.trainer.run.build import at_work, start_loader
 from samestep.trainer.run.checks import agreement
 from samestep.trainer.run.checks.diagnosis import MEAN
 from samestep.trainer.run.commands import prepare
 from samestep.trainer.run.evaluate import score
-from samestep.trainer.run.export import export_run, export_tensors
+from samestep.trainer.run.export import export_tensors
 from samestep.trainer.run.logs.profile import profiled
 from samestep.trainer.run.logs.terminal import collecting_warnings, printing
-from samestep.trainer.run.own_loop.adapt import DictState, prepared_model, script_task
-from samestep.trainer.run.own_loop.guards import Guards
+from samestep.trainer.run.own_loop.adapt import DictState, ScriptTask, prepared_model
+from samestep.trainer.run.own_loop.guards import DatasetGuard, Guards
 from samestep.trainer.run.own_loop.roll_call import Doing, RollCall
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.sources import source_of
 from samestep.trainer.run.trainer import Trainer
+from samestep.trainer.run.watchdog import watching
 from samestep.trainer.step import devices
 from samestep.trainer.step.loss import Loss, Sums, named_sums
 from samestep.trainer.step.mesh import Mesh
@@ -48,7 +50,8 @@ class Step:
         self.ends_epoch = share.cursor["epoch"] > share.batch.epoch
         self._loop, self._share = loop, share
         self._result: Result | None = None
-        self._lr = math.nan
+        self._lr, self._updates_before = math.nan, loop._guards.updates
+        self._cursor_before = loop._trainer.progress.cursor
         self._logged: dict[str, float] = {}
 
     def backward(self, loss: Loss) -> Any:
@@ -74,10 +77,9 @@ class OwnLoop:
         self, model: nn.Module, dataset: Any, config: Config, place: Mesh, stop: StopRequest, **methods: Any
     ) -> None:
         self._config, self._stop = config, stop
-        self._datasets: dict[Split, Any] = {"train": dataset}
         self._kept: dict[str, Any] = {}
         self._warnings: list[str] = []
-        self._eval_loaders: dict[int, tuple[Any, Loader]] = {}  # by the id of the dataset, which is held with it
+        self._warnings_of_keep: list[str] = []  # they wait until the logs are open
         self._is_open = self._has_begun = self._has_failed = self._is_ending = False
         self._step: Step | None = None
 
@@ -87,7 +89,7 @@ class OwnLoop:
             mesh = self._mesh = join(place, config.device)
             agreement.check_config(config, mesh)
             before = list(prepared_model(model, config, mesh).parameters())
-            task = self._task = script_task(config, self._datasets, **methods)
+            task = self._task = ScriptTask(config, dataset, **methods)
             sources = prepare(task, ["train"], mesh)
             with at_work(config, mesh, stop):
                 start = resume.find_start(task, sources, mesh)
@@ -95,6 +97,7 @@ class OwnLoop:
         self._trainer.stepper.strategy.used = set()
         model.zero_grad()
         self._guards, self._roll_call = Guards(model, before, self._kept), RollCall(mesh)
+        self._dataset_guard = DatasetGuard(dataset, may_change=config.data.workers == 0)
         self._resources.callback(_last_wait, self._roll_call)
 
     @property
@@ -130,6 +133,14 @@ class OwnLoop:
                 self._guards.check_optimizer(thing)
             self._trainer.keep(name, DictState(thing) if isinstance(thing, dict) else thing)
             self._kept[name] = thing
+        for name, held in self._trainer.state.items():
+            if isinstance(held, OptimizerState):
+                held.restore_groups()  # a scheduler that was made since has set the learning rates
+                if name in objects and held.given != held.first:
+                    self._warnings_of_keep.append(
+                        f"The {name} is created with other values than when the run began: {held.given} now, "
+                        f"{held.first} then. The checkpoint's are used. To change them, set them after loop.keep."
+                    )
 
     def stop(self) -> None:
         """End the run after the present step, with a checkpoint and the export. One rank may call it alone."""
@@ -139,18 +150,18 @@ class OwnLoop:
         """The steps that are left."""
         if self._step:
             raise Refusal("The Loop is being iterated already. One `for step in loop` covers all epochs.")
-        self._roll_call(Doing.START, self._trainer.progress.step)
+        self._meet(Doing.START)
         steps = self._steps()
         return profiled(steps, self._config.run.folder, self._mesh) if self._config.log.profile else steps
 
     def _steps(self) -> Generator[Step, None, None]:
         trainer, self._is_ending, self._has_failed = self._trainer, False, False
         with self._open(), self._stop.listening(), self._guards.watching_optimizers():
-            self._stop.begin_work()
+            self._stop.forget_signals()
             self._compare_kept()
             for share in trainer.shares():
                 step = self._step = Step(self, share)
-                self._mesh.activity.mark("the loop's body")
+                self._return_to_script()
                 try:
                     # What the body draws is the same on every rank, and after a resume.
                     with devices.seeded(self.device, reseed(self._config.seed, Stream.BODY, step.number)):
@@ -162,10 +173,7 @@ class OwnLoop:
                     self._step = None
                 if self._end(step):
                     break
-            trainer.save()
-            trainer.store.wait()
-            exported = export_run(self._config.run.folder, self._mesh, trainer.progress, export_tensors)
-            trainer.journal.finished(trainer.progress, trainer.steps, exported)
+            trainer.finish(export_tensors)
             for warning in self._warnings:
                 log.warning(warning)
 
@@ -179,18 +187,19 @@ class OwnLoop:
             raise Refusal(
                 "step.backward takes a function loss(model, batch), not its result, so that it can repeat it."
             )
-        trainer, strategy, loss = self._trainer, self._trainer.stepper.strategy, _Watched(loss)
+        trainer, task = self._trainer, self._task
         with self._together(Doing.BACKWARD):
             self._guards.check_model()
             if not self._has_begun:
                 self._begin(step, loss)
-            result = step._result = trainer.backward(step._share, loss)
-            strategy.drop_unused_gradients(self._mesh)
+            task.function = loss
+            result = step._result = trainer.backward(step._share, task.loss)
+            trainer.stepper.strategy.drop_unused_gradients(self._mesh)
         if not result.finite:
             trainer.model.zero_grad()
         optimizers = (kept for kept in self._kept.values() if isinstance(kept, torch.optim.Optimizer))
         step._lr = next((float(optimizer.param_groups[0].get("lr", math.nan)) for optimizer in optimizers), math.nan)
-        return result.means if loss.is_named else result.means["loss"]
+        return result.means if task.returns_names else result.means["loss"]
 
     def _begin(self, step: Step, loss: Loss) -> None:
         """The checks need the loss, which only the first step brings."""
@@ -200,11 +209,11 @@ class OwnLoop:
             self._guards.note_loss(named_sums(sums := loss(model, batch))["loss"])
             return sums
 
-        vars(self._task)["loss"], plan = inspected, trainer.stepper.plan
-        if MEAN in (trainer.begin().fault or ""):
+        self._task.function, plan = inspected, trainer.stepper.plan
+        if trainer.begin().is_mean:
             raise Refusal(f"The gradient would be divided twice. {MEAN}")
         if trainer.stepper.plan != plan:
-            step._share = loader[step._share, trainer.stepper.plan.limits(loader.source, self._mesh)]
+            step._share = loader.filled(step._share, trainer.stepper.plan.limits(loader.source, self._mesh))
         self._has_begun = True
 
     def _end(self, step: Step) -> bool:
@@ -214,9 +223,12 @@ class OwnLoop:
             raise Refusal(
                 f"Step {step.number} ended without step.backward(loss). Call it once in every step, on every rank."
             )
-        is_ending, is_stopping = self._roll_call(
-            Doing.END_OF_STEP, step.number, self._is_ending, self._stop.requested()
-        )
+        is_ending, is_stopping = self._meet(Doing.END_OF_STEP, self._is_ending, self._stop.requested())
+        if step._result.finite and self._guards.has_skipped_update(step._updates_before):
+            IMPORTANT.warning(
+                "A step ended without optimizer.step(), so its gradient is lost. step.backward does not accumulate "
+                "over steps: make batch_size the whole batch of an update, and samestep cuts it to fit."
+            )
         trainer.report(step._share, step._result, step._lr, step._logged)
         trainer.save_if_due(step._result)
         if is_stopping and not is_ending:
@@ -225,6 +237,8 @@ class OwnLoop:
 
     def _leave(self, step: Step) -> None:
         """By `break`, or by an exception. The optimizer may not have stepped, so nothing is saved."""
+        if self._guards.has_skipped_update(step._updates_before):  # the next iteration takes this step again
+            self._trainer.progress.step, self._trainer.progress.cursor = step.number - 1, step._cursor_before
         if not self._has_failed:  # else the other ranks may be in the middle of another collective
             self._roll_call.answer(Doing.LEFT, step.number)
             saved = (
@@ -236,40 +250,55 @@ class OwnLoop:
 
     def evaluate(self, dataset: Any, loss: Loss) -> Any:
         """The mean loss over every row once, in eval mode, the same on every rank. For named sums, a dict of means."""
-        trainer, loss = self._trainer, _Watched(loss)
+        trainer, task = self._trainer, self._task
         with self._together(Doing.EVALUATE):
-            vars(self._task)["loss"] = loss
-            arguments = trainer.stepper, self._eval_loader(dataset), trainer.journal, StopRequest()
-            scores = trainer.progress.scores = score(self._task, *arguments, trainer.progress.step)
-        return {name: mean for name, mean in scores.items() if name != "count"} if loss.is_named else scores["loss"]
-
-    def _eval_loader(self, dataset: Any) -> Loader:
-        if id(dataset) not in self._eval_loaders:
-            self._datasets["eval"] = dataset
-            source = source_of(self._task, "eval")
-            if source is None:
+            task.function, task.datasets["eval"] = loss, dataset
+            if (source := source_of(task, "eval")) is None:
                 raise Refusal("loop.evaluate takes a dataset, not None.")
             # Rows that the ranks do not divide leave some of them idle for a moment, which is no reason to refuse.
             check_geometry(self._config.batch, 1, {"eval": len(source)})
-            agreement.check_data(self._task, {"eval": source}, self._mesh)
-            for old in list(self._eval_loaders)[:-3]:  # a script may build its dataset anew each time
-                self._eval_loaders.pop(old)[1].stop()
-            self._eval_loaders[id(dataset)] = dataset, start_loader(self._task, source, self._mesh)
-        return self._eval_loaders[id(dataset)][1]
+            agreement.check_data(task, {"eval": source}, self._mesh)
+            loader = start_loader(task, source, self._mesh)
+            try:
+                scores = score(task, trainer.stepper, loader, trainer.journal, StopRequest(), trainer.progress.step)
+            finally:
+                loader.stop()
+        trainer.progress.scores = scores
+        return (
+            {name: mean for name, mean in scores.items() if name != "count"} if task.returns_names else scores["loss"]
+        )
+
+    def _meet(self, doing: Doing, *flags: bool) -> list[bool]:
+        """Where the script hands over. All ranks have to be at the same place."""
+        self._dataset_guard.check()
+        if self._is_open:
+            return self._roll_call(doing, self._mesh.activity.step, *flags)
+        with watching(self._mesh, self._config.run.folder, self._config.run.hang_timeout, self._stop.on_hang):
+            try:
+                return self._roll_call(doing, self._trainer.progress.step, *flags)
+            except RuntimeError as error:
+                raise Refusal(
+                    f"Rank {self.rank} {doing.value}, but another rank has ended without that call. "
+                    "Make it on every rank."
+                ) from error
+
+    def _return_to_script(self) -> None:
+        self._dataset_guard.note()
+        self._mesh.activity.mark("the loop's body")
 
     @contextlib.contextmanager
     def _together(self, doing: Doing) -> Iterator[None]:
         """For a call from the script that all ranks have to make."""
         try:
-            self._roll_call(doing, self._step.number if self._step else self._trainer.progress.step)
+            self._meet(doing)
             with keeping_streams(), self._open(), self._trainer.planning.recovering():
                 yield
         except BaseException:
             self._has_failed = True
             raise
         finally:
-            vars(self._task).pop("loss", None)  # it may refer to this Loop, which could then never be freed
-        self._mesh.activity.mark("the loop's body")
+            self._task.function = None  # it may refer to this Loop, which could then never be freed
+            self._return_to_script()
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[None]:
@@ -293,25 +322,15 @@ class OwnLoop:
 
     def _compare_kept(self) -> None:
         if (checkpoint := self._trainer.resumed) and not self._has_begun:
+            for warning in self._warnings_of_keep:
+                IMPORTANT.warning(warning)
             stored = state.outlines(checkpoint).keys()
             for name in sorted(stored - self._kept.keys()):
                 IMPORTANT.warning(
                     f"The checkpoint holds {name!r}, which loop.keep was not given, so it is not restored."
                 )
             for name in sorted(self._kept.keys() - stored):
-                IMPORTANT.warning(f"The checkpoint does not hold {name!r}, so that starts anew.")
-
-
-class _Watched:
-    """A loss function, and whether it returns named sums."""
-
-    def __init__(self, loss: Callable[[Any, Any], Sums]) -> None:
-        self._loss, self.is_named = loss, False
-
-    def __call__(self, model: Any, batch: Any) -> Sums:
-        sums = self._loss(model, batch)
-        self.is_named = isinstance(sums, Mapping)
-        return sums
+                IMPORTANT.warning(f"The checkpoint does not hold {name!r}, so that is not restored.")
 
 
 def _last_wait(roll_call: RollCall) -> None:

@@ -55,8 +55,9 @@ class RollCall:
                 if Doing.LEFT in dict(places) and places[self._mesh.rank][0] is not Doing.LEFT:
                     time.sleep(_GRACE)
                 raise Refusal(
-                    f"The ranks have parted: rank 0 {places[0][0].value} at step {places[0][1]}, but rank {rank} "
-                    f"{doing.value} at step {step}. All ranks must make the same calls at the same steps. Decide by "
+                    f"The ranks are at different places in the script: rank 0 {places[0][0].value} at step "
+                    f"{places[0][1]}, but rank {rank} {doing.value} at step {step}. "
+                    "All ranks must make the same calls at the same steps. Decide by "
                     "what step.backward or loop.evaluate returned, which is the same on every rank, or end the "
                     "run with loop.stop(), which one rank may call alone."
                 )

@@ -29,6 +29,7 @@ class Replicated(Strategy):
         for embedding in embeddings:
             embedding.sparse = False  # or DDP would expect a gradient that stays sparse
         self._embeddings = [] if mesh.on_gpu else [each for each in embeddings if not each.scale_grad_by_freq]
+        self._bucket_views: dict[nn.Parameter, Tensor | None] = {}
         if mesh.ranks > 1 and self.trained:
             self._wrap()
 
@@ -41,6 +42,12 @@ class Replicated(Strategy):
         self._caller = DistributedDataParallel(
             self._caller, find_unused_parameters=True, gradient_as_bucket_view=True, **quiet_buffers
         )
+        self._bucket_views = {parameter: parameter.grad for parameter in self.trained.values()}
+
+    def clear_gradients(self) -> None:
+        for parameter, view in self._bucket_views.items():  # which a user's `zero_grad` has set to None
+            parameter.grad = view
+        super().clear_gradients()
 
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> None:
         with (

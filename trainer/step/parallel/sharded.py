@@ -126,8 +126,8 @@ class Sharded(Strategy):
         if self._ranks > 1:
             raise Refusal(
                 f"The model's blocks run in another order for some rows (first at {self._names[block]}), and sharded "
-                "ranks would wait for each other for ever. Set memory.shard=none and memory.offload=false, or give "
-                "the task a method blocks(model) that returns only the blocks that every row goes through."
+                "ranks would wait for each other for ever. Set memory.shard=none and memory.offload=false. A Task "
+                "may instead have a method blocks(model) that returns only the blocks that every row goes through."
             )
 
 

@@ -28,12 +28,12 @@ def token_targets(labels: Tensor) -> dict[str, Tensor]:
     return {"at": at, "ids": flat[at]}
 
 
-def token_loss(model: Any, inputs: dict[str, Any], wanted: dict[str, Tensor]) -> Tensor:
+def token_loss(model: Any, inputs: dict[str, Any], targets: dict[str, Tensor]) -> Tensor:
     """The sum over targets."""
     head, tail, states = model.get_output_embeddings(), _Tail(), []
 
     def take_states(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
-        states.append(arguments[0].flatten(0, 1).index_select(0, wanted["at"]))
+        states.append(arguments[0].flatten(0, 1).index_select(0, targets["at"]))
         return arguments[0][:1, :1]
 
     with contextlib.ExitStack() as stack:
@@ -42,8 +42,8 @@ def token_loss(model: Any, inputs: dict[str, Any], wanted: dict[str, Tensor]) ->
         logits = model(**inputs, use_cache=False).logits
     finish, (hidden,) = tail.finish_of(logits), states
     if type(head) is not nn.Linear or tail.learns:
-        return _cross_entropy(finish, head(hidden), wanted["ids"])
-    arguments = hidden, head.weight, head.bias, wanted["ids"], finish, torch.is_grad_enabled()
+        return _cross_entropy(finish, head(hidden), targets["ids"])
+    arguments = hidden, head.weight, head.bias, targets["ids"], finish, torch.is_grad_enabled()
     return _Chunked.apply(*arguments)  # type: ignore[no-any-return, no-untyped-call]
 
 
