@@ -147,6 +147,8 @@ def _check_together(config: Config) -> None:
 def _check_optimizer(optim: Optim) -> None:
     if len(optim.betas) != 2 or not all(0 <= beta < 1 for beta in optim.betas):
         raise Refusal(f"optim.betas is {optim.betas}, but takes two numbers from 0 to below 1, such as [0.9, 0.95].")
+    if optim.ema == 1:
+        raise Refusal("optim.ema is 1, so the average would never move. Set it below 1, such as 0.999.")
     if any(factor < 0 for factor in optim.lr_factors.values()):
         raise Refusal(f"optim.lr_factors is {optim.lr_factors}, but a factor cannot be negative.")
     users = {"betas": "name=adamw", "eps": "name=adamw", "momentum": "name=sgd", "decay": "schedule=wsd"}

@@ -16,7 +16,7 @@ _OF_THE_LAUNCHER = ("run.restarts.", "slurm.")
 _APPLICABLE = (
     *("seed.", "device.", "precision.", "model.train_only.", "model.batch_norm."),
     *("data.shuffle.", "data.workers.", "data.max_rows.", "batch.", "run.", "log.", "checkpoint.", "memory."),
-    *("wandb.", "slurm."),
+    *("eval.best.", "eval.patience.", "wandb.", "slurm."),
 )
 
 

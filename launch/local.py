@@ -83,12 +83,15 @@ class _Torchrun:
             # With other nodes, it is torchrun that starts the ranks again with their new plan.
             ends_all = outcome.kind == "final" or (outcome.kind == "replan" and self.alone)
             if ends_all and outcome.status not in (0, Stopped.status):
-                crashed = outcome.status == 1 and outcome.kind == "final"
+                crashed = outcome.shows_output or (outcome.status == 1 and outcome.kind == "final")
                 return replace(outcome, message=outcome.message + self.worker_output.tail(pid)) if crashed else outcome
+        last = [outcomes.get(worker.pid) for worker in workers if worker.attempt == workers[-1].attempt]
+        echoes = [outcome.message for outcome in last if outcome and outcome.kind == "echo"]
+        if echoes and Outcome(0) in last and all(last):  # a restart would run the whole script again, to the same end
+            return Outcome(1, f"{echoes[0]}\nAnother rank had ended already. All ranks have to take part in that call.")
         for worker in sorted(gone, key=lambda worker: worker.pid in outcomes):
             self._note_loss(worker, outcomes.get(worker.pid), [w for w in workers if w.attempt == worker.attempt])
         if exit_code is not None:
-            last = [outcomes.get(worker.pid) for worker in workers if worker.attempt == workers[-1].attempt]
             stopped = [outcome for outcome in outcomes.values() if outcome.status == Stopped.status]
             if stopped or (last and all(outcome and outcome.status == 0 for outcome in last)):
                 return stopped[-1] if stopped else Outcome(0)
@@ -126,7 +129,7 @@ class _Torchrun:
     def _cause_of_exit(self, exit_code: int) -> str:
         if self.told and exit_code > 0:
             return "Giving up: no restarts are left (run.restarts). The same command resumes."
-        echoes = [outcome.message for outcome in self.mailbox.outcomes().values()]
+        echoes = [outcome.message for outcome in self.mailbox.outcomes().values() if outcome.message]
         detail = echoes[0] if echoes else self.stderr.read_text(errors="replace")[-3000:]
         return f"torchrun ended with status {exit_code}.\n{detail}".rstrip()
 

@@ -18,6 +18,7 @@ class Outcome:
     # final: another attempt would end alike. retry: it might not. replan: it has a better memory plan.
     # echo: this rank only noticed that another had gone.
     kind: Literal["final", "retry", "replan", "echo"] = "final"
+    shows_output: bool = False  # the message needs the last lines that the rank has written
 
 
 INTERRUPTED = Outcome(130, "Interrupted. The same command resumes from the last checkpoint, if there is one.")

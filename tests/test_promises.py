@@ -20,7 +20,8 @@ from samestep.configs.schema import Config
 from samestep.configs.typed import leaves
 from samestep.launch.cli import _parser
 from samestep.trainer import tasks
-from samestep.trainer.run.own_loop.loop import OwnLoop, Step
+from samestep.trainer.run.own_loop.loop import OwnLoop
+from samestep.trainer.run.own_loop.step import Step
 from support.ranks import lines, run_main, train
 
 HERE = Path(__file__).parent

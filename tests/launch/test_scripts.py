@@ -54,7 +54,10 @@ dist.destroy_process_group()
 
 @pytest.mark.parametrize(
     ("ending", "status", "said"),
-    [("raise ValueError('a bug')", 1, 'train.py", line 4'), pytest.param("sys.exit(3)", 3, "", marks=pytest.mark.long)],
+    [
+        ("raise ValueError('a bug')", 1, 'train.py", line 4'),
+        pytest.param("print('usage'); sys.exit(3)", 3, "usage", marks=pytest.mark.long),
+    ],
 )
 def test_a_failure_of_one_rank_is_the_commands_and_is_not_retried(ending, status, said):
     text = f"""import os, sys, time
@@ -105,6 +108,7 @@ def test_a_signal_to_the_launcher_reaches_the_script(text, said):
         ("if loop.rank and step.number == 2: break", 2, "rank 1 has left the loop"),
         ("assert not loop.rank or step.number < 2, 'a bug'", 1, "AssertionError: a bug"),
         ("__import__('time').sleep(200 * loop.rank)", 1, "Rank 1 is stuck in the loop's body"),
+        ("pass\nif not loop.rank: torch.distributed.barrier()", 1, "Another rank had ended already"),
     ],
 )
 def test_ranks_that_part_end_the_command_with_the_cause(body, status, said):

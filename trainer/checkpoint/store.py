@@ -39,7 +39,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
     def __post_init__(self) -> None:
         self._base_sums, self._changed = {}, set[str]()
         if self.step:
-            self._base_sums = _checksums(self.constants())
+            self._base_sums = checksums(self.constants())
             self._changed = self._base_sums.keys() & shards.read_index(manifest.step_folder(self.run, self.step)).keys()
 
     @property
@@ -52,10 +52,10 @@ class Store(contextlib.AbstractContextManager["Store"]):
         self.wait()
         constants = self.constants()
         if not self.step:
-            self._base_sums = _checksums(constants)
+            self._base_sums = checksums(constants)
             self._write(manifest.base_folder(self.run), self._copy(constants), {}, self.save_assets)
         else:
-            own = {name for name, value in _checksums(constants).items() if value != self._base_sums[name]}
+            own = {name for name, value in checksums(constants).items() if value != self._base_sums[name]}
             self._changed = self._changed.union(*self.mesh.gather(own))
         tensors = tensors | {name: constants[name] for name in sorted(self._changed)}
         outlines = json.dumps({name: state.flatten(value, name, tensors) for name, value in states.items()})
@@ -158,7 +158,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
                         path.unlink()
 
 
-def _checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
+def checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
     parts = [local(tensor) for tensor in tensors.values()]
     words = [
         part.view(torch.int32) if part.element_size() == 4 else part.reshape(-1).view(torch.uint8) for part in parts

@@ -47,7 +47,7 @@ def load_model(model: nn.Module, checkpoint: Path) -> None:
 
 
 def read_model(checkpoint: Path) -> dict[str, Tensor]:
-    """By the names that the model has for them."""
+    """By the names that the model has for them, before any `torch.compile`."""
     tensors: dict[str, Tensor] = {}
     for folder in base_of(checkpoint), checkpoint:
         stored = {name: entry for name, entry in shards.read_index(folder).items() if name.startswith("model/")}
@@ -55,7 +55,7 @@ def read_model(checkpoint: Path) -> dict[str, Tensor]:
             name: torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"])) for name, entry in stored.items()
         }
         shards.load(own, folder)
-        tensors |= {name.removeprefix("model/"): tensor for name, tensor in own.items()}
+        tensors |= {name.removeprefix("model/").replace("_orig_mod.", ""): tensor for name, tensor in own.items()}
     return tensors
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from samestep.configs import Refusal, Split, did_you_mean
+from samestep.configs.script import LOOP
 from samestep.data.geometry import check_geometry
 from samestep.data.seeds import Stream, reseed
 from samestep.data.sources.fingerprint import Fingerprint, changed_files, named_files
@@ -54,7 +55,7 @@ def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
         raise Refusal(f"There is no {splits[0]} data. Set data.{splits[0]} to a file.")
     rows = {split: len(source) for split, source in sources.items()}
     check_geometry(config.batch, mesh.ranks, rows, task.group, mesh.origin)
-    if "train" in sources and (best := config.eval.best):
+    if "train" in sources and config.task != LOOP and (best := config.eval.best):
         if "eval" not in sources:
             raise Refusal(f"eval.best is {best}, but there is nothing to score. Set data.eval or data.holdout.")
         if task.metric_names is not None:

@@ -158,7 +158,9 @@ def test_an_unseeded_model_starts_as_on_rank_0_when_sharded():
 def test_terms_named_sums_and_logged_values():
     def named(model, batch):
         each = F.cross_entropy(model(*batch), batch[1] % 2, reduction="none")
-        return {"loss": (each * (batch[1] % 3)).sum()} | ({"sevens": 10} if 7 in batch[1] else {})
+        return {"loss": (each * (batch[1] % 3)).sum()} | (
+            {"sevens": 10 * (batch[1] == 7).sum()} if 7 in batch[1] else {}
+        )
 
     def script():
         size = lambda example: samestep.Size(terms=int(example[1] % 3))  # noqa: E731
@@ -304,6 +306,12 @@ def changing_the_dataset():
         step.backward(loss)
 
 
+def loading_late():
+    loop, _ = started(model := Net())
+    model.head.bias.data += 1
+    iter(loop)
+
+
 def unfreezing():
     model = Net()
     model.head.requires_grad_(False)
@@ -332,6 +340,9 @@ MISUSE = {
     "one evaluates at the end": (2, evaluating_alone, "another rank has ended without that call"),
     "random mean": (1, lambda: fit(function=random_mean), "reduction='sum'"),
     "changed dataset": (1, changing_the_dataset, r"changed the dataset \(epoch\)"),
+    "eval mean": (1, lambda: started()[0].evaluate(ROWS, lambda m, b: loss(m, b) / len(b[0])), "reduction='sum'"),
+    "late weights": (1, loading_late, "changed between .*: head.bias"),
+    "epoch loop": (1, lambda: [s.backward(loss) for loop in [started()[0]] * 2 for s in loop], "covers all epochs"),
     "geometry": (4, fit, "batch.size is 6"),
     "twice": (1, lambda: fit(lambda _, step: step.backward(loss)), "called again"),
     "mean": (1, lambda: fit(function=lambda model, batch: loss(model, batch) / len(batch[0])), "reduction='sum'"),
@@ -413,3 +424,37 @@ def test_evaluate_reads_the_dataset_as_it_is_now():
     for more in range(3), range(3, 8):
         rows += [ROWS[row] for row in more]
         assert loop.evaluate(rows, loss) == pytest.approx(loss(Net(), ROWS[: len(rows)]).item() / len(rows), rel=1e-5)
+
+
+@pytest.mark.parametrize("at_top", [True, False])
+def test_the_best_step_is_exported_when_sharded_and_patience_ends_the_loop(at_top):
+    def script():
+        loop, optimizer = started(settings={"eval": {"best": "closeness", "patience": 2}})
+        done, sizes = [], set()
+
+        def score(model, batch):
+            sizes.add(len(batch[0]))
+            return {"loss": loss(model, batch), "closeness": -abs(len(done) - 5) * len(batch[0])}
+
+        for step in loop:
+            if at_top:
+                loop.evaluate(ROWS, score)
+            step.backward(loss)
+            optimizer.step()
+            done.append(step.number)
+            if not at_top:
+                loop.evaluate(ROWS, score)
+        return len(done), 3 in sizes, 1 in sizes
+
+    assert under_torchrun(2, script, "memory.shard=full") == [(7 + at_top, True, False)] * 2
+    assert_exported("run", plain(Net(), epochs=1))
+
+
+def test_a_named_mean_and_gradients_cleared_too_soon_are_warned_of(capsys):
+    loop, optimizer = started(steps=1, settings={"wandb.mode": "disabled"})
+    for step in loop:
+        step.backward(lambda model, batch: {"loss": loss(model, batch), "size": batch[0].abs().mean()})
+        optimizer.zero_grad()
+        optimizer.step()
+    output = capsys.readouterr().out
+    assert ("'size' is logged wrongly" in output, "found no gradients" in output) == (True, True)

@@ -10,6 +10,7 @@ import transformers
 
 from samestep.configs import Refusal
 from samestep.launch.check import check
+from samestep.tasks import HuggingFaceTask
 from support import tiny
 from support.cases import vector
 from support.ranks import predict, train
@@ -72,3 +73,15 @@ def test_bad_rows_are_named_and_an_edit_of_the_task_encodes_again(config):
     task.write_text(task.read_text().replace("length=len(ids)", "length=777"))
     del sys.modules["multi_label"]
     assert check(config(), 1, 1)["data"]["train"]["length"]["min"] == 777
+
+
+@pytest.mark.parametrize("has_head", [True, False])
+def test_under_lora_a_language_models_head_trains_only_if_it_is_new(has_head):
+    class Masked(HuggingFaceTask):
+        auto_class = transformers.AutoModelForMaskedLM
+
+    tiny.bert(Path("given"))
+    if has_head:
+        Masked.auto_class.from_pretrained("given").save_pretrained("given")
+    model = Masked(toy("model={name: given, lora: {rank: 2}}")).model()
+    assert model.cls.predictions.transform.LayerNorm.weight.requires_grad != has_head

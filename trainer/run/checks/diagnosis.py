@@ -40,7 +40,10 @@ def cause(probe: Probe, groups: list[Group]) -> str:
         return (
             "Padding leaks: a row's loss changes when it is padded. Mask the padding, or set batch.micro to one group."
         )
-    return f"The model or the loss mixes examples, as a fold across rows or in-batch negatives do. {FOLD}"
+    return (
+        f"The model or the loss mixes examples, as a fold across rows or in-batch negatives do. {FOLD} "
+        "If the loss adds a penalty, multiply that by the batch's number of loss terms."
+    )
 
 
 def _shrinks_like_a_mean(probe: Probe, group: Group) -> bool:

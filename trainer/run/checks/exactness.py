@@ -17,6 +17,7 @@ from samestep.data import cache
 from samestep.data.sources.source import Source
 from samestep.trainer.run.checks.diagnosis import FOLD, MEAN, agree, cause
 from samestep.trainer.run.checks.probe import Group, Probe
+from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.passes import is_out_of_memory
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task, is_built_in
@@ -37,6 +38,7 @@ class Verdict:
     is_mean: bool = False  # whether that is because the loss is a mean
     unchecked: str | None = None  # why nothing was compared
     unreached: list[str] = dataclasses.field(default_factory=list)  # parameters that get no gradient
+    means: list[str] = dataclasses.field(default_factory=list)  # named sums, besides the loss, that are means
 
 
 def check_model(task: Task, source: Source, stepper: Stepper, stored: dict[str, Any] | None = None) -> Verdict:
@@ -74,6 +76,10 @@ def announce(verdict: Verdict) -> None:
         IMPORTANT.warning(f"THE STEP DEPENDS ON HOW THE BATCH IS CUT. {verdict.fault}")
     if verdict.unchecked:
         log.info("It was not checked whether the cut matters: %s", verdict.unchecked)
+    for name in verdict.means:
+        IMPORTANT.warning(
+            f"{name!r} is logged wrongly: the loss function returns it as a mean. Return its sum over the batch."
+        )
     if verdict.unreached:
         IMPORTANT.warning(
             f"{len(verdict.unreached)} parameters are set to train, but got no gradient from the rows that were "
@@ -111,14 +117,29 @@ def examine(probe: Probe, source: Source, chosen: list[int]) -> Verdict:
     task = probe.task
     if not source.training and (task.one_at_a_time or not task.has_plain_path):
         return Verdict()
-    groups = [[source.load(row) for row in source.rows(np.array([group])).tolist()] for group in chosen]
+    groups = _load(source, chosen)
     with probe.steady():
         if not source.training:
             return _of_outputs(probe, groups)
         verdict = _of_gradients(probe, groups)
         task.plain_path = bool(verdict.plain)
         unreached = _unreached(probe, groups[:1]) if probe.reached or task.one_at_a_time else []
-    return dataclasses.replace(verdict, unreached=unreached)
+        means = [name for name in probe.means(groups) if name != "loss"] if len(probe.names) > 1 else []
+    return dataclasses.replace(verdict, unreached=unreached, means=means)
+
+
+def check_eval_sums(task: Task, source: Source, stepper: Stepper) -> None:
+    """For a loss that only scores."""
+    probe = Probe(task, stepper.strategy, stepper.mesh)
+    with in_eval_mode(stepper.model):
+        means = stepper.mesh.broadcast(probe.means(_load(source, choose_groups(source, 4))))
+    if "loss" in means:
+        raise Refusal(MEAN)
+    announce(Verdict(means=means))
+
+
+def _load(source: Source, groups: list[int]) -> list[Group]:
+    return [[source.load(row) for row in source.rows(np.array([group])).tolist()] for group in groups]
 
 
 def _of_gradients(probe: Probe, groups: list[Group]) -> Verdict:
@@ -165,9 +186,8 @@ def _after_failure(probe: Probe, groups: list[Group], error: Exception) -> Verdi
         return Verdict(unchecked="there is not enough memory for two rows in fp32.")
     if not probe.task.has_plain_path:
         rows = f"{len(groups[0])} or of {sum(map(len, groups))} rows"
-        return Verdict(
-            unchecked=f"in eval mode, the task fails on a micro-batch of {rows} ({_described(error)}). {FOLD}"
-        )
+        failure = f"in eval mode, the loss fails on a micro-batch of {rows} ({_described(error)})."
+        return Verdict(unchecked=f"{failure} {FOLD}" if re.search("shape|size", str(error)) else failure)
     try:
         probe.try_plain(groups[0][:1])
     except Exception as plain_error:

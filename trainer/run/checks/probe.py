@@ -45,6 +45,7 @@ class Probe:
     def __init__(self, task: Task, strategy: Strategy, mesh: Mesh) -> None:
         self.task, self.strategy, self.mesh, self._passes = task, strategy, mesh, 0
         self.trained = strategy.trained
+        self.names: set[str] = set()  # of the sums that the loss has returned
         self.reached: set[str] = set()  # the parameters that have had a gradient
         self._training = {module for module in strategy.model.modules() if module.training}
         #: Batch norm stays as it is in training, since it mixes rows there, unless the user has accepted that.
@@ -89,6 +90,18 @@ class Probe:
     def loss(self, *groups: Group) -> float:
         return float(self._backward(list(groups), 0.0, plain=False))  # a loss may need gradients to be on
 
+    def means(self, groups: list[Group]) -> list[str]:
+        """The names of the sums that are no sums: a batch twice over gives the same value as once."""
+
+        def sums(micro: list[Group]) -> dict[str, float]:
+            named = named_sums(self._pass(micro, False, self.task.loss, self.strategy.infer))
+            return {name: float(total) for name, total in named.items()}
+
+        with contextlib.suppress(Exception):  # a loss need not allow such passes
+            once, twice = sums(groups), sums(groups + groups)
+            return [name for name, value in once.items() if value and math.isclose(value, twice[name], rel_tol=1e-3)]
+        return []
+
     def elements(self, group: Group) -> int:
         sizes: list[int] = []
         map_tensors(lambda tensor: sizes.append(tensor.numel()), self.task.collate(group))
@@ -117,7 +130,9 @@ class Probe:
         losses = []
 
         def loss(model: nn.Module, batch: Any) -> Tensor:
-            losses.append(named_sums(self.task.loss(model, batch))["loss"])
+            sums = named_sums(self.task.loss(model, batch))
+            self.names |= sums.keys()
+            losses.append(sums["loss"])
             return losses[0]
 
         # Under DDP, no pass is the last, and so nothing is exchanged.

@@ -11,6 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.configs import Refusal
+from samestep.trainer.checkpoint.store import checksums
 from samestep.trainer.step.parallel import leaves
 from samestep.wording import IMPORTANT, listed
 
@@ -33,6 +34,8 @@ class Guards:
         self._trained = self._names_that_train()
         self._untrainable = WeakIdKeyDictionary({old: _REPLACED for old in before if old not in self._own})
         self._checked = weakref.WeakSet[Optimizer]()
+        self._first_weights = self._weights()
+        self.expects_gradients = False
         self.updates = 0  # steps of torch optimizers so far
 
     def note_loss(self, loss: Tensor) -> None:
@@ -45,6 +48,16 @@ class Guards:
                 "Do that before samestep.Loop(...). To hold a parameter still for some steps, set its .grad to None "
                 "after step.backward."
             )
+
+    def check_first_weights(self) -> None:
+        if changed := [name for name, checksum in self._weights().items() if self._first_weights.get(name) != checksum]:
+            raise Refusal(
+                f"The model's weights were changed between samestep.Loop(...) and its first step: {listed(changed)}. "
+                "On a resume, that would overwrite what was trained. Load, initialise or cast them before the Loop."
+            )
+
+    def _weights(self) -> dict[str, int]:
+        return checksums({name: parameter.detach() for name, parameter in self._model.named_parameters()})
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         for parameter in _parameters(optimizer):
@@ -63,6 +76,11 @@ class Guards:
 
     def _before_step(self, optimizer: Optimizer) -> None:
         self.updates += 1
+        if self.expects_gradients and all(parameter.grad is None for parameter in self._own):
+            IMPORTANT.warning(
+                "optimizer.step() found no gradients. Call zero_grad() after it, or before step.backward."
+            )
+        self.expects_gradients = False
         if optimizer in self._checked:
             return
         self.check_optimizer(optimizer)

@@ -1,6 +1,7 @@
-"""Loop and Step: the user keeps the model, the optimizer, the schedule and the clipping."""
+"""The Loop: the user keeps the model, the optimizer, the schedule and the clipping."""
 
 import contextlib
+import dataclasses
 import logging
 import math
 import weakref
@@ -12,7 +13,6 @@ from torch import nn
 
 from samestep.configs import Config, Refusal
 from samestep.data.geometry import check_geometry
-from samestep.data.loader import Share
 from samestep.data.seeds import Stream, keeping_streams, reseed
 from samestep.trainer.checkpoint import state
 from samestep.trainer.checkpoint.optimizer_state import OptimizerState
@@ -20,6 +20,7 @@ from samestep.trainer.run import resume
 from samestep.trainer.run.build import at_work, start_loader
 from samestep.trainer.run.checks import agreement
 from samestep.trainer.run.checks.diagnosis import MEAN
+from samestep.trainer.run.checks.exactness import check_eval_sums
 from samestep.trainer.run.commands import prepare
 from samestep.trainer.run.evaluate import score
 from samestep.trainer.run.export import export_tensors
@@ -28,48 +29,18 @@ from samestep.trainer.run.logs.terminal import collecting_warnings, printing
 from samestep.trainer.run.own_loop.adapt import DictState, ScriptTask, prepared_model
 from samestep.trainer.run.own_loop.guards import DatasetGuard, Guards
 from samestep.trainer.run.own_loop.roll_call import Doing, RollCall
+from samestep.trainer.run.own_loop.step import Step
 from samestep.trainer.run.signals import StopRequest
-from samestep.trainer.run.sources import source_of
+from samestep.trainer.run.sources import check_best, source_of
 from samestep.trainer.run.trainer import Trainer
 from samestep.trainer.run.watchdog import watching
 from samestep.trainer.step import devices
 from samestep.trainer.step.loss import Loss, Sums, named_sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.rendezvous import join
-from samestep.trainer.step.stepper import Result
 from samestep.wording import IMPORTANT
 
 log = logging.getLogger(__name__)
-
-
-class Step:
-    """One global batch. `number` and `epoch` count from 1."""
-
-    def __init__(self, loop: "OwnLoop", share: Share) -> None:
-        self.number, self.epoch = share.index + 1, share.batch.epoch + 1
-        self.ends_epoch = share.cursor["epoch"] > share.batch.epoch
-        self._loop, self._share = loop, share
-        self._result: Result | None = None
-        self._lr, self._updates_before = math.nan, loop._guards.updates
-        self._cursor_before = loop._trainer.progress.cursor
-        self._logged: dict[str, float] = {}
-
-    def backward(self, loss: Loss) -> Any:
-        """Set each `.grad` to the gradient of the mean loss over the global batch, and return that mean.
-
-        `loss(model, batch)` returns the SUM over a micro-batch, or a mapping of named sums of which "loss" is trained.
-        For a mapping, a dict of means is returned. If the loss or a gradient is not finite, all gradients are None.
-        """
-        return self._loop._backward(self, loss)
-
-    def log(self, **values: Any) -> None:
-        """Record numbers in metrics.jsonl and wandb, as train/NAME unless the name has a slash. Rank 0's are kept."""
-        for name, value in values.items():
-            try:
-                number = float(value.full_tensor() if hasattr(value, "full_tensor") else value)
-            except (TypeError, ValueError, RuntimeError):
-                raise Refusal(f"step.log takes single numbers, but {name} is {str(value)[:80]}.") from None
-            self._logged[name if "/" in name else f"train/{name}"] = number
 
 
 class OwnLoop:
@@ -138,7 +109,7 @@ class OwnLoop:
                 held.restore_groups()  # a scheduler that was made since has set the learning rates
                 if name in objects and held.given != held.first:
                     self._warnings_of_keep.append(
-                        f"The {name} is created with other values than when the run began: {held.given} now, "
+                        f"The optimizer {name!r} has other values than when the run began: {held.given} now, "
                         f"{held.first} then. The checkpoint's are used. To change them, set them after loop.keep."
                     )
 
@@ -148,8 +119,10 @@ class OwnLoop:
 
     def __iter__(self) -> Iterator[Step]:
         """The steps that are left."""
-        if self._step:
-            raise Refusal("The Loop is being iterated already. One `for step in loop` covers all epochs.")
+        if self._step or (self._has_begun and self._trainer.progress.step == len(self)):
+            raise Refusal("The Loop is iterated a second time. One `for step in loop` covers all epochs: pass epochs=.")
+        if not self._has_begun:
+            self._guards.check_first_weights()
         self._meet(Doing.START)
         steps = self._steps()
         return profiled(steps, self._config.run.folder, self._mesh) if self._config.log.profile else steps
@@ -160,7 +133,7 @@ class OwnLoop:
             self._stop.forget_signals()
             self._compare_kept()
             for share in trainer.shares():
-                step = self._step = Step(self, share)
+                step = self._step = Step(share, self._backward, trainer.progress.cursor, self._guards.updates)
                 self._return_to_script()
                 try:
                     # What the body draws is the same on every rank, and after a resume.
@@ -195,6 +168,7 @@ class OwnLoop:
             task.function = loss
             result = step._result = trainer.backward(step._share, task.loss)
             trainer.stepper.strategy.drop_unused_gradients(self._mesh)
+        self._guards.expects_gradients = result.finite
         if not result.finite:
             trainer.model.zero_grad()
         optimizers = (kept for kept in self._kept.values() if isinstance(kept, torch.optim.Optimizer))
@@ -258,15 +232,30 @@ class OwnLoop:
             # Rows that the ranks do not divide leave some of them idle for a moment, which is no reason to refuse.
             check_geometry(self._config.batch, 1, {"eval": len(source)})
             agreement.check_data(task, {"eval": source}, self._mesh)
+            plan = trainer.stepper.plan  # which knew no eval rows. They need less memory than training rows
+            trainer.stepper.plan = dataclasses.replace(plan, eval_budget=plan.eval_budget or plan.budget)
+            check_eval_sums(task, source, trainer.stepper)
             loader = start_loader(task, source, self._mesh)
             try:
                 scores = score(task, trainer.stepper, loader, trainer.journal, StopRequest(), trainer.progress.step)
             finally:
                 loader.stop()
-        trainer.progress.scores = scores
+            self._note_scores(scores)
         return (
             {name: mean for name, mean in scores.items() if name != "count"} if task.returns_names else scores["loss"]
         )
+
+    def _note_scores(self, scores: dict[str, float]) -> None:
+        """Only an evaluation within the loop can choose the best step."""
+        progress, asked = self._trainer.progress, self._config.eval
+        progress.scores = scores
+        if not (asked.best and self._step and progress.step):
+            return
+        check_best(asked.best, list(scores))
+        progress.note_scores(scores, asked.best, asked.best in self._task.minimise)
+        self._is_ending |= bool(asked.patience and progress.scored_since_best >= asked.patience)
+        if progress.best_step == progress.step and not self._step._result:  # the weights are still the last step's
+            self._trainer.save()
 
     def _meet(self, doing: Doing, *flags: bool) -> list[bool]:
         """Where the script hands over. All ranks have to be at the same place."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.parallel import Caller, Strategy, leaves
+
+# Whether a step uses every parameter cannot be known in advance.
+warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
 
 
 class Replicated(Strategy):

@@ -36,7 +36,8 @@ class HuggingFaceTask(TableTask):
     """It loads `model.name` with its tokenizer, applies `model.lora`, and exports as transformers or peft would."""
 
     auto_class: Any  # such as transformers.AutoModelForCausalLM
-    peft_task: str | None = None  # peft's name for that, such as "CAUSAL_LM"
+    peft_task: str | None = None  # peft's name for that, such as "CAUSAL_LM", if it has one
+    _fresh: Sequence[str] = ()  # the parameters that the pretrained checkpoint lacks
 
     def configure(self, config: Any) -> None:
         """Fit the model's config to the data. Not called for a config that a run has saved."""
@@ -231,6 +232,7 @@ class HuggingFaceTask(TableTask):
             return model.requires_grad_(True)  # type: ignore[no-any-return]
         model, fresh = weights.with_weights(self.auto_class, files, config)
         if files == self.files and self.restored_from is None:
+            self._fresh = fresh
             self._report_fresh(model, fresh)
         return model  # type: ignore[no-any-return]
 
@@ -248,9 +250,11 @@ class HuggingFaceTask(TableTask):
 
     def _head(self, model: Any) -> list[str]:
         """The modules that a task adds to a pretrained model: the head, and a pooler, which few checkpoints have."""
-        if model.base_model is model or self.auto_class.__name__.endswith("LM"):  # all of it is pretrained
+        if model.base_model is model:
             return []
         heads = [n for n, child in model.named_children() if child is not model.base_model and [*child.parameters()]]
+        if self.auto_class.__name__.endswith("LM"):  # most checkpoints have that head
+            return [head for head in heads if any(name.startswith(f"{head}.") for name in self._fresh)]
         return heads + [name for name, _ in model.named_modules() if name.endswith(".pooler")]
 
     def trained_in_full(self, model: Any) -> list[str]:
