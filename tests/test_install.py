@@ -37,6 +37,7 @@ def git_url(project):
     return f"git+{project.as_uri()}"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("source", "ranks"), first_then_long([(wheel, 2), (git_url, 1)]))
 def test_an_installed_copy_trains(cases, source, ranks):
     site = Path("site").resolve()

@@ -16,7 +16,7 @@ from samestep.data import hub as pinning
 from samestep.launch.check import check
 from support import hub as mock_hub
 from support import tiny
-from support.ranks import SAMESTEP, evaluate, run_main, train
+from support.ranks import SAMESTEP, evaluate, first_then_long, run_main, train
 
 NAME = "model.name=owner/model"
 
@@ -52,7 +52,7 @@ def test_check_fetches_no_weights_and_a_run_fetches_one_format_and_no_code(hub, 
     assert case.error() < 1e-5
 
 
-@pytest.mark.parametrize("firewall", [None, "drop", "refuse"])
+@pytest.mark.parametrize("firewall", first_then_long([None, "drop", "refuse"]))
 def test_a_model_that_was_downloaded_costs_all_ranks_together_one_request(hub, cases, firewall):
     huggingface_hub.snapshot_download("owner/model")  # as `hf download` does
     hub.firewall, hub.requests = firewall, []
@@ -92,6 +92,7 @@ def test_a_revision_and_weights_in_shards(hub, cases):
     assert sum(name.endswith(".safetensors") for name in cached_files()) > 2
 
 
+@pytest.mark.long
 def test_an_adapter_is_scored_on_its_base_model_without_the_hub(hub, cases):
     config = cases["answers"].config(NAME, "model.lora={rank: 2, merge: false}")
     loss = train(config)[-1].scores["loss"]

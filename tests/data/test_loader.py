@@ -13,7 +13,7 @@ from torch import nn
 
 import samestep
 from samestep.trainer.run import commands
-from support.ranks import cli, on_ranks, train
+from support.ranks import cli, first_then_long, on_ranks, train
 from support.toy import Toy, toy, toy_file
 
 
@@ -25,13 +25,14 @@ def test_each_epoch_has_a_new_order_and_loader_workers_do_not_change_it():
     assert [report.rows for report in train(toy("options.rows=24", "run.dir=again"), 1, Toy)] == rows
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", first_then_long([1, 2]))
 def test_a_bad_row_in_a_worker_ends_the_run_at_once_and_is_not_retried(ranks):
     result = cli("train", toy_file("task=support.faults:BadRow", "run.epochs=1", "data.workers=1"), "--gpus", ranks)
     assert (result.returncode, Path("struck").read_text()) == (1, ".")
     assert all(part in result.stderr for part in ("image file is truncated", "While loading row 17"))
 
 
+@pytest.mark.long
 def test_a_script_that_leaves_its_run_unfinished_can_exit():
     script = f"import samestep; steps = samestep.steps({toy_file('data.workers=1')!r}); next(steps)"
     subprocess.run([sys.executable, "-c", script], check=True, timeout=60)

@@ -50,7 +50,7 @@ class Hungry(Toy):
 LIMIT = "memory.limit=1.5GiB"  # of which tensors may take 936 MiB
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", first_then_long([1, 2]))
 def test_running_out_of_memory_in_mid_run_leads_to_the_same_weights(gpus, ranks):
     reports = gpus.train(toy(*ON_GPU, SGD, LIMIT, "options.start=4"), ranks, Hungry)
     assert reports[0].peak_bytes < 200 * 2**20 < reports[-1].peak_bytes
@@ -59,6 +59,7 @@ def test_running_out_of_memory_in_mid_run_leads_to_the_same_weights(gpus, ranks)
     assert distance("run", "straight") < 1e-5
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("ranks", "memory"), [(1, "memory.offload=true"), (2, "memory.shard=full")])
 def test_under_fsdp_going_from_16_rows_to_1_reloads_the_model_once(gpus, ranks, memory):
     settings = SGD, f"batch.size={16 * ranks}", "run.steps=2"

@@ -56,6 +56,7 @@ def test_samestep_waits_for_the_device_once_a_step(stand_ins, cases, name, setti
     assert ours.total() == 3, ours
 
 
+@pytest.mark.long
 def test_offload_waits_once_a_micro_batch_and_not_for_each_parameter(stand_ins, cases):
     settings = "memory.offload=true", "run.steps=6", "data.eval=null", "batch={size: 7, micro: 1}"
     (waits,) = stand_ins.run(1, waits_of_three_steps, cases["classification"].config(*ON_GPU, *settings))
@@ -77,7 +78,7 @@ class ByKeyword(Toy):
     evaluate, metrics = samestep.Task.evaluate, samestep.Task.metrics
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", first_then_long(["fp32", "bf16"]))
 def test_recomputation_repeats_the_dropout_of_a_block_that_is_called_by_keyword(gpus, precision):
     def norms(recompute):
         settings = f"precision={precision}", f"memory.recompute={recompute}", f"run.dir=run-{recompute}", "run.steps=2"
@@ -152,7 +153,7 @@ needs_kernels = pytest.mark.skipif(not transformers.utils.is_kernels_available()
 
 
 @needs_kernels
-@pytest.mark.parametrize("env", [{}, {"USE_HUB_KERNELS": "YES"}])
+@pytest.mark.parametrize("env", first_then_long([{}, {"USE_HUB_KERNELS": "YES"}]))
 def test_no_layer_of_a_built_in_task_is_replaced_by_a_kernel_from_the_hub(gpus, cases, env):
     case = cases["plain_text"]
     ((reports, calls, switch),) = gpus.run(1, train_and_note_downloads, case.config(*ON_GPU), None, **env)

@@ -16,13 +16,13 @@ from samestep.trainer.step import devices
 from samestep.trainer.step.precision import autocast
 from samestep.trainer.tasks.huggingface.token_loss import token_loss, token_targets
 from support import gpu
-from support.ranks import lines, train
+from support.ranks import first_then_long, lines, train
 from support.toy import Speaker, Toy, distance, toy
 
 SGD = "optim={name: sgd, lr: 0.2, clip: null}"
 
 
-@pytest.mark.parametrize(("old_cards", "precision"), [("", "bf16"), ("0", "fp16"), ("1", "fp16")])
+@pytest.mark.parametrize(("old_cards", "precision"), first_then_long([("", "bf16"), ("0", "fp16"), ("1", "fp16")]))
 def test_all_ranks_take_the_precision_that_every_card_has(stand_ins, cases, old_cards, precision):
     case = cases["answers"]
     stand_ins.train(case.config("device=auto"), 2, STANDIN_OLD=old_cards)

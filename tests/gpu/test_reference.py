@@ -20,13 +20,13 @@ NEAR = {"bf16": 0.1, "fp16": 0.0125}
 
 
 def grid():
-    """`make test` takes each value, CI every pair of values, and `make test-all` the whole product."""
+    """`make test` takes each mode and precision, CI every pair of values, and `make test-all` the whole product."""
     precisions = ["fp32", *NEAR]
     for (t, task), (m, mode), precision in itertools.product(enumerate(TASKS), enumerate(MODES), precisions):
         if precision != precisions[(t + m) % 3]:
             yield pytest.param(task, mode, precision, marks=pytest.mark.exhaustive)
         else:
-            yield pytest.param(task, mode, precision, marks=[] if m == (t + 2) % 4 else [pytest.mark.long])
+            yield pytest.param(task, mode, precision, marks=[] if m == (t + 2) % 4 and t < 4 else [pytest.mark.long])
 
 
 @pytest.mark.parametrize(("name", "mode", "precision"), list(grid()))
@@ -54,6 +54,7 @@ def test_a_run_resumes_in_another_mode_and_its_export_scores_and_predicts_as_on_
     assert gpus.predict(case.config(*on_gpu, *few)) == pytest.approx(predict(case.config(*few)))
 
 
+@pytest.mark.long
 def test_adamw_and_dropout_resume_bit_for_bit(stand_ins):
     settings = "device=cuda", "options.dropout=0.3", "optim.schedule=constant"
     stand_ins.train(toy(*settings, "run.dir=straight"), 2, Toy)

@@ -36,6 +36,7 @@ def test_it_works_under_the_users_own_torchrun(cases):
     assert case.error() < 1e-5
 
 
+@pytest.mark.long
 def test_a_refusal_by_the_ranks_is_shown_once_with_status_2(cases):
     result = cli("train", cases["classification"].file("data.input=txt"), "--gpus", 2)
     assert (result.returncode, result.stderr.count("bad rows")) == (2, 1)

@@ -19,6 +19,7 @@ def script(text, name="train.py"):
     return name
 
 
+@pytest.mark.long
 def test_a_loop_whose_rank_is_killed_is_restarted_and_ends_as_the_original():
     dying = """
     print("rank", loop.rank, "step", step.number, sys.argv[1:])

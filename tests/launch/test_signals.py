@@ -44,6 +44,7 @@ class Launch:
         return status
 
 
+@pytest.mark.long
 def test_a_signal_to_the_launcher_or_to_one_worker_saves_and_exits_75():
     saved = [0]
     for ranks, target, number in (
@@ -97,6 +98,7 @@ def test_restarts_are_bounded():
     assert "no restarts are left" in result.stderr
 
 
+@pytest.mark.long
 def test_a_rank_that_aborts_has_its_stderr_shown_and_kept_in_its_log():
     result = cli("train", toy_file("options={fault: abort}", "run.restarts=0"), "--gpus", 2)
     assert result.returncode == 1
@@ -118,6 +120,7 @@ def test_a_hang_names_the_rank_and_the_run_recovers():
     assert torch.equal(weights(), weights("straight"))
 
 
+@pytest.mark.long
 def test_slow_phases_do_not_count_as_a_hang():
     class Slow(Faulty):
         def model(self):

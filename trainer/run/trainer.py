@@ -79,6 +79,7 @@ class Trainer:
             keep=self.config.checkpoint.keep,
             also_needs=lambda manifest: manifest["progress"]["best_step"],
         )
+        self._verdict = Verdict()  # until `begin`
         self._leaks = LeakWatch(mesh.device, self.planning.limit)
         self._window = Window(self.progress, self.stepper, sources["train"])
         self._saved_at, self._saved_score = time.monotonic(), self.progress.scored_step

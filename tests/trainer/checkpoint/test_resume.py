@@ -14,20 +14,22 @@ from samestep.trainer.run import commands
 from samestep.trainer.step.mesh import Mesh
 from support import tiny
 from support.cases import vector
-from support.ranks import lines, on_ranks, run_main, stop_at, train
+from support.ranks import first_then_long, lines, on_ranks, run_main, stop_at, train
 from support.toy import Toy, distance, toy, weights
 from support.wandb_files import history, offline_files
 
 
 def records(run="run"):
-    timed = ("train/tokens_per_s", "train/seconds_per_step", "train/data_wait", "train/rank_wait", "memory/peak_bytes")
+    timed = ("train/rows_per_s", "train/tokens_per_s", "train/seconds_per_step", "train/data_wait", "train/rank_wait")
+    timed += ("memory/peak_bytes",)
     return [
         {key: value for key, value in record.items() if key not in timed} for record in lines(f"{run}/metrics.jsonl")
     ]
 
 
 @pytest.mark.parametrize(
-    ("ranks", "setting"), [(1, "optim.name=adafactor"), (2, "precision=fp16"), (2, "memory.shard=full")]
+    ("ranks", "setting"),
+    first_then_long([(1, "optim.name=adafactor"), (2, "precision=fp16"), (2, "memory.shard=full")]),
 )
 def test_stopped_anywhere_a_run_ends_bit_for_bit_the_same(ranks, setting):
     settings = "options.dropout=0.3", "log.every=4", "optim.warmup=3", "eval.best=loss", setting
@@ -39,6 +41,7 @@ def test_stopped_anywhere_a_run_ends_bit_for_bit_the_same(ranks, setting):
     assert records() == records("straight")
 
 
+@pytest.mark.long
 def test_a_run_moves_between_world_sizes_and_sharding_modes():
     straight = train(toy("run.dir=straight"), 1, Toy)
     stop_at(3, toy("memory.shard=optimizer"), ranks=2)
@@ -84,13 +87,15 @@ def flip_a_bit(path):
 
 @pytest.mark.parametrize(
     ("file", "harm", "said"),
-    [
-        ("rank-1.safetensors", Path.unlink, "rank-1.safetensors is missing"),
-        ("rank-0.safetensors", lambda path: os.truncate(path, 100), "has 100 bytes of"),
-        ("rank-1.safetensors", flip_a_bit, "does not match its checksum"),
-        ("manifest.json", flip_a_bit, "cut short or changed"),
-        ("manifest.json", Path.unlink, "manifest.json is missing"),
-    ],
+    first_then_long(
+        [
+            ("rank-1.safetensors", Path.unlink, "rank-1.safetensors is missing"),
+            ("rank-0.safetensors", lambda path: os.truncate(path, 100), "has 100 bytes of"),
+            ("rank-1.safetensors", flip_a_bit, "does not match its checksum"),
+            ("manifest.json", flip_a_bit, "cut short or changed"),
+            ("manifest.json", Path.unlink, "manifest.json is missing"),
+        ]
+    ),
 )
 def test_a_damaged_checkpoint_is_named_and_skipped(file, harm, said):
     train(config := toy("checkpoint.every=4", "options.dropout=0.2"), 2, Toy)
@@ -135,7 +140,7 @@ def test_changed_settings_or_data_are_refused_and_more_steps_are_not(cases, caps
     assert train(case.config()) == []
     moved = tiny.write_table("moved.jsonl", case.train)
     assert [r.step for r in train(case.config("run.epochs=2", f"data.train={moved}", "log.every=3"))] == [3, 4]
-    assert "the schedule is recomputed" in capsys.readouterr().out
+    assert "The schedule is recomputed" in capsys.readouterr().out
 
 
 def test_a_users_data_set_is_compared_too():

@@ -14,7 +14,7 @@ from samestep.trainer.run import commands, trainer
 from samestep.trainer.step.mesh import Mesh
 from support import tiny
 from support.faults import Faulty
-from support.ranks import cli, evaluate, train
+from support.ranks import cli, evaluate, first_then_long, train
 from support.toy import Toy, distance, toy, toy_file, weights
 
 SGD = "optim={name: sgd, lr: 0.2, clip: null}"
@@ -37,7 +37,16 @@ def budget():
 
 @pytest.mark.parametrize(
     ("fault", "call", "ranks"),
-    [("forward", 1, 2), ("forward", 4, 2), ("forward", 5, 2), ("backward", 4, 2), ("backward", 5, 1), ("eval", 2, 2)],
+    first_then_long(
+        [
+            ("forward", 1, 2),
+            ("forward", 4, 2),
+            ("forward", 5, 2),
+            ("backward", 4, 2),
+            ("backward", 5, 1),
+            ("eval", 2, 2),
+        ]
+    ),
 )
 def test_a_rank_cuts_finer_in_place_and_the_step_is_the_same(fault, call, ranks):
     options = f"options={{fault: {fault}, call: {call}, rank: {ranks - 1}}}"
@@ -48,7 +57,7 @@ def test_a_rank_cuts_finer_in_place_and_the_step_is_the_same(fault, call, ranks)
 
 
 @pytest.mark.parametrize(
-    ("fault", "call", "shard"), [("backward", 5, "none"), ("forward", 14, "full"), ("eval", 2, "full")]
+    ("fault", "call", "shard"), first_then_long([("backward", 5, "none"), ("forward", 14, "full"), ("eval", 2, "full")])
 )
 def test_with_a_collective_in_flight_the_next_attempt_has_the_lower_limit(fault, call, shard):
     config = toy(

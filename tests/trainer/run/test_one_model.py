@@ -18,7 +18,7 @@ from samestep.trainer.run import commands
 from samestep.trainer.step.mesh import Mesh
 from support import tiny
 from support.cases import vector
-from support.ranks import evaluate, predict, run_main, stop_at, train
+from support.ranks import evaluate, first_then_long, predict, run_main, stop_at, train
 from support.toy import Net, Toy, toy
 
 
@@ -61,7 +61,9 @@ def test_weights_of_another_size_are_never_replaced_silently(cases, capsys):
     assert capsys.readouterr().out.count("Warning: These weights start from random values") == 2  # and in the summary
 
 
-@pytest.mark.parametrize("settings", [[], ["model.config.vocab_size=264"], ["model.lora={rank: 2, merge: false}"]])
+@pytest.mark.parametrize(
+    "settings", first_then_long([[], ["model.config.vocab_size=264"], ["model.lora={rank: 2, merge: false}"]])
+)
 def test_added_tokens_grow_the_embeddings_and_keep_the_old_rows(cases, settings):
     case = cases["plain_text"]
     words = AutoTokenizer.from_pretrained(own_copy(case).model.name)

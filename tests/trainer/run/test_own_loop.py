@@ -426,7 +426,7 @@ def test_evaluate_reads_the_dataset_as_it_is_now():
         assert loop.evaluate(rows, loss) == pytest.approx(loss(Net(), ROWS[: len(rows)]).item() / len(rows), rel=1e-5)
 
 
-@pytest.mark.parametrize("at_top", [True, False])
+@pytest.mark.parametrize("at_top", first_then_long([True, False]))
 def test_the_best_step_is_exported_when_sharded_and_patience_ends_the_loop(at_top):
     def script():
         loop, optimizer = started(settings={"eval": {"best": "closeness", "patience": 2}})
@@ -458,3 +458,14 @@ def test_a_named_mean_and_gradients_cleared_too_soon_are_warned_of(capsys):
         optimizer.step()
     output = capsys.readouterr().out
     assert ("'size' is logged wrongly" in output, "found no gradients" in output) == (True, True)
+
+
+def test_a_resumed_loop_may_find_its_best_step_before_its_first_backward():
+    settings = {"eval.best": "loss", "wandb.mode": "disabled"}
+    fit(steps=5, settings=settings)
+    loop, optimizer = started(steps=6, settings=settings)
+    for step in loop:
+        loop.evaluate(ROWS, loss)
+        step.backward(loss)
+        optimizer.step()
+    assert_exported("run", plain(Net(), epochs=1))

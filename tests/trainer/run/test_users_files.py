@@ -21,7 +21,7 @@ from samestep.launch.init import init
 from samestep.trainer.tasks import create_task
 from support import tiny
 from support.cases import assert_is_reference
-from support.ranks import predict, run_main, train
+from support.ranks import first_then_long, predict, run_main, train
 from support.toy import Toy, toy, weights
 
 
@@ -136,8 +136,10 @@ def zero_a_block(path):
         file.write(bytes(256))
 
 
-@pytest.mark.parametrize("harm", [zero_a_block, Path.unlink])
-@pytest.mark.parametrize(("name", "files"), [("answers", "*/*.[aj]*"), ("ctc_group_norm", "frozen/*/*")])
+@pytest.mark.parametrize("harm", first_then_long([zero_a_block, Path.unlink]))
+@pytest.mark.parametrize(
+    ("name", "files"), first_then_long([("answers", "*/*.[aj]*"), ("ctc_group_norm", "frozen/*/*")])
+)
 def test_a_damaged_cache_is_rebuilt(cases, own_cache, harm, name, files):
     case, setting = cases[name], "model.train_only=[lm_head]"
     train(case.config(setting, "run.dir=first"))

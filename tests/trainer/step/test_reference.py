@@ -11,9 +11,14 @@ MORE_CUTS = [
     for name in ("classification", "answers")
     for ranks, micro in [(1, 1), (1, 5), (2, "auto"), (3, 3), (4, 2), (4, "auto")]
 ]
+#: `make test` takes each task under one cut, and CI under all.
+CUTS = [
+    pytest.param(*cut, marks=[] if at % 3 == at // 3 % 3 else [pytest.mark.long])
+    for at, cut in enumerate(EVERY_TASK + MORE_CUTS)
+]
 
 
-@pytest.mark.parametrize(("name", "ranks", "micro"), EVERY_TASK + MORE_CUTS)
+@pytest.mark.parametrize(("name", "ranks", "micro"), CUTS)
 def test_update_and_eval_loss_are_the_reference(cases, name, ranks, micro):
     case = cases[name]
     rows = micro if micro == "auto" else micro * case.group

@@ -8,7 +8,7 @@ from samestep.configs.errors import Refusal
 from samestep.trainer.run import commands, loop
 from samestep.trainer.step.parallel import local
 from support.cases import assert_is_reference, vector
-from support.ranks import on_ranks, predict, train
+from support.ranks import first_then_long, on_ranks, predict, train
 from support.toy import Net, Toy, distance, toy
 
 TASKS = ["classification", "answers", "t5", "ctc_group_norm", "image_lm", "audio_visual"]
@@ -46,9 +46,10 @@ def test_sharding_within_nodes_clips_by_the_true_norm():
 
 
 @pytest.mark.parametrize(
-    "setting", ["precision=bf16", "precision=fp16", "model.lora.rank=2", "model.train_only=[h.1., ln_f]"]
+    "setting",
+    first_then_long(["precision=bf16", "precision=fp16", "model.lora.rank=2", "model.train_only=[h.1., ln_f]"]),
 )
-@pytest.mark.parametrize("mode", ["optimizer", "everything"])
+@pytest.mark.parametrize("mode", first_then_long(["optimizer", "everything"]))
 def test_precision_lora_and_freezing_work_as_without_sharding(cases, setting, mode):
     case = cases["answers"]
     train(case.config(setting, "batch.micro=1", "optim.clip=0.5", "run.dir=plain"))
@@ -56,6 +57,7 @@ def test_precision_lora_and_freezing_work_as_without_sharding(cases, setting, mo
     assert case.error(expected=case.load("plain/model")) < (1e-3 if "precision" in setting else 1e-5)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["answers", "t5"])
 def test_generation_and_tied_weights_survive_full_sharding(cases, name):
     case = cases[name]
@@ -67,6 +69,7 @@ def test_generation_and_tied_weights_survive_full_sharding(cases, name):
     assert predict(config, ranks=3) == predict(config, ranks=1)
 
 
+@pytest.mark.long
 def test_recomputation_with_layerdrop_and_dropout_changes_nothing(cases):
     case, random = cases["ctc_layer_norm"], "model.config={layerdrop: 0.5, hidden_dropout: 0.1}"
     for mode in "none", "full":
@@ -78,6 +81,7 @@ def test_recomputation_with_layerdrop_and_dropout_changes_nothing(cases):
         assert torch.equal(*(vector(case.load(f"{mode}{recompute}/model")) for recompute in ("true", "false")))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "key"), [("ctc_layer_norm", "layerdrop"), ("bart", "decoder_layerdrop")])
 def test_a_dropped_layer_counts_for_nothing_when_sharded(cases, name, key):
     case = cases[name]

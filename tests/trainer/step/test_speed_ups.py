@@ -14,7 +14,7 @@ from samestep.trainer.step.cpu_kernels import fast_cpu_kernels
 from samestep.trainer.tasks.huggingface.token_loss import IGNORE, token_loss, token_targets
 from support.cases import vector
 from support.faults import Faulty
-from support.ranks import lines, train
+from support.ranks import first_then_long, lines, train
 from support.toy import Speaker, Toy, distance, toy
 
 
@@ -89,8 +89,8 @@ def frozen_files():
     return {path for path in Path("cache/frozen").glob("*/*") if path.name != "in-use"}
 
 
-@pytest.mark.parametrize("trained", ["lm_head", "[lm_head, .encoder.]"])
-@pytest.mark.parametrize("name", ["ctc_group_norm", "ctc_layer_norm"])
+@pytest.mark.parametrize("trained", first_then_long(["lm_head", "[lm_head, .encoder.]"]))
+@pytest.mark.parametrize("name", first_then_long(["ctc_group_norm", "ctc_layer_norm"]))
 def test_a_frozen_part_runs_once_per_clip_and_changes_nothing(cases, monkeypatch, name, trained):
     monkeypatch.setenv("SAMESTEP_CACHE", "cache")
     case, settings = cases[name], (f"model.train_only={trained}", "run.epochs=2", "data.test=null")

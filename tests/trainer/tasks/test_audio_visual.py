@@ -49,6 +49,7 @@ def test_a_negative_is_five_consecutive_frames_of_the_same_video(cases):
     assert starts <= {30, *range(40, 46)}  # the second video has rows 30 to 49
 
 
+@pytest.mark.long
 def test_the_shipped_model_learns_on_generated_video():
     reports = train(load("audio_visual", ["device=cpu", "wandb.mode=disabled"]))
     assert reports[-1].scores["accuracy"] > 0.85

@@ -16,7 +16,7 @@ from samestep.trainer.tasks import create_task
 from samestep.trainer.tasks.model import create_model
 from support import tiny
 from support.cases import vector
-from support.ranks import evaluate, on_ranks, predict, train
+from support.ranks import evaluate, first_then_long, on_ranks, predict, train
 
 AUGMENTED = "model.config={layerdrop: 0.5, apply_spec_augment: true, mask_time_prob: 0.3}"
 
@@ -50,7 +50,7 @@ def test_any_format_rate_and_channels_give_the_same_sound(suffix, codec, rate, c
     assert audio[2000:14000].std() == pytest.approx(0.5 / 2**0.5, rel=0.05)
 
 
-@pytest.mark.parametrize("name", ["ctc_group_norm", "ctc_unpadded"])
+@pytest.mark.parametrize("name", first_then_long(["ctc_group_norm", "ctc_unpadded"]))
 def test_transcripts_and_error_rates_are_those_of_each_clip_alone(cases, name):
     case = cases[name]
     train(case.config("optim.lr=1e-4", "wandb.mode=offline"))

@@ -9,6 +9,7 @@ import transformers
 from sklearn.metrics import f1_score
 
 from samestep.configs.errors import Refusal
+from samestep.data.sources.prepared import TableSource
 from samestep.trainer.tasks import create_task
 from support import tiny
 from support.ranks import evaluate, lines, predict, train
@@ -145,4 +146,4 @@ def test_a_long_prompt_leaves_room_for_the_answer(cases):
     dataset = create_task(cases["answers"].config(f"data.train={file}", "data.max_length=16")).dataset("train")
     assert dataset.index[:, :3].tolist() == [[15, 4, 0]]
     assert dataset[0]["labels"][-1] == 1
-    assert dataset.truncated == 1
+    assert TableSource(dataset, "train", 1).notes.truncated == 1
