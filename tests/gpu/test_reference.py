@@ -26,7 +26,9 @@ def grid():
         if precision != precisions[(t + m) % 3]:
             yield pytest.param(task, mode, precision, marks=pytest.mark.exhaustive)
         else:
-            yield pytest.param(task, mode, precision, marks=[] if m == (t + 2) % 4 and t < 4 else [pytest.mark.long])
+            yield pytest.param(
+                task, mode, precision, marks=[] if m == (t + 2) % 4 and 1 <= t <= 4 else [pytest.mark.long]
+            )
 
 
 @pytest.mark.parametrize(("name", "mode", "precision"), list(grid()))
