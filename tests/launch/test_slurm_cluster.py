@@ -114,7 +114,8 @@ def test_plain_srun_with_a_task_for_each_rank():
 
 
 @pytest.mark.parametrize("shell", ["salloc -N1 -n4", "srun -N1 -n4 --pty bash"])
-def test_a_shell_with_four_tasks_starts_its_own_ranks(shell):
+def test_a_shell_with_four_tasks_starts_its_own_ranks(shell, monkeypatch):
+    monkeypatch.setenv("SHELL", "/bin/bash")  # which salloc starts, and which only a login sets
     typed = shlex.join([*SAMESTEP, "train", toy_file(), "--gpus", "2"])
     terminal, device = pty.openpty()
     with subprocess.Popen(["setsid", "--ctty", "--wait", *shell.split()], stdin=device, stdout=device, stderr=device):
