@@ -10,7 +10,7 @@ from statistics import median
 
 import numpy as np
 
-from samestep.data.cut import Limits, cut, padded
+from samestep.data.cut import Limits, cut
 
 EXAMPLES, RANKS = 8192, 1024
 
@@ -23,6 +23,8 @@ if __name__ == "__main__":
             began = time.perf_counter()
             shares = cut(shapes, RANKS, Limits(65_536, EXAMPLES, overhead))
             times.append(time.perf_counter() - began)
-            slowest = max(sum(overhead + padded(shapes[micro]) for micro in share) for share in shares)
+            slowest = max(
+                sum(overhead + len(micro) * shapes[micro].max(initial=0) for micro in share) for share in shares
+            )
             excesses.append(slowest / (lengths.sum() / RANKS + overhead) - 1)
         print(f"{overhead:4} tokens a pass: {median(times) * 1000:.0f} ms, {median(excesses):.1%} over the lower bound")

@@ -67,9 +67,9 @@ CONVERTED = {
 
 #: Nothing has to be set.
 NEEDLESS = {
-    **dict.fromkeys(["do_train", "do_eval"], "`samestep train` trains, and scores `data.eval` if it is set"),
+    **dict.fromkeys(["do_train", "do_eval"], "`samestep train` trains, and evaluates on `data.eval` if it is set"),
     "do_predict": "`samestep predict` writes predictions for `data.test`",
-    "predict_with_generate": "seq2seq always generates to score",
+    "predict_with_generate": "seq2seq always generates for its metrics",
     **dict.fromkeys(
         ["overwrite_output_dir", "resume_from_checkpoint"],
         "the same command resumes, and another `run.dir` starts anew",
@@ -88,7 +88,7 @@ NEEDLESS = {
         ["overwrite_cache", "preprocessing_num_workers"], "rows are prepared once, and again after an edit"
     ),
     **dict.fromkeys(["local_rank", "ddp_find_unused_parameters", "ddp_backend"], "the ranks set themselves up"),
-    "greater_is_better": "each score's direction is known",
+    "greater_is_better": "each metric's direction is known",
     "ignore_mismatched_sizes": "a head that does not fit the labels is replaced",
     **dict.fromkeys(["token", "hub_token", "use_auth_token"], "tokens come from `HF_TOKEN` or `hf auth login`"),
 }

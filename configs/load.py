@@ -135,7 +135,7 @@ def _check_together(config: Config) -> None:
     if not config.data.inputs:
         raise Refusal("data.input is an empty list. Name at least one column.")
     if config.data.holdout and config.data.eval:
-        raise Refusal("data.holdout and data.eval both say what to score. Set one of them to null.")
+        raise Refusal("data.holdout and data.eval both say what to evaluate on. Set one of them to null.")
     if config.data.separator is not None and (len(config.data.separator) != 1 or config.data.separator in '"\r\n'):
         raise Refusal(f"data.separator is {config.data.separator!r}, but takes one character, or the word tab.")
     try:

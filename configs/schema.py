@@ -50,10 +50,10 @@ class MaxRows:
 @dataclass(frozen=True)
 class Data:
     train: str | list[str] | None = option(None, "The training rows: files or globs, from the working directory.")
-    eval: str | list[str] | None = option(None, "The rows to score.")
+    eval: str | list[str] | None = option(None, "The rows to evaluate on.")
     test: str | list[str] | None = option(None, "The rows to predict. They need no target column.")
     holdout: float | None = option(
-        None, "With no `data.eval`: training rows to score instead, or their share.", low=1e-9
+        None, "With no `data.eval`: training rows to evaluate on instead, or their share.", low=1e-9
     )
     input: str | list[str] = option("text", "The input column, or a list of columns.")
     target: str | None = option("label", "The target column.")
@@ -108,7 +108,7 @@ class Optim:
     min_lr: float = option(0.0, "The learning rate that the schedule falls to.", low=0)
     ema: float | None = option(
         None,
-        "Decay of a moving average of the weights, such as 0.999. The average is scored and exported.",
+        "Decay of a moving average of the weights, such as 0.999. The average is evaluated and exported.",
         low=0,
         high=1,
     )

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samestep.data.sources.source import Ints
+from samestep.data.sources.examples import Ints
 
 Piece = tuple[int, int]  # start and end in the sorted step
 
@@ -38,11 +38,6 @@ def cut(shapes: Ints, ranks: int, limits: Limits) -> list[list[Ints]]:
     shares = _balance(ordered, _runs(ordered, limits), ranks, limits)
     passes = max(map(len, shares)) if limits.lockstep else 1
     return [[order[start:end] for start, end in _at_least(share, passes)] for share in shares]
-
-
-def padded(shapes: Ints) -> int:
-    """The tokens of one micro-batch, padding included."""
-    return len(shapes) * int(shapes.max(axis=0, initial=0).sum())
 
 
 def _runs(ordered: Ints, limits: Limits) -> list[Piece]:

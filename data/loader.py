@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader
 
 from samestep.configs import STOP_SIGNALS
 from samestep.data.batches import map_tensors
-from samestep.data.cut import Limits, cut, padded
-from samestep.data.sources.source import Cursor, GlobalBatch, Ints, Size, Source
+from samestep.data.cut import Limits, cut
+from samestep.data.sources.examples import Examples, Ints, Size
+from samestep.data.sources.source import Cursor, Source
 
 if hasattr(os, "register_at_fork"):
     # A forked worker must not collect its parent's garbage. An old process group or video decoder among
@@ -34,14 +35,12 @@ class Micro:
 
 @dataclass(frozen=True)
 class Share:
-    """One rank's micro-batches. The other fields describe the whole global batch, and are the same on every rank."""
+    """A global batch, which is the same on every rank, and this rank's micro-batches of it."""
 
     index: int  # of the global batch, from 0
-    batch: GlobalBatch
+    examples: Examples
     cursor: Cursor  # after it
-    rows: Ints
-    terms: int  # as expected. Random masking gives each epoch its own count
-    tokens: int
+    pieces: list[Ints] = field(default_factory=list)  # for each micro-batch, the positions of its groups
     micros: list[Micro] = field(default_factory=list)
 
     def pin_memory(self) -> "Share":
@@ -59,12 +58,10 @@ class _Requests:
     limits: Limits | None = None
 
     def __iter__(self) -> Iterator[tuple[Share, Limits | None]]:
-        source, cursor = self.source, self.cursor
+        cursor = self.cursor
         for index in self.indices:
-            batch, cursor = source.next(cursor)
-            rows = source.rows(batch.groups)
-            terms, tokens = int(source.terms[rows].sum()), int(source.lengths[rows].sum())
-            yield Share(index, batch, cursor, rows, terms, tokens), self.limits
+            examples, cursor = self.source.next(cursor)
+            yield Share(index, examples, cursor), self.limits
 
 
 @dataclass
@@ -85,27 +82,27 @@ class Loader:
 
     def filled(self, share: Share, limits: Limits) -> Share:
         """The share with this rank's micro-batches loaded."""
-        pieces = cut(self.source.shapes[share.batch.groups], self.ranks, limits)[self.rank]
-        return replace(share, micros=self.load(share.batch, pieces, limits.apart))
+        return self._with(share, cut(share.examples.shapes, self.ranks, limits)[self.rank], limits)
 
     def finer(self, share: Share, limits: Limits) -> Share:
         """This rank's same rows, cut to lower limits. The other ranks need not know."""
-        own = np.concatenate([micro.rows for micro in share.micros if not micro.filler])
-        groups = own[:: self.source.group] // self.source.group
-        (pieces,) = cut(self.source.shapes[groups], 1, limits)
-        return replace(share, micros=self.load(GlobalBatch(share.batch.epoch, groups), pieces, limits.apart))
+        own = np.concatenate(share.pieces)
+        return self._with(share, [own[piece] for piece in cut(share.examples.shapes[own], 1, limits)[0]], limits)
 
-    def load(self, batch: GlobalBatch, pieces: list[Ints], apart: bool) -> list[Micro]:
-        """Each piece holds positions in the batch's groups. An empty one is filled with the shortest group."""
-        source, micros = self.source, []
-        shortest = batch.groups[[source.shapes[batch.groups].sum(axis=1).argmin()]]
+    def _with(self, share: Share, pieces: list[Ints], limits: Limits) -> Share:
+        """An empty piece is filled with the shortest group."""
+        micros, shortest = [], [int(share.examples.shapes.sum(axis=1).argmin())]
         for piece in pieces:
-            groups = batch.groups[piece] if len(piece) else shortest
-            for rows in source.rows(groups).reshape(-1, 1) if apart else [source.rows(groups)]:
-                examples = [source.load(row, batch.epoch) for row in rows.tolist()]
-                terms = [Size(*source.size(each)).terms for each in examples] if source.size else source.terms[rows]
-                tokens = padded(source.shapes[groups])
-                micros.append(Micro(rows, self.collate(examples), tokens, int(sum(terms)), filler=not len(piece)))
+            micros += self.load(share.examples.take(piece if len(piece) else shortest), limits.apart, not len(piece))
+        return replace(share, pieces=pieces, micros=micros)
+
+    def load(self, examples: Examples, apart: bool, filler: bool = False) -> list[Micro]:
+        """As one micro-batch or, if they go `apart`, as one for each row."""
+        loaded, size, micros = self.source.load_all(examples), self.source.size, []
+        terms = [Size(*size(each)).terms for each in loaded] if size else examples.sizes[:, 1].tolist()
+        for part in [slice(at, at + 1) for at in range(len(loaded))] if apart else [slice(None)]:
+            batch = self.collate(loaded[part])
+            micros.append(Micro(examples.rows[part], batch, examples.padded, int(sum(terms[part])), filler))
         return micros
 
     def start(self) -> None:

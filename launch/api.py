@@ -47,7 +47,7 @@ def train(config: ConfigLike, *overrides: str, task: type[Task] | None = None) -
 
 @keeping_streams()
 def evaluate(config: ConfigLike, *overrides: str, task: type[Task] | None = None) -> dict[str, float]:
-    """Score the eval data with the run's model."""
+    """The metrics of the run's model on the eval data."""
     return commands.evaluate(*_arguments(config, overrides, task))
 
 

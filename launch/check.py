@@ -16,8 +16,9 @@ from samestep.trainer.run.logs.data_report import data_facts
 from samestep.trainer.run.logs.tables import geometry_facts, geometry_rows, memory_table, shortfall
 from samestep.trainer.run.logs.terminal import printing, table
 from samestep.trainer.run.resume import newest_whole, task_of_run
-from samestep.trainer.run.sources import ALL_SPLITS, preflight
+from samestep.trainer.run.sources import ALL_SPLITS, best_is_a_named_sum, check_best, preflight
 from samestep.trainer.step import devices
+from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.parallel.replicated import Replicated
 from samestep.trainer.step.rendezvous import choose_device
@@ -42,6 +43,9 @@ def check(
     mesh = Mesh(gpus * nodes, gpus, origin=origin, device_type=device, bf16=all(map(devices.has_bf16, here)))
     with printing(shown):
         sources = preflight(task := task_of_run(config), mesh)
+        if best_is_a_named_sum(task):
+            batch = task.collate(sources["eval"].load_all(sources["eval"].known.take([0])))
+            check_best(task, list(named_sums(task.evaluate(create_model(task).eval(), batch)[0])))
         planner = Planner(task, lambda: create_model(task), sources, mesh)
         limit = min((limit_of(config.memory, mesh, device) for device in here), default=config.memory.limit_bytes)
         estimate = planner.estimate(plan := planner.plan(limit))

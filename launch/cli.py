@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--json", action="store_true", help="print one JSON object")
     check.add_argument("--verify", action="store_true", help="load the model, and test that the cut does not matter")
     check.set_defaults(handler=_check)
-    with_config("eval", "score data.eval with the run's model")
+    with_config("eval", "evaluate the run's model on data.eval")
     with_config("predict", "write predictions for data.test")
     slurm = with_config("slurm", "check, then print or submit an sbatch script")
     slurm.add_argument("--nodes", type=_count, metavar="M", help="how many nodes to ask for")

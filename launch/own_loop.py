@@ -13,7 +13,7 @@ from torch import nn
 from samestep.configs import Ending
 from samestep.configs.script import load_script
 from samestep.configs.typed import dotted
-from samestep.data.sources.source import Size
+from samestep.data.sources.examples import Size
 from samestep.launch import srun
 from samestep.launch.mailbox import Outcome
 from samestep.launch.script import OVERRIDES

@@ -19,7 +19,7 @@ from samestep.data import cache, readers
 from samestep.data.cache_limit import make_room
 from samestep.data.readers.arrow import unpacked_media
 from samestep.data.readers.row import BLANK, BadRow, Row
-from samestep.data.sources.source import Ints, Size
+from samestep.data.sources.examples import Ints, Size
 from samestep.wording import counted
 
 _SHOWN = 5

@@ -14,7 +14,9 @@ import numpy as np
 import pyarrow as pa
 
 from samestep.data.cache_limit import hold
-from samestep.data.sources.source import Ints, Notes, Source
+from samestep.data.sources.dataset import DatasetSource
+from samestep.data.sources.examples import Ints
+from samestep.data.sources.source import Notes
 
 Example = dict[str, Any]
 Stored = Callable[[int], Example]
@@ -23,11 +25,44 @@ Stored = Callable[[int], Example]
 FILE, LINE, NTH, TRUNCATED, INPUT = range(3, 8)
 
 
+class TableSource(DatasetSource):
+    """The source of a prepared table, which knows each example's size, file and line."""
+
+    dataset: "Prepared"
+
+    def _sizes(self) -> Ints:
+        return self.dataset.index[:, :FILE]
+
+    def where(self, row: int) -> str:
+        file, line = self.dataset.index[row, [FILE, LINE]]
+        return f"{self.dataset.facts['files'][file]}:{line}"
+
+    @property
+    def starts_row(self) -> Any:
+        return self.dataset.index[:, NTH] == 0
+
+    @cached_property
+    def notes(self) -> Notes:
+        dataset, facts = self.dataset, self.dataset.facts
+        return Notes(
+            **{name: facts[name] for name in ("fingerprint", "gaps", "faults", "encodings")},
+            counts=Counter(facts["counts"]),
+            truncated=int(dataset.index[:, TRUNCATED].sum()),
+            classes=Counter(map(str, dataset.column("class") if "class" in dataset.fields else ())),
+            input_hashes=dataset.index[:, INPUT],
+        )
+
+    def take(self, rows: Ints) -> Self:
+        return replace(self, dataset=self.dataset.take(rows))
+
+
 class Prepared:
     """A map-style dataset of dicts. `load` makes an example from the stored ones."""
 
+    source_type = TableSource
+
     def __init__(self, folder: Path, load: Callable[[Stored, int], Example]) -> None:
-        self.folder, self._load, self._held = folder, load, hold(folder)
+        self._load, self._held = load, hold(folder)
         self.facts = json.loads((folder / "notes.json").read_text())
         self.index: Ints = np.load(folder / "index.npy")
         self._rows: Ints = np.arange(len(self.index))
@@ -60,35 +95,3 @@ class Prepared:
         fingerprint = hashlib.sha256(f"{self.facts['fingerprint']}{rows.tolist()}".encode()).hexdigest()
         part.facts = self.facts | {"fingerprint": fingerprint}
         return part
-
-
-class TableSource(Source):
-    """The source of a prepared table, which knows each example's size, file and line."""
-
-    dataset: Prepared
-
-    @cached_property
-    def sizes(self) -> Ints:
-        return self.dataset.index[:, :FILE]
-
-    def where(self, row: int) -> str:
-        file, line = self.dataset.index[row, [FILE, LINE]]
-        return f"{self.dataset.facts['files'][file]}:{line}"
-
-    @property
-    def starts_row(self) -> Any:
-        return self.dataset.index[:, NTH] == 0
-
-    @cached_property
-    def notes(self) -> Notes:
-        dataset, facts = self.dataset, self.dataset.facts
-        return Notes(
-            **{name: facts[name] for name in ("fingerprint", "gaps", "faults", "encodings")},
-            counts=Counter(facts["counts"]),
-            truncated=int(dataset.index[:, TRUNCATED].sum()),
-            classes=Counter(map(str, dataset.column("class") if "class" in dataset.fields else ())),
-            input_hashes=dataset.index[:, INPUT],
-        )
-
-    def take(self, rows: Ints) -> Self:
-        return replace(self, dataset=self.dataset.take(rows))

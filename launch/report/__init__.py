@@ -65,14 +65,14 @@ def report(folders: Sequence[Path], path: Path) -> None:
         for at, folder in enumerate(folders)
     ]
     keys = {key: None for run in runs for record in run.records for key in record}
-    scores = sorted(key for key in keys if key not in (*_FIRST, *_LAST, *_HIDDEN))
+    metrics = sorted(key for key in keys if key not in (*_FIRST, *_LAST, *_HIDDEN))
     charts = [
         chart(key, [(run.colour, run.series(key), run.restarts) for run in runs])
-        for key in [*_FIRST, *scores, *_LAST]
+        for key in [*_FIRST, *metrics, *_LAST]
         if any(run.series(key) for run in runs)
     ]
     page = jinja2.Template(Path(__file__).with_name("page.html").read_text(), autoescape=True, trim_blocks=True)
-    text = page.render(runs=runs, charts=charts, columns=[key for key in _FIRST + scores if key in keys])
+    text = page.render(runs=runs, charts=charts, columns=[key for key in _FIRST + metrics if key in keys])
     try:
         path.write_text(text, encoding="utf-8", errors="xmlcharrefreplace")
     except OSError as error:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from samestep.configs.errors import Failure, Refusal, Stopped
-    from samestep.data.sources.source import Size
+    from samestep.data.sources.examples import Size
     from samestep.launch.api import evaluate, predict, steps, train
     from samestep.launch.own_loop import Loop
     from samestep.trainer.run.progress import Report
@@ -22,7 +22,7 @@ _HOMES = {
     **dict.fromkeys(["evaluate", "predict", "steps", "train"], "launch.api"),
     "Loop": "launch.own_loop",
     "Report": "trainer.run.progress",
-    "Size": "data.sources.source",
+    "Size": "data.sources.examples",
     "Task": "trainer.tasks.task",
 }
 

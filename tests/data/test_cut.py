@@ -5,11 +5,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.data import DistributedSampler
 
-from samestep.data.cut import Limits, cut, padded
+from samestep.data.cut import Limits, cut
 from samestep.data.loader import Loader
-from samestep.data.sources.source import Size, Source
+from samestep.data.sources.dataset import DatasetSource
+from samestep.data.sources.examples import Size
 
 RANKS = st.one_of(st.integers(1, 8), st.integers(1, 1024))
+
+
+def padded(shapes):
+    return len(shapes) * shapes.max(axis=0, initial=0).sum()
 
 
 def lengths(count, seed=0, targets=False):
@@ -45,12 +50,13 @@ def test_equal_lengths_are_shared_equally_in_the_fewest_passes():
 
 @given(st.integers(1, 500), st.integers(1, 64), st.integers(0, 9), st.integers(0, 3))
 def test_an_epoch_is_the_order_of_distributed_sampler_without_repeats(groups, per_step, seed, epoch):
-    source, taken = Source(range(groups), "train", per_step, seed=seed), []
-    cursor = source.cursor_after(epoch * source.steps_per_epoch)
+    source, taken = DatasetSource(range(groups), "train", per_step, seed=seed), []
+    cursor = {"epoch": epoch}
     for step in range(source.steps_per_epoch):
-        assert cursor == source.cursor_after(epoch * source.steps_per_epoch + step)
-        batch, cursor = source.next(json.loads(json.dumps(cursor)))
-        taken += batch.groups.tolist()
+        of_release_0_1, _ = source.next({"steps": epoch * source.steps_per_epoch + step})
+        examples, cursor = source.next(json.loads(json.dumps(cursor)))
+        assert of_release_0_1.rows.tolist() == examples.rows.tolist()
+        taken += examples.rows.tolist()
     plain = DistributedSampler(range(groups), num_replicas=1, rank=0, seed=seed)
     plain.set_epoch(epoch)
     assert taken == list(plain)
@@ -60,11 +66,11 @@ def test_an_epoch_is_the_order_of_distributed_sampler_without_repeats(groups, pe
 def test_no_cut_splits_a_group_or_changes_the_step(groups, group, per_step, ranks):
     rows = groups * group
     length = lengths(rows)[:, 0]
-    source = Source(range(rows), "train", per_step * group, group, size=lambda row: Size(length[row]))
-    batches, start = [], source.cursor_after(0)
+    source = DatasetSource(range(rows), "train", per_step * group, group, size=lambda row: Size(length[row]))
+    batches = []
     for rank in range(min(ranks, 14)):
         (loader := Loader(source, list, rank, ranks)).start()
-        (share,) = loader.shares(start, range(1), lambda: Limits(600, 3, 64))
+        (share,) = loader.shares({}, range(1), lambda: Limits(600, 3, 64))
         batches += [micro.batch for micro in share.micros if not micro.filler]
     first = list(DistributedSampler(range(groups), num_replicas=1, rank=0))[:per_step]
     assert sorted(row for batch in batches for row in batch) == sorted(

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from samestep.configs.errors import Restart
-from samestep.data.sources.source import Size
+from samestep.data.sources.examples import Size
 from samestep.launch.check import check
 from samestep.trainer.run import commands
 from support.ranks import first_then_long, train

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from samestep.configs.load import dump, load
-from samestep.data.sources.source import Size
+from samestep.data.sources.examples import Size
 from samestep.trainer.tasks.task import Task
 
 

@@ -12,7 +12,6 @@ from torch import nn
 
 from samestep.configs import Config, Split
 from samestep.data import cache
-from samestep.data.cut import padded
 from samestep.data.sources.source import Source
 from samestep.trainer.memory.trace import skeleton, trace
 from samestep.trainer.step.mesh import Mesh
@@ -86,7 +85,7 @@ class Anatomy(NamedTuple):
 class Estimator:
     def __init__(self, task: Workload, build: Callable[[], nn.Module], sources: dict[Split, Source], mesh: Mesh):
         self.task, self.mesh, self._build = task, mesh, build
-        self.train, self.scored = sources.get("train"), sources.get("eval") or sources.get("test")
+        self.train, self.evaluated = sources.get("train"), sources.get("eval") or sources.get("test")
         self._known: dict[Any, Any] = {}
 
     def estimate(self, plan: Plan) -> Estimate:
@@ -96,7 +95,7 @@ class Estimator:
         held = 0 if plan.offload and mesh.on_gpu else 1 / shards
         weights, exchange = model.weights * held, 0.0
         activations, rough = self._activations(self.train, plan)
-        eval_activations, rough_eval = self._activations(self.scored, plan)
+        eval_activations, rough_eval = self._activations(self.evaluated, plan)
         passes = max(activations, eval_activations)
         if plan.uses_fsdp(mesh):
             # Gathering or reducing a unit holds it twice, and a part of it once more. Blocks do that
@@ -147,23 +146,22 @@ class Estimator:
         """Bytes, and whether they are only a guess."""
         if source is None:
             return 0, False
-        groups = source.longest_within(plan.budget_for(source), plan.limits(source, self.mesh).groups)
-        rows, recomputed = source.rows(groups), plan.recompute and source.training
+        worst = source.known.longest(plan.limits(source, self.mesh).groups, plan.budget_for(source))
+        recomputed = plan.recompute and source.training
         method = {"train": "loss", "eval": "evaluate", "test": "predict"}[source.split]
         arguments = self.mesh.device_type, plan.precision, method, recomputed
 
         def measure() -> tuple[int, bool]:
-            batch = self.task.collate([source.load(row) for row in rows.tolist()])
-            return trace(self.task, self._model, batch, *arguments)
+            return trace(self.task, self._model, self.task.collate(source.load_all(worst)), *arguments)
 
-        peak, traced = self._remembered(cache.key_of(arguments, source.sizes[rows].tolist()), measure)
-        guess = padded(source.shapes[groups]) * self.anatomy.width // (2 if plan.precision in MIXED else 1)
+        peak, traced = self._remembered(cache.key_of(arguments, worst.sizes.tolist()), measure)
+        guess = worst.padded * self.anatomy.width // (2 if plan.precision in MIXED else 1)
         one_block = guess * (self.anatomy.block or self.anatomy.weights) // self.anatomy.weights
         if source.training:
             guess = guess // 8 + 2 * one_block if recomputed else 2 * guess
             return (peak if traced else max(peak, guess)), not traced
         # Reading predictions off the device ends the trace, usually after its peak.
-        generation = self.task.generation_bytes(len(rows), int(source.lengths[rows].max(axis=0).sum()), source.split)
+        generation = self.task.generation_bytes(len(worst.rows), int(worst.lengths.max(axis=0).sum()), source.split)
         return (peak if source.split == "eval" else max(peak, one_block)) + generation, not traced
 
     def _remembered(self, key: str, compute: Callable[[], Any]) -> Any:

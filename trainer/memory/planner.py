@@ -8,7 +8,6 @@ from typing import Any
 
 from samestep.configs import Refusal
 from samestep.configs.script import LOOP
-from samestep.data.cut import padded
 from samestep.data.sources.source import Source
 from samestep.trainer.memory.estimate import Estimator, Workload
 from samestep.trainer.step.mesh import Mesh
@@ -92,10 +91,10 @@ class Planner(Estimator):
             return "" if self.task.config.task == LOOP else f" ({name})"
 
         plan = self._smallest(min(self.candidates(), key=self.least))
-        estimate, source, ways = self.estimate(plan), self.train or self.scored, []
+        estimate, source, ways = self.estimate(plan), self.train or self.evaluated, []
         passes = max(estimate.activations, estimate.eval_activations)
         if source and 0 < (room := limit - (estimate.peak - passes)) < passes:
-            length = max(int(source.lengths[:, 0].max()) * room // passes, 1)
+            length = max(int(source.known.lengths[:, 0].max()) * room // passes, 1)
             ways.append(f"examples of at most about {length} {source.unit}{key('data.max_length')}")
         if estimate.gradients > self.anatomy.weights / self.mesh.ranks / 10:
             saved = show_bytes(estimate.gradients + estimate.optimizer)
@@ -113,12 +112,12 @@ class Planner(Estimator):
         return "\n  - ".join(["What would help:", *ways])
 
     def _smallest(self, plan: Plan) -> Plan:
-        return replace(plan, budget=_tokens(self.train, 1), eval_budget=_tokens(self.scored, 1))
+        return replace(plan, budget=_tokens(self.train, 1), eval_budget=_tokens(self.evaluated, 1))
 
     def _filled(self, plan: Plan, limit: int | None) -> Plan:
         """With the largest budgets that fit."""
         smallest = plan = self._smallest(plan)
-        sources = [source for source in (self.train, self.scored) if source]
+        sources = [source for source in (self.train, self.evaluated) if source]
         for source in sources:
             plan = plan.with_budget(source, _tokens(source, self._useful_groups(source, plan)))
         for source in () if self.estimate(plan).fits(limit) else sources:
@@ -136,15 +135,15 @@ class Planner(Estimator):
         """How many of the longest groups a micro-batch has any use for."""
         share = math.ceil(source.batch_size // source.group / self.mesh.ranks)
         ample = _AMPLE[self.mesh.device_type] // max(_tokens(source, 1), 1)
-        return max(min(share, len(source.shapes), plan.limits(source, self.mesh).groups, ample), 1)
+        return max(min(share, len(source.known.shapes), plan.limits(source, self.mesh).groups, ample), 1)
 
     def _keeps_busy(self, plan: Plan) -> bool:
         if self.train is None:
             return True
-        enough = _BUSY[self.mesh.device_type] if self.train.lengths.max() > 1 else _BUSY_ROWS
+        enough = _BUSY[self.mesh.device_type] if self.train.known.lengths.max() > 1 else _BUSY_ROWS
         return plan.budget >= min(enough, _tokens(self.train, self._useful_groups(self.train, plan)))
 
 
 def _tokens(source: Source | None, groups: int) -> int:
     """Of a micro-batch of the longest groups."""
-    return padded(source.shapes[source.longest[:groups]]) if source else 0
+    return source.known.longest(groups).padded if source else 0

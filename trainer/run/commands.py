@@ -17,7 +17,7 @@ from samestep.trainer.run import loop, resume
 from samestep.trainer.run.build import at_work, build_stepper
 from samestep.trainer.run.checks import agreement
 from samestep.trainer.run.checks.exactness import check_model
-from samestep.trainer.run.evaluate import score, write_predictions
+from samestep.trainer.run.evaluate import evaluate_split, write_predictions
 from samestep.trainer.run.export import trained_model, try_export
 from samestep.trainer.run.export_folder import read_note
 from samestep.trainer.run.logs.journal import Journal
@@ -88,7 +88,7 @@ def training(
 
 
 def evaluate(config: Config, place: Mesh, kind: Kind = None, stop: StopRequest | None = None) -> dict[str, float]:
-    return _with_trained(config, place, kind, stop or StopRequest(), "eval", score)
+    return _with_trained(config, place, kind, stop or StopRequest(), "eval", evaluate_split)
 
 
 def predict(config: Config, place: Mesh, kind: Kind = None, stop: StopRequest | None = None) -> Path:

@@ -1,4 +1,4 @@
-"""Scoring and predicting. Each row counts once, on any number of ranks, and no logits are kept."""
+"""Evaluating and predicting. Each row counts once, on any number of ranks, and no logits are kept."""
 
 import math
 from collections import Counter
@@ -25,7 +25,7 @@ from samestep.trainer.tasks import Task, overrides
 _SAMPLES = 4
 
 
-def score(
+def evaluate_split(
     task: Task, stepper: Stepper, loader: Loader, journal: Journal, stop: StopRequest, step: int
 ) -> dict[str, float]:
     """The eval loss and metrics, the same on every rank."""
@@ -43,16 +43,16 @@ def score(
             for row, output in _by_row(rows, outputs, source):
                 predictions[row] = output if mesh.leads or row < _SAMPLES else None
 
-    scores = {name: total / max(all_terms, 1) for name, total in totals.items()} | {"count": len(source)}
+    metrics = {name: total / max(all_terms, 1) for name, total in totals.items()} | {"count": len(source)}
     if "perplexity" in (task.metric_names or ()):
-        scores["perplexity"] = math.exp(min(scores["loss"], 700))
+        metrics["perplexity"] = math.exp(min(metrics["loss"], 700))
     mesh.activity.mark("the computing of metrics", patient=True)
     if mesh.leads:
-        scores |= {name: float(value) for name, value in task.metrics(predictions, source.dataset).items()}
-    scores = mesh.broadcast(scores)
+        metrics |= {name: float(value) for name, value in task.metrics(predictions, source.dataset).items()}
+    metrics = mesh.broadcast(metrics)
     shown = predictions[:_SAMPLES] if overrides(task, "preview_sample") else []
-    journal.scores(step, scores, [_sample(task, stepper, source, *pair) for pair in enumerate(shown)])
-    return scores
+    journal.metrics(step, metrics, [_sample(task, stepper, source, *pair) for pair in enumerate(shown)])
+    return metrics
 
 
 def _sample(task: Task, stepper: Stepper, source: Source, row: int, prediction: Any) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def _results(
     """The rows, the loss terms and the output of every rank's micro-batches."""
     source = loader.source
     broadcast_buffers(stepper.model, stepper.mesh)
-    shares = stepper.shares(loader, source.cursor_after(0), range(source.steps_per_epoch))
+    shares = stepper.shares(loader, {}, range(source.steps_per_epoch))
     with in_eval_mode(stepper.model):
         for share in journal.track(source.split, shares, source.steps_per_epoch):
             # Asked once a batch, so that a stop does not have to wait for a long evaluation.

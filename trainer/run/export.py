@@ -87,7 +87,7 @@ def _needs_trial(task: Task) -> bool:
 
 
 def trained_model(run: Path, mesh: Mesh) -> tuple[Path | None, Path | None]:
-    """What to score or to predict with: the exported folder or a checkpoint. Neither, if the run has not begun."""
+    """What to evaluate or to predict with: the exported folder or a checkpoint. Neither, if the run has not begun."""
     folder, steps = run / "model", mesh.broadcast(manifest.saved_steps(run))
     note = mesh.broadcast(export_folder.read_note(folder))
     is_current = mesh.broadcast(_is_current(run))

@@ -7,7 +7,7 @@ from functools import partial
 
 from samestep.configs import Stopped
 from samestep.trainer.run.average import MovingAverage
-from samestep.trainer.run.evaluate import score
+from samestep.trainer.run.evaluate import evaluate_split
 from samestep.trainer.run.export import export
 from samestep.trainer.run.optim import Optimizer
 from samestep.trainer.run.progress import Report
@@ -23,7 +23,7 @@ def train(trainer: Trainer, optimizer: Optimizer, average: MovingAverage | None)
         trainer.save()
 
     for share in trainer.shares():
-        if patience and progress.scored_since_best >= patience:
+        if patience and progress.evals_since_best >= patience:
             break
         result = trainer.backward(share, task.loss)
         lr = optimizer.set_learning_rate(progress.step, trainer.steps)
@@ -52,19 +52,21 @@ def _evaluation_is_due(trainer: Trainer) -> bool:
     if step == 0:
         return config.at_start
     every = config.every or trainer.loaders["train"].source.steps_per_epoch
-    return trainer.progress.scored_step < step and (step % every == 0 or step == trainer.steps)
+    return trainer.progress.eval_step < step and (step % every == 0 or step == trainer.steps)
 
 
 def _evaluate(trainer: Trainer, average: MovingAverage | None) -> dict[str, float]:
     task, best, step = trainer.task, trainer.config.eval.best, trainer.progress.step
     try:
         with average.in_model() if average else contextlib.nullcontext():
-            scores = score(task, trainer.stepper, trainer.loaders["eval"], trainer.journal, trainer.stop_request, step)
+            metrics = evaluate_split(
+                task, trainer.stepper, trainer.loaders["eval"], trainer.journal, trainer.stop_request, step
+            )
     except Stopped:
         trainer.stop()
-    if best and best not in scores:
+    if best and best not in metrics:
         trainer.save()
-        check_best(best, list(scores))
+        check_best(task, list(metrics))
     if step:  # the untrained model has no checkpoint, and so cannot be the best
-        trainer.progress.note_scores(scores, best, best in task.minimise)
-    return scores
+        trainer.progress.note_metrics(metrics, best, best in task.minimise)
+    return metrics

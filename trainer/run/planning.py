@@ -136,6 +136,6 @@ class Planning:
         batch = {"micro": config.batch.micro, "eval_size": config.batch.eval_size, "beams": config.eval.beams}
         place = {"device": card, "ranks": mesh.ranks, "per_node": mesh.per_node, "precision": precision}
         # Without a checkpoint, anything else may have changed too.
-        longest = [int(source.lengths.max()) for source in self.sources.values()][:2]
+        longest = [int(source.known.lengths.max()) for source in self.sources.values()][:2]
         work = {"model": self.task.model_key(), "longest": longest, "size": config.batch.size}
         return place | batch | work | dataclasses.asdict(config.memory)

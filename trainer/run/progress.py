@@ -7,39 +7,48 @@ from typing import Any
 from samestep.data.sources.source import Cursor
 from samestep.trainer.step.precision import LossScale
 
+# From the names in older checkpoints.
+_RENAMED = {
+    "scored_step": "eval_step",
+    "scores": "metrics",
+    "best_score": "best_value",
+    "scored_since_best": "evals_since_best",
+}
+
 
 @dataclass
 class Progress:
     step: int = 0  # steps taken
-    cursor: Cursor | None = None  # the position in the data. Release 0.1 stored none
+    cursor: Cursor = field(default_factory=dict)  # the position in the data
     skipped: int = 0  # steps that were not finite
     skipped_in_a_row: int = 0
     scale: LossScale = field(default_factory=LossScale)
     sums: dict[str, float] = field(default_factory=dict)  # of the loss function, since the last training record
     loss_terms: int = 0
-    scored_step: int = 0
-    scores: dict[str, float] = field(default_factory=dict)  # of `scored_step`
+    eval_step: int = 0
+    metrics: dict[str, float] = field(default_factory=dict)  # of `eval_step`
     best_step: int | None = None
-    best_score: float | None = None
-    scored_since_best: int = 0
+    best_value: float | None = None
+    evals_since_best: int = 0
     wandb_id: str = field(default_factory=lambda: secrets.token_hex(6))
 
     @staticmethod
     def of(stored: dict[str, Any]) -> "Progress":
         """From a checkpoint's manifest."""
-        fields = stored["progress"] | {"scale": LossScale(**stored["progress"]["scale"])}
+        fields = {_RENAMED.get(name, name): value for name, value in stored["progress"].items()}
+        fields["scale"] = LossScale(**fields["scale"])
         if "loss_sum" in fields:  # release 0.1
-            fields["sums"] = {"loss": fields.pop("loss_sum")}
+            fields["sums"], fields["cursor"] = {"loss": fields.pop("loss_sum")}, {"steps": fields["step"]}
         return Progress(**fields)
 
-    def note_scores(self, scores: dict[str, float], best: str | None, lower_is_better: bool) -> None:
-        self.scored_step, self.scores = self.step, scores
+    def note_metrics(self, metrics: dict[str, float], best: str | None, lower_is_better: bool) -> None:
+        self.eval_step, self.metrics = self.step, metrics
         if best is None:
             return
-        sign, score = -1 if lower_is_better else 1, scores[best]
-        self.scored_since_best += 1
-        if sign * score > (float("-inf") if self.best_score is None else sign * self.best_score):
-            self.best_step, self.best_score, self.scored_since_best = self.step, score, 0
+        sign, value = -1 if lower_is_better else 1, metrics[best]
+        self.evals_since_best += 1
+        if sign * value > (float("-inf") if self.best_value is None else sign * self.best_value):
+            self.best_step, self.best_value, self.evals_since_best = self.step, value, 0
 
 
 @dataclass(frozen=True)
@@ -55,4 +64,4 @@ class Report:
     tokens: int  # without padding
     seconds: float
     peak_bytes: int  # of the rank that has needed most
-    scores: dict[str, float] | None = None  # if the step ended with an evaluation
+    scores: dict[str, float] | None = None  # the metrics, if the step ended with an evaluation

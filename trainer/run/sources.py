@@ -8,8 +8,8 @@ from samestep.configs import Refusal, Split, did_you_mean
 from samestep.configs.script import LOOP
 from samestep.data.geometry import check_geometry
 from samestep.data.seeds import Stream, reseed
+from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.fingerprint import Fingerprint, changed_files, named_files
-from samestep.data.sources.prepared import Prepared, TableSource
 from samestep.data.sources.source import Source
 from samestep.trainer.run.logs.data_report import show_data
 from samestep.trainer.run.logs.tables import hardware, title
@@ -44,31 +44,36 @@ def preflight(task: Task, mesh: Mesh, splits: Sequence[Split] = ALL_SPLITS) -> S
 
 def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
     """Read and check `splits`. The first must exist; the others may."""
-    config, found = task.config, dict[Split, Source | None]()
+    config, found = task.config, dict[Split, DatasetSource | None]()
     if config.data.holdout and {"train", "eval"} & set(splits) and (whole := source_of(task, "train")):
         found["train"], held = whole.hold_out(config.data.holdout)
         held = replace(held, split="eval", batch_size=config.batch.size_of("eval"))
         found["eval"] = held.first(config.data.max_rows.eval)
     parts = {split: found.get(split) or source_of(task, split) for split in splits}
-    sources = {split: source for split, source in parts.items() if source}
+    sources: Sources = {split: source for split, source in parts.items() if source}
     if splits[0] not in sources:
         raise Refusal(f"There is no {splits[0]} data. Set data.{splits[0]} to a file.")
     rows = {split: len(source) for split, source in sources.items()}
     check_geometry(config.batch, mesh.ranks, rows, task.group, mesh.origin)
     if "train" in sources and config.task != LOOP and (best := config.eval.best):
         if "eval" not in sources:
-            raise Refusal(f"eval.best is {best}, but there is nothing to score. Set data.eval or data.holdout.")
+            raise Refusal(f"eval.best is {best}, but there is nothing to evaluate. Set data.eval or data.holdout.")
         if task.metric_names is not None:
-            check_best(best, ["loss", *task.metric_names])
+            check_best(task, ["loss", *task.metric_names])
     return sources
 
 
-def check_best(best: str, names: Sequence[str]) -> None:
-    if best not in names:
+def best_is_a_named_sum(task: Task) -> bool:
+    """Then only a pass through the model shows whether `eval.best` is spelt right."""
+    return task.config.eval.best not in (None, "loss") and task.metric_names is None and not overrides(task, "metrics")
+
+
+def check_best(task: Task, names: Sequence[str]) -> None:
+    if (best := task.config.eval.best) and best not in names:
         raise Refusal(f"eval.best is {best!r}, but the metrics are {', '.join(names)}.{did_you_mean(best, names)}")
 
 
-def source_of(task: Task, split: Split) -> Source | None:
+def source_of(task: Task, split: Split) -> DatasetSource | None:
     config = task.config
     reseed(config.seed, Stream.SETUP, ALL_SPLITS.index(split) + 1)
     if (dataset := task.dataset(split)) is None:
@@ -78,13 +83,12 @@ def source_of(task: Task, split: Split) -> Source | None:
         raise Refusal(f"The {split} dataset must be map-style, with __len__ and __getitem__. A {found} is not.")
     if not len(dataset):
         raise Refusal(f"The {split} dataset has no rows.")
-    is_table, size = isinstance(dataset, Prepared), task.size if overrides(task, "size") else None
-    source = (TableSource if is_table else Source)(
+    source: DatasetSource = getattr(dataset, "source_type", DatasetSource)(
         dataset,
         split,
         batch_size=config.batch.size_of(split),
         group=max(config.batch.group, task.group),
-        size=size,
+        size=task.size if overrides(task, "size") else None,
         length_unit=task.length_unit,
         shuffle=config.data.shuffle,
         seed=config.seed,

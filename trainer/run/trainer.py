@@ -82,7 +82,7 @@ class Trainer:
         self._verdict = Verdict()  # until `begin`
         self._leaks = LeakWatch(mesh.device, self.planning.limit)
         self._window = Window(self.progress, self.stepper, sources["train"])
-        self._saved_at, self._saved_score = time.monotonic(), self.progress.scored_step
+        self._saved_at, self._saved_eval = time.monotonic(), self.progress.eval_step
 
     def keep(self, name: str, holder: state.Stateful) -> None:
         """Save `holder` with every checkpoint, and restore it now if the run resumes."""
@@ -105,16 +105,16 @@ class Trainer:
             if self.mesh.leads:
                 record_start(self.config, self.progress.step, self.planning.describe())
         if self.mesh.leads:
-            scored_again = self.config.eval.at_start and not self.progress.step
-            MetricsFile(self.config.run.folder / "metrics.jsonl").rewind(-1 if scored_again else self.progress.step)
+            evaluates_again = self.config.eval.at_start and not self.progress.step
+            MetricsFile(self.config.run.folder / "metrics.jsonl").rewind(-1 if evaluates_again else self.progress.step)
         return self._verdict
 
     def shares(self) -> Iterator[Share]:
         """This rank's share of each step that is left."""
-        loader, step = self.loaders["train"], self.progress.step
-        cursor = self.progress.cursor or loader.source.cursor_after(step)
         self._window.begin_step()
-        for share in self.stepper.shares(loader, cursor, range(step, self.steps)):
+        for share in self.stepper.shares(
+            self.loaders["train"], self.progress.cursor, range(self.progress.step, self.steps)
+        ):
             self._window.loaded()
             self.mesh.activity.step = share.index + 1
             yield share
@@ -151,7 +151,7 @@ class Trainer:
             cause = "Activations probably overflow fp16: set precision=bf16, or fp32."
         raise Failure(
             f"The loss or its gradient was not finite {progress.skipped_in_a_row} steps in a row, up to step "
-            f"{progress.step}, whose rows are {self.loaders['train'].source.names(share.rows)}.\n"
+            f"{progress.step}, whose rows are {self.loaders['train'].source.names(share.examples.rows)}.\n"
             f"{cause} Those steps were skipped, and no broken weights were saved."
         )
 
@@ -181,7 +181,7 @@ class Trainer:
     def save(self) -> None:
         """Start saving the present step, unless that has been done."""
         progress = self.progress
-        if (progress.step, progress.scored_step) == (self.store.step, self._saved_score):
+        if (progress.step, progress.eval_step) == (self.store.step, self._saved_eval):
             return
         facts = {"plan": self.planning.record(), "verdict": dataclasses.asdict(self._verdict)}
         content = self._identity | facts | {"progress": dataclasses.asdict(progress)}
@@ -192,7 +192,7 @@ class Trainer:
             self._refuse_broken_weights()
             states = {name: holder.state_dict() for name, holder in self.state.items()}
             self.store.save(progress.step, weights.changing(self.model), states, content)
-        self._saved_at, self._saved_score = time.monotonic(), progress.scored_step
+        self._saved_at, self._saved_eval = time.monotonic(), progress.eval_step
 
     def _refuse_broken_weights(self) -> None:
         trained = self.stepper.strategy.trained

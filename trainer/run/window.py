@@ -33,7 +33,8 @@ class Window:
 
     def add(self, share: Share, result: Result, lr: float) -> Report:
         progress, seconds = self.progress, time.perf_counter() - self._began
-        self._totals.update(steps=1, rows=len(share.rows), tokens=share.tokens, seconds=seconds)
+        rows, tokens = share.examples.rows.tolist(), int(share.examples.lengths.sum())
+        self._totals.update(steps=1, rows=len(rows), tokens=tokens, seconds=seconds)
         if taken := result.sums.keys() & _TAKEN:
             raise Refusal(
                 f"The loss function returns a sum named {min(taken)!r}, which samestep logs itself. Rename it."
@@ -47,8 +48,8 @@ class Window:
             lr=lr,
             grad_norm=result.grad_norm,
             skipped=not result.finite,
-            rows=share.rows.tolist(),
-            tokens=share.tokens,
+            rows=rows,
+            tokens=tokens,
             seconds=seconds,
             peak_bytes=int(result.flags["peak_bytes"]),
         )

@@ -65,9 +65,9 @@ class Stepper:
         fp16 = self.plan.precision == "fp16"
         scale = self.loss_scale.value if fp16 else 1.0
         buffers = Snapshot(persistent_buffers(self.model).values() if fp16 else ())
+        expected_terms = max(int(share.examples.terms.sum()), 1)
         while True:
-            weight = scale / max(share.terms, 1)
-            one_pass = partial(self.backward_pass, loss=loss, weight=weight)
+            one_pass = partial(self.backward_pass, loss=loss, weight=scale / expected_terms)
             result = self._agree(loader.source, *self._through(loader, share, one_pass), flags)
             if result.finite or not math.isfinite(result.sums["loss"]) or scale <= 1:
                 break
@@ -76,8 +76,7 @@ class Stepper:
         if fp16 and result.finite:
             self.loss_scale.succeeded(scale)
 
-        # The weight used the terms that the step was expected to have. Random masking changes that count.
-        excess = scale * max(result.terms, 1) / max(share.terms, 1)
+        excess = scale * max(result.terms, 1) / expected_terms  # random masking changes the count of terms
         if excess != 1 and (gradients := self.strategy.gradients()):
             torch._foreach_div_(gradients, excess)
         return result._replace(grad_norm=result.grad_norm / excess)

@@ -11,13 +11,13 @@ from torch.optim import Optimizer
 from torch.utils.data import default_collate
 
 from samestep.configs import Config, Refusal, Split, typed
-from samestep.data.sources.source import Size
+from samestep.data.sources.examples import Size
 from samestep.trainer.step.loss import Sums
 from samestep.trainer.step.parallel.blocks import find_blocks
 
 
 class Restored(NamedTuple):
-    """Where a task that continues, scores or exports a run takes that run's files from."""
+    """Where a task that continues, evaluates or exports a run takes that run's files from."""
 
     folder: Path  # what `save_assets` or `export` wrote
     parameters: dict[str, bool] | None = None  # of the checkpoint that the weights will come from: does each train?

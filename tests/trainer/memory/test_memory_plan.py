@@ -42,7 +42,7 @@ def test_the_trace_is_what_real_tensors_take(cases, name):
     task = create_task(cases[name].config("optim.name=adamw", "batch.micro=6"))
     sources, model = open_sources(task, Mesh(), ["train"]), create_model(task)
     estimate = Estimator(task, lambda: create_model(task), sources, Mesh()).estimate(Plan(budget=2**30, micro=6))
-    batch, tracker = task.collate([sources["train"].dataset[row] for row in sources["train"].longest[:6]]), Tracker()
+    batch, tracker = task.collate(sources["train"].load_all(sources["train"].known.longest(6))), Tracker()
     task.loss(model.train(), batch).backward()
     tracker.ignore([*model.parameters(), *model.buffers(), *(p.grad for p in model.parameters())])
     with tracker:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from samestep.configs.errors import Refusal, Restart
-from samestep.data.sources.source import Size
+from samestep.data.sources.examples import Size
 from samestep.trainer.memory.trace import Tracker
 from samestep.trainer.memory.usage import heap_bytes
 from samestep.trainer.run import commands, trainer
@@ -155,7 +155,7 @@ def test_a_healthy_run_of_1000_uneven_steps_raises_no_alarm_and_does_not_grow(ca
 
 
 def test_ten_times_the_eval_rows_leave_the_peak_where_it_was(cases, monkeypatch):
-    score, peaks = commands.score, []
+    score, peaks = commands.evaluate_split, []
 
     def tracked(*arguments):
         with Tracker() as tracker:
@@ -163,7 +163,7 @@ def test_ten_times_the_eval_rows_leave_the_peak_where_it_was(cases, monkeypatch)
         peaks.append(tracker.peak)
         return scores
 
-    monkeypatch.setattr(commands, "score", tracked)
+    monkeypatch.setattr(commands, "evaluate_split", tracked)
     for rows in 24, 240:
         file = tiny.write_table(f"{rows}.csv", [{"text": "cat " * 8, "label": "dog " * 8}] * rows)
         assert evaluate(cases["answers"].config(f"data.eval={file}"))["count"] == rows

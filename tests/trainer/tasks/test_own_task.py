@@ -7,6 +7,7 @@ import torch
 
 import samestep
 from samestep.configs.load import RECIPES, load, recipes
+from samestep.launch.check import check
 from samestep.launch.init import init
 from support.ranks import lines, on_ranks, train
 from support.toy import Toy, distance, toy
@@ -81,3 +82,19 @@ def test_random_augmentation_does_not_depend_on_the_cut():
     for ranks in 1, 3:
         train(toy("optim={name: sgd, lr: 0.2}", f"run.dir=run{ranks}", f"data.workers={ranks // 3}"), ranks, Augmented)
     assert distance("run3", "run1") < 1e-5
+
+
+class Named(Toy):
+    metrics = samestep.Task.metrics
+
+    def loss(self, model, batch):
+        return {"loss": super().loss(model, batch), "ones": batch["y"].sum()}
+
+
+@pytest.mark.parametrize("command", [lambda config: check(config, 1, 1), train])
+def test_a_mistyped_best_is_found_among_the_names_that_the_loss_returns(command, monkeypatch):
+    monkeypatch.setattr("support.toy.Toy", Named)
+    assert command(toy("task=support.toy:Toy", "eval.best=ones"))
+    with pytest.raises(samestep.Refusal, match=r"the metrics are loss, ones\. Did you mean ones\?"):
+        command(toy("task=support.toy:Toy", "eval.best=onse", "run.dir=other"))
+    assert not Path("other/checkpoints").exists()

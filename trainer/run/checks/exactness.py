@@ -14,6 +14,7 @@ from torch import nn
 
 from samestep.configs import Config, Ending, Refusal
 from samestep.data import cache
+from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
 from samestep.trainer.run.checks.diagnosis import FOLD, MEAN, agree, cause
 from samestep.trainer.run.checks.probe import Group, Probe
@@ -46,7 +47,7 @@ def check_model(task: Task, source: Source, stepper: Stepper, stored: dict[str, 
     mesh, groups = stepper.mesh, choose_groups(source, 3 if task.has_plain_path else 4)
     libraries = version("torch"), task.has_plain_path and version("transformers")
     # Rows of one length show nothing about padding, and even ones nothing about odd ones.
-    shapes = source.shapes[groups] // source.group
+    shapes = groups.shapes // source.group
     padded = sorted({(int(side), int(shapes[row, side] % 2)) for row, side in np.argwhere(shapes < shapes.max(axis=0))})
     code = None if is_built_in(task) else code_checksum(type(task))
     key = [task.model_key(), code, task.config.model.batch_norm, source.split, mesh.device_type, libraries, padded]
@@ -58,7 +59,7 @@ def check_model(task: Task, source: Source, stepper: Stepper, stored: dict[str, 
         if mesh.leads and task.model_key() and not verdict.unchecked:
             cache.remember(key, lambda: dataclasses.asdict(verdict))
     if source.training and stepper.plan.limits(source, mesh).groups == 1:  # only a mean within a group can matter
-        is_wrong = verdict.is_mean and source.terms.reshape(-1, source.group).sum(axis=1).max() > 1
+        is_wrong = verdict.is_mean and source.known.terms.max() > 1
         verdict = dataclasses.replace(
             verdict, fault=verdict.fault if is_wrong else None, is_mean=bool(is_wrong), unchecked=None
         )
@@ -95,25 +96,25 @@ def announce_batch_norm(model: nn.Module, config: Config, verdict: Verdict) -> N
         )
 
 
-def choose_groups(source: Source, count: int) -> list[int]:
+def choose_groups(source: Source, count: int) -> Examples:
     """Short ones, which cost little, of different lengths, so that some are padded.
 
     A model that pools positions in pairs may leak only from odd lengths, so both kinds are among them.
     """
-    terms = source.terms.reshape(-1, source.group).sum(axis=1)
-    useful = np.flatnonzero(terms) if terms.any() else np.arange(len(terms))
-    widths = source.shapes[useful].sum(axis=1)
+    known = source.known
+    useful = np.flatnonzero(known.terms) if known.terms.any() else np.arange(len(known.terms))
+    widths = known.shapes[useful].sum(axis=1)
     if widths.min() == widths.max():
-        return list(map(int, useful[np.unique(np.linspace(0, len(useful) - 1, count - 1).astype(int))]))
+        return known.take(useful[np.unique(np.linspace(0, len(useful) - 1, count - 1).astype(int))])
     ordered = useful[np.argsort(widths, kind="stable")]
-    is_odd = source.shapes[ordered, 0] // source.group % 2
+    is_odd = known.shapes[ordered, 0] // source.group % 2
     shortest = np.unique([is_odd.argmax(), is_odd.argmin()])
     wanted = (np.sort(widths)[shortest[-1]] + 2) * 1.25 ** np.arange(1, count - 1)
     longer = np.searchsorted(np.sort(widths), wanted).clip(max=len(ordered) - 1)
-    return list(map(int, ordered[np.unique([*shortest, *longer])]))
+    return known.take(ordered[np.unique([*shortest, *longer])])
 
 
-def examine(probe: Probe, source: Source, chosen: list[int]) -> Verdict:
+def examine(probe: Probe, source: Source, chosen: Examples) -> Verdict:
     task = probe.task
     if not source.training and (task.one_at_a_time or not task.has_plain_path):
         return Verdict()
@@ -129,7 +130,7 @@ def examine(probe: Probe, source: Source, chosen: list[int]) -> Verdict:
 
 
 def check_eval_sums(task: Task, source: Source, stepper: Stepper) -> None:
-    """For a loss that only scores."""
+    """For a loss that only evaluates."""
     probe = Probe(task, stepper.strategy, stepper.mesh)
     with in_eval_mode(stepper.model):
         means = stepper.mesh.broadcast(probe.means(_load(source, choose_groups(source, 4))))
@@ -138,8 +139,8 @@ def check_eval_sums(task: Task, source: Source, stepper: Stepper) -> None:
     announce(Verdict(means=means))
 
 
-def _load(source: Source, groups: list[int]) -> list[Group]:
-    return [[source.load(row) for row in source.rows(np.array([group])).tolist()] for group in groups]
+def _load(source: Source, chosen: Examples) -> list[Group]:
+    return [source.load_all(chosen.take([at])) for at in range(len(chosen.shapes))]
 
 
 def _of_gradients(probe: Probe, groups: list[Group]) -> Verdict:

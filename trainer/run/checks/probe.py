@@ -75,7 +75,7 @@ class Probe:
         return norm, self._norm()
 
     def output_difference(self, groups: list[Group]) -> float:
-        """The same for a model that only scores or predicts. Relative."""
+        """The same for a model that only evaluates or predicts. Relative."""
 
         def outputs(micro: list[Group], plain: bool) -> list[Tensor]:
             return self._pass(micro, plain, self.task.raw_outputs, self.strategy.infer)

@@ -8,15 +8,14 @@ import numpy as np
 from samestep.configs import Split
 from samestep.data import cache
 from samestep.data.loader import Loader, Micro
-from samestep.data.sources.source import GlobalBatch, Ints
 from samestep.trainer.run.checks.probe import leaving_no_trace
 from samestep.trainer.run.planning import Planning
-from samestep.trainer.run.sources import check_best
+from samestep.trainer.run.sources import best_is_a_named_sum, check_best
 from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.passes import OutOfMemory
 from samestep.trainer.step.stepper import Stepper
-from samestep.trainer.tasks import Task, overrides
+from samestep.trainer.tasks import Task
 
 _PROBES = 8
 
@@ -30,8 +29,8 @@ def try_worst(planning: Planning, stepper: Stepper, loaders: dict[Split, Loader]
         _until_it_fits(task, stepper, train)
         if stepper.strategy.lockstep and not task.model_key():
             # A user's model may skip blocks for some rows, which the sharded modes have to refuse.
-            for group in np.unique(np.linspace(0, len(train.source.shapes) - 1, _PROBES).astype(np.int64)):
-                _try(task, stepper, train, _micro(stepper, train, group[None]))
+            for group in np.unique(np.linspace(0, len(train.source.known.shapes) - 1, _PROBES).astype(np.int64)):
+                _try(task, stepper, train, train.load(train.source.known.take([group]), plan.rows_alone)[0])
         if "eval" in loaders:
             with in_eval_mode(stepper.model):
                 _until_it_fits(task, stepper, loaders["eval"])
@@ -45,7 +44,7 @@ def _mark(planning: Planning) -> Path | None:
     task, limit = planning.task, planning.limit
     if planning.mesh.on_gpu or not task.model_key():
         return None
-    worst = [source.sizes[source.rows(source.longest[:64])].tolist() for source in planning.sources.values()]
+    worst = [source.known.longest(64).sizes.tolist() for source in planning.sources.values()]
     room = limit // 2**30 if limit > 2**32 else limit
     key = cache.key_of(planning.record(), task.config.optim, task.config.run.compile, worst, room, task.plain_path)
     return cache.root() / f"{key}.tried"
@@ -78,14 +77,10 @@ def _try(task: Task, stepper: Stepper, loader: Loader, micro: Micro) -> None:
         stepper.backward_pass(loader.source, micro, (0, 0), task.loss, weight=0.0, last=stepper.strategy.lockstep)
         return
     sums, _ = stepper.infer_pass(loader.source, micro, (0, 0), task.evaluate)
-    if task.config.eval.best and task.metric_names is None and not overrides(task, "metrics"):
-        check_best(task.config.eval.best, list(named_sums(sums)))
+    if best_is_a_named_sum(task):
+        check_best(task, list(named_sums(sums)))
 
 
 def worst_micro(stepper: Stepper, loader: Loader, budget: int) -> Micro:
     most = stepper.plan.limits(loader.source, stepper.mesh).groups
-    return _micro(stepper, loader, loader.source.longest_within(budget, most))
-
-
-def _micro(stepper: Stepper, loader: Loader, groups: Ints) -> Micro:
-    return loader.load(GlobalBatch(0, groups), [np.arange(len(groups))], stepper.plan.rows_alone)[0]
+    return loader.load(loader.source.known.longest(most, budget), stepper.plan.rows_alone)[0]

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from samestep.configs.schema import Data, Split
-from samestep.data.sources.source import Ints, Source
+from samestep.data.sources.examples import Ints
+from samestep.data.sources.source import Source
 from samestep.trainer.run.logs.terminal import table
 
 log = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def show_data(data: Data, sources: dict[Split, Source]) -> None:
 
 
 def _facts(data: Data, source: Source, train: Source | None) -> dict[str, Any]:
-    lengths, notes = source.lengths[:, 0], source.notes
+    lengths, notes = source.known.lengths[:, 0], source.notes
     histogram = np.histogram(lengths, _BINS, (0, lengths.max()))[0].tolist()
     ends = {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())}
     return {

@@ -52,11 +52,11 @@ class Journal(contextlib.ExitStack):
         waits = [f"{share:.0%} {on} wait" for on in ("data", "rank") if (share := record[f"train/{on}_wait"]) > 0.01]
         log.log(logging.DEBUG if self._bar.visible else logging.INFO, "  ".join([*parts, self._pace, *waits]))
 
-    def scores(self, step: int, scores: dict[str, float], samples: list[dict[str, Any]]) -> None:
-        self.write({"step": step} | {f"eval/{name}": value for name, value in scores.items()})
+    def metrics(self, step: int, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
+        self.write({"step": step} | {f"eval/{name}": value for name, value in metrics.items()})
         for sink in self._sinks if samples else ():
             sink.show(step, samples)
-        log.info("eval at step %d  %s", step, _listed(scores))
+        log.info("eval at step %d  %s", step, _listed(metrics))
 
     def track(self, name: str, items: Iterable[T], total: int) -> Iterator[T]:
         try:
@@ -73,9 +73,9 @@ class Journal(contextlib.ExitStack):
         lines = [f"Done at step {progress.step} after {show_seconds(time.monotonic() - self._began)}{early}."]
         if progress.skipped:
             lines.append(f"  skipped      {counted(progress.skipped, 'step')} whose loss or gradient was not finite")
-        if progress.scores:
-            lines.append(f"  last eval    {_listed(progress.scores)}")
-        why = f", best {best} {progress.best_score:.4f}" if exported_step == progress.best_step else ""
+        if progress.metrics:
+            lines.append(f"  last eval    {_listed(progress.metrics)}")
+        why = f", best {best} {progress.best_value:.4f}" if exported_step == progress.best_step else ""
         lines.append(f"  model        {folder / 'model'} (step {exported_step}{why})")
         lines.append(f"  metrics      {folder / 'metrics.jsonl'}")
         lines.append(f"  checkpoints  {folder / 'checkpoints'}")
@@ -86,6 +86,6 @@ class Journal(contextlib.ExitStack):
             sink.write(record)
 
 
-def _listed(scores: dict[str, float]) -> str:
-    shown = [f"{name} {value:.4f}" for name, value in scores.items() if name != "count"]
-    return f"{'  '.join(shown)}  ({scores['count']} rows)"
+def _listed(metrics: dict[str, float]) -> str:
+    shown = [f"{name} {value:.4f}" for name, value in metrics.items() if name != "count"]
+    return f"{'  '.join(shown)}  ({metrics['count']} rows)"

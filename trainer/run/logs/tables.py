@@ -24,14 +24,14 @@ def hardware(config: Config, mesh: Mesh) -> str:
 
 
 def geometry_facts(config: Config, source: Source, mesh: Mesh, plan: Plan) -> dict[str, Any]:
-    first, _ = source.next(source.cursor_after(0))
+    first, _ = source.next({})
     share = source.batch_size // source.group / mesh.ranks
     return {
         "rows": len(source),
         "global_batch": source.batch_size,
         "share_per_rank": (math.floor(share) * source.group, math.ceil(share) * source.group),
         # Of the first batch. Lengths decide it anew for each.
-        "micro_batches": max(map(len, cut(source.shapes[first.groups], mesh.ranks, plan.limits(source, mesh)))),
+        "micro_batches": max(map(len, cut(first.shapes, mesh.ranks, plan.limits(source, mesh)))),
         "last_batch": len(source) % source.batch_size or source.batch_size,
         "steps": config.run.total_steps(source.steps_per_epoch) if source.training else source.steps_per_epoch,
     }
@@ -86,6 +86,6 @@ def shortfall(planner: Planner, plan: Plan, limit: int) -> str:
 
 
 def describe(plan: Plan, planner: Planner) -> str:
-    source = planner.train or planner.scored
+    source = planner.train or planner.evaluated
     assert source is not None
     return f"{plan}, and up to {plan.budget_for(source):,} {source.unit} in a micro-batch"

@@ -22,7 +22,7 @@ from samestep.trainer.run.checks import agreement
 from samestep.trainer.run.checks.diagnosis import MEAN
 from samestep.trainer.run.checks.exactness import check_eval_sums
 from samestep.trainer.run.commands import prepare
-from samestep.trainer.run.evaluate import score
+from samestep.trainer.run.evaluate import evaluate_split
 from samestep.trainer.run.export import export_tensors
 from samestep.trainer.run.logs.profile import profiled
 from samestep.trainer.run.logs.terminal import collecting_warnings, printing
@@ -237,23 +237,25 @@ class OwnLoop:
             check_eval_sums(task, source, trainer.stepper)
             loader = start_loader(task, source, self._mesh)
             try:
-                scores = score(task, trainer.stepper, loader, trainer.journal, StopRequest(), trainer.progress.step)
+                metrics = evaluate_split(
+                    task, trainer.stepper, loader, trainer.journal, StopRequest(), trainer.progress.step
+                )
             finally:
                 loader.stop()
-            self._note_scores(scores)
+            self._note_metrics(metrics)
         return (
-            {name: mean for name, mean in scores.items() if name != "count"} if task.returns_names else scores["loss"]
+            {name: mean for name, mean in metrics.items() if name != "count"} if task.returns_names else metrics["loss"]
         )
 
-    def _note_scores(self, scores: dict[str, float]) -> None:
+    def _note_metrics(self, metrics: dict[str, float]) -> None:
         """Only an evaluation within the loop can choose the best step."""
         progress, asked = self._trainer.progress, self._config.eval
-        progress.scores = scores
+        progress.metrics = metrics
         if not (asked.best and self._step and progress.step):
             return
-        check_best(asked.best, list(scores))
-        progress.note_scores(scores, asked.best, asked.best in self._task.minimise)
-        self._is_ending |= bool(asked.patience and progress.scored_since_best >= asked.patience)
+        check_best(self._task, list(metrics))
+        progress.note_metrics(metrics, asked.best, asked.best in self._task.minimise)
+        self._is_ending |= bool(asked.patience and progress.evals_since_best >= asked.patience)
         if progress.best_step == progress.step and not self._step._result:  # the weights are still the last step's
             self._trainer.save()
 

@@ -14,11 +14,9 @@ from samestep.trainer.step.stepper import Result
 class Step:
     """One global batch. `number` and `epoch` count from 1."""
 
-    def __init__(
-        self, share: Share, backward: Callable[["Step", Loss], Any], cursor: Cursor | None, updates: int
-    ) -> None:
-        self.number, self.epoch = share.index + 1, share.batch.epoch + 1
-        self.ends_epoch = share.cursor["epoch"] > share.batch.epoch
+    def __init__(self, share: Share, backward: Callable[["Step", Loss], Any], cursor: Cursor, updates: int) -> None:
+        self.number, self.epoch = share.index + 1, share.examples.epoch + 1
+        self.ends_epoch = share.cursor["epoch"] > share.examples.epoch
         self._share, self._backward = share, backward
         self._result: Result | None = None
         self._cursor_before, self._updates_before = cursor, updates  # to take the step again, if it is left undone

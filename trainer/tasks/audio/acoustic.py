@@ -10,10 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_outputs import Wav2Vec2BaseModelOutput
 
-from samestep.tasks import (
-    Refusal,
-    frozen_output,
-)
+from samestep.tasks import Refusal, frozen_output
 
 _UNRELATED = ("_name_or_path", "vocab_size", "pad_token_id", "architectures")  # to what the encoder computes
 

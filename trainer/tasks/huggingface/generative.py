@@ -31,7 +31,7 @@ class GenerativeTask(HuggingFaceTask):
 
     @cached_property
     def _generation(self) -> Any:
-        """The same without sampling, for scores and predictions."""
+        """The same without sampling, for metrics and predictions."""
         settings = copy.deepcopy(self._published_generation)
         settings.do_sample = False
         # A repetition penalty would count the padding, and so depend on a row's neighbours.

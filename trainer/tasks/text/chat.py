@@ -4,10 +4,7 @@ from typing import Any
 
 import jinja2
 
-from samestep.tasks import (
-    BadRow,
-    Refusal,
-)
+from samestep.tasks import BadRow, Refusal
 
 Messages = list[dict[str, Any]]
 

@@ -8,10 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from samestep.tasks import (
-    Pretrained,
-    Refusal,
-)
+from samestep.tasks import Pretrained, Refusal
 
 _MOST_PATCHES = 200_000
 

@@ -15,17 +15,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from samestep.tasks import (
-    BadRow,
-    Encoded,
-    Pretrained,
-    Refusal,
-    Row,
-    Split,
-    find_code,
-    option,
-    read_image,
-)
+from samestep.tasks import BadRow, Encoded, Pretrained, Refusal, Row, Split, find_code, option, read_image
 from samestep.trainer.tasks.text.causal_lm import CausalLM
 from samestep.trainer.tasks.vision.image_codes import ImageTokenizer, PatchCodebook, PretrainedVQ
 

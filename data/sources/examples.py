@@ -1,0 +1,63 @@
+"""Some examples of a source, and what is known about them without loading them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+
+class Size(NamedTuple):
+    """One example's size."""
+
+    length: int = 1  # tokens or frames; a micro-batch is padded to the longest
+    terms: int = 1  # how many terms it adds to the loss
+    target_length: int = 0  # a second length that is padded by itself, such as a decoder's
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Whole groups, as plain data that can go to a loader's worker."""
+
+    rows: Ints  # the numbers by which the source knows them
+    sizes: Ints  # rows x 3, in the order of Size's fields
+    group: int = 1
+    epoch: int = 0
+
+    def take(self, groups: Ints | list[int]) -> "Examples":
+        at = (np.asarray(groups)[:, None] * self.group + np.arange(self.group)).reshape(-1)
+        return replace(self, rows=self.rows[at], sizes=self.sizes[at])
+
+    @cached_property
+    def lengths(self) -> Ints:
+        """Rows x 2: both lengths of each row."""
+        return self.sizes[:, [0, 2]]
+
+    @cached_property
+    def terms(self) -> Ints:
+        """Of each group."""
+        return np.asarray(self.sizes[:, 1].reshape(-1, self.group).sum(axis=1))
+
+    @cached_property
+    def shapes(self) -> Ints:
+        """Groups x 2: the padded tokens of each group, on the input side and on the target side."""
+        return np.asarray(self.lengths.reshape(-1, self.group, 2).max(axis=1) * self.group)
+
+    @property
+    def padded(self) -> int:
+        """The tokens that they take as one micro-batch."""
+        return len(self.shapes) * int(self.shapes.max(axis=0, initial=0).sum())
+
+    @cached_property
+    def by_memory(self) -> Ints:
+        """The groups, from the one that needs most."""
+        return np.lexsort([-self.terms, -self.shapes.sum(axis=1)])
+
+    def longest(self, most: int, budget: float = float("inf")) -> "Examples":
+        """The worst micro-batch of at most `most` groups and `budget` padded tokens. It has at least one group."""
+        groups = self.by_memory[:most]
+        widths = np.maximum.accumulate(self.shapes[groups], axis=0).sum(axis=1)
+        return self.take(groups[: max(int((widths * np.arange(1, len(groups) + 1) <= budget).sum()), 1)])
