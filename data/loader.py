@@ -98,11 +98,11 @@ class Loader:
 
     def load(self, examples: Examples, apart: bool, filler: bool = False) -> list[Micro]:
         """As one micro-batch or, if they go `apart`, as one for each row."""
-        loaded, size, micros = self.source.load_all(examples), self.source.size, []
-        terms = [Size(*size(each)).terms for each in loaded] if size else examples.sizes[:, 1].tolist()
-        for part in [slice(at, at + 1) for at in range(len(loaded))] if apart else [slice(None)]:
-            batch = self.collate(loaded[part])
-            micros.append(Micro(examples.rows[part], batch, examples.padded, int(sum(terms[part])), filler))
+        size, ungrouped, micros = self.source.size, replace(examples, group=1), []
+        for part in [ungrouped.take([at]) for at in range(len(examples.rows))] if apart else [examples]:
+            loaded = self.source.load_all(part)  # just before `collate`, whose random numbers follow from it
+            terms = [Size(*size(each)).terms for each in loaded] if size else part.terms
+            micros.append(Micro(part.rows, self.collate(loaded), examples.padded, int(sum(terms)), filler))
         return micros
 
     def start(self) -> None:

@@ -59,8 +59,6 @@ class TableSource(DatasetSource):
 class Prepared:
     """A map-style dataset of dicts. `load` makes an example from the stored ones."""
 
-    source_type = TableSource
-
     def __init__(self, folder: Path, load: Callable[[Stored, int], Example]) -> None:
         self._load, self._held = load, hold(folder)
         self.facts = json.loads((folder / "notes.json").read_text())

@@ -12,6 +12,8 @@ import torch
 from torch import nn
 
 import samestep
+from samestep.data.loader import Loader
+from samestep.data.sources.dataset import DatasetSource
 from samestep.trainer.run import commands
 from support.ranks import cli, first_then_long, on_ranks, train
 from support.toy import Toy, toy, toy_file
@@ -84,6 +86,25 @@ def test_a_dataset_that_is_a_tensor_has_its_rows_named_and_recovers_from_running
     OfTensor.error = ValueError
     with pytest.raises(ValueError, match="micro-batch of 12 rows: row 0, row 1"):
         train(toy("run.dir=other"), 1, OfTensor)
+
+
+def test_a_datasets_own_attributes_do_not_choose_its_source():
+    class Recordings(list):
+        source_type = "wav"
+
+    class Recorded(Toy):
+        def dataset(self, split):
+            rows = super().dataset(split)
+            return Recordings(rows[at] for at in range(len(rows)))
+
+    assert len(train(toy("run.steps=1"), task=Recorded)) == 1
+
+
+def test_the_rows_of_a_group_that_go_apart_are_collated_with_the_same_random_numbers():
+    source = DatasetSource(range(3), "train", 3, group=3)
+    micros = Loader(source, lambda _: torch.rand(()).item()).load(source.known, apart=True)
+    assert [micro.rows.tolist() for micro in micros] == [[0], [1], [2]]
+    assert len({micro.batch for micro in micros}) == 1
 
 
 def test_a_loader_worker_leaves_its_parents_garbage_alone():

@@ -38,7 +38,10 @@ class Progress:
         fields = {_RENAMED.get(name, name): value for name, value in stored["progress"].items()}
         fields["scale"] = LossScale(**fields["scale"])
         if "loss_sum" in fields:  # release 0.1
-            fields["sums"], fields["cursor"] = {"loss": fields.pop("loss_sum")}, {"steps": fields["step"]}
+            fields["sums"] = {"loss": fields.pop("loss_sum")}
+        fields["cursor"] = fields.get("cursor") or {
+            "steps": fields["step"]
+        }  # none until the first step after release 0.1
         return Progress(**fields)
 
     def note_metrics(self, metrics: dict[str, float], best: str | None, lower_is_better: bool) -> None:

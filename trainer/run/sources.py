@@ -10,6 +10,7 @@ from samestep.data.geometry import check_geometry
 from samestep.data.seeds import Stream, reseed
 from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.fingerprint import Fingerprint, changed_files, named_files
+from samestep.data.sources.prepared import Prepared, TableSource
 from samestep.data.sources.source import Source
 from samestep.trainer.run.logs.data_report import show_data
 from samestep.trainer.run.logs.tables import hardware, title
@@ -83,7 +84,7 @@ def source_of(task: Task, split: Split) -> DatasetSource | None:
         raise Refusal(f"The {split} dataset must be map-style, with __len__ and __getitem__. A {found} is not.")
     if not len(dataset):
         raise Refusal(f"The {split} dataset has no rows.")
-    source: DatasetSource = getattr(dataset, "source_type", DatasetSource)(
+    source = (TableSource if isinstance(dataset, Prepared) else DatasetSource)(
         dataset,
         split,
         batch_size=config.batch.size_of(split),
