@@ -20,11 +20,11 @@ from samestep.trainer.run.checks.exactness import check_model
 from samestep.trainer.run.evaluate import evaluate_split, write_predictions
 from samestep.trainer.run.export import trained_model, try_export
 from samestep.trainer.run.export_folder import read_note
+from samestep.trainer.run.folder import overwritten
 from samestep.trainer.run.logs.journal import Journal
 from samestep.trainer.run.logs.profile import profiled
 from samestep.trainer.run.logs.terminal import collecting_warnings, printing, say
 from samestep.trainer.run.optim import Optimizer
-from samestep.trainer.run.ownership import overwritten
 from samestep.trainer.run.planning import Planning
 from samestep.trainer.run.progress import Report
 from samestep.trainer.run.signals import StopRequest

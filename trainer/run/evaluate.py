@@ -13,8 +13,8 @@ from samestep.configs import Refusal, Stopped
 from samestep.data.batches import map_tensors
 from samestep.data.loader import Loader, Micro
 from samestep.data.sources.source import Source
-from samestep.trainer.run.logs import predictions_file
 from samestep.trainer.run.logs.journal import Journal
+from samestep.trainer.run.logs.records import write_predictions_file
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.mesh import T
@@ -71,7 +71,7 @@ def write_predictions(
     results = (pair for rows, _, outputs in batches for pair in _by_row(rows, outputs, loader.source))
     path = task.config.run.folder / "predictions.jsonl"
     if stepper.mesh.leads:
-        predictions_file.write(results, path, loader.source.notes.gaps)
+        write_predictions_file(results, path, loader.source.notes.gaps)
     for _ in results:  # the other ranks still have their part to compute
         pass
     return path

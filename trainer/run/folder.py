@@ -1,13 +1,16 @@
-"""Taking a run's folder for this run alone."""
+"""Taking a run's folder for this run alone, unless it holds a user's files under samestep's names."""
 
 import contextlib
+import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from samestep.configs import Refusal
+from samestep.configs import Refusal, Split
+from samestep.trainer.checkpoint import manifest
+from samestep.trainer.run import export_folder
 from samestep.trainer.run.logs.terminal import log_file
 from samestep.trainer.step.mesh import Mesh
 
@@ -40,3 +43,45 @@ def _check_shared(token: Path, mesh: Mesh) -> None:
         token.unlink()
     if not all(seen):
         raise Refusal(f"Rank {seen.index(False)} does not see {token.parent.parent}. Put run.dir on shared storage.")
+
+
+def overwritten(run: Path, split: Split) -> str | None:
+    """Which of a user's files the run would overwrite, as a message. `split` stands for train, eval or predict."""
+    owners: dict[str, Callable[[Path], bool]] = {"predictions.jsonl": _starts_with({"prediction"})}
+    if split != "test":
+        owners = {
+            "metrics.jsonl": _starts_with({"step", "train/epoch"}, {"eval/count"}),
+            "samples.json": _starts_with({"rows", "step"}),
+        }
+    if split == "train":
+        owners["starts.jsonl"] = _starts_with({"hardware", "plan"})
+    if split == "train" and not manifest.saved_steps(run):
+        owners["base"] = lambda folder: manifest.holds_only_its_own(folder) or _is_empty(folder)
+        if export_folder.holds_model(run / "model"):
+            return f"{run} holds a model but no checkpoint to resume. Training would replace it: set another run.dir."
+    foreign = [run / name for name, is_ours in owners.items() if (run / name).exists() and not is_ours(run / name)]
+    if not (run / "logs/rank-0.log").exists():
+        foreign += run.glob("predictions/[0-9]*.png" if split == "test" else "samples/[0-9]*-*.png")
+    advice = "was not written by samestep, and this run would overwrite it. Move it, or set another run.dir."
+    return f"{foreign[0]} {advice}" if foreign else None
+
+
+def _starts_with(*key_sets: set[str]) -> Callable[[Path], bool]:
+    """A file whose first line is an object with one of these sets of keys. A kill may have cut that line short."""
+
+    def is_ours(path: Path) -> bool:
+        if not path.is_file():
+            return False
+        with path.open("rb") as file:
+            line = file.readline()
+        try:
+            record = json.loads(line)
+        except ValueError:
+            return not line or (line.startswith(b'{"step": ') and not line.endswith(b"\n"))
+        return isinstance(record, dict) and any(keys <= record.keys() for keys in key_sets)
+
+    return is_ours
+
+
+def _is_empty(folder: Path) -> bool:
+    return folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir())

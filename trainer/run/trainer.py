@@ -24,7 +24,7 @@ from samestep.trainer.run.checks.exactness import Verdict, announce_batch_norm, 
 from samestep.trainer.run.checks.trial import try_worst
 from samestep.trainer.run.export import export_run
 from samestep.trainer.run.logs.journal import Journal
-from samestep.trainer.run.logs.metrics_file import MetricsFile
+from samestep.trainer.run.logs.records import MetricsFile
 from samestep.trainer.run.logs.starts import record_start
 from samestep.trainer.run.planning import Planning
 from samestep.trainer.run.progress import Progress, Report

@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler
 
 from samestep.configs import Refusal
 from samestep.configs.schema import Optim
-from samestep.trainer.run.schedule import learning_rate
+from samestep.trainer.run.optim import learning_rate
 from support.ranks import evaluate, first_then_long, lines, stop_at, train
 from support.scripts import assert_exported
 from support.toy import Net, Toy, toy

@@ -8,7 +8,7 @@ import transformers
 from samestep.configs.errors import Failure
 from samestep.configs.schema import Optim
 from samestep.data.sources.examples import Size
-from samestep.trainer.run.schedule import learning_rate
+from samestep.trainer.run.optim import learning_rate
 from samestep.trainer.tasks.model import create_model
 from support.cases import vector
 from support.ranks import lines, train

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Self
 
 from samestep.configs import Config
-from samestep.trainer.run.logs.metrics_file import MetricsFile
+from samestep.trainer.run.logs.records import MetricsFile
 from samestep.trainer.run.logs.terminal import Bar
 from samestep.trainer.run.logs.wandb_run import WandbRun, choose_mode
 from samestep.trainer.run.progress import Progress, Report

@@ -25,7 +25,6 @@ from samestep.tasks import (
     padded_inputs,
 )
 from samestep.trainer.tasks.text import labels
-from samestep.trainer.tasks.text.numbers import decimal_mark, read_number
 
 _READ_THE_FIRST_TOKEN = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 
@@ -84,14 +83,14 @@ class Classification(HuggingFaceTask):
         if self.options.regression != "auto":
             return bool(self.options.regression)
         cells, mark = self._targets("train"), self._mark("train") or ","
-        numbers = [number for cell in cells if (number := read_number(cell, mark)) is not None]
+        numbers = [number for cell in cells if (number := labels.read_number(cell, mark)) is not None]
         return len(numbers) > len(cells) / 2 and (head_regresses or not all(map(float.is_integer, numbers)))
 
     @cached_property
     def _mark(self) -> Callable[[Split], str | None]:
         """The decimal mark of a split's targets."""
         given = {"point": ".", "comma": ","}.get(self.options.decimal)
-        return cache(lambda split: given or decimal_mark(self._targets(split)))
+        return cache(lambda split: given or labels.decimal_mark(self._targets(split)))
 
     @cached_property
     def classes(self) -> labels.Classes:
@@ -125,7 +124,7 @@ class Classification(HuggingFaceTask):
             raise BadRow(
                 f"has the target {cell!r}, which can be read in two ways. Set options.decimal: point or comma."
             )
-        if (number := read_number(cell, mark or ".")) is None:
+        if (number := labels.read_number(cell, mark or ".")) is None:
             raise BadRow(f"has the target {cell[:80]!r}, but regression needs a number (options.regression, .decimal).")
         return number
 
