@@ -151,12 +151,9 @@ def _check_optimizer(optim: Optim) -> None:
         raise Refusal("optim.ema is 1, so the average would never move. Set it below 1, such as 0.999.")
     if any(factor < 0 for factor in optim.lr_factors.values()):
         raise Refusal(f"optim.lr_factors is {optim.lr_factors}, but a factor cannot be negative.")
-    users = {"betas": "name=adamw", "eps": "name=adamw", "momentum": "name=sgd", "decay": "schedule=wsd"}
-    for key, user in users.items():
-        if getattr(optim, key) != getattr(Optim(), key) and user not in (
-            f"name={optim.name}",
-            f"schedule={optim.schedule}",
-        ):
-            raise Refusal(f"optim.{key} has no effect unless optim.{user}. Set that too, or remove the key.")
+    adamw, sgd, wsd = ("name", "adamw"), ("name", "sgd"), ("schedule", "wsd")
+    for key, (other, value) in {"betas": adamw, "eps": adamw, "momentum": sgd, "decay": wsd}.items():
+        if getattr(optim, key) != getattr(Optim(), key) and getattr(optim, other) != value:
+            raise Refusal(f"optim.{key} has no effect unless optim.{other}={value}. Set that too, or remove the key.")
     if optim.min_lr and optim.schedule == "constant":
         raise Refusal("optim.min_lr has no effect on a constant schedule. Set optim.schedule, or remove the key.")

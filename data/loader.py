@@ -49,23 +49,9 @@ class Share:
 
 
 @dataclass
-class _Requests:
-    """What the workers are to load. They were forked earlier, so each request carries the limits in force."""
-
-    source: Source
-    indices: range = range(0)
-    cursor: Cursor = field(default_factory=dict)
-    limits: Limits | None = None
-
-    def __iter__(self) -> Iterator[tuple[Share, Limits | None]]:
-        cursor = self.cursor
-        for index in self.indices:
-            examples, cursor = self.source.next(cursor)
-            yield Share(index, examples, cursor), self.limits
-
-
-@dataclass
 class Loader:
+    """It is the sampler of its DataLoader, which asks for shares, and also the dataset, which loads them."""
+
     source: Source
     collate: Callable[[list[Any]], Any]
     rank: int = 0
@@ -73,9 +59,14 @@ class Loader:
     workers: int = 0
     pin: bool = False
     _ahead: DataLoader[Share] | None = field(default=None, init=False)
+    _wanted: tuple[Cursor, range, Limits | None] = field(default=({}, range(0), None), init=False)
 
-    def __post_init__(self) -> None:
-        self._requests = _Requests(self.source)
+    def __iter__(self) -> Iterator[tuple[Share, Limits | None]]:
+        """The workers were forked earlier, so each request carries the limits in force."""
+        cursor, indices, limits = self._wanted
+        for index in indices:
+            examples, cursor = self.source.next(cursor)
+            yield Share(index, examples, cursor), limits
 
     def __getitem__(self, request: tuple[Share, Limits]) -> Share:
         return self.filled(*request)
@@ -111,7 +102,7 @@ class Loader:
         self._ahead = DataLoader(
             dataset,
             batch_size=None,
-            sampler=self._requests,
+            sampler=self,
             collate_fn=lambda share: share,
             num_workers=self.workers,
             persistent_workers=self.workers > 0,
@@ -129,11 +120,11 @@ class Loader:
         """A share for each of `indices`, from `cursor` on, loaded ahead. The limits fall when memory runs out."""
         assert self._ahead is not None, "the loader has not been started"
         while indices:
-            self._requests.cursor, self._requests.indices, self._requests.limits = cursor, indices, limits()
+            self._wanted = cursor, indices, (cut_for := limits())
             for share in self._ahead:
                 yield share
                 cursor, indices = share.cursor, indices[1:]
-                if limits() != self._requests.limits:  # what was loaded ahead was cut for the old limits
+                if limits() != cut_for:  # what was loaded ahead was cut for the old limits
                     break
 
 

@@ -31,7 +31,9 @@ def launch(arguments: list[str], ranks: int, config: Config, rendezvous: tuple[s
     command = [sys.executable, "-P", "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous]
     command += ["--rdzv-backend=c10d", f"--max-restarts={config.run.restarts}"]
     command += ["--no-python", sys.executable, "-P", "-u", "-m", "samestep", *arguments]
-    signals = _Signals()
+    signals: list[int] = []  # those that have come
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda number, _: signals.append(number))
     while True:
         with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
             output = WorkerOutput(mailbox := Mailbox(Path(folder)), config.run.folder / "logs", is_script)
@@ -42,15 +44,8 @@ def launch(arguments: list[str], ranks: int, config: Config, rendezvous: tuple[s
             return outcome.status
 
 
-class _Signals:
-    def __init__(self) -> None:
-        self.seen: list[int] = []
-        for number in STOP_SIGNALS:
-            signal.signal(number, lambda number, _: self.seen.append(number))
-
-
 class _Torchrun:
-    def __init__(self, mailbox: Mailbox, output: WorkerOutput, signals: _Signals, alone: bool) -> None:
+    def __init__(self, mailbox: Mailbox, output: WorkerOutput, signals: list[int], alone: bool) -> None:
         self.mailbox, self.signals, self.alone = mailbox, signals, alone
         self.stderr = mailbox.folder / "stderr"
         self.worker_output = output
@@ -115,14 +110,14 @@ class _Torchrun:
             _kill(_processes(fellows))
 
     def _pass_on_signals(self) -> Outcome | None:
-        if self.signals.seen.count(signal.SIGINT) > 1:
+        if self.signals.count(signal.SIGINT) > 1:
             return INTERRUPTED
-        if self.signals.seen and self.alone and not self.mailbox.at_work.exists():
+        if self.signals and self.alone and not self.mailbox.at_work.exists():
             return Outcome(Stopped.status, "Stopped before the first step.")
-        if self.signals.seen and not self.mailbox.stop_file.exists():
+        if self.signals and not self.mailbox.stop_file.exists():
             # Through a file, because torchrun kills its workers 30 s after it passes on a signal.
             self.mailbox.stop_file.touch()
-            hint = " A second Ctrl-C stops at once, without saving." if signal.SIGINT in self.signals.seen else ""
+            hint = " A second Ctrl-C stops at once, without saving." if signal.SIGINT in self.signals else ""
             say("Stopping: the ranks have been asked to save." + hint, sys.stderr)
         return None
 

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -50,7 +51,7 @@ class Loop(OwnLoop):
         script = getattr(sys.modules["__main__"], "__file__", None)
         place = torchrun_mesh() or srun_mesh() or Mesh()
         if script and sys.excepthook is sys.__excepthook__:
-            sys.excepthook = _explaining(place)
+            sys.excepthook = partial(_explain, place)
         arguments = {"batch.size": batch_size, "batch.group": group, "data.shuffle": shuffle, "seed": seed}
         optional = {"run.epochs": epochs, "run.steps": steps, "run.dir": dir and os.fspath(dir)}
         given = arguments | {key: value for key, value in optional.items() if value is not None}
@@ -61,16 +62,12 @@ class Loop(OwnLoop):
         super().__init__(model, dataset, config, place, stop_request(place), collate=collate, size=size)
 
 
-def _explaining(place: Mesh) -> Callable[[type[BaseException], BaseException, TracebackType | None], None]:
+def _explain(place: Mesh, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
     """A script that was started by hand ends as a command does: with the message alone, and its exit status."""
-
-    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-        if not isinstance(error, Ending):
-            sys.__excepthook__(kind, error, traceback)
-        elif place.ranks > 1:
-            leave(Outcome(error.status, str(error)), place)
-        else:
-            say(str(error), sys.stderr)
-            sys.exit(error.status)
-
-    return hook
+    if not isinstance(error, Ending):
+        sys.__excepthook__(kind, error, traceback)
+    elif place.ranks > 1:
+        leave(Outcome(error.status, str(error)), place)
+    else:
+        say(str(error), sys.stderr)
+        sys.exit(error.status)

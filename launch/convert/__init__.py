@@ -17,11 +17,11 @@ from samestep.trainer.run.logs.terminal import harmless
 
 def convert(words: Sequence[str]) -> str:
     """YAML, with all that did not carry over as comments below it."""
-    command = parse(words)
-    draft = Draft(command.flags)
-    scripts.choose_task(draft, command.script)
+    script, gpus, flags = parse(words)
+    draft = Draft(flags)
+    scripts.choose_task(draft, script)
     deepspeed.fold_in(draft)
-    training.translate(draft, command.gpus)
+    training.translate(draft, gpus)
     for flag, key in familiar.RENAMED.items():
         if flag in draft.flags and not (
             key == "optim.warmup" and key in draft.settings and not draft.peek(flag, float)

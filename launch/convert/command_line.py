@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +24,11 @@ _OF_LAUNCHERS = (
 )
 
 
-@dataclass(frozen=True)
-class Command:
-    script: str  # empty if none is named
-    gpus: int | None  # in all
-    flags: dict[str, Any]
+def parse(given: Sequence[str]) -> tuple[str, int | None, dict[str, Any]]:
+    """The script's name, which may be empty, its GPUs in all, and its flags.
 
-
-def parse(given: Sequence[str]) -> Command:
-    """`given` is the words of a command, or the command in one word, or a shell script or JSON file that holds it."""
+    `given` is the words of a command, or the command in one word, or a shell script or JSON file that holds it.
+    """
     words = [word for word in given if word != "--"]
     if words[:1] == ["--gpus"]:
         words = words[2:] + words[:2]
@@ -50,7 +45,7 @@ def parse(given: Sequence[str]) -> Command:
         launcher = {"gpus": flags.pop("gpus")}
     gpus = _gpus(launcher, " ".join(before))
     others = {name: value for name, value in launcher.items() if name not in (*_PER_NODE, *_NODES, *_OF_LAUNCHERS)}
-    return Command(Path(words[at].replace("\\", "/")).stem if at is not None else "", gpus, others | flags)
+    return Path(words[at].replace("\\", "/")).stem if at is not None else "", gpus, others | flags
 
 
 def read_json(name: str) -> dict[str, Any]:
@@ -93,9 +88,7 @@ def _command_in(text: str, origin: str) -> list[str]:
             commands.append(words[: next((at for at, w in enumerate(words) if re.match(r"\d?>|\||&", w)), None)])
     if len(commands) != 1:
         raise Refusal(f"{origin} starts {len(commands)} Python scripts. Give the one command to convert.")
-    visible = (
-        [f"CUDA_VISIBLE_DEVICES={variables['CUDA_VISIBLE_DEVICES']}"] if "CUDA_VISIBLE_DEVICES" in variables else []
-    )
+    visible = [f"{name}={value}" for name, value in variables.items() if name == "CUDA_VISIBLE_DEVICES"]
     return visible + commands[0]
 
 

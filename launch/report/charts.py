@@ -1,8 +1,8 @@
 """Where the lines and the ticks of a chart go. page.html draws them."""
 
 import math
-from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 from samestep.wording import show_bytes
 
@@ -12,22 +12,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 62, 386, 10, 176
 _POINTS = 300  # on a line, so that the page stays small however long the run
 
 
-@dataclass(frozen=True)
-class Line:
-    colour: str
-    points: list[tuple[float, float]]
-    restarts: list[float]
-
-
-@dataclass(frozen=True)
-class Chart:
-    title: str
-    lines: list[Line]
-    x_ticks: list[tuple[float, str]]
-    y_ticks: list[tuple[float, str]]
-
-
-def chart(key: str, runs: list[tuple[str, dict[int, float], list[int]]]) -> Chart:
+def chart(key: str, runs: list[tuple[str, dict[int, float], list[int]]]) -> dict[str, Any]:
     """`runs` has each one's colour, its values by step, and the steps at which it restarted."""
     thinned = [_thinned(sorted(values.items())) for _, values, _ in runs]
     values = [value for points in thinned for _, value in points]
@@ -43,11 +28,12 @@ def chart(key: str, runs: list[tuple[str, dict[int, float], list[int]]]) -> Char
         return round(_BOTTOM - (value - ticks[0]) / (ticks[-1] - ticks[0]) * (_BOTTOM - _TOP), 1)
 
     lines = [
-        Line(colour, [(x(step), y(value)) for step, value in points], list(map(x, restarts)))
+        {"colour": colour, "points": [(x(step), y(value)) for step, value in points], "restarts": [*map(x, restarts)]}
         for (colour, _, restarts), points in zip(runs, thinned, strict=True)
     ]
     steps = [(x(step), f"{step:,.0f}") for step in _ticks(0, last) if step <= last and step % 1 == 0]
-    return Chart(key, lines, steps, [(y(tick), show_bytes(tick) if unit > 1 else f"{tick:.5g}") for tick in ticks])
+    levels = [(y(tick), show_bytes(tick) if unit > 1 else f"{tick:.5g}") for tick in ticks]
+    return {"title": key, "lines": lines, "x_ticks": steps, "y_ticks": levels}
 
 
 def _thinned(points: list[tuple[int, float]]) -> list[tuple[float, float]]:
