@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], batch: Any) -> Any:
@@ -51,13 +52,9 @@ def _map_members(change: Callable[[Any], Any], batch: Any) -> Any:
 def pad(rows: Sequence[Any], value: float, *, left: bool = False) -> torch.Tensor:
     """Stack arrays that differ in their first dimension. Whole numbers become int64, others float32."""
     arrays = [np.asarray(row) for row in rows]
-    longest = max(map(len, arrays))
     dtype = np.float32 if any(array.size and array.dtype.kind == "f" for array in arrays) else np.int64
-    batch = np.full((len(arrays), longest, *arrays[0].shape[1:]), value, dtype=dtype)
-    for line, array in zip(batch, arrays, strict=True):
-        start = longest - len(array) if left else 0
-        line[start : start + len(array)] = array
-    return torch.from_numpy(batch)
+    tensors = [torch.from_numpy(array.astype(dtype)) for array in arrays]
+    return pad_sequence(tensors, batch_first=True, padding_value=value, padding_side="left" if left else "right")
 
 
 def padded_inputs(ids: Sequence[Any], pad_id: int, *, left: bool = False) -> dict[str, torch.Tensor]:

@@ -77,9 +77,6 @@ def _bernoulli(mask: Tensor, p: float = 0.5, *, generator: torch.Generator | Non
     keep = np.empty(mask.numel(), dtype=np.bool_)
     for start in range(0, len(keep), _BLOCK):
         block = keep[start : start + _BLOCK]
-        np.less(
-            source.random_raw((len(block) + 1) // 2).view(np.uint32)[: len(block)],
-            round(p * 2**32),
-            out=block,
-        )
+        drawn = source.random_raw((len(block) + 1) // 2).view(np.uint32)[: len(block)]
+        np.less(drawn, round(p * 2**32), out=block)
     return mask.copy_(torch.from_numpy(keep.view(np.uint8)).view(mask.shape))

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -50,7 +51,8 @@ def logits_of(model: Any, batch: dict[str, Any], cache_encoder: bool | str) -> T
     clips = zip(batch["names"], batch["inputs"]["input_values"], batch["samples"], strict=True)
     outputs = [frozen_output(part, settings, name, clip[:samples], run) for name, clip, samples in clips]
     padded = nn.utils.rnn.pad_sequence(outputs, batch_first=True)
-    with _answering(part, Wav2Vec2BaseModelOutput(last_hidden_state=padded) if whole else padded.mT):
+    answer = Wav2Vec2BaseModelOutput(last_hidden_state=padded) if whole else padded.mT
+    with patch.object(part, "forward", lambda *_, **__: answer):
         return _logits(*arguments)
 
 
@@ -74,19 +76,6 @@ def _steady(part: nn.Module) -> Iterator[None]:
         part.train(training)
 
 
-@contextlib.contextmanager
-def _answering(part: nn.Module, output: Any) -> Iterator[None]:
-    """`part` returns `output` instead of running."""
-    own = vars(part).get("forward")
-    part.forward = lambda *_, **__: output
-    try:
-        yield
-    finally:
-        del part.forward
-        if own:
-            part.forward = own
-
-
 def _is_random(config: Any) -> bool:
     """Whether the encoder drops or masks anything in training."""
     rates = ["hidden_dropout", "activation_dropout", "attention_dropout", "feat_proj_dropout", "layerdrop"]
@@ -98,13 +87,10 @@ def _is_random(config: Any) -> bool:
 def _logits(model: Any, inputs: dict[str, Tensor], samples: list[int], frames: list[int]) -> Tensor:
     config = model.config
     _keep_norm_from_padding(model, samples)
-    if not getattr(config, "apply_spec_augment", False) or max(frames) > config.mask_time_length:
+    # Masking raises an error on a batch that is shorter than one mask.
+    too_short = getattr(config, "apply_spec_augment", False) and max(frames) <= config.mask_time_length
+    with patch.object(config, "apply_spec_augment", False) if too_short else contextlib.nullcontext():
         return model(**inputs).logits  # type: ignore[no-any-return]
-    config.apply_spec_augment = False  # it raises an error on a batch that is shorter than one mask
-    try:
-        return model(**inputs).logits  # type: ignore[no-any-return]
-    finally:
-        config.apply_spec_augment = True
 
 
 def _keep_norm_from_padding(model: Any, samples: list[int]) -> None:

@@ -4,7 +4,6 @@ import json
 import tempfile
 import unicodedata
 from collections.abc import Iterable
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +17,8 @@ class Speller:
 
     def __init__(self, symbols: Iterable[str]) -> None:
         self.characters = {symbol for symbol in symbols if len(symbol) == 1}
-
-    @cached_property
-    def _case(self) -> Any:
         upper, lower = (any(map(test, self.characters)) for test in (str.isupper, str.islower))
-        return str if upper == lower else str.upper if upper else str.lower
+        self._case: Any = str if upper == lower else str.upper if upper else str.lower
 
     def __call__(self, text: str) -> str:
         composed = unicodedata.normalize("NFC", " ".join(text.split()))

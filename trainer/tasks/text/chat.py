@@ -16,10 +16,8 @@ def conversation(tokenizer: Any, messages: Messages) -> tuple[list[int], list[bo
     for turn, message in enumerate(messages):
         if message["role"] != "assistant" or turn == 0:
             continue
-        before, through = (
-            _render(tokenizer, messages[:turn], ask=True),
-            _render(tokenizer, messages[: turn + 1]),
-        )
+        before = _render(tokenizer, messages[:turn], ask=True)
+        through = _render(tokenizer, messages[: turn + 1])
         start = len(before) if text.startswith(before) else len(_render(tokenizer, messages[:turn]))
         if text.startswith(through):
             spans.append((start, len(through.rstrip())))

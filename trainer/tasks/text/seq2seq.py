@@ -20,8 +20,7 @@ from samestep.tasks import (
     token_targets,
 )
 from samestep.trainer.tasks.text import overlap as text_scores
-
-IGNORE = -100
+from samestep.trainer.tasks.text.causal_lm import IGNORE
 
 
 class Seq2Seq(GenerativeTask):
@@ -75,9 +74,8 @@ class Seq2Seq(GenerativeTask):
             inputs = inputs | {"decoder_input_ids": model.prepare_decoder_input_ids_from_labels(labels=labels)}
         elif not self.plain_path:
             filled = labels.masked_fill(labels == IGNORE, self.tokenizer.pad_token_id)
-            inputs = inputs | {
-                "decoder_input_ids": F.pad(filled[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
-            }
+            shifted = F.pad(filled[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
+            inputs = inputs | {"decoder_input_ids": shifted}
         if self.plain_path:
             logits = model(**inputs, labels=labels, use_cache=False).logits
             return F.cross_entropy(logits[0].float(), labels[0], reduction="sum")

@@ -79,13 +79,14 @@ class PretrainedVQ:
             raise Refusal(f"options.tokenizer is {name}, which is not a VQ model that loads: {fault}") from None
         self.side, self.across = side, side >> (len(self.model.config.block_out_channels) - 1)
         self.vocab_size, self.length = self.model.config.num_vq_embeddings, self.across**2
+        # Models that decode from the codes themselves, such as aMUSEd's, take pixels from 0 to 1.
+        self._from_zero = self.model.config.lookup_from_codebook
 
     @staticmethod
     def folder(name: str) -> Path:
         return Pretrained(name, role="options.tokenizer", subfolders=("", "vqvae")).folder(weights=True)
 
     def encode(self, image: Image.Image) -> Sequence[int]:
-        # Models that decode from the codes themselves, such as aMUSEd's, take pixels from 0 to 1.
         pixels = torch.from_numpy(_pixels(image, self.side)).permute(2, 0, 1)[None] / 255
         with torch.no_grad():
             latents = self.model.encode(pixels if self._from_zero else pixels * 2 - 1).latents
@@ -97,7 +98,3 @@ class PretrainedVQ:
             pixels = self.model.decode(latents).sample[0]
         pixels = (pixels if self._from_zero else pixels / 2 + 0.5).clamp(0, 1)
         return Image.fromarray((pixels * 255).round().byte().permute(1, 2, 0).numpy())
-
-    @property
-    def _from_zero(self) -> bool:
-        return bool(self.model.config.lookup_from_codebook)
