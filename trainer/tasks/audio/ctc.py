@@ -14,19 +14,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from samestep.tasks import (
-    BadRow,
-    Encoded,
-    HuggingFaceTask,
-    Pretrained,
-    Refusal,
-    Row,
-    Size,
-    Split,
-    option,
-    pad,
-    read_audio,
-)
+from samestep import tasks as kit
+from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Pretrained, Refusal, Row, Size, Split
 from samestep.trainer.tasks.audio import acoustic, vocabulary
 from samestep.trainer.tasks.text import overlap as text_scores
 
@@ -42,10 +31,10 @@ class CTC(HuggingFaceTask):
 
     @dataclass(frozen=True)
     class Options:
-        vocabulary: Literal["keep", "extend", "rebuild"] = option(
+        vocabulary: Literal["keep", "extend", "rebuild"] = kit.option(
             "extend", "`extend` adds the training data's new characters; `rebuild` has only the data's."
         )
-        cache_encoder: bool | Literal["auto"] = option(
+        cache_encoder: bool | Literal["auto"] = kit.option(
             "auto",
             "Run frozen parts once per clip. `auto`: where exact. `true`: also turn off their dropout and masks.",
         )
@@ -142,7 +131,7 @@ class CTC(HuggingFaceTask):
 
     def _clip(self, row: Row, split: Split) -> Encoded:
         rate = self.extractor.sampling_rate
-        audio = read_audio(row.path(row.text(self.config.data.inputs[0])), rate)
+        audio = kit.read_audio(row.path(row.text(self.config.data.inputs[0])), rate)
         length = f"{len(audio) / rate:.2f} s"
         frames = acoustic.frames_of(self._skeleton, self._input_length(audio)) if len(audio) > rate // 50 else 0
         if frames < 1:
@@ -189,7 +178,7 @@ class CTC(HuggingFaceTask):
             (clip,) = clips
             inputs = dict(clip)
         else:
-            inputs = {"input_values": pad([clip["input_values"][0] for clip in clips], 0)}
+            inputs = {"input_values": kit.pad([clip["input_values"][0] for clip in clips], 0)}
             if len(set(samples)) > 1:
                 inputs["attention_mask"] = torch.arange(max(samples)) < torch.tensor(samples)[:, None]
         batch = {"inputs": inputs, "samples": samples, "frames": [example["frames"] for example in examples]}
@@ -199,7 +188,7 @@ class CTC(HuggingFaceTask):
         ]
         if "labels" in examples[0]:
             labels = [example["labels"] for example in examples]
-            batch |= {"labels": pad(labels, 0), "lengths": [len(row) for row in labels]}
+            batch |= {"labels": kit.pad(labels, 0), "lengths": [len(row) for row in labels]}
         return batch
 
     def loss(self, model: Any, batch: Any) -> Tensor:

@@ -10,19 +10,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from samestep.tasks import (
-    BadRow,
-    Encoded,
-    GenerativeTask,
-    Refusal,
-    Row,
-    Size,
-    Split,
-    pad,
-    padded_inputs,
-    token_loss,
-    token_targets,
-)
+from samestep import tasks as kit
+from samestep.tasks import BadRow, Encoded, GenerativeTask, Refusal, Row, Size, Split
 from samestep.trainer.tasks.text import chat
 
 IGNORE = -100
@@ -105,14 +94,14 @@ class CausalLM(GenerativeTask):
     def collate(self, examples: list[Any]) -> Any:
         ids, pad_id = [example["ids"] for example in examples], self.tokenizer.pad_token_id
         if "labels" not in examples[0]:
-            return padded_inputs(ids, pad_id, left=True)
-        labels = pad([example["labels"] for example in examples], IGNORE)
-        return padded_inputs(ids, pad_id), token_targets(labels)
+            return kit.padded_inputs(ids, pad_id, left=True)
+        labels = kit.pad([example["labels"] for example in examples], IGNORE)
+        return kit.padded_inputs(ids, pad_id), kit.token_targets(labels)
 
     def loss(self, model: Any, batch: Any) -> Tensor:
         inputs, wanted = batch
         if not self.plain_path:
-            return token_loss(model, inputs, wanted)
+            return kit.token_loss(model, inputs, wanted)
         ids = torch.cat([inputs["input_ids"], wanted["ids"][None, -1:]], dim=1)  # the whole row, with its last token
         logits = model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits
         return F.cross_entropy(logits[0, wanted["at"]].float(), wanted["ids"], reduction="sum")

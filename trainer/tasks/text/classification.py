@@ -11,19 +11,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 
-from samestep.tasks import (
-    BadRow,
-    Encoded,
-    HuggingFaceTask,
-    Refusal,
-    Row,
-    Size,
-    Split,
-    did_you_mean,
-    option,
-    pad,
-    padded_inputs,
-)
+from samestep import tasks as kit
+from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Refusal, Row, Size, Split
 from samestep.trainer.tasks.text import labels
 
 _READ_THE_FIRST_TOKEN = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
@@ -36,9 +25,13 @@ class Classification(HuggingFaceTask):
 
     @dataclass(frozen=True)
     class Options:
-        regression: bool | Literal["auto"] = option("auto", "`auto`: if the targets are numbers, and not all whole.")
-        labels: list[str] = option([], "The classes, in order. Default: the model's own if they fit, else the data's.")
-        decimal: Literal["auto", "point", "comma"] = option("auto", "The decimal mark of regression targets.")
+        regression: bool | Literal["auto"] = kit.option(
+            "auto", "`auto`: if the targets are numbers, and not all whole."
+        )
+        labels: list[str] = kit.option(
+            [], "The classes, in order. Default: the model's own if they fit, else the data's."
+        )
+        decimal: Literal["auto", "point", "comma"] = kit.option("auto", "The decimal mark of regression targets.")
 
     @property
     def metric_names(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -131,7 +124,7 @@ class Classification(HuggingFaceTask):
     def _class(self, cell: str, counts: dict[str, int]) -> int:
         names = self.model_config.id2label
         if (index := self.classes.index(cell)) is None:
-            hint = did_you_mean(cell[:80], names.values())
+            hint = kit.did_you_mean(cell[:80], names.values())
             raise BadRow(f"has the label {cell[:80]!r}, which is not a training label.{hint}")
         if cell != names[index]:
             counts[f"labelled {cell!r} count as {names[index]!r}"] = 1
@@ -139,9 +132,9 @@ class Classification(HuggingFaceTask):
 
     def collate(self, examples: list[Any]) -> Any:
         left = self.model_config.model_type == "xlnet"  # it classifies from the last position
-        inputs = padded_inputs([e["input_ids"] for e in examples], self.tokenizer.pad_token_id, left=left)
+        inputs = kit.padded_inputs([e["input_ids"] for e in examples], self.tokenizer.pad_token_id, left=left)
         if "token_type_ids" in examples[0]:
-            inputs["token_type_ids"] = pad([e["token_type_ids"] for e in examples], 0, left=left)
+            inputs["token_type_ids"] = kit.pad([e["token_type_ids"] for e in examples], 0, left=left)
         return inputs, torch.tensor([e["label"] for e in examples]) if "label" in examples[0] else None
 
     def loss(self, model: Any, batch: Any) -> Tensor:

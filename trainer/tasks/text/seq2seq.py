@@ -7,18 +7,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from samestep.tasks import (
-    Encoded,
-    GenerativeTask,
-    Refusal,
-    Row,
-    Size,
-    Split,
-    pad,
-    padded_inputs,
-    token_loss,
-    token_targets,
-)
+from samestep import tasks as kit
+from samestep.tasks import Encoded, GenerativeTask, Refusal, Row, Size, Split
 from samestep.trainer.tasks.text import overlap as text_scores
 from samestep.trainer.tasks.text.causal_lm import IGNORE
 
@@ -62,11 +52,11 @@ class Seq2Seq(GenerativeTask):
         return Encoded(fields, Size(len(ids), len(labels), len(labels)), self.token_counts(ids + labels, truncated))
 
     def collate(self, examples: list[Any]) -> Any:
-        inputs = padded_inputs([example["ids"] for example in examples], self.tokenizer.pad_token_id)
+        inputs = kit.padded_inputs([example["ids"] for example in examples], self.tokenizer.pad_token_id)
         if "labels" not in examples[0]:
             return inputs, None, None
-        labels = pad([example["labels"] for example in examples], IGNORE)
-        return inputs, labels, token_targets(labels)
+        labels = kit.pad([example["labels"] for example in examples], IGNORE)
+        return inputs, labels, kit.token_targets(labels)
 
     def loss(self, model: Any, batch: Any) -> Tensor:
         inputs, labels, wanted = batch
@@ -79,7 +69,7 @@ class Seq2Seq(GenerativeTask):
         if self.plain_path:
             logits = model(**inputs, labels=labels, use_cache=False).logits
             return F.cross_entropy(logits[0].float(), labels[0], reduction="sum")
-        return token_loss(model, inputs, wanted)
+        return kit.token_loss(model, inputs, wanted)
 
     def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
         losses = [] if batch[1] is None else [self.loss(model, batch)]
