@@ -33,11 +33,10 @@ def _precision(draft: Draft) -> None:
 def _batch(draft: Draft, gpus: int | None) -> None:
     devices = gpus or 1
     each = draft.take("per_gpu_train_batch_size per_device_train_batch_size", 8, whole)
+    each_in_eval = draft.take("per_gpu_eval_batch_size per_device_eval_batch_size", 8, whole)
     passes, stated = draft.take("gradient_accumulation_steps", 1, whole), draft.take("train_batch_size", None, whole)
     draft.settings["batch.size"] = size = stated or each * passes * devices
-    draft.settings["batch.eval_size"] = (
-        draft.take("per_gpu_eval_batch_size per_device_eval_batch_size", 8, whole) * devices
-    )
+    draft.settings["batch.eval_size"] = each_in_eval * devices
     if not stated:
         draft.notes.append(f"batch.size is {each} per device x {passes} accumulated x {devices} devices = {size}.")
     if gpus is None:

@@ -39,9 +39,8 @@ class Progress:
         fields["scale"] = LossScale(**fields["scale"])
         if "loss_sum" in fields:  # release 0.1
             fields["sums"] = {"loss": fields.pop("loss_sum")}
-        fields["cursor"] = fields.get("cursor") or {
-            "steps": fields["step"]
-        }  # none until the first step after release 0.1
+        if not fields.get("cursor"):  # the last step was taken by that release, which had none
+            fields["cursor"] = {"steps": fields["step"]}
         return Progress(**fields)
 
     def note_metrics(self, metrics: dict[str, float], best: str | None, lower_is_better: bool) -> None:

@@ -36,8 +36,9 @@ def show_data(data: Data, sources: dict[Split, Source]) -> None:
             shown = shares if len(shares) <= 2 * _SHOWN else [*shares[:_SHOWN], f"({len(shares)} in all)", shares[-1]]
             log.info("  %s labels: %s", split, ", ".join(shown))
     for split, source in sources.items():
-        if len(shared := _also_in_train(source, sources.get("train"))):
-            log.warning("%d rows of data.%s are in data.train too: %s", len(shared), split, source.names(shared, 3))
+        if count := facts[split]["also_in_train"]:
+            names = source.names(_also_in_train(source, sources["train"]), 3)
+            log.warning("%d rows of data.%s are in data.train too: %s", count, split, names)
         if data.paths(split):  # what is held out was reported as a part of data.train
             _show_notes(data, source)
 

@@ -15,7 +15,7 @@ import transformers
 from torch import Tensor, nn
 
 from samestep import tasks as kit
-from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Pretrained, Refusal, Row, Size, Split
+from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Pretrained, Refusal, Row, Size, Split, option
 from samestep.trainer.tasks.audio import acoustic, vocabulary
 from samestep.trainer.tasks.text import overlap as text_scores
 
@@ -31,10 +31,10 @@ class CTC(HuggingFaceTask):
 
     @dataclass(frozen=True)
     class Options:
-        vocabulary: Literal["keep", "extend", "rebuild"] = kit.option(
+        vocabulary: Literal["keep", "extend", "rebuild"] = option(
             "extend", "`extend` adds the training data's new characters; `rebuild` has only the data's."
         )
-        cache_encoder: bool | Literal["auto"] = kit.option(
+        cache_encoder: bool | Literal["auto"] = option(
             "auto",
             "Run frozen parts once per clip. `auto`: where exact. `true`: also turn off their dropout and masks.",
         )

@@ -12,7 +12,7 @@ import transformers
 from torch import Tensor, nn
 
 from samestep import tasks as kit
-from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Refusal, Row, Size, Split
+from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Refusal, Row, Size, Split, option
 from samestep.trainer.tasks.text import labels
 
 _READ_THE_FIRST_TOKEN = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
@@ -25,13 +25,9 @@ class Classification(HuggingFaceTask):
 
     @dataclass(frozen=True)
     class Options:
-        regression: bool | Literal["auto"] = kit.option(
-            "auto", "`auto`: if the targets are numbers, and not all whole."
-        )
-        labels: list[str] = kit.option(
-            [], "The classes, in order. Default: the model's own if they fit, else the data's."
-        )
-        decimal: Literal["auto", "point", "comma"] = kit.option("auto", "The decimal mark of regression targets.")
+        regression: bool | Literal["auto"] = option("auto", "`auto`: if the targets are numbers, and not all whole.")
+        labels: list[str] = option([], "The classes, in order. Default: the model's own if they fit, else the data's.")
+        decimal: Literal["auto", "point", "comma"] = option("auto", "The decimal mark of regression targets.")
 
     @property
     def metric_names(self) -> tuple[str, ...]:  # type: ignore[override]
