@@ -60,7 +60,7 @@ class Prepared:
     """A map-style dataset of dicts. `load` makes an example from the stored ones."""
 
     def __init__(self, folder: Path, load: Callable[[Stored, int], Example]) -> None:
-        self._load, self._held = load, hold(folder)
+        self.folder, self._load, self._held = folder, load, hold(folder)
         self.facts = json.loads((folder / "notes.json").read_text())
         self.index: Ints = np.load(folder / "index.npy")
         self._rows: Ints = np.arange(len(self.index))
