@@ -37,6 +37,10 @@ class Model:
     batch_norm: Literal["auto", "frozen", "micro_batch"] = option(
         "auto", "`frozen` keeps the stored statistics. `micro_batch` takes each pass's own. `auto` does too, and warns."
     )
+    frozen_dtype: Literal["auto", "fp32", "bf16", "fp16", "nf4"] = option(
+        "auto", "How weights that do not train are held. `auto` is the run's precision. `nf4` changes the result."
+    )
+    export_dtype: Literal["fp32", "bf16", "fp16"] = option("fp32", "The precision of the exported weights.")
     lora: Lora = Lora()
 
 
@@ -187,7 +191,7 @@ class Slurm:
     gpus: int = option(1, "GPUs per node, unless `--gpus` is given.", low=1)
     gpu_type: str | None = option(None, "Such as `a100`.")
     cpus: int | None = option(None, "CPUs per node. Default: 4 for each GPU.", low=1)
-    memory: str | None = option(None, "Memory per node, such as `64G`.")
+    memory: str | None = option(None, "Memory per node, such as `64G`. Default: what the plan needs.")
     warn_seconds: int = option(180, "How long before the time limit to save. Allow for a step and a save.", low=1)
     setup: list[str] = option([], "Shell lines to run first, such as `module load cuda`.")
     options: dict[str, Any] = option({}, "Any other sbatch option by its long name. `true` for a bare flag.")

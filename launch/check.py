@@ -4,16 +4,20 @@ import dataclasses
 import logging
 from typing import Any
 
+import torch
+
 from samestep.configs import Config, Refusal
 from samestep.data.sources.source import Source
+from samestep.launch import slurm
 from samestep.trainer.checkpoint import weights
+from samestep.trainer.memory.estimate import PROCESS
 from samestep.trainer.memory.planner import Planner
-from samestep.trainer.memory.usage import limit_of
+from samestep.trainer.memory.usage import heap_bytes, host_room, limit_of
 from samestep.trainer.run.checks.exactness import announce, choose_groups, examine
 from samestep.trainer.run.checks.probe import Probe
 from samestep.trainer.run.export import try_export
 from samestep.trainer.run.logs.data_report import data_facts
-from samestep.trainer.run.logs.tables import geometry_facts, geometry_rows, memory_table, shortfall
+from samestep.trainer.run.logs.tables import geometry_facts, geometry_rows, host_shortfall, memory_table, shortfall
 from samestep.trainer.run.logs.terminal import printing, table
 from samestep.trainer.run.resume import newest_whole, task_of_run
 from samestep.trainer.run.sources import ALL_SPLITS, best_is_a_named_sum, check_best, preflight
@@ -21,8 +25,10 @@ from samestep.trainer.step import devices
 from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.parallel.replicated import Replicated
+from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.rendezvous import choose_device
 from samestep.trainer.tasks import Task, create_model
+from samestep.trainer.tasks.model import build_model
 
 log = logging.getLogger(__name__)
 
@@ -42,11 +48,14 @@ def check(
     origin = "--nodes x --gpus" if nodes > 1 else "--gpus"
     mesh = Mesh(gpus * nodes, gpus, origin=origin, device_type=device, bf16=all(map(devices.has_bf16, here)))
     with printing(shown):
-        sources = preflight(task := task_of_run(config), mesh)
+        task, before = task_of_run(config), heap_bytes()
+        sources = preflight(task, mesh)
+        data_bytes = max(heap_bytes() - before, 0)  # a user's dataset may be held in memory, by every rank
         if best_is_a_named_sum(task):
             batch = task.collate(sources["eval"].load_all(sources["eval"].known.take([0])))
-            check_best(task, list(named_sums(task.evaluate(create_model(task).eval(), batch)[0])))
-        planner = Planner(task, lambda: create_model(task), sources, mesh)
+            with torch.no_grad():
+                check_best(task, list(named_sums(task.evaluate(create_model(task).eval(), batch)[0])))
+        planner = Planner(task, lambda: build_model(task), sources, mesh)
         limit = min((limit_of(config.memory, mesh, device) for device in here), default=config.memory.limit_bytes)
         estimate = planner.estimate(plan := planner.plan(limit))
         log.info("%s\n%s", table(geometry_rows(config, sources, mesh, plan)), memory_table(planner, plan, limit))
@@ -54,6 +63,7 @@ def check(
             "fits": estimate.fits(limit),
             "peak_bytes": estimate.peak,
             "limit_bytes": limit,
+            "host_bytes": (estimate.host or gpus * (estimate.peak + PROCESS)) + gpus * data_bytes,
             "problem": None,
             "close_call": False,
             "device": device,
@@ -66,6 +76,9 @@ def check(
         }
         if limit is not None and not estimate.fits(limit):
             facts |= {"problem": shortfall(planner, plan, limit), "close_call": not estimate.is_hopeless(limit)}
+        room = slurm.stated_memory(config) if elsewhere else host_room() if here else None
+        if fault := host_shortfall(estimate, plan, room):
+            facts |= {"fits": False, "problem": fault, "close_call": False}
         if verified:
             facts["verified"] = _verify(task, sources["train"])
         return facts
@@ -83,7 +96,9 @@ def _verify(task: Task, source: Source) -> float | None:
     model, mesh = create_model(task), Mesh()
     if task.restored_from and (found := newest_whole(task.config.run.folder, mesh)):
         weights.load_model(model, found[0])
-    verdict = examine(Probe(task, Replicated(model, mesh), mesh), source, choose_groups(source, _VERIFIED_GROUPS))
+    verdict = examine(
+        Probe(task, Replicated(model, mesh, Plan()), mesh), source, choose_groups(source, _VERIFIED_GROUPS)
+    )
     if verdict.fault:
         raise Refusal(verdict.fault)
     if verdict.unchecked and not task.one_at_a_time:

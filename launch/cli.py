@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from samestep.configs import Ending, Refusal, familiar
-from samestep.launch.process import quieten_libraries
+from samestep.launch.process import import_quickly, libraries_of, quieten_libraries
 from samestep.trainer.run.logs.terminal import say
 
 if TYPE_CHECKING:
@@ -147,7 +147,7 @@ def _run(args: argparse.Namespace, words: list[str]) -> int:
 
 def _check(args: argparse.Namespace, _: list[str]) -> int:
     config, _script = _job(args)
-    quieten_libraries()
+    import_quickly("samestep.launch.check", *libraries_of(config))
     from samestep.launch.check import check
 
     facts = check(config, args.gpus or 1, args.nodes, shown=not args.json, verified=args.verify)
@@ -165,7 +165,7 @@ def _slurm(args: argparse.Namespace, _: list[str]) -> int:
     config = slurm.for_cluster(config)
     nodes, gpus = args.nodes or config.slurm.nodes, args.gpus or config.slurm.gpus
     if not script:
-        quieten_libraries()
+        import_quickly("samestep.launch.check", *libraries_of(config))
         from samestep.launch.check import check, download
 
         with contextlib.redirect_stdout(sys.stderr):  # stdout is for the sbatch script
@@ -173,6 +173,7 @@ def _slurm(args: argparse.Namespace, _: list[str]) -> int:
             if not facts["fits"] and not facts["close_call"]:
                 raise Refusal(facts["problem"])
             download(config)
+        config = slurm.with_memory(config, facts["host_bytes"])
     job = slurm.write_job(config, nodes, gpus, script)
     print(
         f"{slurm.submit(job)}\nIts log will be in {job.parents[1] / 'logs'}" if args.submit else job.read_text("utf-8")

@@ -1,6 +1,7 @@
 """`samestep export`: any checkpoint as a model folder, in one process."""
 
 import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
@@ -35,6 +36,8 @@ def export_checkpoint(run: Path, step: int | None, folder: Path | None, remote_c
         config = typed.build(Config, manifest.read(checkpoint)["config"])
         if config.model.remote_code and not remote_code:  # a checkpoint's own word is not enough
             raise Refusal(f"{run} needs the code of {config.model.name}. If you trust the run, add --remote-code.")
+        if dtype := export_folder.read_note(run / "model").get("dtype"):  # it may have changed since the checkpoint
+            config = replace(config, model=replace(config.model, export_dtype=dtype))
         if config.task == LOOP:
             export_tensors(checkpoint, folder)
         else:

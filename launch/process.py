@@ -7,6 +7,8 @@ import os
 import signal
 import sys
 
+from samestep.configs import Config
+
 _PR_SET_PDEATHSIG = 1
 
 
@@ -32,6 +34,12 @@ def import_quickly(*modules: str) -> None:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def libraries_of(config: Config) -> list[str]:
+    """The large ones that a job is going to import."""
+    pretrained = ["transformers.modeling_utils", "transformers.masking_utils"] if config.model.name else []
+    return ["torch._dynamo", *pretrained, *(["peft"] if config.model.lora.rank else [])]  # optimizers import _dynamo
 
 
 def quieten_libraries() -> None:

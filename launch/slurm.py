@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+import math
 import re
 import shlex
 import shutil
@@ -13,11 +14,13 @@ from typing import Any
 
 from samestep.configs import Config, Refusal
 from samestep.configs.load import dump
+from samestep.configs.typed import parse_bytes
 from samestep.data import hub
 from samestep.launch.script import Script
 
 _OURS = {"nodes", "ntasks", "ntasks-per-node", "signal", "requeue", "no-requeue", "open-mode", "wrap", "array"}
 _MOST_REQUEUES = 100
+_MEMORY_MARGIN = 1.2
 
 _BODY = """
 # A warning or a TERM becomes a file. The ranks see it, save at the same step, and exit.
@@ -49,6 +52,20 @@ exit "$status"
 def for_cluster(config: Config) -> Config:
     """A login node has no GPU, but the job will ask for some, and must not do without."""
     return dataclasses.replace(config, device="cuda") if config.device == "auto" else config
+
+
+def stated_memory(config: Config) -> int | None:
+    """Bytes per node. For SLURM a bare number is megabytes, and 0 is all there is."""
+    text = (config.slurm.memory or "0").strip()
+    return parse_bytes(f"{text}M" if text.isdigit() else re.sub(r"(?i)i?B$", "", text)) or None
+
+
+def with_memory(config: Config, needed: float) -> Config:
+    """Many clusters give a job that asks for no memory only a gigabyte or two for each CPU."""
+    if config.slurm.memory or any(str(name).lstrip("-").startswith("mem") for name in config.slurm.options):
+        return config
+    memory = f"{math.ceil(_MEMORY_MARGIN * needed / 2**30)}G"
+    return dataclasses.replace(config, slurm=dataclasses.replace(config.slurm, memory=memory))
 
 
 def write_job(config: Config, nodes: int, gpus: int, script: Script | None = None) -> Path:

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from samestep.configs import Config, Ending, Restart, Stopped
 from samestep.launch.mailbox import INTERRUPTED, Mailbox, Outcome
-from samestep.launch.process import die_with_parent, import_quickly, use_huge_pages
+from samestep.launch.process import die_with_parent, import_quickly, libraries_of, use_huge_pages
 from samestep.launch.script import Script, pass_on_stop
 from samestep.trainer.run.logs.terminal import say
 from samestep.trainer.run.signals import StopRequest
@@ -93,8 +93,7 @@ def leave(outcome: Outcome, place: Mesh) -> NoReturn:
 
 def _run(command: str, config: Config, place: Mesh, stop: StopRequest) -> None:
     use_huge_pages()
-    pretrained = ["transformers.modeling_utils", "transformers.masking_utils"] if config.model.name else []
-    import_quickly("samestep.trainer.run.commands", "torch._dynamo", *pretrained)  # an optimizer imports _dynamo
+    import_quickly("samestep.trainer.run.commands", *libraries_of(config))
     from samestep.trainer.run import commands
 
     if command == "train":

@@ -112,6 +112,15 @@ def test_a_run_in_format_2_resumes():
     )
 
 
+def test_a_run_in_format_2_with_a_pretrained_file_and_4_bit_layers_resumes():
+    shutil.copytree(HERE / "format_2/four_bits", ".", dirs_exist_ok=True)
+    shutil.copy(HERE / "release_0_1/halfway/rows.csv", ".")
+    assert [report.step for report in train(load("run/config.yaml"))] == [4, 5, 6, 7, 8]
+    torch.testing.assert_close(
+        load_file("run/model/model.safetensors"), load_file("end.safetensors"), rtol=0, atol=1e-5
+    )
+
+
 def test_the_lint_rule_finds_a_private_member_in_a_task():
     Path("task.py").write_text("class Mine:\n    def _head(self):\n        return self._stored, self._mine\n")
     faults = runpy.run_path(str(HERE.parent / "tools/check_built_in_tasks.py"))["faults"]([Path("task.py")])

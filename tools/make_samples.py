@@ -104,6 +104,8 @@ def texts() -> None:
     write("classification", [{"label": t["label"], "text": t["text"]} for t in tickets(640)], 80)
     reply = "I have passed your message about the {thing} to our {label} team."
     write("causal_lm", [{"prompt": t["text"], "answer": reply.format(**t)} for t in tickets(224)], 16, "jsonl")
+    turns = [[("user", t["text"]), ("assistant", reply.format(**t))] for t in tickets(144)]
+    write("chat", [{"messages": [{"role": r, "content": c} for r, c in chat]} for chat in turns], 8, "jsonl")
     write(
         "seq2seq", [{"text": t["text"], "summary": "A {label} request: {thing}.".format(**t)} for t in tickets(352)], 16
     )

@@ -3,12 +3,13 @@
 import hashlib
 import json
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
 from samestep.configs import Refusal
 from samestep.data.cache import sha256_of
-from samestep.trainer.checkpoint.disk import replace_text
+from samestep.trainer.checkpoint.disk import flush, partial, replace_text
 
 FORMAT = 2
 NAME = "manifest.json"
@@ -45,6 +46,20 @@ def describe_file(path: Path) -> dict[str, Any]:
 def write(folder: Path, content: Manifest) -> None:
     manifest = json.loads(json.dumps({"format": FORMAT} | content))
     replace_text(folder / NAME, json.dumps(manifest | {"sha256": _checksum(manifest)}, indent=1))
+
+
+def commit(draft: Path, folder: Path, content: Manifest, files: dict[str, Any]) -> None:
+    """Make the hidden `draft` the folder, by one rename. `files` describes those that are on disk already."""
+    for path in draft.rglob("*"):
+        if path.is_file() and (name := path.relative_to(draft).as_posix()) not in files:
+            flush(path)
+            files = files | {name: describe_file(path)}
+    write(draft, content | {"files": files})
+    flush(draft)
+    if folder.exists():  # only the base of a run that never saved a step
+        shutil.rmtree(folder.rename(partial(folder.with_suffix(".old"))))
+    draft.rename(folder)
+    flush(folder.parent)
 
 
 def read(folder: Path) -> Manifest:

@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.futures import Future
 
 INDEX = "index.json"
-Index = dict[str, dict[str, Any]]  # name -> dtype, shape, and parts with their file, offset and shape
+Index = dict[str, dict[str, Any]]  # name -> dtype, shape, and parts with file, offset, shape and perhaps key
 
 
 def snapshot(state: dict[str, Tensor], rank: int, group: Any) -> tuple[str, dict[str, Tensor], Index]:
@@ -53,6 +53,19 @@ def load(state: dict[str, Tensor], folder: Path) -> None:
         dcp.load(state, storage_reader=_Reader(folder), no_dist=True)  # type: ignore[attr-defined]
 
 
+def read(folder: Path, index: Index, name: str) -> Tensor:
+    """One whole tensor. Unless ranks had divided it, it is a view of its file, and is read only on use."""
+    entry = index[name]
+    files: list[Any] = [safe_open(folder / Path(part["file"]).name, "pt") for part in entry["parts"]]
+    parts = [file.get_tensor(_key_of(name, part)) for file, part in zip(files, entry["parts"], strict=True)]
+    if len(parts) == 1:
+        return parts[0]  # type: ignore[no-any-return]
+    whole = torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"]))
+    for part, values in zip(entry["parts"], parts, strict=True):
+        whole[tuple(slice(at, at + size) for at, size in zip(part["offset"], part["shape"], strict=True))] = values
+    return whole
+
+
 @contextlib.contextmanager
 def _alone_on_purpose() -> Iterator[None]:
     with warnings.catch_warnings():
@@ -62,6 +75,10 @@ def _alone_on_purpose() -> Iterator[None]:
 
 def _key(name: str, offset: Any) -> str:
     return f"{name}@{','.join(map(str, offset))}"
+
+
+def _key_of(name: str, part: dict[str, Any]) -> str:
+    return part.get("key") or _key(name, part["offset"])
 
 
 def _done(value: Any) -> Future[Any]:
@@ -129,7 +146,7 @@ class _Reader(_NoPlanning, dcp.storage.StorageReader):
             part = self.index[name]["parts"][item.storage_index.index]
             if part["file"] not in files:
                 files[part["file"]] = safe_open(self.folder / Path(part["file"]).name, "pt")
-            stored = files[part["file"]].get_tensor(_key(name, part["offset"]))
+            stored = files[part["file"]].get_tensor(_key_of(name, part))
             region = tuple(slice(a, a + n) for a, n in zip(item.storage_offsets, item.lengths, strict=True))
             target = planner.resolve_tensor(item).detach()
             planner.commit_tensor(item, target.copy_(stored[region]))

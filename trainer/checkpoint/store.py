@@ -30,16 +30,14 @@ class Store(contextlib.AbstractContextManager["Store"]):
     run: Path
     mesh: Mesh
     step: int  # of the newest checkpoint, or 0
-    constants: Callable[[], dict[str, Tensor]]  # saved once, in the base folder, unless they change all the same
-    save_assets: Callable[[Path], None]  # writes the other files of the base folder
+    constants: Callable[[], dict[str, Tensor]]  # they are in the base folder, and are saved only if they change
     keep: int  # how many of the newest checkpoints stay
     also_needs: Callable[[Manifest], int | None]  # the step of a checkpoint that has to stay as long as this one does
     _pending: Future[None] | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        self._base_sums, self._changed = {}, set[str]()
+        self._base_sums, self._changed = checksums(self.constants()), set[str]()
         if self.step:
-            self._base_sums = checksums(self.constants())
             self._changed = self._base_sums.keys() & shards.read_index(manifest.step_folder(self.run, self.step)).keys()
 
     @property
@@ -51,16 +49,13 @@ class Store(contextlib.AbstractContextManager["Store"]):
         """Start saving `tensors` and `states`, which are state dicts by name. `content` goes into the manifest."""
         self.wait()
         constants = self.constants()
-        if not self.step:
-            self._base_sums = checksums(constants)
-            self._write(manifest.base_folder(self.run), self._copy(constants), {}, self.save_assets)
-        else:
-            own = {name for name, value in checksums(constants).items() if value != self._base_sums[name]}
-            self._changed = self._changed.union(*self.mesh.gather(own))
+        own = {name for name, value in checksums(constants).items() if value != self._base_sums[name]}
+        self._changed = self._changed.union(*self.mesh.gather(own))
         tensors = tensors | {name: constants[name] for name in sorted(self._changed)}
         outlines = json.dumps({name: state.flatten(value, name, tensors) for name, value in states.items()})
         thread = ThreadPoolExecutor(1)
-        self._pending, self.step = thread.submit(self._write_step, step, self._copy(tensors), outlines, content), step
+        copy = shards.snapshot(tensors, self.mesh.rank, self.mesh.host_group)
+        self._pending, self.step = thread.submit(self._write, step, copy, outlines, content), step
         thread.shutdown(wait=False)
 
     def amend(self, content: Manifest) -> None:
@@ -81,19 +76,9 @@ class Store(contextlib.AbstractContextManager["Store"]):
             with contextlib.suppress(Exception):
                 self._pending.result(timeout=None if self.mesh.ranks == 1 else 60)
 
-    def _copy(self, tensors: dict[str, Tensor]) -> tuple[str, dict[str, Tensor], shards.Index]:
-        return shards.snapshot(tensors, self.mesh.rank, self.mesh.host_group)
-
-    def _write_step(self, step: int, copy: Any, outlines: str, content: Manifest) -> None:
-        folder = manifest.step_folder(self.run, step)
-        self._write(folder, copy, content, lambda draft: (draft / state.OUTLINES).write_text(outlines))
-        log.debug("saved %s", folder)
-        if self.mesh.leads:
-            with disk.writing(folder.parent):
-                self._prune()
-
-    def _write(self, folder: Path, copy: Any, content: Manifest, add_files: Callable[[Path], object]) -> None:
+    def _write(self, step: int, copy: Any, outlines: str, content: Manifest) -> None:
         """Every rank writes its file into a hidden folder. One rename by rank 0 makes it a checkpoint."""
+        folder = manifest.step_folder(self.run, step)
         (name, tensors, index), draft = copy, disk.partial(folder)
 
         def write_own() -> tuple[dict[str, Any], shards.Index]:
@@ -107,18 +92,8 @@ class Store(contextlib.AbstractContextManager["Store"]):
 
         def commit() -> None:
             (draft / shards.INDEX).write_text(json.dumps(shards.merge([index for _, index in receipts])))
-            add_files(draft)
-            files = {name: facts for own, _ in receipts for name, facts in own.items()}
-            for path in draft.rglob("*"):
-                if path.is_file() and (name := path.relative_to(draft).as_posix()) not in files:
-                    disk.flush(path)
-                    files[name] = manifest.describe_file(path)
-            manifest.write(draft, content | {"files": files})
-            disk.flush(draft)
-            if folder.exists():  # only the base of a run that never saved a step
-                shutil.rmtree(folder.rename(disk.partial(folder.with_suffix(".old"))))
-            draft.rename(folder)
-            disk.flush(folder.parent)
+            (draft / state.OUTLINES).write_text(outlines)
+            manifest.commit(draft, folder, content, {name: facts for own, _ in receipts for name, facts in own.items()})
 
         try:
             receipts = self._together(write_own, folder)
@@ -126,6 +101,10 @@ class Store(contextlib.AbstractContextManager["Store"]):
         except Failure:
             shutil.rmtree(draft, ignore_errors=True)
             raise
+        log.debug("saved %s", folder)
+        if self.mesh.leads:
+            with disk.writing(folder.parent):
+                self._prune()
 
     def _by_leader(self, action: Callable[[], None], folder: Path) -> None:
         self._together(action if self.mesh.leads else lambda: None, folder)
@@ -159,9 +138,8 @@ class Store(contextlib.AbstractContextManager["Store"]):
 
 
 def checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
-    parts = [local(tensor) for tensor in tensors.values()]
-    words = [
-        part.view(torch.int32) if part.element_size() == 4 else part.reshape(-1).view(torch.uint8) for part in parts
-    ]
+    parts = [local(tensor).reshape(-1).view(torch.uint8) for tensor in tensors.values()]
+    # Summing narrower words would first copy them all into wide ones.
+    words = [part if len(part) % 4 or part.storage_offset() % 4 else part.view(torch.int32) for part in parts]
     sums = torch.stack([each.sum(dtype=torch.int32) for each in words]).tolist() if words else []
     return dict(zip(tensors, sums, strict=True))

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import torch
 from torch import Tensor, nn
 
 from samestep.configs import Refusal
@@ -27,8 +26,24 @@ def stored_parameters(checkpoint: Path) -> dict[str, bool]:
 
 
 def load_model(model: nn.Module, checkpoint: Path) -> None:
-    base, tensors = base_of(checkpoint), frozen(model) | changing(model)
-    fixed, own = _shapes(base), _shapes(checkpoint)
+    """Into the model's own tensors, which may be sharded, and may have other dtypes than the stored ones."""
+    tensors, own = _fitting(model, checkpoint), _shapes(checkpoint)
+    shards.load({name: tensor for name, tensor in tensors.items() if name not in own}, base_of(checkpoint))
+    shards.load({name: tensors[name] for name in own}, checkpoint)
+
+
+def map_model(model: nn.Module, checkpoint: Path) -> None:
+    """The model's tensors become the stored ones, in their dtypes. They are read from disk only when they are used."""
+    _fitting(model, checkpoint)
+    stored = _read(checkpoint)
+    for name, tensor in (dict(model.named_parameters()) | persistent_buffers(model)).items():
+        tensor.data = stored[f"model/{name}"]
+
+
+def _fitting(model: nn.Module, checkpoint: Path) -> dict[str, Tensor]:
+    """The model's tensors, if they are those that the checkpoint has."""
+    tensors = frozen(model) | changing(model)
+    fixed, own = _shapes(base_of(checkpoint)), _shapes(checkpoint)
     stored, wanted = fixed | own, {name: list(tensor.shape) for name, tensor in tensors.items()}
     differences = [
         f"{name} is {wanted.get(name, 'absent')} here and {stored.get(name, 'absent')} there"
@@ -42,21 +57,18 @@ def load_model(model: nn.Module, checkpoint: Path) -> None:
             f"The model is not the one in {checkpoint}: {differences[0]}. "
             "Undo the change to the model, or set another run.dir."
         )
-    shards.load({name: tensors[name] for name in fixed.keys() - own.keys()}, base)
-    shards.load({name: tensors[name] for name in own}, checkpoint)
+    return tensors
 
 
 def read_model(checkpoint: Path) -> dict[str, Tensor]:
     """By the names that the model has for them, before any `torch.compile`."""
-    tensors: dict[str, Tensor] = {}
-    for folder in base_of(checkpoint), checkpoint:
-        stored = {name: entry for name, entry in shards.read_index(folder).items() if name.startswith("model/")}
-        own = {
-            name: torch.empty(entry["shape"], dtype=getattr(torch, entry["dtype"])) for name, entry in stored.items()
-        }
-        shards.load(own, folder)
-        tensors |= {name.removeprefix("model/").replace("_orig_mod.", ""): tensor for name, tensor in own.items()}
-    return tensors
+    return {name.removeprefix("model/").replace("_orig_mod.", ""): value for name, value in _read(checkpoint).items()}
+
+
+def _read(checkpoint: Path) -> dict[str, Tensor]:
+    indexes = {folder: shards.read_index(folder) for folder in (base_of(checkpoint), checkpoint)}
+    names = ((folder, name) for folder, index in indexes.items() for name in index if name.startswith("model/"))
+    return {name: shards.read(folder, indexes[folder], name) for folder, name in names}
 
 
 def _shapes(folder: Path) -> dict[str, list[int]]:

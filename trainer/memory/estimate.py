@@ -1,12 +1,11 @@
 """Bytes per rank, under a given plan."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -14,13 +13,15 @@ from samestep.configs import Config, Split
 from samestep.data import cache
 from samestep.data.sources.source import Source
 from samestep.trainer.memory.trace import skeleton, trace
+from samestep.trainer.step.dtypes import held_dtypes
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.plan import Plan
-from samestep.trainer.step.precision import MIXED
+from samestep.trainer.step.precision import MIXED, choose_precision
 
 # Allowances on a GPU. They are usual figures, and were not measured for this project.
 CONTEXT = 600 * 2**20
 _NCCL = 500 * 2**20
+PROCESS = 2 * 2**30  # of host memory: Python, the libraries, the driver and the loader's workers
 _FRAGMENTATION = 0.1  # of what is allocated and freed during a pass
 _DOUBT = 1.15  # a traced estimate may be this much too high
 
@@ -30,11 +31,27 @@ class Workload(Protocol):
 
     config: Config
     one_at_a_time: bool
+    narrows_frozen: bool
 
     def collate(self, examples: list[Any]) -> Any: ...
     def blocks(self, model: Any) -> list[nn.Module]: ...
     def model_key(self) -> str | None: ...
     def generation_bytes(self, rows: int, length: int, split: Split) -> int: ...
+
+
+def base_plan(task: Workload, mesh: Mesh) -> Plan:
+    """The parts of a plan that do not depend on memory."""
+    config, precision = task.config, choose_precision(task.config.precision, mesh)
+    frozen: str = config.model.frozen_dtype
+    if frozen in ("auto", "nf4"):  # nf4 is for linear layers, and leaves the embeddings
+        frozen = precision if precision in MIXED and task.narrows_frozen else "fp32"
+    return Plan(
+        precision=precision,
+        frozen_dtype=frozen,
+        micro=None if config.batch.micro == "auto" else config.batch.micro,
+        rows_alone=task.one_at_a_time,
+        cpu_kernels=not config.run.compile,
+    )
 
 
 @dataclass(frozen=True)
@@ -48,6 +65,7 @@ class Estimate:
     runtime: int  # CUDA's context, NCCL's buffers and the allocator's slack
     checkpoint_copy: int  # on the device only if that is the CPU
     host: int  # per node, beside a GPU
+    host_tensors: int  # of that, what is neither the processes themselves nor a mapped file, whose pages can be dropped
     whole_state: int  # weights, gradients and optimizer, if nothing were sharded or offloaded
     rough: bool  # the model could not be traced
 
@@ -70,16 +88,21 @@ class Estimate:
 
 
 class Anatomy(NamedTuple):
-    """In bytes, at fp32."""
+    """In bytes, as they are held."""
 
     weights: int
     trained: int
+    built: int  # the weights as they are loaded, before they are cast
+    mapped: int  # of those, what stays a view of the pretrained files
+    gathered: int  # the weights as sharded ranks exchange them
     factored: int  # Adafactor's state
-    block: int  # the largest
-    outside: int  # what is in no block
+    block: int  # the largest, gathered
+    block_trained: int
+    outside: int  # what is in no block, gathered
     outside_trained: int
     width: int  # the inputs and outputs of all linear layers, for one token
     scalars: bool
+    packed: bool  # some weights are in 4 bits
 
 
 class Estimator:
@@ -87,6 +110,8 @@ class Estimator:
         self.task, self.mesh, self._build = task, mesh, build
         self.train, self.evaluated = sources.get("train"), sources.get("eval") or sources.get("test")
         self._known: dict[Any, Any] = {}
+        plan = base_plan(task, mesh)
+        self._frozen_dtype, self._exchanged = plan.frozen_dtype, MIXED.get(plan.precision)
 
     def estimate(self, plan: Plan) -> Estimate:
         """For the worst micro-batches within the plan's budgets."""
@@ -102,15 +127,19 @@ class Estimator:
             # amid the activations. The rest of the model does it when there are none.
             reducing = model.outside_trained * (2 + 1 / shards) if self.train else 0
             if plan.shard == "full":
-                exchange = max(model.outside + model.block * 4, max(model.outside * 2, reducing) - passes)
+                blocks = 3 * model.block + model.block_trained
+                exchange = max(model.outside + blocks, max(model.outside * 2, reducing) - passes)
+                if plan.gather_to_generate:
+                    exchange = max(exchange, model.gathered + 2 * model.block + eval_activations - passes)
             else:
-                weights += model.weights
-                exchange = max(model.block * 2, max(model.outside, reducing) - passes)
+                weights += model.gathered
+                exchange = max(model.block + model.block_trained, max(model.outside, reducing) - passes)
         saved = (trained + optimizer) / mesh.ranks
         runtime = CONTEXT + (_NCCL if mesh.ranks > 1 else 0) + _FRAGMENTATION * (passes + exchange)
         offloaded = (model.weights + 2 * trained + optimizer) / shards if plan.offload else 0  # and a pass's gradients
-        loading = model.weights * (1 if plan.shard == "full" else mesh.per_node)
-        host = offloaded * mesh.per_node + max(loading, saved * mesh.per_node)
+        loading = (model.built - model.mapped) * (1 if plan.shard == "full" else mesh.per_node)
+        host_tensors = offloaded * mesh.per_node + max(loading, saved * mesh.per_node)
+        host = (offloaded + PROCESS) * mesh.per_node + max(loading + model.mapped, saved * mesh.per_node)
         return Estimate(
             weights=math.ceil(weights),
             gradients=math.ceil(trained * held),
@@ -121,17 +150,63 @@ class Estimator:
             runtime=math.ceil(runtime) if mesh.on_gpu else 0,
             checkpoint_copy=0 if mesh.on_gpu else math.ceil(saved),
             host=math.ceil(host) if mesh.on_gpu else 0,
+            host_tensors=math.ceil(host_tensors) if mesh.on_gpu else 0,
             whole_state=model.weights + trained + optimizer,
             rough=rough if self.train else rough_eval,
         )
 
     @cached_property
     def anatomy(self) -> Anatomy:
-        return Anatomy(*self._remembered("anatomy", lambda: _anatomy(self._model, self.task.blocks(self._model))))
+        return Anatomy(*self._remembered(cache.key_of("anatomy", self._exchanged), self._dissect))
 
     @cached_property
     def _model(self) -> nn.Module:
+        """As it is built. Its real weights, if it has any, are left alone."""
         return skeleton(self._build)
+
+    def _dissect(self) -> Anatomy:
+        model, blocks = self._model, self.task.blocks(self._model)
+        dtypes = self._dtypes
+
+        def held(parameters: Iterable[nn.Parameter]) -> int:
+            return sum(p.numel() * dtypes[p].itemsize for p in parameters)
+
+        def gathered(parameters: Iterable[nn.Parameter]) -> int:
+            return sum(p.numel() * (self._exchanged or dtypes[p]).itemsize for p in parameters)
+
+        inside = {parameter for block in blocks for parameter in block.parameters()}
+        outside = [parameter for parameter in dtypes if parameter not in inside]
+        trained = [parameter for parameter in dtypes if parameter.requires_grad]
+        layers = (module for module in model.modules() if not isinstance(module, nn.Embedding))
+        shapes = [
+            getattr(layer, "shape", p.shape) if p.dtype == torch.uint8 else p.shape
+            for layer in layers
+            for p in layer.parameters(recurse=False)
+            if p.ndim > 1
+        ]
+        # transformers maps the files that it loads, but for a mixture's experts, which it stacks.
+        mapped = [p for p in dtypes if p.ndim < 3 and hasattr(model, "from_pretrained")]
+        return Anatomy(
+            weights=held(dtypes) + sum(buffer.nbytes for buffer in model.buffers()),
+            trained=held(trained),
+            built=sum(p.nbytes for p in dtypes),
+            mapped=sum(p.nbytes for p in mapped),
+            gathered=gathered(dtypes),
+            factored=sum(
+                4 * (p.numel() // p.shape[-1] + p.numel() // p.shape[-2] if p.ndim > 1 else p.numel()) for p in trained
+            ),
+            block=max((gathered(block.parameters()) for block in blocks), default=0),
+            block_trained=max((held(p for p in block.parameters() if p.requires_grad) for block in blocks), default=0),
+            outside=gathered(outside),
+            outside_trained=held(p for p in outside if p.requires_grad),
+            width=4 * sum(sum(shape[:2]) for shape in shapes),
+            scalars=any(not parameter.ndim for parameter in dtypes),
+            packed=any(parameter.dtype == torch.uint8 for parameter in dtypes),
+        )
+
+    @property
+    def _dtypes(self) -> dict[nn.Parameter, torch.dtype]:
+        return held_dtypes(self._model, self._frozen_dtype, all_frozen=not self.train)
 
     def _optimizer_bytes(self) -> int:
         model, optim = self.anatomy, self.task.config.optim
@@ -150,13 +225,15 @@ class Estimator:
         recomputed = plan.recompute and source.training
         method = {"train": "loss", "eval": "evaluate", "test": "predict"}[source.split]
         arguments = self.mesh.device_type, plan.precision, method, recomputed
+        exchanged = self._exchanged if plan.uses_fsdp(self.mesh) else None
 
         def measure() -> tuple[int, bool]:
-            return trace(self.task, self._model, self.task.collate(source.load_all(worst)), *arguments)
+            dtypes = {p: exchanged if exchanged and p.is_floating_point() else held for p, held in self._dtypes.items()}
+            return trace(self.task, self._model, dtypes, self.task.collate(source.load_all(worst)), *arguments)
 
-        peak, traced = self._remembered(cache.key_of(arguments, worst.sizes.tolist()), measure)
+        peak, traced = self._remembered(cache.key_of(arguments, exchanged, worst.sizes.tolist()), measure)
         guess = worst.padded * self.anatomy.width // (2 if plan.precision in MIXED else 1)
-        one_block = guess * (self.anatomy.block or self.anatomy.weights) // self.anatomy.weights
+        one_block = guess * (self.anatomy.block or self.anatomy.gathered) // self.anatomy.gathered
         if source.training:
             guess = guess // 8 + 2 * one_block if recomputed else 2 * guess
             return (peak if traced else max(peak, guess)), not traced
@@ -168,28 +245,6 @@ class Estimator:
         """On disk if the task can say what its model is, so that a second start traces nothing."""
         if key not in self._known:
             model = self.task.model_key()
-            self._known[key] = cache.remember([model, torch.__version__, key], compute) if model else compute()
+            whole = [model, torch.__version__, self._frozen_dtype, not self.train, key]
+            self._known[key] = cache.remember(whole, compute) if model else compute()
         return self._known[key]
-
-
-def _anatomy(model: nn.Module, blocks: list[nn.Module]) -> Anatomy:
-    def size(tensors: Any) -> int:
-        return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-
-    inside = {parameter for block in blocks for parameter in block.parameters()}
-    outside = [parameter for parameter in model.parameters() if parameter not in inside]
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    layers = (module for module in model.modules() if not isinstance(module, nn.Embedding))
-    matrices = [p for layer in layers for p in layer.parameters(recurse=False) if p.ndim > 1]
-    return Anatomy(
-        weights=size(model.parameters()) + size(model.buffers()),
-        trained=size(trained),
-        factored=sum(
-            4 * (p.numel() // p.shape[-1] + p.numel() // p.shape[-2] if p.ndim > 1 else p.numel()) for p in trained
-        ),
-        block=max((size(block.parameters()) for block in blocks), default=0),
-        outside=size(outside),
-        outside_trained=size(p for p in outside if p.requires_grad),
-        width=int(4 * np.sum([sum(p.shape[:2]) for p in matrices])),
-        scalars=any(not parameter.ndim for parameter in model.parameters()),
-    )

@@ -9,10 +9,8 @@ from typing import Any
 from samestep.configs import Refusal
 from samestep.configs.script import LOOP
 from samestep.data.sources.source import Source
-from samestep.trainer.memory.estimate import Estimator, Workload
-from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.memory.estimate import Estimator, base_plan
 from samestep.trainer.step.plan import Plan
-from samestep.trainer.step.precision import choose_precision
 from samestep.wording import show_bytes
 
 # Padded tokens in a micro-batch. Below the first a device starts to idle. Past the second a pass gets
@@ -20,17 +18,6 @@ from samestep.wording import show_bytes
 _BUSY = {"cuda": 2048, "cpu": 512}
 _AMPLE = {"cuda": 65_536, "cpu": 1536}
 _BUSY_ROWS = 8  # for a task that gives no lengths
-
-
-def base_plan(task: Workload, mesh: Mesh) -> Plan:
-    """The parts of a plan that do not depend on memory."""
-    config = task.config
-    return Plan(
-        precision=choose_precision(config.precision, mesh),
-        micro=None if config.batch.micro == "auto" else config.batch.micro,
-        rows_alone=task.one_at_a_time,
-        cpu_kernels=not config.run.compile,
-    )
 
 
 class Planner(Estimator):
@@ -41,11 +28,18 @@ class Planner(Estimator):
             for plan in (self._filled(plan, limit) for plan in self.candidates() if plan.offload == offload):
                 if self.estimate(plan).fits(limit):
                     if self._keeps_busy(plan):
-                        return plan
+                        return self._gathering(plan, limit)
                     cramped.append(plan)
             if cramped:
-                return max(cramped, key=lambda plan: plan.budget)
+                return self._gathering(max(cramped, key=lambda plan: plan.budget), limit)
         return self._smallest(min(self.candidates(), key=self.least))
+
+    def _gathering(self, plan: Plan, limit: int | None) -> Plan:
+        """Under `full`, each generated token would gather the whole model again, unless there is room to keep it."""
+        if plan.shard != "full" or not plan.uses_fsdp(self.mesh) or not self.task.generation_bytes(1, 1, "test"):
+            return plan
+        gathering = replace(plan, gather_to_generate=True)
+        return gathering if self.estimate(gathering).fits(limit) else plan
 
     def candidates(self) -> list[Plan]:
         """The placements that the config leaves open, fastest first."""
@@ -73,6 +67,8 @@ class Planner(Estimator):
         obstacle = None
         if self.train and config.optim.name == "adafactor":
             obstacle = "Adafactor averages over whole rows and columns, which no rank would hold; use optim.name=adamw"
+        elif self.anatomy.packed:
+            obstacle = "its 4-bit weights are held whole on every GPU; leave those keys at auto"
         elif self.anatomy.scalars:
             obstacle = "it has a parameter with no dimensions, which FSDP cannot divide; give that the shape [1]"
         possible = [plan for plan in dict.fromkeys(plans) if not (obstacle and plan.uses_fsdp(mesh))]
@@ -101,8 +97,17 @@ class Planner(Estimator):
             ways.append(f"LoRA{key('model.lora.rank=16')} or freezing (model.train_only), which save up to {saved}")
         else:
             ways.append("a smaller model")
+        frozen = self.anatomy.weights - self.anatomy.trained
+        if self.task.config.task != LOOP and not self.anatomy.packed and frozen > self.anatomy.trained:
+            if plan.frozen_dtype == "fp32":
+                ways.append(f"model.frozen_dtype=bf16, which saves up to {show_bytes(frozen / 2)}")
+            ways.append("frozen weights in 4 bits (model.frozen_dtype=nf4), which changes the result")
         room = limit - (estimate.peak - estimate.state)
-        if room > 0 and (ranks := math.ceil(estimate.state * plan.shards(self.mesh) / room)) > self.mesh.ranks:
+        if (
+            room > 0
+            and not self.anatomy.packed
+            and (ranks := math.ceil(estimate.state * plan.shards(self.mesh) / room)) > self.mesh.ranks
+        ):
             ways.append(f"{ranks} or more GPUs, with memory.shard=full")
         asked = dataclasses.asdict(self.task.config.memory)
         if fixed := [f"memory.{name}" for name, value in asked.items() if value != "auto"]:
@@ -117,7 +122,7 @@ class Planner(Estimator):
     def _filled(self, plan: Plan, limit: int | None) -> Plan:
         """With the largest budgets that fit."""
         smallest = plan = self._smallest(plan)
-        sources = [source for source in (self.train, self.evaluated) if source]
+        sources = [source for source in (self.train, self.evaluated) if source and self.estimate(plan).fits(limit)]
         for source in sources:
             plan = plan.with_budget(source, _tokens(source, self._useful_groups(source, plan)))
         for source in () if self.estimate(plan).fits(limit) else sources:

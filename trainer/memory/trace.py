@@ -16,10 +16,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.data.batches import map_tensors
+from samestep.trainer.memory.repeats import Repeat, Stack, find_stacks
 from samestep.trainer.step.cpu_attention import attention
+from samestep.trainer.step.dtypes import HALF, widening
 from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.parallel.blocks import recompute
-from samestep.trainer.step.precision import autocast
+from samestep.trainer.step.precision import MIXED, autocast
+
+Dtypes = dict[nn.Parameter, torch.dtype]
 
 
 def skeleton(build: Callable[[], nn.Module]) -> nn.Module:
@@ -30,24 +34,47 @@ def skeleton(build: Callable[[], nn.Module]) -> nn.Module:
 
 
 def trace(
-    task: Any, model: nn.Module, batch: Any, device: str, precision: str, method: str, recomputed: bool
+    task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, device: str, precision: str, method: str, recomputed: bool
 ) -> tuple[int, bool]:
     """The peak bytes beyond weights and gradients, and whether the pass got to its end.
 
     `method` is the task's method to run. A pass ends early where the model looks at a tensor's values.
     """
+    stacks = find_stacks(model, task.blocks(model))
+    peak, is_whole = _trace(task, model, dtypes, batch, device, precision, method, recomputed, stacks)
+    if stacks and not is_whole and method == "loss":  # the model may need its very blocks
+        return _trace(task, model, dtypes, batch, device, precision, method, recomputed, [])
+    return peak, is_whole
+
+
+def _trace(
+    task: Any,
+    model: nn.Module,
+    dtypes: Dtypes,
+    batch: Any,
+    device: str,
+    precision: str,
+    method: str,
+    recomputed: bool,
+    stacks: list[Stack],
+) -> tuple[int, bool]:
     training = method == "loss"
     with _silenced(), torch.autograd.set_detect_anomaly(False), FakeTensorMode(allow_non_fake_inputs=True) as fake:
         tracker = Tracker()
         try:
-            model = _faked(model) if training else _faked(model).eval()
+            model = _faked(model, dtypes, stacks) if training else _faked(model, dtypes, stacks).eval()
+            for stack in stacks:
+                stack.watch(model, tracker)
             if recomputed:
                 recompute(task.blocks(model))
             for parameter in model.parameters():
                 parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
             batch = map_tensors(fake.from_tensor, batch)
             tracker.ignore([*model.parameters(), *model.buffers(), *(p.grad for p in model.parameters())])
-            with tracker, torch.set_grad_enabled(training), _Kernels(device):
+            halves = (
+                widening(model, precision in MIXED) if set(HALF) & set(dtypes.values()) else contextlib.nullcontext()
+            )
+            with tracker, torch.set_grad_enabled(training), _Kernels(device), halves:
                 map_tensors(tracker.count, batch)
                 with autocast(torch.device("cpu"), precision):
                     result = getattr(task, method)(model, batch)
@@ -77,9 +104,12 @@ class Tracker(TorchDispatchMode):
         storage = tensor.untyped_storage()
         if id(storage) not in self._known:
             self._known.add(id(storage))
-            self.live += storage.nbytes()
-            self.peak = max(self.peak, self.live)
+            self.add(storage.nbytes())
             weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+
+    def add(self, size: int) -> None:
+        self.live += size
+        self.peak = max(self.peak, self.live)
 
     def _free(self, key: int, size: int) -> None:
         self._known.discard(key)
@@ -119,12 +149,16 @@ class _Kernels(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _faked(model: nn.Module) -> nn.Module:
+def _faked(model: nn.Module, dtypes: Dtypes, stacks: list[Stack]) -> nn.Module:
     """A copy with fake weights, and with the random choices that need real values turned off."""
-    fakes: dict[int, Any] = {id(b): torch.empty(b.shape, dtype=b.dtype) for b in model.buffers()}
-    fakes |= {id(p): nn.Parameter(torch.empty(p.shape, dtype=p.dtype), p.requires_grad) for p in model.parameters()}
+    repeats = {block: repeat for stack in stacks for block, repeat in stack.repeats.items()}
+    skipped = {parameter for block in repeats for parameter in block.parameters()}
+    fakes: dict[int, Any] = {id(block): repeat for block, repeat in repeats.items()}
+    fakes |= {id(b): torch.empty(b.shape, dtype=b.dtype) for b in model.buffers()}
+    for p, dtype in dtypes.items():
+        fakes[id(p)] = p if p in skipped else nn.Parameter(torch.empty(p.shape, dtype=dtype), p.requires_grad)
     model = copy.deepcopy(model, fakes)
-    for module in model.modules():
+    for module in (module for module in model.modules() if not isinstance(module, Repeat)):
         for owner in (module, getattr(module, "config", None)):
             for name in ("layerdrop", "apply_spec_augment"):
                 if value := getattr(owner, name, None):

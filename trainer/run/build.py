@@ -11,7 +11,7 @@ from torch import nn
 from samestep.configs import Config, Split
 from samestep.data.loader import Loader
 from samestep.data.sources.source import Source
-from samestep.trainer.checkpoint import weights
+from samestep.trainer.checkpoint import base, weights
 from samestep.trainer.run.checks import agreement
 from samestep.trainer.run.folder import claim
 from samestep.trainer.run.planning import Planning
@@ -25,6 +25,7 @@ from samestep.trainer.step.parallel.replicated import Replicated
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.hub_kernels import without_hub_kernels
+from samestep.trainer.tasks.model import is_hugging_face
 
 
 @contextlib.contextmanager
@@ -55,7 +56,7 @@ def build_stepper(
     # Workers keep a copy of the memory that they were forked with, so they start before the weights are loaded.
     # A user's `model` may set attributes that `collate` needs, so there they start before the optimizer only.
     loaders = start_loaders() if task.model_key() else None
-    strategy = _spread(planning, build, stack, compare=not checkpoint)
+    strategy = _spread(planning, build, stack, is_new=not checkpoint)
     if checkpoint:
         weights.load_model(strategy.model, checkpoint)
     return Stepper(strategy, mesh, planning.plan, planning.lowered), loaders or start_loaders()
@@ -77,34 +78,38 @@ def _worker_count(config: Config, mesh: Mesh) -> int:
     return max(1, min(threads - 1, 4)) if mesh.on_gpu else int(threads >= 4)
 
 
-def _spread(planning: Planning, build: Callable[[], nn.Module], stack: contextlib.ExitStack, compare: bool) -> Strategy:
-    """The model over the ranks. With `compare`, they first make sure that they have built the same one."""
+def _spread(planning: Planning, build: Callable[[], nn.Module], stack: contextlib.ExitStack, is_new: bool) -> Strategy:
+    """The model over the ranks. If it `is_new`, they make sure that they have built the same one."""
     task, mesh, plan, training = planning.task, planning.mesh, planning.plan, "train" in planning.sources
+    values = is_new or not is_hugging_face(task)  # which builds only a skeleton for a checkpoint to fill
+
+    def summary(model: nn.Module) -> list[float]:
+        return agreement.summary(model) if is_new and mesh.ranks > 1 else []
 
     def load() -> nn.Module:
         model = build()
+        if is_new and training and mesh.leads:
+            pretrained = task.files.root.weight_paths() if is_hugging_face(task) else []
+            base.write(task.config.run.folder, weights.frozen(model), pretrained, task.save_assets)
         if task.config.run.compile and training:
             compile_each(task.blocks(model) or [model])
         if plan.recompute:
             recompute(task.blocks(model))
         return model if training else model.requires_grad_(False).eval()
 
-    def summary(model: nn.Module) -> list[float]:
-        return agreement.summary(model) if compare and mesh.ranks > 1 else []
-
     if not plan.uses_fsdp(mesh):
         # DDP gives all ranks the weights of rank 0, so a model may be built from an unseeded generator.
-        agreement.check_weights(summary(model := load()), mesh, again=lambda: summary(load()))
-        return Replicated(model, mesh)
+        agreement.check_weights(summary(model := load()), mesh, again=lambda: summary(build()))
+        return Replicated(model, mesh, plan, values)
     from samestep.trainer.step.parallel.sharded import Sharded, device_mesh  # FSDP is slow to import
 
     grid = stack.enter_context(device_mesh(mesh, plan))
-    # The ranks of a node take turns, so that its host holds one whole model and not one for each.
-    turns = mesh.per_node if plan.shard == "full" else 1
+    # What is not mapped from a file is built whole. The ranks of a node take turns, so that its host holds that once.
+    turns = mesh.per_node if plan.shard == "full" and values else 1
     for turn in range(turns):
         if turn == mesh.local_rank % turns:
             own = summary(model := load())
-            strategy = Sharded(model, task.blocks(model), mesh, plan, grid)
+            strategy = Sharded(model, task.blocks(model), mesh, plan, grid, values)
         mesh.barrier()
     agreement.check_weights(own, mesh, again=None)
     return strategy

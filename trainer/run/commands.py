@@ -32,7 +32,8 @@ from samestep.trainer.run.sources import ALL_SPLITS, Sources, preflight, recall_
 from samestep.trainer.run.trainer import Trainer
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.rendezvous import join, leaving_together
-from samestep.trainer.tasks import Restored, Task, create_model, create_task, load_model, overrides
+from samestep.trainer.tasks import Restored, Task, create_task, load_model, overrides
+from samestep.trainer.tasks.model import build_model
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,7 @@ def training(
     if mesh.leads and not start.checkpoint:
         try_export(task, task.config.run.folder)
     with contextlib.ExitStack() as stack:
-        trainer = Trainer(task, partial(create_model, task), sources, mesh, start, stop, stack)
+        trainer = Trainer(task, partial(build_model, task, mesh.device), sources, mesh, start, stop, stack)
         with trainer.planning.recovering():
             optimizer = Optimizer(task, trainer.stepper.strategy)
             trainer.keep("optimizer", optimizer.inner)
@@ -103,9 +104,9 @@ def _with_trained(
             task, exported, checkpoint, step = _trained_task(config, kind, mesh)
             sources = prepare(task, [split], mesh)
             stack.enter_context(at_work(config, mesh, stop))
-            planning = Planning(task, partial(create_model, task), sources, mesh, None)
+            planning = Planning(task, partial(build_model, task), sources, mesh, None)
             stack.enter_context(planning.recovering())
-            build = partial(load_model, task, exported) if exported else partial(create_model, task)
+            build = partial(load_model, task, exported) if exported else partial(build_model, task, mesh.device)
             stepper, loaders = build_stepper(planning, build, checkpoint, stack)
             if checkpoint:
                 averaging.load_average(stepper.model, checkpoint)

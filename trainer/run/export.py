@@ -7,23 +7,27 @@ from pathlib import Path
 
 from safetensors.torch import save_file
 
-from samestep.configs import Refusal
-from samestep.trainer.checkpoint import disk, manifest, state, weights
+from samestep.configs import Config, Refusal
+from samestep.trainer.checkpoint import disk, manifest, shards, state, weights
 from samestep.trainer.memory.trace import skeleton
 from samestep.trainer.run import export_folder
 from samestep.trainer.run.average import load_average
+from samestep.trainer.run.export_weights import convert
 from samestep.trainer.run.progress import Progress
 from samestep.trainer.run.resume import damage, newest_whole, restored
 from samestep.trainer.step.mesh import Mesh
-from samestep.trainer.tasks import Task, create_model, is_built_in, overrides
+from samestep.trainer.tasks import Task, is_built_in, overrides
+from samestep.trainer.tasks.model import build_model, is_packed
 
 log = logging.getLogger(__name__)
 
 
-def export_run(run: Path, mesh: Mesh, progress: Progress, write: Callable[[Path, Path], None]) -> int:
+def export_run(config: Config, mesh: Mesh, progress: Progress, write: Callable[[Path, Path], None]) -> int:
     """`write(checkpoint, folder)` the run's `model/` unless it is there, and return the step that it holds."""
-    step = step_to_export(run, progress, mesh)
-    if mesh.leads and not (_is_current(run) and export_folder.read_note(run / "model")["step"] == step):
+    run = config.run.folder
+    step, note = step_to_export(run, progress, mesh), export_folder.read_note(run / "model")
+    is_there = _is_current(run) and (note["step"], note.get("dtype", "fp32")) == (step, config.model.export_dtype)
+    if mesh.leads and not is_there:
         write(manifest.step_folder(run, step), run / "model")
     mesh.barrier()
     return step
@@ -40,12 +44,17 @@ def step_to_export(run: Path, progress: Progress, mesh: Mesh) -> int:
 
 def export(task: Task, checkpoint: Path, folder: Path) -> None:
     task.restored_from = restored(checkpoint)
-    model = create_model(task)
-    weights.load_model(model, checkpoint)
+    weights.map_model(model := build_model(task), checkpoint)
     load_average(model, checkpoint)
     if overrides(task, "state_dict"):
         state.restore(task, "task", checkpoint)
-    _write(checkpoint, folder, lambda draft: task.export(model.eval(), draft))
+
+    def fill(draft: Path) -> None:
+        with tempfile.TemporaryDirectory(".partial", ".export-", draft) as scratch:
+            convert(task, model, Path(scratch))
+        task.export(model, draft)  # a deleted file stays mapped
+
+    _write(checkpoint, folder, fill, task.config.model.export_dtype)
 
 
 def export_tensors(checkpoint: Path, folder: Path) -> None:
@@ -53,9 +62,9 @@ def export_tensors(checkpoint: Path, folder: Path) -> None:
     _write(checkpoint, folder, lambda draft: save_file(weights.read_model(checkpoint), draft / "model.safetensors"))
 
 
-def _write(checkpoint: Path, folder: Path, fill: Callable[[Path], None]) -> None:
+def _write(checkpoint: Path, folder: Path, fill: Callable[[Path], None], dtype: str = "fp32") -> None:
     step, latest = manifest.read(checkpoint)["progress"]["step"], manifest.saved_steps(checkpoint.parents[1])[0]
-    export_folder.write(folder, fill, step, latest)
+    export_folder.write(folder, fill, {"step": step, "latest": latest, "dtype": dtype})
 
 
 def try_export(task: Task, within: Path | None = None) -> None:
@@ -71,7 +80,7 @@ def try_export(task: Task, within: Path | None = None) -> None:
                 level = logging.INFO if overrides(task, "export") else logging.DEBUG
                 log.log(level, "Trying the export on the untrained model.")
                 (folder := Path(scratch, "model")).mkdir()
-                task.export(create_model(task).eval(), folder)
+                task.export(convert(task, build_model(task), Path(scratch)), folder)
         except Exception as error:
             error.add_note("This was a trial of the export, before step 1.")
             raise
@@ -83,7 +92,7 @@ def _needs_trial(task: Task) -> bool:
     if overrides(task, "export"):
         return True
     # The default export rarely fails, and is only worth a trial if that is quick.
-    return sum(parameter.nbytes for parameter in skeleton(lambda: create_model(task)).parameters()) < 2**27
+    return sum(parameter.nbytes for parameter in skeleton(lambda: build_model(task)).parameters()) < 2**27
 
 
 def trained_model(run: Path, mesh: Mesh) -> tuple[Path | None, Path | None]:
@@ -93,8 +102,8 @@ def trained_model(run: Path, mesh: Mesh) -> tuple[Path | None, Path | None]:
     is_current = mesh.broadcast(_is_current(run))
     if not steps or (not note and export_folder.holds_model(folder)):
         return (folder if export_folder.holds_model(folder) else None), None
-    # An adapter's base model may have changed. The run has its own copy.
-    if is_current and not ((folder / "adapter_config.json").exists() and note["step"] in steps):
+    # An adapter's base model may have changed, and the merged export of a run in 4 bits may not fit its device.
+    if is_current and not (note["step"] in steps and ((folder / "adapter_config.json").exists() or _has_4_bits(run))):
         return folder, None
     newest = newest_whole(run, mesh)
     assert newest is not None
@@ -102,6 +111,11 @@ def trained_model(run: Path, mesh: Mesh) -> tuple[Path | None, Path | None]:
     if step != newest[1]["progress"]["step"] and (fault := damage(manifest.step_folder(run, step), mesh)):
         raise Refusal(f"{manifest.step_folder(run, step)} is damaged: {fault}. Run `samestep export {run}` again.")
     return None, manifest.step_folder(run, step)
+
+
+def _has_4_bits(run: Path) -> bool:
+    base = manifest.base_folder(run)
+    return (base / shards.INDEX).exists() and is_packed(shards.read_index(base))
 
 
 def _is_current(run: Path) -> bool:

@@ -31,8 +31,8 @@ def is_complete(folder: Path) -> bool:
     return note.get("step") is not None and all((folder / name).exists() for name in note.get("files", ()))
 
 
-def write(folder: Path, fill: Callable[[Path], None], step: int, latest: int) -> None:
-    """`fill` gets an empty folder. Its files then take the place of those of the last export."""
+def write(folder: Path, fill: Callable[[Path], None], facts: dict[str, Any]) -> None:
+    """`fill` gets an empty folder, whose files then replace those of the last export. `facts` go into the note."""
     folder = folder.resolve()
     is_new = not folder.exists()
     draft = disk.partial(folder) if is_new else disk.partial(folder / "export")
@@ -47,7 +47,7 @@ def write(folder: Path, fill: Callable[[Path], None], step: int, latest: int) ->
             files = {path.relative_to(draft).as_posix(): sha256_of(path) for path in paths}
             if not is_new:
                 _move_in(draft, folder, files)
-            note = {"step": step, "latest": latest, "files": files}
+            note = facts | {"files": files}
             disk.replace_text((draft if is_new else folder) / _NOTE, json.dumps(note, indent=1))
             if is_new:
                 draft.rename(folder)

@@ -15,7 +15,8 @@ from samestep.configs import Refusal, Restart
 from samestep.data.sources.source import Source
 from samestep.trainer.checkpoint.disk import writing
 from samestep.trainer.memory import usage
-from samestep.trainer.memory.planner import Planner, base_plan
+from samestep.trainer.memory.estimate import base_plan
+from samestep.trainer.memory.planner import Planner
 from samestep.trainer.run.logs import tables
 from samestep.trainer.run.logs.terminal import table
 from samestep.trainer.run.sources import Sources
@@ -27,6 +28,8 @@ from samestep.trainer.tasks import Task
 from samestep.wording import show_bytes
 
 log = logging.getLogger(__name__)
+
+_BUDGETS = ("budget", "eval_budget", "gather_to_generate")
 
 
 class Planning:
@@ -42,6 +45,7 @@ class Planning:
         self.task, self.sources, self.mesh, self._planner = task, sources, mesh, Planner(task, build, sources, mesh)
         self._file = config.run.folder / "logs" / f"plan-{next(iter(sources))}.json"
         self.limit = min(mesh.gather(usage.limit_of(config.memory, mesh, mesh.device)))
+        self._host_room = min(mesh.gather(usage.host_room()))
         usage.enforce(config.memory, mesh.device)
         self._memory_rows: list[list[str]] | None = None  # if the plan is a new one
         self.plan = mesh.broadcast((self._recall(stored) or self._choose()) if mesh.leads else Plan())
@@ -53,6 +57,8 @@ class Planning:
         estimate = planner.estimate(plan := planner.plan(limit))
         if estimate.is_hopeless(limit):
             raise Refusal(f"{tables.memory_table(planner, plan, limit)}\n{tables.shortfall(planner, plan, limit)}")
+        if fault := tables.host_shortfall(estimate, plan, self._host_room):
+            raise Refusal(f"{tables.memory_table(planner, plan, limit)}\n{fault}")
         amounts = show_bytes(estimate.peak), show_bytes(limit)
         log.info("Memory: about %s per rank of %s, with %s", *amounts, tables.describe(plan, planner))
         self._memory_rows = tables.memory_rows(estimate, limit)
@@ -66,16 +72,15 @@ class Planning:
         # A checkpoint settles the model, whose key changes with the release and with where the config is read from.
         settled = {"model": self.task.model_key()} if stored else {}
         for record in (record for record in records if record["layout"] | settled == self._layout()):
-            budgets = {name: record[name] for name in ("budget", "eval_budget")}
+            budgets = {name: record[name] for name in _BUDGETS if name in record}
             plan = replace(base_plan(self.task, self.mesh), **record["setting"], **budgets)
             log.info("Memory: as before, with %s", tables.describe(plan, self._planner))
             return plan
         return None
 
     def record(self) -> dict[str, Any]:
-        plan = self.plan
-        budgets = {"budget": plan.budget, "eval_budget": plan.eval_budget}
-        return {"layout": self._layout(), "setting": plan.placement} | budgets
+        budgets = {name: getattr(self.plan, name) for name in _BUDGETS}
+        return {"layout": self._layout(), "setting": self.plan.placement} | budgets
 
     def describe(self) -> dict[str, Any]:
         """For starts.jsonl."""
@@ -102,6 +107,8 @@ class Planning:
         try:
             yield
         except OutOfMemory as error:
+            if self.plan.gather_to_generate:
+                self._restart(replace(self.plan, gather_to_generate=False), error.cause, "less held while generating")
             if error.finer:
                 self._restart(error.finer, error.cause, "smaller micro-batches")
             self._step_down(error.cause)
@@ -138,4 +145,6 @@ class Planning:
         # Without a checkpoint, anything else may have changed too.
         longest = [int(source.known.lengths.max()) for source in self.sources.values()][:2]
         work = {"model": self.task.model_key(), "longest": longest, "size": config.batch.size}
+        if (frozen := base_plan(self.task, mesh).frozen_dtype) != "fp32":  # which is all that release 0.1 had
+            place["frozen_dtype"] = frozen
         return place | batch | work | dataclasses.asdict(config.memory)

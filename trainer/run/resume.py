@@ -28,7 +28,7 @@ _MAY_CHANGE = (
     *("device", "precision", "run", "log", "checkpoint", "memory", "wandb", "slurm"),
     *("batch.micro", "batch.uneven", "batch.eval_size", "eval.every", "eval.at_start", "eval.patience", "eval.beams"),
     *("data.train", "data.eval", "data.test", "data.workers", "data.max_rows", "data.skip_bad"),
-    *("data.encoding", "data.separator", "data.quotes", "data.columns", "model.remote_code"),
+    *("data.encoding", "data.separator", "data.quotes", "data.columns", "model.remote_code", "model.export_dtype"),
 )
 _WHERE = {"model.name", "model.revision"}  # they may change too, if they name the same weights
 
@@ -141,6 +141,8 @@ def _changed_keys(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     """Of those that decide which step is taken, each with its two values."""
     # A key that is newer than the checkpoint had its default there.
     before, after = dict(dotted(dataclasses.asdict(Config()))) | dict(dotted(then)), dict(dotted(now))
+    if "nf4" not in (before["model.frozen_dtype"], after["model.frozen_dtype"]):  # it is a matter of precision
+        before["model.frozen_dtype"] = after["model.frozen_dtype"]
     return {
         key: f"{before.get(key)!r} then, {after.get(key)!r} now"
         for key in sorted(before.keys() | after.keys())

@@ -75,7 +75,6 @@ class Trainer:
             mesh,
             self.progress.step,
             constants=lambda: weights.frozen(self.model),
-            save_assets=task.save_assets,
             keep=self.config.checkpoint.keep,
             also_needs=lambda manifest: manifest["progress"]["best_step"],
         )
@@ -208,7 +207,7 @@ class Trainer:
         """Save the last step, `export(checkpoint, folder)` the best or the last, and sum up."""
         self.save()
         self.store.wait()
-        exported = export_run(self.config.run.folder, self.mesh, self.progress, export)
+        exported = export_run(self.config, self.mesh, self.progress, export)
         self.journal.finished(self.progress, self.steps, exported)
 
     def stop(self) -> NoReturn:

@@ -17,6 +17,8 @@ class Plan:
     offload: bool = False
     recompute: bool = False  # activation checkpointing
     precision: str = "fp32"
+    frozen_dtype: str = "fp32"  # of the matrices that do not train
+    gather_to_generate: bool = False  # under `full`, the weights stay gathered from one generated token to the next
     budget: int = 1  # most padded tokens in a train micro-batch. A single group may exceed it
     eval_budget: int = 1
     micro: int | None = None  # most rows in a micro-batch

@@ -1,4 +1,4 @@
-"""Mixed precision. Weights, gradients and optimizer state are always fp32."""
+"""Mixed precision. Trained weights, their gradients and the optimizer's state are always fp32."""
 
 import contextlib
 from collections.abc import Iterator

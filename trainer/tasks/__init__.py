@@ -37,6 +37,10 @@ def create_task(config: Config, kind: type[Task] | None = None, restored_from: R
     reseed(config.seed, Stream.SETUP)
     task = (kind or find(config.task))(config)
     task.restored_from = restored_from
+    if config.model.frozen_dtype == "nf4":
+        from samestep.trainer.tasks import nf4
+
+        nf4.require()
     if config.model.lora.rank:
         from samestep.trainer.tasks.huggingface.task import HuggingFaceTask  # transformers is slow to import
 

@@ -52,7 +52,7 @@ def _weights_key(part: nn.Module) -> str:
     digest = hashlib.sha256()
     for name, tensor in part.state_dict().items():
         digest.update(name.encode())
-        digest.update(tensor.cpu().contiguous().numpy())
+        digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy())
     return digest.hexdigest()
 
 

@@ -1,27 +1,66 @@
 """The task's model, made ready to train."""
 
 import fnmatch
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeGuard
 
+import torch
 from torch import nn
 
 from samestep.configs import Refusal, did_you_mean
 from samestep.configs.schema import Model
 from samestep.data.seeds import Stream, reseed
+from samestep.trainer.step.devices import CPU
+from samestep.trainer.step.dtypes import hold
 from samestep.trainer.tasks.hub_kernels import built_without_hub_kernels
 from samestep.trainer.tasks.task import Task
 
+if TYPE_CHECKING:
+    from samestep.trainer.tasks.huggingface.task import HuggingFaceTask
+
 
 def create_model(task: Task) -> nn.Module:
-    """The same weights on every rank, in fp32."""
+    """In fp32, on the CPU."""
+    return hold(build_model(task))
+
+
+def build_model(task: Task, device: torch.device = CPU) -> nn.Module:
+    """The same weights on every rank, in the dtypes that they come in. Those in 4 bits are quantised on `device`."""
     reseed(task.config.seed, Stream.SETUP)
     model = built_without_hub_kernels(task.model)
     if not isinstance(model, nn.Module):
         raise Refusal(f"{type(task).__name__}.model() returned {type(model).__name__}, not an nn.Module.")
-    model.float()
+    for buffer in (buffer for buffer in model.buffers() if buffer.is_floating_point()):
+        buffer.data = buffer.float()
     _enter_train_mode(model)
-    return configured(model, task.config.model)
+    configured(model, task.config.model)
+    _pack(task, model, device)
+    return model
+
+
+def _pack(task: Task, model: nn.Module, device: torch.device) -> None:
+    stored = (task.restored_from.parameters or {}) if task.restored_from else None
+    wanted = task.config.model.frozen_dtype == "nf4" or (is_hugging_face(task) and task.files.is_in_4_bits)
+    if not (wanted if stored is None else is_packed(stored)):
+        return
+    from samestep.trainer.tasks import nf4  # it imports transformers
+
+    if stored:
+        nf4.pack_as_stored(model, stored)
+    elif not nf4.pack_published(model):
+        nf4.quantise(model, device)
+
+
+def is_packed(names: Iterable[str]) -> bool:
+    """Whether a model with these parameters has layers in 4 bits."""
+    names = set(names)
+    return any(name.endswith(".packed") and name.replace(".packed", ".scales") in names for name in names)
+
+
+def is_hugging_face(task: Task) -> TypeGuard["HuggingFaceTask"]:
+    """Without importing transformers, which is slow."""
+    return any(kind.__name__ == "HuggingFaceTask" for kind in type(task).__mro__)
 
 
 def configured(model: nn.Module, config: Model) -> nn.Module:

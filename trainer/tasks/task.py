@@ -40,6 +40,8 @@ class Task:
     one_at_a_time: bool = False
     #: Whether `loss` drops its shortcuts when `plain_path` is set. Before step 1, both ways are compared.
     has_plain_path: bool = False
+    #: Whether `model.frozen_dtype: auto` may hold frozen weights in half precision. Not if the task updates them.
+    narrows_frozen: bool = False
     #: Set by samestep. Then each micro-batch is one row, and goes through the model's own forward pass.
     plain_path: bool = False
     #: Set by samestep for a run that has begun.

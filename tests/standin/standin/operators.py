@@ -101,3 +101,13 @@ for _name in {*_names, "aten::copy_", "aten::convolution", "aten::convolution_ba
             register(_operator, "PrivateUse1", functools.partial(_operator.redispatch, CPU_KERNEL))
         else:
             register(_operator, "PrivateUse1", functools.partial(_run, _operator))
+
+
+def _run_by_name(name, *arguments):
+    return _run(find(name), *arguments)
+
+
+# bitsandbytes has CUDA kernels for these, and may be imported later.
+_of_bitsandbytes = torch.library.Library("bitsandbytes", "IMPL")
+for _name in "quantize_4bit", "dequantize_4bit", "quantize_blockwise", "dequantize_blockwise":
+    _of_bitsandbytes.impl(_name, functools.partial(_run_by_name, f"bitsandbytes::{_name}"), "PrivateUse1")

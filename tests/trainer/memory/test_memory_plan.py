@@ -6,20 +6,21 @@ import pytest
 import transformers
 
 from samestep.configs.errors import Refusal
-from samestep.configs.load import load
+from samestep.configs.load import dump, load
 from samestep.configs.typed import parse_bytes
 from samestep.launch.check import check
 from samestep.launch.cli import main
 from samestep.trainer.memory.estimate import Estimator
+from samestep.trainer.memory.repeats import Repeat
 from samestep.trainer.memory.trace import Tracker
 from samestep.trainer.memory.usage import host_room
 from samestep.trainer.run.sources import open_sources
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.tasks import create_task
-from samestep.trainer.tasks.model import create_model
+from samestep.trainer.tasks.model import build_model, create_model
 from support import tiny
-from support.ranks import train
+from support.ranks import first_then_long, run_main, train
 from support.toy import toy
 
 GIB = 2**30
@@ -76,8 +77,6 @@ def test_the_plan_goes_down_the_ladder_as_memory_shrinks_and_allocates_nothing(l
 
 
 def test_what_the_user_set_stays_and_a_shortfall_comes_with_advice(large, capsys):
-    from samestep.configs.load import dump
-
     assert (
         check(large("memory={limit: 40GiB, shard: full, recompute: true}"), 2, 2)["setting"].items()
         >= {"shard": "full", "recompute": True, "within_node": True}.items()
@@ -126,3 +125,72 @@ def test_amounts():
     assert list(map(parse_bytes, written)) == [11 * GIB] * 3 + [11 * 10**9, 1572864, 4096, None]
     with pytest.raises(Refusal, match="an amount with a unit"):
         toy("memory.limit=11")
+
+
+@pytest.mark.parametrize(("name", "recompute"), first_then_long([("plain_text", False), ("t5", True)]))
+def test_a_deep_model_is_estimated_from_its_first_blocks(cases, name, recompute, monkeypatch):
+    deeper = (
+        "model.config={num_layers: 9, num_decoder_layers: 8}" if name == "t5" else "model.config.num_hidden_layers=9"
+    )
+    task, calls = create_task(cases[name].config(deeper, "model.lora.rank=2")), []
+    sources, plan = open_sources(task, Mesh(), ["train"]), Plan(budget=2**30, recompute=recompute)
+    monkeypatch.setattr(task, "model_key", lambda: None)
+    monkeypatch.setattr(Repeat, "forward", lambda *a, own=Repeat.forward, **k: calls.append(1) or own(*a, **k))
+    quick = Estimator(task, lambda: build_model(task), sources, Mesh()).estimate(plan)
+    monkeypatch.setattr("samestep.trainer.memory.trace.find_stacks", lambda *_: [])
+    whole = Estimator(task, lambda: build_model(task), sources, Mesh()).estimate(plan)
+    assert len(calls) == (13 if name == "t5" else 7)
+    assert quick.activations == pytest.approx(whole.activations, rel=0.03)
+
+
+@pytest.fixture(scope="module")
+def big(tmp_path_factory):
+    """The shapes of Qwen3-8B and of Llama 3 70B, with LoRA on rows of 2,048 tokens. They have no weights."""
+    root = tmp_path_factory.mktemp("big")
+    shapes = {
+        "8b": (transformers.Qwen3Config, 151_936, 4096, 12_288, 36, 32),
+        "70b": (transformers.LlamaConfig, 128_256, 8192, 28_672, 80, 64),
+    }
+    keys = "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"
+    for name, (kind, *sizes) in shapes.items():
+        kind(**dict(zip(keys, sizes, strict=True)), num_key_value_heads=8, dtype="bfloat16").save_pretrained(
+            root / name
+        )
+        tiny.tokenizer().save_pretrained(root / name)
+    file = tiny.write_table(root / "train.csv", [{"text": "x" * 2100}] * 32)
+    settings = {"task": "causal_lm", "device": "cuda", "data": {"train": file, "target": None, "max_length": 2048}}
+    return lambda name, *more: load(
+        settings, [f"model={{name: {root / name}, lora: {{rank: 16}}}}", "precision=bf16", *more]
+    )
+
+
+@pytest.mark.parametrize(("limit", "dtype"), first_then_long([(11, "nf4"), (24, "auto")]))
+def test_lora_on_8b_fits_a_small_card_without_offload(big, limit, dtype):
+    facts = check(big("8b", f"memory.limit={limit}GiB", f"model.frozen_dtype={dtype}"), 1, 1)
+    assert (facts["fits"], facts["setting"]["offload"]) == (True, False)
+    linear, embeddings = 6.946e9, 1.245e9
+    per_weight = 4.127 / 8 if dtype == "nf4" else 2  # the bits that the QLoRA paper gives
+    assert facts["memory"]["weights"] == pytest.approx(linear * per_weight + embeddings * 2 + 43.6e6 * 4, rel=0.005)
+
+
+@pytest.mark.long
+def test_4_bits_are_suggested_but_never_chosen(big):
+    facts = check(big("8b", "memory={limit: 11GiB, offload: false}"), 1, 1)
+    assert not facts["fits"]
+    assert "model.frozen_dtype=nf4" in facts["problem"]
+
+
+@pytest.mark.long
+def test_lora_on_70b_needs_little_more_host_memory_than_its_files_and_slurm_is_asked_for_that(big, capsys):
+    config, stored = big("70b", "memory.limit=80GiB"), 2 * 70.55e9
+    facts = check(config, 8, 1)
+    assert facts["fits"]
+    assert stored < facts["memory"]["host"] < 1.2 * stored
+    Path("my.yaml").write_text(dump(config))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("samestep.launch.check.download", lambda _: None)
+        assert run_main("slurm", "my.yaml", "--gpus", "8") == 0
+        asked = int(re.search(r"#SBATCH --mem=(\d+)G", capsys.readouterr().out)[1]) * GIB
+        assert facts["memory"]["host"] < asked < 1.5 * stored
+        assert run_main("slurm", "my.yaml", "--gpus", "8", "memory.offload=true", "slurm.memory=64G") == 2
+        assert "does not fit in host memory" in capsys.readouterr().err

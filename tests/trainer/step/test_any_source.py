@@ -34,7 +34,7 @@ def test_a_source_with_no_length_and_a_cursor_of_its_own_gives_the_plain_gradien
     def gradients(place):
         mesh = join(place, "cpu")
         (loader := Loader(Endless(None, "train", 8), torch.stack, mesh.rank, mesh.ranks)).start()
-        stepper, found = Stepper(Replicated(model, mesh), mesh, Plan(budget=2)), []
+        stepper, found = Stepper(Replicated(model, mesh, Plan()), mesh, Plan(budget=2)), []
         for share in stepper.shares(loader, {}, range(3)):
             stepper.backward(loader, share, lambda model, batch: model(batch).square().sum(), dict)
             found.append(model.weight.grad.tolist())

@@ -194,6 +194,18 @@ def test_with_lora(task, family):
     assert job.loss(loaded).item() == pytest.approx(loss, rel=1e-4)
 
 
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("task", "family"), [p for p in PAIRS if p[1] not in TOO_BIG_OR_BROKEN and p not in REFUSED])
+def test_with_frozen_weights_in_bf16(task, family, capsys, monkeypatch):
+    """The checks before step 1 compute with them in fp32, and the step in bf16."""
+    monkeypatch.setattr("samestep.trainer.memory.estimate.trace", lambda *_: (0, False))
+    job = Job(task, family)
+    job.lr, loss = 0.1, job.loss(job.load("given")).item()
+    report = next(samestep.steps(job.settings(lora={"rank": 2}), "precision=bf16", "data.eval=null"))
+    assert (report.loss, report.skipped) == (pytest.approx(loss, rel=0.05), False)
+    assert family in PLAIN[task] or "each row goes alone through the model's own" not in capsys.readouterr().out
+
+
 def test_the_manual_has_the_counts_and_the_refused_families():
     page = (Path(__file__).parents[3] / "docs/tasks.md").read_text()
     tried = [pair for pair in PAIRS if pair[1] not in TOO_BIG_OR_BROKEN]

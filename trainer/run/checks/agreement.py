@@ -17,6 +17,8 @@ from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.tasks import Task
 from samestep.wording import listed
 
+_SAMPLED = 2**18  # values of each parameter. To read all would be to read the whole model on every rank
+
 # Paths may differ between nodes. What they hold is compared.
 _OWN_TO_A_NODE = (
     *("data.train", "data.eval", "data.test", "data.workers", "model.name"),
@@ -46,7 +48,7 @@ def check_data(task: Task, sources: Sources, mesh: Mesh) -> None:
 
 def summary(model: nn.Module) -> list[float]:
     """Random initialisation differs in its last bits between processors, so weights are compared by these figures."""
-    tensors = (parameter.detach().float() for parameter in model.parameters() if parameter.numel())
+    tensors = (parameter.detach().flatten()[:_SAMPLED].float() for parameter in model.parameters() if parameter.numel())
     return [float(value) for tensor in tensors for value in (tensor.mean() * tensor.numel() ** 0.5, tensor.norm())]
 
 

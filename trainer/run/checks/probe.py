@@ -53,7 +53,13 @@ class Probe:
 
     @contextlib.contextmanager
     def steady(self) -> Iterator[None]:
-        with devices.exact_arithmetic(), leaving_no_trace(self.task, self.strategy), in_eval_mode(self.strategy.model):
+        strategy = self.strategy
+        with (
+            devices.exact_arithmetic(),
+            strategy.in_fp32(),
+            leaving_no_trace(self.task, strategy),
+            in_eval_mode(strategy.model),
+        ):
             self.set_mode(training=False)
             yield
 

@@ -85,7 +85,25 @@ def shortfall(planner: Planner, plan: Plan, limit: int) -> str:
     return f"{message}\n{planner.advice(limit)}"
 
 
+def host_shortfall(estimate: Estimate, plan: Plan, room: int | None) -> str | None:
+    """Why a node with `room` bytes of host memory cannot run the plan, if it cannot."""
+    if room is None or estimate.host_tensors <= room:
+        return None
+    ways = "more GPUs or larger ones, so that nothing is offloaded" if plan.offload else "memory.shard=full"
+    return (
+        f"It does not fit in host memory: a node needs at least {show_bytes(estimate.host_tensors)}, and has "
+        f"{show_bytes(room)}. What would help: more memory (under SLURM, slurm.memory), more nodes, {ways}, "
+        "or training fewer parameters."
+    )
+
+
 def describe(plan: Plan, planner: Planner) -> str:
     source = planner.train or planner.evaluated
     assert source is not None
-    return f"{plan}, and up to {plan.budget_for(source):,} {source.unit} in a micro-batch"
+    frozen = "nf4" if planner.anatomy.packed else plan.frozen_dtype
+    held = (
+        f", frozen weights in {frozen}"
+        if frozen != "fp32" and planner.anatomy.weights > 2 * planner.anatomy.trained
+        else ""
+    )
+    return f"{plan}{held}, and up to {plan.budget_for(source):,} {source.unit} in a micro-batch"

@@ -1,12 +1,14 @@
 """What differs between the ways of spreading a model over ranks."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from samestep.trainer.step.dtypes import HALF, widening
 from samestep.trainer.step.mesh import Mesh, T
 
 
@@ -15,8 +17,9 @@ class Strategy(ABC):
     lockstep: bool  # all ranks must make the same passes
     can_retry: bool  # whether a pass that has just failed left no collective half done
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    def __init__(self, model: nn.Module, mixed: bool) -> None:
+        self.model, self._mixed = model, mixed
+        self._has_halves = any(parameter.dtype in HALF for parameter in model.parameters())
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.used: set[str] | None = None  # if it is set, the names of those that this rank's passes have reached
 
@@ -30,6 +33,18 @@ class Strategy(ABC):
     @abstractmethod
     def infer(self, function: Callable[[nn.Module], T]) -> T:
         """`function(model)`, without gradients."""
+
+    @contextlib.contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        """For passes without autocast, whose gradients are to be exact."""
+        before, self._mixed = self._mixed, False
+        try:
+            yield
+        finally:
+            self._mixed = before
+
+    def _widening(self) -> contextlib.AbstractContextManager[None]:
+        return widening(self.model, self._mixed) if self._has_halves else contextlib.nullcontext()
 
     def recover(self) -> None:  # noqa: B027
         """Go on after a pass that has failed on all ranks alike."""

@@ -10,8 +10,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from samestep.trainer.step.dtypes import hold
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.parallel import Caller, Strategy, leaves
+from samestep.trainer.step.plan import Plan
+from samestep.trainer.step.precision import MIXED
 
 # Whether a step uses every parameter cannot be known in advance.
 warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
@@ -25,8 +28,9 @@ class Replicated(Strategy):
 
     lockstep = False
 
-    def __init__(self, model: nn.Module, mesh: Mesh) -> None:
-        super().__init__(model.to(mesh.device))
+    def __init__(self, model: nn.Module, mesh: Mesh, plan: Plan, values: bool = True) -> None:
+        """Without `values`, the parameters are left for a checkpoint to fill."""
+        super().__init__(hold(model, plan.frozen_dtype, mesh.device, values).to(mesh.device), plan.precision in MIXED)
         self.copies, self.can_retry = mesh.ranks, True
         self._caller: Any = Caller(model)
         embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
@@ -57,6 +61,7 @@ class Replicated(Strategy):
         with (
             contextlib.nullcontext() if last or self.copies == 1 else self._caller.no_sync(),
             self._sparse_embeddings(),
+            self._widening(),
         ):
             value: Tensor = self._caller(loss)
             if self.used is not None:
@@ -78,5 +83,5 @@ class Replicated(Strategy):
                 embedding.sparse = False
 
     def infer(self, function: Callable[[nn.Module], T]) -> T:
-        with torch.no_grad():
+        with torch.no_grad(), self._widening():
             return function(self.model)  # past DDP, so no rank waits for another

@@ -11,12 +11,15 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 from samestep.configs.errors import Refusal
+from samestep.trainer.step import devices
+from samestep.trainer.step.dtypes import held_dtypes
 from samestep.trainer.step.mesh import Mesh, T
-from samestep.trainer.step.parallel import Caller, Strategy, leaves
+from samestep.trainer.step.parallel import Caller, Strategy, leaves, local
 from samestep.trainer.step.plan import Plan
+from samestep.trainer.step.precision import MIXED
 
 # T5's blocks return a view, but nothing changes it in place.
 warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP\w*T5Block\) returned a view")
@@ -52,28 +55,48 @@ class Sharded(Strategy):
 
     lockstep, can_retry = True, False
 
-    def __init__(self, model: nn.Module, blocks: list[nn.Module], mesh: Mesh, plan: Plan, grid: DeviceMesh) -> None:
+    def __init__(
+        self, model: nn.Module, blocks: list[nn.Module], mesh: Mesh, plan: Plan, grid: DeviceMesh, values: bool = True
+    ) -> None:
+        """Without `values`, the parameters are left for a checkpoint to fill."""
         self.copies, self._ranks = mesh.ranks // plan.shards(mesh), mesh.ranks
         self._keeps_weights = plan.shard != "full"
+        self._gathered_to_generate = blocks if plan.gather_to_generate and not self._keeps_weights else []
         self._names = {module: name for name, module in model.named_modules()}
         self._usual_orders: dict[bool, list[nn.Module]] = {}  # in train mode and in eval mode
         self._order: list[nn.Module] | None = None  # of the training pass that is under way
         self._gathered: dict[Tensor, str] = {}  # the whole parameters of the pass under way, with their names
         _drop_layers_in_lockstep(model, blocks)
 
-        policy = CPUOffloadPolicy(pin_memory=mesh.on_gpu) if plan.offload else OffloadPolicy()
+        whole = _take_parameters(model, plan.frozen_dtype)
+        offload = CPUOffloadPolicy(pin_memory=mesh.on_gpu) if plan.offload else OffloadPolicy()
+        self._exchange = MixedPrecisionPolicy(MIXED.get(plan.precision), torch.float32, cast_forward_inputs=False)
         self._root: Any = Caller(model)
         self._units: list[Any] = [*blocks, self._root]
         for unit in self._units:
             reshard = unit is not self._root and not self._keeps_weights
-            fully_shard(unit, mesh=grid, offload_policy=policy, reshard_after_forward=reshard)
+            fully_shard(
+                unit, mesh=grid, mp_policy=self._exchange, offload_policy=offload, reshard_after_forward=reshard
+            )
             unit.register_forward_pre_hook(self._note_weights)
         for block in blocks:
             block.register_forward_pre_hook(self._check_order, prepend=True)  # before its collective
-        super().__init__(model)
+
+        home, shards = devices.CPU if plan.offload else mesh.device, plan.shards(mesh)
+        root: Any = self._root
+        root._apply(lambda tensor: torch.empty_like(tensor, device=home) if tensor.is_meta else tensor)
+        for name, parameter in model.named_parameters() if values else ():
+            if (part := local(parameter.detach())).numel():  # a rank reads only its own rows of the pretrained file
+                part.copy_(whole.pop(name).chunk(shards)[mesh.rank % shards])
+        super().__init__(model, plan.precision in MIXED)
+        self._has_halves |= self._mixed
         self._offloaded = list(self.trained.values()) if plan.offload else []
 
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> None:
+        with self._widening():
+            self._backward(loss, weight, last)
+
+    def _backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> None:
         self._root.set_reshard_after_backward(last or not self._keeps_weights)
         self._order = []
         value: Tensor = self._root(loss)
@@ -95,10 +118,35 @@ class Sharded(Strategy):
             self._reshard()
 
     def infer(self, function: Callable[[nn.Module], T]) -> T:
-        with torch.no_grad():
+        for block in self._gathered_to_generate:
+            block.set_reshard_after_forward(False)  # type: ignore[operator]
+        with torch.no_grad(), self._widening():
             result: T = self._root(function)
+        for block in self._gathered_to_generate:
+            block.set_reshard_after_forward(True)  # type: ignore[operator]
         self._reshard()
         return result
+
+    @contextlib.contextmanager
+    def in_fp32(self) -> Iterator[None]:
+        self._exchange_by(MixedPrecisionPolicy())
+        try:
+            with super().in_fp32():
+                yield
+        finally:
+            self._exchange_by(self._exchange)
+
+    def _exchange_by(self, policy: MixedPrecisionPolicy) -> None:
+        """FSDP has no public way to change its policy, and keeps buffers in the dtype of the last one."""
+        if self._exchange.param_dtype is None:
+            return
+        self._reshard()
+        for group in filter(None, (unit._get_fsdp_state()._fsdp_param_group for unit in self._units)):
+            group.mp_policy = policy
+            group._init_mp_dtypes()
+            for parameter in group.fsdp_params:
+                parameter.all_gather_outputs = []
+                vars(parameter).pop("_unsharded_param", None)
 
     def recover(self) -> None:
         self._order, self._gathered = None, {}
@@ -129,6 +177,19 @@ class Sharded(Strategy):
                 "ranks would wait for each other for ever. Set memory.shard=none and memory.offload=false. A Task "
                 "may instead have a method blocks(model) that returns only the blocks that every row goes through."
             )
+
+
+def _take_parameters(model: nn.Module, frozen_dtype: str) -> dict[str, Tensor]:
+    """The values by name. The model is left with their shapes, in the dtypes that they are to be held in."""
+    values = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    shapes = {
+        parameter: nn.Parameter(torch.empty(parameter.shape, dtype=dtype, device="meta"), parameter.requires_grad)
+        for parameter, dtype in held_dtypes(model, frozen_dtype).items()
+    }
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            setattr(module, name, shapes[parameter])
+    return values
 
 
 @contextlib.contextmanager

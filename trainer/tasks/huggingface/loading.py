@@ -42,6 +42,24 @@ class Pretrained(ModelFiles):
         lacks = self.base and not any((self.folder() / file).exists() for file in files)
         return self.base.holding(*files) if self.base and lacks else self
 
+    @cached_property
+    def is_in_4_bits(self) -> bool:
+        """Whether the whole model was published quantised by bitsandbytes."""
+        file = self.root.folder() / "config.json"
+        settings = (json.loads(file.read_bytes()) if file.exists() else {}).get("quantization_config") or {}
+        if settings.get("quant_method", "bitsandbytes") != "bitsandbytes" or not settings:
+            return False
+        if not settings.get("load_in_4bit") or settings.get("bnb_4bit_quant_type") != "nf4":
+            raise Refusal(
+                f"{self.root.name} is quantised by bitsandbytes, but not as NF4. Name the model that it was "
+                "quantised from, and set model.frozen_dtype=nf4."
+            )
+        return True
+
+    def weight_paths(self) -> list[Path]:
+        folder = self.folder(weights=True)
+        return [folder / name for name in weight_files(folder)]
+
     def download(self) -> None:
         self.folder(weights=True)
         if self.base:
@@ -60,8 +78,7 @@ class Pretrained(ModelFiles):
 
     def checksum(self) -> str:
         """Of the weights, wherever they lie."""
-        folder = self.folder(weights=True)
-        own = [cache.remembered_sha256(folder / name) for name in weight_files(folder)]
+        own = list(map(cache.remembered_sha256, self.weight_paths()))
         return cache.key_of(own, self.base and self.base.checksum())
 
 

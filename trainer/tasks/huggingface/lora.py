@@ -1,7 +1,8 @@
 """LoRA through peft. The model keeps its class, so tasks treat it like any other."""
 
+import contextlib
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from transformers.pytorch_utils import Conv1D
 
 from samestep.configs import Refusal
 from samestep.configs.schema import Lora
+from samestep.trainer.step.dtypes import HALF
+from samestep.trainer.tasks import nf4
 
 _OTHER_SENSES = ("vision_config", "audio_config")
 
@@ -43,11 +46,25 @@ def attach(model: Any, settings: Lora, whole: list[str], stored: Collection[str]
         target_parameters=experts or None,
         fan_in_fan_out=not experts and all(isinstance(model.get_submodule(name), Conv1D) for name in layers),
     )
-    vars(model)["peft_wrapper"] = peft.get_peft_model(model, config)  # not as a submodule: that would be a cycle
+    with _seeming_fp32(model):
+        vars(model)["peft_wrapper"] = peft.get_peft_model(model, config)  # not as a submodule: that would be a cycle
     for name in layers if experts and settings.dropout else ():
         model.get_submodule(name).lora_dropout["default"] = nn.Dropout(settings.dropout)
     for name in whole:
         model.get_submodule(name).requires_grad_(True)
+
+
+@contextlib.contextmanager
+def _seeming_fp32(model: nn.Module) -> Iterator[None]:
+    """peft would round new adapters to the dtype of their layer."""
+    halves = {parameter: parameter.data for parameter in model.parameters() if parameter.dtype in HALF}
+    for parameter in halves:
+        parameter.data = parameter.new_zeros((), dtype=torch.float32).expand_as(parameter)
+    try:
+        yield
+    finally:
+        for parameter, data in halves.items():
+            parameter.data = data
 
 
 def _linear_layers(model: Any, whole: list[str]) -> list[str]:
@@ -89,8 +106,27 @@ def _is_within(name: str, modules: Collection[str]) -> bool:
     return any(f"{name}.".startswith(f"{module}.") for module in modules)
 
 
-def merged(model: Any) -> Any:
-    return model.peft_wrapper.merge_and_unload()
+def merge_each(part: nn.Module, then: Callable[[nn.Module], None]) -> None:
+    """Add the adapters to their layers, one layer at a time and in fp32, and call `then` with each."""
+    for child in part.children():
+        if not _is_adapted(child):
+            merge_each(child, then)
+            continue
+        nf4.unpack(child)
+        for layer in filter(_is_adapted, list(child.float().modules())):  # those of experts are nested
+            layer.merge()  # type: ignore[operator]
+        then(child)
+
+
+def _is_adapted(layer: nn.Module) -> bool:
+    return hasattr(layer, "base_layer") and hasattr(layer, "merge")
+
+
+def merged(adapted: Any) -> Any:
+    """The base model of a peft model, with the adapters added to its weights."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All adapters are already merged")
+        return adapted.merge_and_unload()
 
 
 def save_adapter(model: Any, task_type: str | None, base: dict[str, Any], folder: Path) -> None:
@@ -122,6 +158,10 @@ def with_adapter(model: Any, folder: Path) -> Any:
     """A peft model. A head of another size than the model's is left out."""
     import peft
 
+    saved = {name.replace(".base_layer", "") for name in peft.load_peft_weights(str(folder), "cpu")}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if f"base_model.model.{name}" in saved:  # it trained in full, and must not be rounded
+            parameter.data = parameter.float()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # the adapter holds both tied layers, alike
         return peft.PeftModel.from_pretrained(model, folder, ignore_mismatched_sizes=True, torch_device="cpu")

@@ -16,10 +16,12 @@ from transformers.activations import NewGELUActivation
 
 from samestep.configs import Refusal, Split, did_you_mean
 from samestep.data import cache
+from samestep.trainer.tasks import nf4
 from samestep.trainer.tasks.huggingface import lora, tokenizing, weights
 from samestep.trainer.tasks.huggingface.loading import Pretrained, download_bars_only
+from samestep.trainer.tasks.model import is_packed
 from samestep.trainer.tasks.table import TableTask
-from samestep.trainer.tasks.task import is_built_in
+from samestep.trainer.tasks.task import is_built_in, overrides
 from samestep.wording import IMPORTANT, listed
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ _ORIGIN = "origin.json"
 _ADDED = "rows have tokens that the checkpoint has no embeddings for"
 #: What a task fits to its data. A run's own config has these as they were fitted, so overrides no longer apply.
 _FITTED = ("vocab_size", "pad_token_id", "num_labels", "id2label", "label2id", "problem_type", "tie_word_embeddings")
+_DTYPE = ("dtype", "torch_dtype")
 #: In eval mode RWKV rescales its weights, which a checkpoint would then hold, and overwrites its state in place.
 _WHILE_TRAINING = {"rwkv": {"rescale_every": 0, "use_cache": False}}
 
@@ -38,6 +41,10 @@ class HuggingFaceTask(TableTask):
     auto_class: Any  # such as transformers.AutoModelForCausalLM
     peft_task: str | None = None  # peft's name for that, such as "CAUSAL_LM", if it has one
     _fresh: Sequence[str] = ()  # the parameters that the pretrained checkpoint lacks
+
+    @property
+    def narrows_frozen(self) -> bool:  # type: ignore[override]
+        return not overrides(self, "after_step")
 
     def configure(self, config: Any) -> None:
         """Fit the model's config to the data. Not called for a config that a run has saved."""
@@ -95,15 +102,15 @@ class HuggingFaceTask(TableTask):
     def pretrained_config(self) -> Any:
         """The config as its source has it, with the user's overrides."""
         files = self.files.holding("config.json")
-        overrides = {
-            key: value
-            for key, value in self.config.model.config.items()
-            if not self.restored_from or key not in _FITTED
-        }
-        if overrides.get("tie_word_embeddings") is False and weights.is_untied(files):
-            del overrides["tie_word_embeddings"]  # it would untie T5's encoder and decoder too
-        config, unused = files.load(transformers.AutoConfig, return_unused_kwargs=True, **overrides)
-        for key in overrides.keys() & unused.keys():
+        ignored = (*_DTYPE, *(_FITTED if self.restored_from else ()))
+        asked = {key: value for key, value in self.config.model.config.items() if key not in ignored}
+        if asked.get("tie_word_embeddings") is False and weights.is_untied(files):
+            del asked["tie_word_embeddings"]  # it would untie T5's encoder and decoder too
+        config, unused = files.load(transformers.AutoConfig, return_unused_kwargs=True, **asked)
+        if files.is_in_4_bits:  # the run's own files and its export do not hold bitsandbytes' layers
+            nf4.require()
+            vars(config).pop("quantization_config", None)
+        for key in asked.keys() & unused.keys():
             hint = did_you_mean(key, config.to_dict(), "model.config.")
             raise Refusal(f"model.config.{key} is not a setting of {config.model_type} models.{hint}")
         vars(config).pop("gradient_checkpointing", None)  # memory.recompute decides
@@ -225,9 +232,11 @@ class HuggingFaceTask(TableTask):
     def load_pretrained(self, files: Pretrained, config: Any) -> nn.Module:
         """The model of `files`. An adapter is merged into its base model."""
         if files.base:
-            model = lora.with_adapter(
-                self.load_pretrained(files.base, config), files.folder(weights=True)
-            ).merge_and_unload()
+            base = self.load_pretrained(files.base, config)
+            nf4.pack_published(base.requires_grad_(False))
+            nf4.unpack(base)
+            lora.merge_each(adapted := lora.with_adapter(base, files.folder(weights=True)), lambda _: None)
+            model = lora.merged(adapted)
             vars(model).pop("peft_config", None)
             return model.requires_grad_(True)  # type: ignore[no-any-return]
         model, fresh = weights.with_weights(self.auto_class, files, config)
@@ -285,7 +294,7 @@ class HuggingFaceTask(TableTask):
             setattr(model.config, key, getattr(self.model_config, key))
         if not settings.rank or settings.merge:
             with download_bars_only():
-                weights.save(lora.merged(model) if settings.rank else model, folder)
+                weights.save(lora.merged(model.peft_wrapper) if settings.rank else model, folder)
             return
         config = copy.deepcopy(self.model_config)
         config.architectures = [type(model).__name__]
@@ -328,8 +337,10 @@ class HuggingFaceTask(TableTask):
         if not is_built_in(self):
             return None  # a user's subclass may build anything
         model = self.config.model
+        is_4_bit = is_packed(self._stored) if self._stored else model.frozen_dtype == "nf4" or self.files.is_in_4_bits
+        packed = ["nf4"] if is_4_bit else []
         return cache.key_of(
-            type(self), self.config_values(), model.train_only, model.lora, self.options, self._tokenizer_key
+            type(self), self.config_values(), model.train_only, model.lora, self.options, self._tokenizer_key, *packed
         )
 
     def config_values(self) -> dict[str, Any]:
@@ -338,7 +349,14 @@ class HuggingFaceTask(TableTask):
         return {key: value for key, value in self.model_config.to_dict().items() if key not in stored}
 
     def startup_warnings(self, precision: str) -> list[str]:
-        family = self.model_config.model_type
+        family, found = self.model_config.model_type, []
         if precision == "fp16" and any(name in family for name in ("t5", "gemma", "switch_transformers")):
-            return [f"{family} models are known to overflow in fp16. If steps are skipped, set precision=bf16 or fp32."]
-        return []
+            found += [
+                f"{family} models are known to overflow in fp16. If steps are skipped, set precision=bf16 or fp32."
+            ]
+        for key in self.config.model.config.keys() & _DTYPE:
+            found += [
+                f"model.config.{key} has no effect. Set precision for the arithmetic, model.frozen_dtype for the "
+                "weights that do not train, and model.export_dtype for the export."
+            ]
+        return found

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from samestep.trainer.step.dtypes import is_sliced
 from samestep.trainer.step.precision import loss_factor
 
 IGNORE = -100
@@ -41,7 +43,11 @@ def token_loss(model: Any, inputs: dict[str, Any], targets: dict[str, Tensor]) -
         stack.enter_context(head.register_forward_hook(lambda _, __, output: stack.enter_context(tail).follow(output)))
         logits = model(**inputs, use_cache=False).logits
     finish, (hidden,) = tail.finish_of(logits), states
-    if type(head) is not nn.Linear or tail.learns:
+    if (
+        type(head) is not nn.Linear
+        or tail.learns
+        or (is_sliced(head) and not torch.is_autocast_enabled(hidden.device.type))
+    ):
         return _cross_entropy(finish, head(hidden), targets["ids"])
     arguments = hidden, head.weight, head.bias, targets["ids"], finish, torch.is_grad_enabled()
     return _Chunked.apply(*arguments)  # type: ignore[no-any-return, no-untyped-call]
@@ -93,14 +99,16 @@ class _Chunked(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, finish: Finish, training: bool
     ) -> Tensor:
         inputs = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        ctx.gradients = [torch.zeros_like(x) if needed and training and x is not None else None for x, needed in inputs]
+        wanted = (x if needed and training else None for x, needed in inputs)
+        ctx.gradients = [None if x is None else torch.zeros_like(x, dtype=torch.float32) for x in wanted]
         d_hidden, d_weight, d_bias = ctx.gradients
         total, ctx.factor = hidden.new_zeros((), dtype=torch.float32), loss_factor.get()
         if torch.is_autocast_enabled(weight.device.type):  # once, where autocast would cast for every product
             dtype = torch.get_autocast_dtype(weight.device.type)
             hidden, weight = hidden.to(dtype), weight.to(dtype)
         step = max(weight.shape[1] // 4, 16)  # a chunk's logits are a quarter of the size of the weights
-        for chunk in (slice(start, start + step) for start in range(0, len(ids), step)):
+        count = min(len(ids), step) if is_fake(hidden) else len(ids)  # the memory trace needs to see only one
+        for chunk in (slice(start, start + step) for start in range(0, count, step)):
             projected = F.linear(hidden[chunk], weight, bias).requires_grad_(training)
             with torch.set_grad_enabled(training):
                 loss = _cross_entropy(finish, projected, ids[chunk])

@@ -1,17 +1,23 @@
 """Building a Hugging Face model, with its pretrained weights or without, so that both have the same parameters."""
 
+import contextlib
 import copy
 import json
 import logging
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from safetensors import safe_open
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.initialization import no_init_weights
+from transformers.modeling_utils import load_state_dict
 
 from samestep.data.hub import weight_files
+from samestep.trainer.step.dtypes import HALF
+from samestep.trainer.tasks import nf4
 from samestep.trainer.tasks.huggingface.loading import Pretrained, plain_errors
 
 log = logging.getLogger(__name__)
@@ -22,6 +28,9 @@ def skeleton(auto: Any, files: Pretrained, config: Any) -> Any:
     with plain_errors(files.name), no_init_weights():
         model = auto.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=files.remote_code)
     model.tie_weights()
+    for parameter in model.parameters() if config.dtype in HALF else ():  # as stored, for the plan of host memory
+        if parameter.is_meta and parameter.ndim > 1 and parameter.is_floating_point():
+            parameter.data = parameter.data.to(config.dtype)
     for parameter in model.parameters():  # as from_pretrained leaves them, fixed position tables included
         parameter.requires_grad_(parameter.is_floating_point())
     return model
@@ -68,7 +77,7 @@ def is_untied(files: Pretrained) -> bool:
 
 
 def with_weights(auto: Any, files: Pretrained, config: Any) -> tuple[Any, list[str]]:
-    """The model in fp32, whatever it was saved in, and the names of the parameters that the checkpoint lacks."""
+    """The model, and the names of the parameters that the checkpoint lacks."""
     stored, config = files.load(transformers.AutoConfig), copy.deepcopy(config)
     wanted, known = (getattr(each.get_text_config(), "vocab_size", None) for each in (config, stored))
     resized = known and wanted != known and auto is not transformers.AutoModelForCTC
@@ -77,15 +86,52 @@ def with_weights(auto: Any, files: Pretrained, config: Any) -> tuple[Any, list[s
         text.update({"vocab_size": known, "pad_token_id": padding if (padding or 0) < (known or 0) else None})
     settings = {"dtype": torch.float32, "ignore_mismatched_sizes": True, "output_loading_info": True}
     settings["use_kernels"] = False  # kernels that replace layers fail on the mixed dtypes of autocast
-    model, report = files.load(auto, weights=True, config=config, **settings)
+    if files.is_in_4_bits:
+        nf4.library()
+        config.quantization_config, settings["device_map"] = stored.quantization_config, {"": "cpu"}
+    with _matrices_as_stored(files):
+        model, report = files.load(auto, weights=True, config=config, **settings)
+    if files.is_in_4_bits:
+        nf4.adopt_published(model)
+        model.hf_quantizer.remove_quantization_config(model)
+        vars(model).pop("is_loaded_in_4bit", None)
     missing = set(report["missing_keys"])
     if missing and getattr(stored, "tie_word_embeddings", False) and not config.tie_word_embeddings:
         missing -= _fill_untied(model, missing)
     if resized:
+        widen_embeddings(model)
         model.resize_token_embeddings(wanted)  # the old rows stay, and new ones start near their mean
         model.config.get_text_config().pad_token_id = padding
         log.info("The embeddings now have %d rows, where the checkpoint has %d.", wanted, known)
     return model, sorted({*missing, *(name for name, *_ in report["mismatched_keys"])})
+
+
+@contextlib.contextmanager
+def _matrices_as_stored(files: Pretrained) -> Iterator[None]:
+    """transformers loads each parameter in the dtype that the model's code gave it.
+
+    One in the file's own dtype stays a view of the mapped file, which is read on use and which all ranks share. The
+    rest of the model is built in fp32, so buffers and new weights do not depend on how the checkpoint was saved.
+    """
+    with plain_errors(files.name):
+        stored = [tensor for path in files.weight_paths() for tensor in load_state_dict(path, "meta").values()]
+    floats = [tensor for tensor in stored if torch.is_tensor(tensor) and tensor.is_floating_point() and tensor.ndim > 1]
+    kinds = {(tensor.shape, tensor.dtype) for tensor in floats}
+    dtypes = {shape: {dtype for other, dtype in kinds if other == shape} for shape, _ in kinds}
+    usual = {max(floats, key=torch.numel).dtype} if floats else set()
+
+    def narrow(_: object, __: str, parameter: torch.nn.Parameter) -> None:
+        found = dtypes.get(parameter.shape, usual if parameter.ndim == 3 else set())  # experts are stacked on loading
+        if parameter.is_meta and parameter.is_floating_point() and len(found) == 1 and found <= set(HALF):
+            parameter.data = parameter.data.to(next(iter(found)))
+
+    with register_module_parameter_registration_hook(narrow):
+        yield
+
+
+def widen_embeddings(model: Any) -> None:
+    for layer in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
+        layer.float()
 
 
 def _fill_untied(model: Any, missing: set[str]) -> set[str]:

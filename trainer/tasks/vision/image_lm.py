@@ -95,7 +95,8 @@ class ImageLM(CausalLM):
         if hasattr(self.pretrained_config, "image_token_offset") or files != self.files:
             return super().load_pretrained(files, config)
         model: Any = super().load_pretrained(files, self.pretrained_config)
-        old = model.get_input_embeddings().num_embeddings
+        old = model.get_input_embeddings().float().num_embeddings
+        model.get_output_embeddings().float()
         model.resize_token_embeddings(config.vocab_size, mean_resizing=False)
         model.config.image_token_offset = self.offset
         # Each new token starts near an old one, so that the model tells them apart from the first step.
