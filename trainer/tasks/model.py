@@ -35,19 +35,25 @@ def build_model(task: Task, device: torch.device = CPU) -> nn.Module:
         buffer.data = buffer.float()
     _enter_train_mode(model)
     configured(model, task.config.model)
-    _pack(task, model, device)
+    if has_4_bits(task):
+        _pack(task, model, device)
     return model
 
 
+def has_4_bits(task: Task) -> bool:
+    """Whether the task's model has layers in 4 bits. A merged export has none, and is not quantised again."""
+    if task.restored_from:
+        return is_packed(task.restored_from.parameters or ())
+    if is_hugging_face(task) and task.files.is_in_4_bits and not (task.files.base and task.config.model.lora.merge):
+        return True
+    return task.config.model.frozen_dtype == "nf4"
+
+
 def _pack(task: Task, model: nn.Module, device: torch.device) -> None:
-    stored = (task.restored_from.parameters or {}) if task.restored_from else None
-    wanted = task.config.model.frozen_dtype == "nf4" or (is_hugging_face(task) and task.files.is_in_4_bits)
-    if not (wanted if stored is None else is_packed(stored)):
-        return
     from samestep.trainer.tasks import nf4  # it imports transformers
 
-    if stored:
-        nf4.pack_as_stored(model, stored)
+    if task.restored_from:
+        nf4.pack_as_stored(model, task.restored_from.parameters or ())
     elif not nf4.pack_published(model):
         nf4.quantise(model, device)
 

@@ -54,7 +54,13 @@ def test_precision_lora_and_freezing_work_as_without_sharding(cases, setting, mo
     case = cases["answers"]
     train(case.config(setting, "batch.micro=1", "optim.clip=0.5", "run.dir=plain"))
     train(case.config(setting, "batch.micro=1", "optim.clip=0.5", MODES[mode]), ranks=2)
-    assert case.error(expected=case.load("plain/model")) < (1e-3 if "precision" in setting else 1e-5)
+    if "precision" not in setting:
+        assert case.error(expected=case.load("plain/model")) < 1e-5
+        return
+    # Sharded ranks exchange norms and embeddings in half precision too, so they round otherwise, but no worse.
+    train(case.config("optim.clip=0.5", "run.dir=exact"))
+    sharded, plain = (case.error(f"{run}/model", expected=case.load("exact/model")) for run in ("run", "plain"))
+    assert 1e-5 < sharded < 1.5 * plain
 
 
 @pytest.mark.long
@@ -94,11 +100,11 @@ def test_a_dropped_layer_counts_for_nothing_when_sharded(cases, name, key):
 
 
 def test_ranks_load_in_turn_and_keep_only_their_part(monkeypatch):
-    create, inner = commands.create_model, loop.train
+    create, inner = commands.build_model, loop.train
 
-    def counted(task):
+    def counted(*arguments):
         Path("loading").touch(exist_ok=False)
-        model = create(task)
+        model = create(*arguments)
         Path("loading").unlink()
         return model
 
@@ -108,7 +114,7 @@ def test_ranks_load_in_turn_and_keep_only_their_part(monkeypatch):
         list(commands.train(toy("memory.shard=full"), place, Toy))
         return sum(local(parameter).numel() for parameter in runs[0].model.parameters())
 
-    monkeypatch.setattr(commands, "create_model", counted)
+    monkeypatch.setattr(commands, "build_model", counted)
     counts, whole = on_ranks(3, held), sum(parameter.numel() for parameter in Net(0).parameters())
     assert sum(counts) == whole
     assert max(counts) < 0.4 * whole

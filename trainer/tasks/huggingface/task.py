@@ -19,7 +19,7 @@ from samestep.data import cache
 from samestep.trainer.tasks import nf4
 from samestep.trainer.tasks.huggingface import lora, tokenizing, weights
 from samestep.trainer.tasks.huggingface.loading import Pretrained, download_bars_only
-from samestep.trainer.tasks.model import is_packed
+from samestep.trainer.tasks.model import has_4_bits
 from samestep.trainer.tasks.table import TableTask
 from samestep.trainer.tasks.task import is_built_in, overrides
 from samestep.wording import IMPORTANT, listed
@@ -337,8 +337,7 @@ class HuggingFaceTask(TableTask):
         if not is_built_in(self):
             return None  # a user's subclass may build anything
         model = self.config.model
-        is_4_bit = is_packed(self._stored) if self._stored else model.frozen_dtype == "nf4" or self.files.is_in_4_bits
-        packed = ["nf4"] if is_4_bit else []
+        packed = ["nf4"] if has_4_bits(self) else []
         return cache.key_of(
             type(self), self.config_values(), model.train_only, model.lora, self.options, self._tokenizer_key, *packed
         )
