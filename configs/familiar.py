@@ -61,6 +61,7 @@ CONVERTED = {
     **dict.fromkeys(["train_split_name", "eval_split_name"], "`#SPLIT` after the dataset's name"),
     **dict.fromkeys(["text_column", "text_column_names", "audio_column_name", "source_lang"], "`data.input`"),
     **dict.fromkeys(["summary_column", "label_column_name", "text_column_name", "target_lang"], "`data.target`"),
+    **dict.fromkeys(["lang", "forced_bos_token"], "`options.source_language` and `options.target_language`"),
     "validation_split_percentage": "`data.holdout`",
     **dict.fromkeys(["freeze_feature_encoder", "freeze_feature_extractor"], "`model.train_only`"),
 }

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import re
+import string
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -132,6 +133,8 @@ def _check_together(config: Config) -> None:
         raise Refusal(
             f"memory.limit is {config.memory.limit!r}, but takes auto or an amount with a unit, such as 11GiB."
         )
+    if config.data.template is not None:
+        _check_template(config.data.template)
     if not config.data.inputs:
         raise Refusal("data.input is an empty list. Name at least one column.")
     if config.data.holdout and config.data.eval:
@@ -142,6 +145,18 @@ def _check_together(config: Config) -> None:
         "".encode(config.data.encoding or "utf-8")
     except LookupError:
         raise Refusal(f"data.encoding is {config.data.encoding!r}, but takes a name such as cp932 or cp1252.") from None
+
+
+def _check_template(template: str) -> None:
+    advice = "Write {COLUMN} for a cell, and {{ or }} for a brace."
+    try:
+        fields = [piece[1:] for piece in string.Formatter().parse(template) if piece[1] is not None]
+    except ValueError as error:
+        raise Refusal(f"data.template cannot be read: {error}. {advice}") from None
+    if not fields or any(not column or form or conversion for column, form, conversion in fields):
+        raise Refusal(
+            f"data.template has {'braces that hold more or less than a name' if fields else 'no column'}. {advice}"
+        )
 
 
 def _check_optimizer(optim: Optim) -> None:

@@ -1,5 +1,6 @@
 """Every setting, with its type, default, range and meaning."""
 
+import string
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -62,6 +63,12 @@ class Data:
     input: str | list[str] = option("text", "The input column, or a list of columns.")
     target: str | None = option("label", "The target column.")
     prefix: str = option("", 'Text to put before each input, such as `"summarize: "`.')
+    template: str | None = option(
+        None, 'The prompt, in place of `data.input`: text with `{COLUMN}` in it, such as `"Q: {question}\\nA: "`.'
+    )
+    media_folder: str | None = option(
+        None, "Where media paths start, seen from the table's own folder. Default: there."
+    )
     max_length: int = option(512, "Most tokens in an input. The model's own limit applies too.", low=4)
     max_target_length: int = option(128, "Most tokens in a generated answer or a seq2seq target.", low=2)
     max_rows: MaxRows = MaxRows()
@@ -75,7 +82,14 @@ class Data:
 
     @property
     def inputs(self) -> list[str]:
+        if self.template:
+            return list(dict.fromkeys(column for _, column in self.layout if column))
         return [self.input] if isinstance(self.input, str) else self.input
+
+    @property
+    def layout(self) -> list[tuple[str, str | None]]:
+        """The template's pieces: some text, and the column that follows it."""
+        return [(text, column) for text, column, _, _ in string.Formatter().parse(self.template or "")]
 
     def paths(self, split: Split) -> list[str]:
         given: str | list[str] | None = getattr(self, split)

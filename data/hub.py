@@ -72,6 +72,20 @@ class ModelFiles:
             log.info("The hub did not answer for %s, so the copy in the local cache is used.", self.name)
             return folder
 
+    def file(self, name: str) -> Path | None:
+        """A file that not every use of the model needs, such as one language's adapter. None if there is none."""
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import RemoteEntryNotFoundError
+
+        if (path := self.folder() / name).is_file() or Path(self.name).expanduser().is_dir():
+            return path if path.is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, name, revision=pins[self._key]))
+        except RemoteEntryNotFoundError:
+            return None
+        except Exception as error:
+            raise Refusal(f"{self.role} is {self.name}, whose file {name} {_cause(error)}") from None
+
     @property
     def _key(self) -> str:
         name = f"{self.name}@{self.revision}" if self.revision else self.name

@@ -17,6 +17,7 @@ from samestep.trainer.run.checks.exactness import announce, choose_groups, exami
 from samestep.trainer.run.checks.probe import Probe
 from samestep.trainer.run.export import try_export
 from samestep.trainer.run.logs.data_report import data_facts
+from samestep.trainer.run.logs.preview import as_text, preview
 from samestep.trainer.run.logs.tables import geometry_facts, geometry_rows, host_shortfall, memory_table, shortfall
 from samestep.trainer.run.logs.terminal import printing, table
 from samestep.trainer.run.resume import newest_whole, task_of_run
@@ -36,7 +37,14 @@ _VERIFIED_GROUPS = 6
 
 
 def check(
-    config: Config, gpus: int, nodes: int, *, shown: bool = True, verified: bool = False, elsewhere: bool = False
+    config: Config,
+    gpus: int,
+    nodes: int,
+    *,
+    shown: bool = True,
+    verified: bool = False,
+    elsewhere: bool = False,
+    rows: int = 1,
 ) -> dict[str, Any]:
     """What `--json` prints. `problem` says why the job does not fit, if it does not.
 
@@ -51,6 +59,8 @@ def check(
         task, before = task_of_run(config), heap_bytes()
         sources = preflight(task, mesh)
         data_bytes = max(heap_bytes() - before, 0)  # a user's dataset may be held in memory, by every rank
+        if shown_rows := preview(task, sources["train"], rows):
+            log.info("%s", as_text(shown_rows))
         if best_is_a_named_sum(task):
             batch = task.collate(sources["eval"].load_all(sources["eval"].known.take([0])))
             with torch.no_grad():
@@ -72,6 +82,7 @@ def check(
             "setting": plan.placement | {"budget": plan.budget},
             "memory": dataclasses.asdict(estimate),
             "data": data_facts(config.data, sources),
+            "preview": shown_rows,
             "geometry": {split: geometry_facts(config, source, mesh, plan) for split, source in sources.items()},
         }
         if limit is not None and not estimate.fits(limit):

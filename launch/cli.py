@@ -76,6 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--nodes", type=_count, default=1, metavar="M", help="how many nodes to plan for")
     check.add_argument("--json", action="store_true", help="print one JSON object")
     check.add_argument("--verify", action="store_true", help="load the model, and test that the cut does not matter")
+    check.add_argument("--rows", type=_count, default=1, metavar="N", help="show N rows as the model gets them")
     check.set_defaults(handler=_check)
     with_config("eval", "evaluate the run's model on data.eval")
     with_config("predict", "write predictions for data.test")
@@ -150,7 +151,7 @@ def _check(args: argparse.Namespace, _: list[str]) -> int:
     import_quickly("samestep.launch.check", *libraries_of(config))
     from samestep.launch.check import check
 
-    facts = check(config, args.gpus or 1, args.nodes, shown=not args.json, verified=args.verify)
+    facts = check(config, args.gpus or 1, args.nodes, shown=not args.json, verified=args.verify, rows=args.rows)
     if args.json:
         print(json.dumps(facts))
     if not facts["fits"]:

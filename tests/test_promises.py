@@ -42,7 +42,7 @@ def offered():
         **{f"tasks.{name}": getattr(kit, name) for name in ("TableTask", "HuggingFaceTask", "GenerativeTask", "Row")},
     }.items():
         for name, member in vars(kind).items():
-            if not name.startswith("_") and (prefix, name) != ("tasks.Row", "fault"):
+            if not name.startswith("_") and f"{prefix}.{name}" not in ("tasks.Row.fault", "tasks.Row.media_folder"):
                 yield signature(f"{prefix}.{name}", member) if inspect.isfunction(member) else f"{prefix}.{name}"
     yield from (f"tasks.Encoded.{field.name}" for field in dataclasses.fields(kit.Encoded))
     yield from (f"Report.{field.name}" for field in dataclasses.fields(samestep.Report))

@@ -32,7 +32,9 @@ def rows(data: Data, split: Split) -> Iterator[Row]:
 def _all_rows(data: Data, split: Split) -> Iterator[Row]:
     for table in _tables(data, split):
         try:
-            yield from _reader(table)(table)
+            for row in _reader(table)(table):
+                row.media_folder = data.media_folder or ""
+                yield row
         except UnicodeError as error:
             advice = (
                 "data.encoding holds for all files: save them alike, or leave it unset."

@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from samestep.configs import Refusal
-from samestep.data.readers.row import MOST_CHARACTERS, Row, plain_name
+from samestep.data.readers.row import MOST_CHARACTERS, Number, Row, plain_name
 from samestep.data.readers.table_file import TableFile
 
 MOST_DEPTH = 100
 
-# Numbers stay as they are written: 1.10 is not 1.1 until a task says that it is a number.
-_DECODER = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=lambda _: None, strict=False)
+_DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=lambda _: None, strict=False)
 _BETWEEN = re.compile(r"[\s,]*")
 _TOO_DEEP = f"is nested more than {MOST_DEPTH} levels deep."
 

@@ -15,11 +15,42 @@ from samestep.data.readers.row import BadRow
 Floats = NDArray[np.float32]
 MOST_PIXELS = 150_000_000
 MOST_SECONDS = 3600
+_WARM_UP = 1.0  # seconds. A compressed frame depends on those before it
 
 
-def read_audio(path: Path, rate: int) -> Floats:
-    """The mean of the channels, at `rate` samples a second."""
-    return _sound(path, rate)[1]
+def read_audio(path: Path, rate: int, offset: float = 0.0, duration: float | None = None) -> Floats:
+    """The mean of the channels, at `rate` samples a second. `offset` and `duration` choose a segment, in seconds."""
+    if not offset and duration is None:
+        return _sound(path, rate)[1]
+    import av
+
+    samples, own_rate = _segment(path, offset, MOST_SECONDS + 1 if duration is None else duration)
+    _check_length(path, len(samples) / own_rate)
+    if not len(samples):
+        raise BadRow(f"names {path}, which ends before the offset of {offset:g} s.")
+    frame = av.AudioFrame.from_ndarray(samples[None], format="fltp", layout="mono")
+    frame.sample_rate, resampler = own_rate, av.AudioResampler(format="fltp", rate=rate)
+    return _joined(path, [part.to_ndarray()[0] for part in [*resampler.resample(frame), *resampler.resample(None)]])
+
+
+def _segment(path: Path, offset: float, duration: float) -> tuple[Floats, int]:
+    """At the file's own rate. Only the segment is decoded, so the recording may have any length."""
+    import av
+
+    as_floats, parts, first = av.AudioResampler(format="fltp"), [np.zeros(0, np.float32)], None
+    with _opened(path, "audio", whole=False) as (container, stream):
+        rate, origin = stream.rate, float((stream.start_time or 0) * stream.time_base)
+        start, count = round(offset * rate), round(duration * rate)
+        if offset > _WARM_UP:
+            container.seek(int((origin + offset - _WARM_UP) / stream.time_base), stream=stream)
+        for frame in container.decode(stream):
+            if first is None:
+                first = position = round((frame.time - origin) * rate) if offset > _WARM_UP else 0
+            parts += [part.to_ndarray().mean(axis=0) for part in as_floats.resample(frame)]
+            if (position := position + frame.samples) >= start + count:
+                break
+    skipped = max(start - (first or 0), 0)
+    return np.concatenate(parts)[skipped : skipped + count].astype(np.float32), rate
 
 
 def read_video(path: Path, fps: int, side: int, rate: int) -> tuple[NDArray[np.uint8], Floats]:
@@ -78,12 +109,16 @@ def _sound(path: Path, rate: int) -> tuple[float, Floats]:
             _check_length(path, seconds := seconds + frame.samples / frame.sample_rate)
             parts += [part.to_ndarray().mean(axis=0) for part in resampler.resample(frame)]
         parts += [part.to_ndarray().mean(axis=0) for part in resampler.resample(None)]
+    return start or 0.0, _joined(path, parts)
+
+
+def _joined(path: Path, parts: list[Any]) -> Floats:
     if not parts:
         raise BadRow(f"names {path}, which has no sound.")
     samples = np.concatenate(parts).astype(np.float32)
     if not np.isfinite(samples).all():
         raise BadRow(f"names {path}, which has samples that are not finite.")
-    return start or 0.0, samples
+    return samples
 
 
 def _check_length(path: Path, seconds: float) -> None:
@@ -92,7 +127,7 @@ def _check_length(path: Path, seconds: float) -> None:
 
 
 @contextlib.contextmanager
-def _opened(path: Path, kind: str) -> Iterator[tuple[Any, Any]]:
+def _opened(path: Path, kind: str, whole: bool = True) -> Iterator[tuple[Any, Any]]:
     import av
 
     try:
@@ -101,7 +136,7 @@ def _opened(path: Path, kind: str) -> Iterator[tuple[Any, Any]]:
             streams = getattr(container.streams, kind)
             if not streams:
                 raise BadRow(f"names {path}, which has no {'sound' if kind == 'audio' else 'picture'}.")
-            _check_length(path, (container.duration or 0) / av.time_base)
+            _check_length(path, (container.duration or 0) / av.time_base if whole else 0)
             yield container, streams[0]
     except (av.FFmpegError, ValueError) as error:
         raise BadRow(f"names {path}, which cannot be decoded: {getattr(error, 'strerror', error)}.") from None

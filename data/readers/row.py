@@ -23,6 +23,10 @@ class BadRow(Exception):
     """This row cannot be used. The message completes "FILE:LINE ..."."""
 
 
+class Number(str):
+    """A number of a JSON file, as it was written. 1.10 is not 1.1 until a task says that it is a number."""
+
+
 @functools.lru_cache(1024)
 def plain_name(name: str) -> str:
     """A column's name, apart from letter case and from what stands between and around its words."""
@@ -38,9 +42,14 @@ class Row:
     # What was read decides the data's fingerprint and when its cache is stale.
     read: dict[str, Any] = field(default_factory=dict)
     media: dict[str, Path] = field(default_factory=dict)  # by the cell that names it
+    read_if_there: dict[str, Any] = field(default_factory=dict)
+    media_folder: str = ""  # seen from the table's folder
 
     def value(self, column: str, *, parse_json: bool = False) -> Any:
-        """A cell as the file has it. Dots reach into nested objects. A CSV file holds lists and objects as JSON."""
+        """A cell as the file has it. Dots reach into nested objects.
+
+        With `parse_json`, a text cell may hold a list or an object, as in a CSV file, and numbers within are numbers.
+        """
         if self.fault:
             raise BadRow(self.fault)
         found: Any = self.cells
@@ -50,10 +59,17 @@ class Row:
                 raise BadRow(self._lacks(column, found if isinstance(found, Mapping) else self.cells))
             found = found[keys[0]]
         self.read[column] = found
-        if parse_json and isinstance(found, str):
-            with contextlib.suppress(ValueError, RecursionError):
-                found = json.loads(found)
+        found = _structured(found) if parse_json else found
         _check_texts(found, column)
+        return found
+
+    def optional(self, column: str) -> Any:
+        """A cell that rows need not have, read as with `parse_json`. None if it is missing or empty."""
+        keys = _spellings(self.cells, column)
+        if len(keys) != 1 or (found := self.cells[keys[0]]) is None or found == "":
+            return None
+        self.read_if_there[column] = found
+        _check_texts(found := _structured(found), column)
         return found
 
     def text(self, column: str, *, optional: bool = False) -> str:
@@ -77,10 +93,15 @@ class Row:
         """The file that a cell names, relative to the table, as Windows or macOS may have written it."""
         names = cell.strip(), cell.strip().strip('"').replace("\\", "/")
         forms = [names[0], *(unicodedata.normalize(form, names[1]) for form in ("NFC", "NFD"))]
-        paths = [(Path(self.file).parent / os.path.expanduser(form)).absolute() for form in forms]
+        paths = [
+            (Path(self.file).parent / os.path.expanduser(self.media_folder) / os.path.expanduser(form)).absolute()
+            for form in forms
+        ]
         path = self.media[cell] = next(filter(os.path.isfile, paths), paths[1])
         if not os.path.isfile(path):
-            raise BadRow(f"names {str(path)[:300]}, which does not exist. Paths are relative to the table.")
+            raise BadRow(
+                f"names {str(path)[:300]}, which does not exist. Paths start at the table, or at data.media_folder."
+            )
         return path
 
     def _lacks(self, column: str, among: Mapping[str, Any]) -> str:
@@ -89,6 +110,21 @@ class Row:
             f"has no column {column!r}. Its columns are {', '.join(names)}.{did_you_mean(column, names)} "
             "Set data.input and data.target to match or, if the file has no header, data.columns."
         )
+
+
+def _structured(cell: Any) -> Any:
+    if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(cell, strict=False)
+    return _with_numbers(cell) if isinstance(cell, dict | list) else cell
+
+
+def _with_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_numbers, value))
+    return json.loads(value) if isinstance(value, Number) else value
 
 
 def _check_texts(cell: Any, column: str) -> None:

@@ -27,7 +27,7 @@ Fingerprint = dict[str, Any]
 def fingerprint(source: Source, config: Config) -> Fingerprint:
     """All rows of a table count. Of a user's dataset, which may be slow to read, some do, and the files behind it."""
     if source.notes.fingerprint:
-        return {"rows": len(source), "sha256": source.notes.fingerprint}
+        return {"rows": len(source), "sha256": source.notes.fingerprint, "optional": source.notes.optional_cells}
     sample = _sample(source, _SAMPLED)
     outline = hashlib.sha256("".join(repr(_outline(example)) for example in sample).encode()).hexdigest()
     if isinstance(source.dataset, list | tuple | torch.Tensor | np.ndarray | TensorDataset):

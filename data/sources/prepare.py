@@ -1,5 +1,6 @@
 """Encoding a split's rows once, into the cache, and naming the bad ones."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -100,7 +101,8 @@ class _Writer:
         self._media: dict[str, list[int] | None] = {}
         self._unpacked = unpacked_media()
         self._counts: Counter[str] = Counter()
-        self._fingerprint = hashlib.sha256()
+        self._fingerprint, self._optional = hashlib.sha256(), hashlib.sha256()
+        self._checksum = functools.lru_cache(1024)(cache.sha256_of)  # many rows may be segments of one recording
 
     def add(self, rows: list[Row], outcomes: list[Outcome]) -> None:
         records, index = [], []
@@ -140,6 +142,7 @@ class _Writer:
         np.save(self.folder / "index.npy", np.concatenate(self._index))
         notes = {"files": list(self._files), "arrays": self._arrays, "counts": self._counts, "gaps": self.gaps}
         notes |= {"faults": self.faults(), "fingerprint": self._fingerprint.hexdigest(), "encodings": encodings}
+        notes["optional_cells"] = self._optional.hexdigest()
         (self.folder / "notes.json").write_text(json.dumps(notes))
         (self.folder / "media.json").write_text(json.dumps(self._media))
 
@@ -161,12 +164,13 @@ class _Writer:
 
         Checkpoints store the fingerprint, so it follows the user's content: not our encoding, and not where media lie.
         """
-        digests = {cell: cache.sha256_of(path) for cell, path in row.media.items()}
+        digests = {cell: self._checksum(path) for cell, path in row.media.items()}
 
         def content(value: Any) -> Any:
             return list(map(content, value)) if isinstance(value, list) else digests.get(str(value), value)
 
         cells = {column: content(value) for column, value in row.read.items()} if digests else row.read
         self._fingerprint.update(json.dumps(cells, sort_keys=True, default=str).encode())
-        inputs = repr([cells.get(column) for column in self.inputs]).encode(errors="backslashreplace")
+        self._optional.update(json.dumps(row.read_if_there, sort_keys=True, default=str).encode())
+        inputs = repr([*map(cells.get, self.inputs), *row.read_if_there.items()]).encode(errors="backslashreplace")
         return int.from_bytes(hashlib.blake2b(inputs, digest_size=7).digest())

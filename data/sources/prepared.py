@@ -45,7 +45,7 @@ class TableSource(DatasetSource):
     def notes(self) -> Notes:
         dataset, facts = self.dataset, self.dataset.facts
         return Notes(
-            **{name: facts[name] for name in ("fingerprint", "gaps", "faults", "encodings")},
+            **{name: facts[name] for name in ("fingerprint", "optional_cells", "gaps", "faults", "encodings")},
             counts=Counter(facts["counts"]),
             truncated=int(dataset.index[:, TRUNCATED].sum()),
             classes=Counter(map(str, dataset.column("class") if "class" in dataset.fields else ())),

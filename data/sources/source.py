@@ -21,6 +21,7 @@ class Notes:
     """What was found while a split's files were read."""
 
     fingerprint: str | None = None  # of all rows
+    optional_cells: str | None = None  # a fingerprint of its own, since release 0.1 read no such cells
     gaps: list[int] = field(default_factory=list)  # for each skipped row, how many examples came before it
     faults: list[str] = field(default_factory=list)  # of the first few skipped rows
     encodings: dict[str, str] = field(default_factory=dict)  # of the files that are not UTF-8

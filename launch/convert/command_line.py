@@ -41,9 +41,7 @@ def parse(given: Sequence[str]) -> tuple[str, int | None, dict[str, Any]]:
     if stray or not flags:
         found = f"{stray[0]!r} is not a flag. " if stray else ""
         raise Refusal(f"{found}Give the whole command, as in: samestep convert python run_glue.py --train_file a.csv")
-    if "gpus" in flags:
-        launcher = {"gpus": flags.pop("gpus")}
-    gpus = _gpus(launcher, " ".join(before))
+    gpus = _gpus({"gpus": flags.pop("gpus")} if "gpus" in flags else launcher, " ".join(before))
     others = {name: value for name, value in launcher.items() if name not in (*_PER_NODE, *_NODES, *_OF_LAUNCHERS)}
     return Path(words[at].replace("\\", "/")).stem if at is not None else "", gpus, others | flags
 
@@ -64,7 +62,7 @@ def _words(given: list[str]) -> list[str]:
     if not given or (given[0].endswith((".py", ".json")) and " " not in given[0]):
         return given
     if given[0].endswith((".sh", ".sbatch", ".txt", ".bat")) and " " not in given[0]:
-        return _command_in(read_text(Path(given[0])), given[0]) + given[1:]
+        return _command_in(read_text(Path(os.path.expanduser(given[0]))), given[0]) + given[1:]
     return _command_in(given[0], "The command") + given[1:] if re.search(r"\s", given[0]) else given
 
 

@@ -1,6 +1,7 @@
 """What each example script does by default: its task, its lengths and its columns."""
 
 import contextlib
+import os
 import re
 from typing import Any
 
@@ -80,7 +81,7 @@ def name_data(draft: Draft) -> None:
 
 def _header(draft: Draft, guess: list[str]) -> list[str]:
     """The columns of the training file, which the scripts go by when none are named."""
-    source = str(draft.settings.get("data.train", "hf:"))
+    source = os.path.expanduser(str(draft.settings.get("data.train", "hf:")))
     with contextlib.suppress(Refusal):
         for row in (
             readers.rows(Data(source, input=guess, target=None), "train") if not source.startswith("hf:") else ()
@@ -104,17 +105,25 @@ def _summarization(draft: Draft, known: list[str] | None) -> tuple[list[str], An
     first, second, *_ = (
         [text, summary] if text and summary else known or [*_header(draft, ["text", "summary"]), "summary"]
     )
+    if language := draft.take("lang"):
+        _languages(draft, language, language)
     return [text or first], summary or second
+
+
+def _languages(draft: Draft, source: Any, target: Any) -> None:
+    """The scripts give them to a tokenizer that has languages. T5's and Marian's have none of that kind."""
+    forced = draft.take("forced_bos_token", target)
+    if not re.search("t5|opus-mt|marian", str(draft.settings.get("model.name")).lower()):
+        draft.settings |= {"options.source_language": source, "options.target_language": target}
+    if forced != target:
+        draft.no_equal.append(f"--forced_bos_token {forced}: generation starts with the target language, {target}")
 
 
 def _translation(draft: Draft, _: list[str] | None) -> tuple[list[str], Any]:
     source, target = draft.take("source_lang"), draft.take("target_lang")
     if not source or not target:
         raise Refusal("A translation needs --source_lang and --target_lang.")
-    if re.search("mbart|m2m|nllb", str(draft.settings.get("model.name")).lower()):
-        draft.no_equal.append(
-            "the language tokens of this model: samestep uses those that its tokenizer was saved with"
-        )
+    _languages(draft, source, target)
     return [f"translation.{str(source).split('_')[0]}"], f"translation.{str(target).split('_')[0]}"
 
 
@@ -128,10 +137,14 @@ def _causal_lm(draft: Draft, _: list[str] | None) -> tuple[list[str], Any]:
 
 def _ctc(draft: Draft, _: list[str] | None) -> tuple[list[str], Any]:
     draft.settings["options.vocabulary"] = "rebuild"
+    if language := draft.take("target_language"):  # of the script for MMS, which trains only the adapters and the head
+        draft.settings |= {"options.language": language, "options.vocabulary": "extend"}
     draft.settings |= {f"model.config.{name}": draft.take(name, usual, float) for name, usual in _CTC_CONFIG.items()}
     if draft.take("freeze_feature_extractor freeze_feature_encoder", True, switch):
         masked = ["masked_spec_embed"] if draft.settings["model.config.mask_time_prob"] else []
         draft.settings["model.train_only"] = ["feature_projection", ".encoder.", *masked, "lm_head"]
+    if language:
+        draft.settings["model.train_only"] = ["adapter_layer", "lm_head"]
     return [draft.take("audio_column_name", "audio")], draft.take("text_column_name", "text")
 
 

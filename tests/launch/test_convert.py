@@ -171,3 +171,24 @@ def test_nothing_is_dropped_silently_and_no_token_is_printed():
 def test_what_does_not_convert_says_why(command, said):
     with pytest.raises(Refusal, match=said):
         convert([command])
+
+
+def test_languages_carry_over_to_the_models_that_have_them():
+    flags = "--source_lang en_XX --target_lang ro_RO --forced_bos_token ro_RO --model_name_or_path"
+    config, text = converted(f"run_translation.py {flags} facebook/mbart-large-50")
+    assert (config.options, config.data.target) == (
+        {"source_language": "en_XX", "target_language": "ro_RO"},
+        "translation.ro",
+    )
+    assert "forced_bos_token" not in text
+    assert converted(f"run_translation.py {flags} google-t5/t5-small")[0].options == {}
+    config, _ = converted("run_speech_recognition_ctc_adapter.py --target_language tur --train_file a.csv")
+    assert (config.options["language"], config.model.train_only) == ("tur", ["adapter_layer", "lm_head"])
+
+
+def test_paths_from_home_are_read_and_gpus_drops_no_flag_of_the_launcher(monkeypatch):
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    tiny.write_table("a.csv", [{"review": "good", "label": "1"}])
+    Path("job.sh").write_text("accelerate launch --mixed_precision bf16 run_glue.py --train_file ~/a.csv")
+    text = convert(["~/job.sh", "--gpus", "4"])
+    assert all(part in text for part in ("input: review", "size: 32", "--mixed_precision bf16"))

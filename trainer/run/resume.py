@@ -28,7 +28,15 @@ _MAY_CHANGE = (
     *("device", "precision", "run", "log", "checkpoint", "memory", "wandb", "slurm"),
     *("batch.micro", "batch.uneven", "batch.eval_size", "eval.every", "eval.at_start", "eval.patience", "eval.beams"),
     *("data.train", "data.eval", "data.test", "data.workers", "data.max_rows", "data.skip_bad"),
-    *("data.encoding", "data.separator", "data.quotes", "data.columns", "model.remote_code", "model.export_dtype"),
+    *(
+        "data.encoding",
+        "data.separator",
+        "data.quotes",
+        "data.columns",
+        "data.media_folder",
+        "model.remote_code",
+        "model.export_dtype",
+    ),
 )
 _WHERE = {"model.name", "model.revision"}  # they may change too, if they name the same weights
 

@@ -24,6 +24,7 @@ from samestep.trainer.run.checks.exactness import Verdict, announce_batch_norm, 
 from samestep.trainer.run.checks.trial import try_worst
 from samestep.trainer.run.export import export_run
 from samestep.trainer.run.logs.journal import Journal
+from samestep.trainer.run.logs.preview import preview
 from samestep.trainer.run.logs.records import MetricsFile
 from samestep.trainer.run.logs.starts import record_start
 from samestep.trainer.run.planning import Planning
@@ -42,6 +43,7 @@ from samestep.trainer.tasks import Task
 log = logging.getLogger(__name__)
 
 _SAVE_INTERVAL = 600  # seconds, unless checkpoint.every is set
+_PREVIEWED = 3  # rows
 _GIVE_UP_AFTER = 5  # steps in a row that are not finite
 
 
@@ -102,7 +104,8 @@ class Trainer:
         if self.progress.step < self.steps:
             try_worst(self.planning, self.stepper, self.loaders)
             if self.mesh.leads:
-                record_start(self.config, self.progress.step, self.planning.describe())
+                rows = preview(self.task, self.loaders["train"].source, _PREVIEWED)
+                record_start(self.config, self.progress.step, self.planning.describe() | {"preview": rows})
         if self.mesh.leads:
             evaluates_again = self.config.eval.at_start and not self.progress.step
             MetricsFile(self.config.run.folder / "metrics.jsonl").rewind(-1 if evaluates_again else self.progress.step)

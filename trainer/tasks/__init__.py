@@ -37,6 +37,8 @@ def create_task(config: Config, kind: type[Task] | None = None, restored_from: R
     reseed(config.seed, Stream.SETUP)
     task = (kind or find(config.task))(config)
     task.restored_from = restored_from
+    if config.data.template and is_built_in(task) and not hasattr(task, "prompt"):
+        raise Refusal(f"data.template lays out a prompt, and task {config.task} generates nothing. Use data.input.")
     if config.model.frozen_dtype == "nf4":
         from samestep.trainer.tasks import nf4
 

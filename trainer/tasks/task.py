@@ -118,6 +118,10 @@ class Task:
         """An eval example as a person would look at it: texts and images by name. `prediction` is `evaluate`'s."""
         return {}
 
+    def show_example(self, example: Any) -> list[tuple[str, bool]]:
+        """A training example as the model gets it: pieces of text, and for each whether it is learnt."""
+        return []
+
     def fetch_files(self, splits: Sequence[Split]) -> None:
         """Download all that the task will need. One rank of each node calls it, and so does `samestep slurm`."""
 

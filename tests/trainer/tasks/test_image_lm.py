@@ -1,3 +1,4 @@
+import dataclasses
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import transformers
 from PIL import Image
 
 from samestep.configs.errors import Refusal
+from samestep.configs.load import load
 from samestep.trainer.tasks import create_task
 from samestep.trainer.tasks.vision.image_codes import PretrainedVQ
 from support import tiny
@@ -77,3 +79,69 @@ def test_a_pretrained_vq_model_can_be_named(cases):
     assert np.abs(np.array(codec.decode(codec.encode(image))) - expected.numpy()).max() < 0.51
     train(cases["image_lm"].config("options={tokenizer: pipeline, image_size: 4}"))
     assert cases["image_lm"].load("run/model").config.vocab_size == 262 + 16
+
+
+def with_own_codes(*overrides):
+    """A Llama whose vocabulary has two markers after its text, and then the codes."""
+    (words := tiny.tokenizer("<s> $A")).add_tokens(["<boi>", "<eoi>"], special_tokens=True)
+    config = transformers.LlamaConfig(**tiny.IDS | tiny.LAYERS | {"vocab_size": 270, "initializer_range": 0.1})
+    tiny.save("own", transformers.AutoModelForCausalLM, config, words)
+    for name, codes in ("in.png", [1, 2, 3, 4]), ("out.png", [7, 0, 0, 5]):
+        Greys().decode(codes).save(name)
+    file = tiny.write_table("rows.csv", [{"image": "in.png", "instruction": "flip it", "answer": "out.png"}])
+    settings = {
+        "task": "image_lm",
+        "device": "cpu",
+        "model": {"name": "own", "config": {"image_token_offset": 262}},
+        "options": {"tokenizer": "support.cases:Greys", "markers": ["<boi>", "<eoi>"]},
+        "data": {
+            "train": file,
+            "test": file,
+            "template": "USER: {image} {instruction}\nASSISTANT: ",
+            "target": "answer",
+        },
+        "optim": {"lr": 0.01},
+        "run": {"dir": "run", "steps": 30},
+        "wandb": {"mode": "disabled"},
+    }
+    return words, load(settings, overrides)
+
+
+def test_a_model_that_has_its_own_codes_and_markers_runs_from_a_config_with_no_token_added():
+    words, config = with_own_codes()
+    prompt = [*words("USER: <boi>").input_ids, 263, 264, 265, 266, *words("<eoi> flip it\nASSISTANT: ").input_ids[1:]]
+    answer = [260, 269, 262, 262, 267, 261, 1]
+    model = transformers.AutoModelForCausalLM.from_pretrained("own")
+    loss = model(torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])).loss
+    assert train(config)[0].loss == pytest.approx(loss.item(), rel=1e-5)
+    exported = transformers.AutoModelForCausalLM.from_pretrained("run/model")
+    assert (exported.config.vocab_size, len(transformers.AutoTokenizer.from_pretrained("run/model"))) == (270, 262)
+    assert exported.generate(torch.tensor([prompt]), max_new_tokens=9)[0, len(prompt) :].tolist() == answer
+    assert np.array_equal(Image.open(f"run/{predict(config)[0]}"), Image.open("out.png"))
+
+
+def test_truncation_cuts_the_cell_and_keeps_the_template():
+    words, config = with_own_codes("data.max_length=37")
+    ids = create_task(config).dataset("train")[0]["ids"].tolist()
+    assert words.decode(ids[13:30]) == " flip\nASSISTANT: "
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ("options.markers=[<image>, </image>]", "ids 262 to 269, but 262 is the token '<image>'. Set options.markers"),
+        ("model.config.image_token_offset=100", "ids 100 to 107, but 100 is the token"),
+        ("model.config.image_token_offset=263", "8 codes from there do not fit into the model's 270 tokens"),
+        ("options.markers=[<boi>]", "takes two tokens"),
+        ("data.template='<boi> {instruction}'", "Write {COLUMN} for an image"),
+    ],
+)
+def test_an_overlap_is_refused(setting, said):
+    with pytest.raises(Refusal, match=said):
+        train(with_own_codes(setting)[1])
+
+
+def test_a_second_set_of_codes_is_not_added_in_silence():
+    config = with_own_codes()[1]
+    task = create_task(dataclasses.replace(config, model=dataclasses.replace(config.model, config={})))
+    assert "set model.config.image_token_offset" in task.startup_warnings("fp32")[0]

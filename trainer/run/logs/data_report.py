@@ -9,9 +9,11 @@ from samestep.configs.schema import Data, Split
 from samestep.data.sources.examples import Ints
 from samestep.data.sources.source import Source
 from samestep.trainer.run.logs.terminal import table
+from samestep.wording import IMPORTANT, counted
 
 log = logging.getLogger(__name__)
 
+_WARNING = "warning: "  # at the start of a key of `Encoded.counts`
 _BARS = " .:-=+*#"
 _BINS, _SHOWN = 12, 6
 
@@ -82,6 +84,8 @@ def _show_notes(data: Data, source: Source) -> None:
     if unknown > tokens / 100:
         share = f"{unknown / tokens:.0%} of data.{split}"
         log.warning("%s becomes the unknown token. Does the model know this language?", share)
+    for key in [key for key in +counts if key.startswith(_WARNING)]:
+        IMPORTANT.warning(f"In {counted(counts.pop(key), 'row')} of data.{split}, {key.removeprefix(_WARNING)}")
     others = (+counts).most_common()
     for what, count in others[:_SHOWN]:
         log.info("  %s: %d %s", split, count, what)

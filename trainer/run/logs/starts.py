@@ -12,7 +12,9 @@ from samestep.configs import Config, Refusal, yaml_text
 from samestep.configs.load import dump
 from samestep.data.cache import sha256_of
 from samestep.trainer.checkpoint.disk import replace_text, writing
+from samestep.trainer.run.logs.preview import as_text
 from samestep.trainer.run.logs.records import as_lines, read_records
+from samestep.trainer.run.logs.terminal import harmless
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +30,8 @@ def record_start(config: Config, step: int, facts: dict[str, Any]) -> None:
         else:
             log.info("%s was written by hand, and stays. Each checkpoint's manifest has the resolved config.", saved)
         replace_text(run / "starts.jsonl", as_lines([*starts, start]))
+        if facts["preview"]:
+            replace_text(run / "logs" / "preview.txt", f"{harmless(as_text(facts['preview']))}\n")
 
 
 def _is_unedited(path: Path, starts: list[dict[str, Any]]) -> bool:

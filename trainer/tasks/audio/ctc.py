@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +13,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from samestep import tasks as kit
 from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Pretrained, Refusal, Row, Size, Split, option
-from samestep.trainer.tasks.audio import acoustic, vocabulary
+from samestep.trainer.tasks.audio import acoustic, manifest, vocabulary
 from samestep.trainer.tasks.text import overlap as text_scores
 
 log = logging.getLogger(__name__)
@@ -34,6 +36,7 @@ class CTC(HuggingFaceTask):
         vocabulary: Literal["keep", "extend", "rebuild"] = option(
             "extend", "`extend` adds the training data's new characters; `rebuild` has only the data's."
         )
+        language: str | None = option(None, "For MMS: the code, such as `fra`, of the vocabulary and adapter to use.")
         cache_encoder: bool | Literal["auto"] = option(
             "auto",
             "Run frozen parts once per clip. `auto`: where exact. `true`: also turn off their dropout and masks.",
@@ -48,6 +51,50 @@ class CTC(HuggingFaceTask):
         return self.files.holding("preprocessor_config.json", "processor_config.json").load(
             transformers.AutoFeatureExtractor
         )
+
+    def load_tokenizer(self) -> Any:
+        tokenizer, code = super().load_tokenizer(), self.options.language
+        if code in vocabulary.languages(tokenizer):
+            tokenizer.set_target_lang(code)
+            tokenizer.init_kwargs["target_lang"] = code
+        return tokenizer
+
+    @cached_property
+    def language(self) -> str | None:
+        """Of a model that has an adapter and a head for each."""
+        code, codes = self.options.language, vocabulary.languages(self.given_tokenizer)
+        if code and codes and code not in codes:
+            raise Refusal(
+                f"options.language is {code!r}, which the model lacks.{kit.did_you_mean(code, codes)} "
+                "For a new language, leave it out and set options.vocabulary=rebuild."
+            )
+        return str(self.given_tokenizer.target_lang) if codes else None
+
+    @cached_property
+    def language_adapter(self) -> Path | None:
+        """None if the model's own weights are those to start from."""
+        if self.restored_from or not self.language or not getattr(self.pretrained_config, "adapter_attn_dim", None):
+            return None
+        return self.files.root.file(f"adapter.{self.language}.safetensors")
+
+    def fetch_files(self, splits: Sequence[Split]) -> None:
+        super().fetch_files(splits)
+        if self.language_adapter:
+            log.info("Using the adapter and the head for %s.", self.language)
+
+    def startup_warnings(self, precision: str) -> list[str]:
+        codes, found = vocabulary.languages(self.given_tokenizer), super().startup_warnings(precision)
+        if len(codes) > 1 and not self.options.language:
+            found.append(
+                f"This model has {len(codes)} languages, and uses {self.language}. To choose, set options.language."
+            )
+        if self.options.language and not codes and not self.restored_from:
+            found.append("This model has one vocabulary, so options.language has no effect.")
+        if len(codes) > 1 and not self.language_adapter and not self.restored_from:
+            found.append(
+                f"There is no adapter.{self.language}.safetensors, so the model's weights are used as they are."
+            )
+        return found
 
     @cached_property
     def given_tokenizer(self) -> Any:
@@ -82,7 +129,7 @@ class CTC(HuggingFaceTask):
             return vocabulary.rebuilt(found)
         if new := [character for character in found if character not in spell.characters]:
             log.info("The vocabulary grows by %d characters: %s", len(new), "".join(new[:40]))
-        return vocabulary.extended(given, found, self.pretrained_config.vocab_size)
+        return vocabulary.extended(given, found, 0 if self.language_adapter else self.pretrained_config.vocab_size)
 
     @cached_property
     def spell(self) -> vocabulary.Speller:
@@ -93,17 +140,22 @@ class CTC(HuggingFaceTask):
         return int(getattr(self.model_config, "blank_token_id", self.model_config.pad_token_id))
 
     def configure(self, config: Any) -> None:
-        if self.tokenizer is not self.given_tokenizer:
+        if self.tokenizer is not self.given_tokenizer or self.language_adapter:
             config.vocab_size = max(self.tokenizer.get_vocab().values()) + 1
         if vocabulary.is_by_character(self.tokenizer):
             config.pad_token_id = self.tokenizer.pad_token_id  # the blank
 
     def load_pretrained(self, files: Pretrained, config: Any) -> nn.Module:
-        if self.restored_from or self.tokenizer is self.given_tokenizer or files != self.files:
+        is_as_published = self.tokenizer is self.given_tokenizer and not self.language_adapter
+        if self.restored_from or is_as_published or files != self.files:
             return super().load_pretrained(files, config)
         if self.pretrained_config.vocab_size is None:  # it was published without a head
             return super().load_pretrained(files, config)
         model: Any = super().load_pretrained(files, self.pretrained_config)
+        if self.language_adapter:
+            tensors = load_file(self.language_adapter)
+            model.lm_head = nn.Linear(model.lm_head.in_features, len(tensors["lm_head.bias"]))
+            model.load_state_dict(tensors, strict=False, assign=True)
         old, head = model.lm_head, nn.Linear(model.lm_head.in_features, config.vocab_size)
         nn.init.normal_(head.weight, std=config.initializer_range)
         nn.init.zeros_(head.bias)
@@ -131,14 +183,14 @@ class CTC(HuggingFaceTask):
 
     def _clip(self, row: Row, split: Split) -> Encoded:
         rate = self.extractor.sampling_rate
-        audio = kit.read_audio(row.path(row.text(self.config.data.inputs[0])), rate)
+        audio, counts = manifest.clip_of(row, row.path(row.text(self.config.data.inputs[0])), rate)
         length = f"{len(audio) / rate:.2f} s"
         frames = acoustic.frames_of(self._skeleton, self._input_length(audio)) if len(audio) > rate // 50 else 0
         if frames < 1:
             raise BadRow(f"has a clip of {length}, too short for the model to make a frame of.")
         fields: dict[str, Any] = {"audio": audio, "frames": frames}
         if split == "test":
-            return Encoded(fields, Size(frames))
+            return Encoded(fields, Size(frames), counts)
 
         text = self.spell(row.text(self.target))
         labels, unknown = self._symbols(text)
@@ -149,7 +201,7 @@ class CTC(HuggingFaceTask):
         if frames < needed:
             raise BadRow(f"has a clip of {length}, or {frames} frames, but CTC needs {needed} for its transcript.")
         fields |= {"labels": np.array(labels, dtype=np.int32), "reference": text}
-        return Encoded(fields, Size(frames), {"tokens": len(labels), "unknown": len(unknown)})
+        return Encoded(fields, Size(frames), counts | {"tokens": len(labels), "unknown": len(unknown)})
 
     def _symbols(self, text: str) -> tuple[list[int], str]:
         """The symbols' numbers, and the characters that have none."""
@@ -224,6 +276,21 @@ class CTC(HuggingFaceTask):
         skip = not vocabulary.is_by_character(self.tokenizer)
         rows = zip(logits.argmax(dim=-1).tolist(), batch["frames"], strict=True)
         return [self.tokenizer.decode(ids[:frames], skip_special_tokens=skip) for ids, frames in rows]
+
+    def show_example(self, example: Any) -> list[tuple[str, bool]]:
+        clip = f"[{len(example['audio']) / self.extractor.sampling_rate:.2f} s of audio, {example['frames']} frames]"
+        return [(clip, False), ("".join(self.tokenizer.convert_ids_to_tokens(example["labels"].tolist())), True)]
+
+    def export(self, model: Any, folder: Path) -> None:
+        super().export(model, folder)
+        if vocabulary.languages(self.tokenizer) and (weights := folder / "model.safetensors").exists():
+            # from_pretrained(target_lang=...) reads these from a file of their own.
+            own = {
+                name: value
+                for name, value in load_file(weights).items()
+                if "adapter_layer" in name or "lm_head" in name
+            }
+            save_file(own, folder / f"adapter.{self.language}.safetensors")
 
     def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
         return {"prediction": prediction, "target": example["reference"]}

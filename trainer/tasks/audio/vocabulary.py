@@ -35,6 +35,11 @@ def is_by_character(tokenizer: Any) -> bool:
     return type(tokenizer) is transformers.Wav2Vec2CTCTokenizer
 
 
+def languages(tokenizer: Any) -> list[str]:
+    """MMS has a vocabulary for each."""
+    return list(tokenizer.vocab) if getattr(tokenizer, "target_lang", None) else []
+
+
 def rebuilt(characters: list[str]) -> Any:
     return _tokenizer({symbol: index for index, symbol in enumerate(dict.fromkeys([*_NEW, *characters]))})
 

@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from samestep.configs import Split
+from samestep.data.readers.row import Row
 from samestep.trainer.tasks.huggingface.task import HuggingFaceTask
 from samestep.trainer.tasks.task import overrides
 
@@ -16,6 +17,16 @@ _GENERATION = "generation_config.json"
 
 
 class GenerativeTask(HuggingFaceTask):
+    def prompt(self, row: Row) -> str:
+        """`data.prefix`, and then `data.template` filled in, or else the input cells, one to a line."""
+        data = self.config.data
+        cells = row.joined(data.inputs)  # at least one has to hold something
+        pieces = (text + (row.text(column, optional=True) if column else "") for text, column in data.layout)
+        return data.prefix + ("".join(pieces) if data.template else cells)
+
+    def configure_generation(self, settings: Any) -> None:
+        """Make generation start and stop as training teaches. It holds for metrics, predictions and the export."""
+
     @cached_property
     def _published_generation(self) -> Any:
         """The model's own settings for generation, with the tokenizer's end and padding tokens. They are exported."""
@@ -27,6 +38,7 @@ class GenerativeTask(HuggingFaceTask):
         ends = dict.fromkeys([self.tokenizer.eos_token_id, *given])
         settings.eos_token_id = [end for end in ends if end is not None]
         settings.pad_token_id, settings._from_model_config = self.tokenizer.pad_token_id, False
+        self.configure_generation(settings)
         return settings
 
     @cached_property

@@ -40,6 +40,7 @@ class HuggingFaceTask(TableTask):
 
     auto_class: Any  # such as transformers.AutoModelForCausalLM
     peft_task: str | None = None  # peft's name for that, such as "CAUSAL_LM", if it has one
+    config_keys: tuple[str, ...] = ()  # that `model.config` may hold although the model's config lacks them
     _fresh: Sequence[str] = ()  # the parameters that the pretrained checkpoint lacks
 
     @property
@@ -110,6 +111,7 @@ class HuggingFaceTask(TableTask):
         if files.is_in_4_bits:  # the run's own files and its export do not hold bitsandbytes' layers
             nf4.require()
             vars(config).pop("quantization_config", None)
+        config.update({key: unused.pop(key) for key in self.config_keys if key in unused})
         for key in asked.keys() & unused.keys():
             hint = did_you_mean(key, config.to_dict(), "model.config.")
             raise Refusal(f"model.config.{key} is not a setting of {config.model_type} models.{hint}")

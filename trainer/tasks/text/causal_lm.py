@@ -1,7 +1,10 @@
 """Next-token prediction on plain text, on prompts with answers, or on conversations."""
 
 import itertools
+import os
+from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +14,16 @@ import transformers
 from torch import Tensor
 
 from samestep import tasks as kit
-from samestep.tasks import BadRow, Encoded, GenerativeTask, Refusal, Row, Size, Split
-from samestep.trainer.tasks.text import chat
+from samestep.tasks import BadRow, Encoded, GenerativeTask, Refusal, Row, Size, Split, option
+from samestep.trainer.tasks.text import conversation
+from samestep.trainer.tasks.text.chat import Chat
 
 IGNORE = -100
+_UNSET_TARGET = "label"  # the default of data.target
+_PAST_THE_TEMPLATE = (
+    "warning: the prompt and the answer are plain text, although the model has a chat template. "
+    "To train them as a conversation, set options.chat=true."
+)
 _SAMPLE_TOKENS = 32  # of an answer that is only generated to be looked at
 
 
@@ -24,11 +33,30 @@ class CausalLM(GenerativeTask):
     has_plain_path = True
     metric_names: tuple[str, ...] = ("perplexity",)
 
+    @dataclass(frozen=True)
+    class Options:
+        chat: bool = option(False, "Put prompts and answers that are plain text through the chat template too.")
+        chat_template: str | None = option(None, "A Jinja template, or its file, in place of the tokenizer's.")
+
+    def load_tokenizer(self) -> Any:
+        tokenizer, given = super().load_tokenizer(), getattr(self.options, "chat_template", None)
+        if given and not self.restored_from:  # a run's own tokenizer has it
+            tokenizer.chat_template = given if "{" in given else _template_in(Path(os.path.expanduser(given)))
+        return tokenizer
+
+    @cached_property
+    def chat(self) -> Chat:
+        return Chat(self.tokenizer)
+
+    def configure_generation(self, settings: Any) -> None:
+        if self.tokenizer.chat_template:  # a base model's own end token need not be the one that ends a turn
+            settings.eos_token_id = list(dict.fromkeys([*settings.eos_token_id, *self.chat.end_tokens]))
+
     @cached_property
     def start(self) -> list[int]:
-        """The begin token, if the tokenizer adds one."""
-        first: list[int] = self.tokenizer("a")["input_ids"][:1]
-        return first if first == [self.tokenizer.bos_token_id] else []
+        """The tokens that the tokenizer puts before a text."""
+        ids, first = self.tokenizer("a")["input_ids"], self.tokens(["a"])[0][:1]
+        return list(ids[: ids.index(*first)]) if first and first[0] in ids else []
 
     @cached_property
     def end(self) -> list[int]:
@@ -44,17 +72,25 @@ class CausalLM(GenerativeTask):
         return self.tokenizer(texts, add_special_tokens=False)["input_ids"]  # type: ignore[no-any-return]
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
-        if any(self._messages(row) is not None for row in rows):
-            return [[self._chat(row, split)] for row in rows]
+        chats = [self._conversation(row, split) for row in rows]
+        plain = iter(self._plain([row for row, chat in zip(rows, chats, strict=True) if not chat], split))
+        return [[self._chat(*chat, split)] if chat else next(plain) for chat in chats]
+
+    def _plain(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
+        if not rows:
+            return []
         data = self.config.data
-        texts = [data.prefix + row.joined(data.inputs) + ("\n" if data.target else "") for row in rows]
+        texts = [self.prompt(row) + ("\n" if data.target and not data.template else "") for row in rows]
         prompts = [self.start + ids for ids in self.tokens(texts)]
         if split == "test":
             return [[self.test_example(ids)] for ids in prompts]
         if data.target is None:
             return [[self.training_example(ids + self.end, [True] * (len(ids) + 1))] for ids in prompts]
         answers = self.tokens([row.text(data.target) for row in rows])
-        return [[self._answered(prompt, answer + self.end)] for prompt, answer in zip(prompts, answers, strict=True)]
+        examples = [self._answered(prompt, answer + self.end) for prompt, answer in zip(prompts, answers, strict=True)]
+        for example in examples if self.tokenizer.chat_template and not data.template and split == "train" else ():
+            example.counts[_PAST_THE_TEMPLATE] = 1
+        return [[example] for example in examples]
 
     def training_example(self, ids: list[int], learn: list[bool], *, truncated: bool = False) -> Encoded:
         """A training example. Position i predicts token i + 1, so the last token is never an input."""
@@ -80,16 +116,56 @@ class CausalLM(GenerativeTask):
         size = Size(len(kept), 0, self.new_tokens)
         return Encoded({"ids": np.array(kept, dtype=np.int32)}, size, self.token_counts(ids, kept != ids))
 
-    def _messages(self, row: Row) -> Any:
-        column = self.config.data.inputs[0]
-        value = row.value(column, parse_json=column == "messages")
-        return value if isinstance(value, list) else None
+    def _conversation(self, row: Row, split: Split) -> tuple[conversation.Conversation, list[str]] | None:
+        """With warnings about it. None if the row is plain text."""
+        data, warnings = self.config.data, []
+        history = None if data.template else conversation.messages_in(row, data.inputs[0])
+        target = None if split == "test" else data.target
+        is_whole = conversation.ends_with_answer(history or [])
+        if is_whole and target and (target == _UNSET_TARGET or row.optional(target) is None):
+            if target != _UNSET_TARGET or row.optional(target) is not None:
+                warnings.append(f"the conversation ends with its answer, and data.target ({target}) is not used.")
+            target = None
+        answer = conversation.messages_in(row, target) if target else None
+        if history is None and answer is None and not self.options.chat:
+            return None
+        if history is None and split != "test" and target is None:
+            raise Refusal("options.chat needs an answer for each prompt. Set data.target to its column.")
+        if history is not None and (data.prefix or data.inputs[1:]):
+            warnings.append("the first input is a conversation, so data.prefix and further inputs are not used.")
+        history = [{"role": "user", "content": self.prompt(row)}] if history is None else history
+        if target and answer is None:
+            answer = [{"role": "assistant", "content": row.text(target)}]
+        return conversation.read(row, history, answer), warnings
 
-    def _chat(self, row: Row, split: Split) -> Encoded:
-        messages = chat.check(self._messages(row))
+    def _chat(self, chat: conversation.Conversation, warnings: list[str], split: Split) -> Encoded:
         if split == "test":
-            return self.test_example(chat.question(self.tokenizer, messages))
-        return self.training_example(*chat.conversation(self.tokenizer, messages))
+            ids, left_out = self.chat.question(chat)
+            example = self.test_example(ids)
+        else:
+            ids, learn, left_out = self.chat.example(chat)
+            example = self.training_example(ids, learn)
+        warnings = [*warnings, *(f"the chat template leaves out {what}." for what in left_out)]
+        if not self.chat.end_tokens and split == "train":
+            warnings.append(
+                "the chat template ends an answer with no special token. The end token is added after the last "
+                "answer, but the model will not learn to stop after the others."
+            )
+        example.counts.update({f"warning: {warning}": 1 for warning in warnings})
+        return example
+
+    def show_example(self, example: Any) -> list[tuple[str, bool]]:
+        labels = example["labels"].tolist()
+        ids = [*example["ids"].tolist(), *(labels[-1:] if labels[-1] != IGNORE else [])]
+        pieces, end, shown = [], 0, ""
+        for is_learnt, run in itertools.groupby([False, *map(IGNORE.__ne__, labels)][: len(ids)]):
+            text = self.decode_all(ids[: (end := end + len(list(run)))])  # a piece alone may lose its first space
+            pieces.append((text[len(os.path.commonprefix([shown, text])) :], is_learnt))
+            shown = text
+        return pieces
+
+    def decode_all(self, ids: list[int]) -> str:
+        return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     def collate(self, examples: list[Any]) -> Any:
         ids, pad_id = [example["ids"] for example in examples], self.tokenizer.pad_token_id
@@ -118,7 +194,9 @@ class CausalLM(GenerativeTask):
 
     def predict(self, model: Any, batch: Any) -> list[Any]:
         rows = self.generate(model, batch, self.new_tokens)
-        return [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in rows]
+        texts = [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in rows]
+        closing = self.chat.closing.strip() if self.tokenizer.chat_template and not self.chat.end_tokens else ""
+        return [text.partition(closing)[0] for text in texts] if closing else texts
 
     def question(self, example: Any) -> list[int]:
         """An eval example up to its first answer or, of plain text, its first half."""
@@ -136,6 +214,15 @@ class CausalLM(GenerativeTask):
         rest = itertools.takewhile(IGNORE.__ne__, example["labels"][len(prompt) - 1 :].tolist())
         texts = self.tokenizer.batch_decode([prompt, answer, list(rest)], skip_special_tokens=True)
         return dict(zip(["input", "prediction", "target"], texts, strict=True))
+
+
+def _template_in(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise Refusal(
+            f"options.chat_template is no template, and no file in UTF-8 that can be read: {error}."
+        ) from None
 
 
 def _shorten(prompt: list[int], room: int) -> list[int]:

@@ -1,63 +1,175 @@
-"""A conversation as tokens, through the tokenizer's own template."""
+"""A conversation as tokens, through the tokenizer's own template, and which of them the assistant writes.
 
+A template is a program, and may rewrite earlier turns. So places in its output are found by rendering the conversation
+again with one message changed, and comparing.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from functools import cached_property
+from os.path import commonprefix
 from typing import Any
 
 import jinja2
 
 from samestep.tasks import BadRow, Refusal
+from samestep.trainer.tasks.text.conversation import Conversation, Message, names_a_function, spellings, text_of
 
-Messages = list[dict[str, Any]]
-
-
-def conversation(tokenizer: Any, messages: Messages) -> tuple[list[int], list[bool]]:
-    """The tokens, and for each whether the assistant wrote it. An answer includes its end token."""
-    text = _render(tokenizer, messages)
-    spans = []
-    for turn, message in enumerate(messages):
-        if message["role"] != "assistant" or turn == 0:
-            continue
-        before = _render(tokenizer, messages[:turn], ask=True)
-        through = _render(tokenizer, messages[: turn + 1])
-        start = len(before) if text.startswith(before) else len(_render(tokenizer, messages[:turn]))
-        if text.startswith(through):
-            spans.append((start, len(through.rstrip())))
-        elif (found := text.find(content := message["content"].strip(), start)) >= 0:
-            # The template rewrites earlier turns. One more character reaches into the end token.
-            spans.append((found, found + len(content) + 1))
-        else:
-            raise BadRow(f"has an answer (message {turn + 1}) that the chat template leaves out.")
-    if not spans:
-        raise BadRow("has no assistant message to learn from.")
-    encoded = tokenizer(text[: spans[-1][1]], add_special_tokens=False, return_offsets_mapping=True)
-    ids = encoded["input_ids"]
-    learn = [any(a < end and start < b for start, end in spans) for a, b in encoded["offset_mapping"]]
-    if ids[-1] not in tokenizer.added_tokens_decoder:
-        return [*ids, tokenizer.eos_token_id], [*learn, True]
-    return ids, learn
+_MARK = "Zq7Marker"
+_ASKED = {"role": "user", "content": "Hello"}
+_CALL = {"id": "call00001", "type": "function", "function": {"name": "find", "arguments": {"what": _MARK}}}
+_BOOKKEEPING = {"role", "content", "tool_calls", "tool_call_id", "id"}  # keys that a template need not show
 
 
-def question(tokenizer: Any, messages: Messages) -> list[int]:
-    """The prompt for the next answer. A final answer that is already there is left out."""
-    asked = messages[:-1] if messages and messages[-1].get("role") == "assistant" else messages
-    ids: list[int] = tokenizer(_render(tokenizer, asked, ask=True), add_special_tokens=False)["input_ids"]
-    return ids
+class Chat:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
 
+    def example(self, chat: Conversation) -> tuple[list[int], list[bool], list[str]]:
+        """The tokens, whether each is learnt, and what the template leaves out. An answer includes its end token."""
+        messages, text = self._spelt(chat.messages, chat.arguments, ask=False)
+        turns = [turn for turn, is_learnt in enumerate(chat.learnt) if is_learnt and turn]
+        if not turns:
+            raise BadRow("has no assistant message to learn from.")
+        spans = [self._span(messages, chat.arguments, text, turn) for turn in turns]
+        for turn, (start, end) in zip(turns, spans, strict=True):
+            if not all(_shows(text[start:end], name) for name in _called(messages[turn])):
+                raise BadRow(
+                    f"has a tool call (message {turn + 1}) that the chat template leaves out. "
+                    "Use a model whose template has tools, or set options.chat_template."
+                )
+        encoded = self._tokenizer(text[: spans[-1][1]], add_special_tokens=False, return_offsets_mapping=True)
+        ids = encoded["input_ids"]
+        learn = [any(a < end and start < b for start, end in spans) for a, b in encoded["offset_mapping"]]
+        if ids[-1] not in self._tokenizer.added_tokens_decoder:
+            ids, learn = [*ids, self._tokenizer.eos_token_id], [*learn, True]
+        return ids, learn, list(_left_out(messages, chat.arguments, text))
 
-def check(messages: Any) -> Messages:
-    if not messages or not all(
-        isinstance(m, dict) and isinstance(m.get("role"), str) and isinstance(m.get("content"), str) for m in messages
-    ):
-        raise BadRow('must hold messages such as {"role": "user", "content": "..."}.')
-    return list(messages)
-
-
-def _render(tokenizer: Any, messages: Messages, *, ask: bool = False) -> str:
-    if not tokenizer.chat_template:
-        raise Refusal(
-            f"The data holds chat messages, but the tokenizer of {tokenizer.name_or_path} has no chat "
-            "template. Use a chat model, or a prompt column (data.input) and an answer column (data.target)."
+    def question(self, chat: Conversation) -> tuple[list[int], list[str]]:
+        """The prompt for the next answer, and what it leaves out. A final answer that is already there is dropped."""
+        asked = chat.messages[:-1] if chat.messages[-1]["role"] == "assistant" else chat.messages
+        messages, text = self._spelt(asked, chat.arguments, ask=True)
+        return self._tokenizer(text, add_special_tokens=False)["input_ids"], list(
+            _left_out(messages, chat.arguments, text)
         )
-    try:
-        return str(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=ask))
-    except (jinja2.TemplateError, IndexError, ValueError) as error:
-        raise BadRow(f"is rejected by the chat template: {error}") from None
+
+    @cached_property
+    def closing(self) -> str:
+        """What the template writes after a last answer."""
+        with contextlib.suppress(BadRow):
+            return self._spelt([_ASKED, {"role": "assistant", "content": _MARK}], {}, ask=False)[1].partition(_MARK)[2]
+        return ""
+
+    @cached_property
+    def end_tokens(self) -> list[int]:
+        """Those that end an answer or a tool call."""
+        ends = self._markers(self.closing)[:1]
+        with contextlib.suppress(BadRow):
+            call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+            ends += self._markers(self._spelt([_ASKED, call], {}, ask=False)[1].partition(_MARK)[2])[:1]
+        return ends
+
+    def _markers(self, text: str) -> list[int]:
+        """Its special tokens or, if it has none, the last of its added tokens."""
+        added = self._tokenizer.added_tokens_decoder
+        found = [token for token in self._tokenizer(text, add_special_tokens=False)["input_ids"] if token in added]
+        return [token for token in found if added[token].special] or found[-1:]
+
+    def _spelt(self, given: list[Message], arguments: dict[str, Any], *, ask: bool) -> tuple[list[Message], str]:
+        """The messages in the first form that the template understands, and their text."""
+        faults, fallbacks = [], []
+        for messages in spellings(given):
+            try:
+                text = self._render(messages, arguments, ask=ask)
+            except BadRow as fault:
+                faults.append(fault)
+                continue
+            is_garbled = any(not isinstance(m["content"], str) and str(m["content"]) in text for m in messages)
+            words = (word for m in messages for word in ([text_of(m)] if m["role"] == "user" else _called(m)))
+            if not is_garbled and all(_shows(text, word) for word in words):
+                return messages, text
+            fallbacks += [] if is_garbled else [(messages, text)]
+        if not fallbacks:
+            raise faults[0] if faults else BadRow("has messages whose form the chat template does not take.")
+        return fallbacks[0]
+
+    def _span(self, messages: list[Message], arguments: dict[str, Any], text: str, turn: int) -> tuple[int, int]:
+        """Where an answer lies in `text`: from the end of the prompt for it to the end of its closing token."""
+
+        def render(some: list[Message], ask: bool = False) -> str:
+            return self._render(some, arguments, ask=ask)
+
+        start, through = len(before := render(messages[:turn], ask=True)), render(messages[: turn + 1]).rstrip()
+        if not text.startswith(before):
+            marked = _marked(messages, turn - 1)
+            whole, asked = render(marked), render(marked[:turn], ask=True)
+            if _MARK in whole and _MARK in asked:
+                after = whole.rpartition(_MARK)[2]
+                start = len(text) - len(after) + len(commonprefix([after, asked.rpartition(_MARK)[2]]))
+            else:
+                start = len(commonprefix([text, before]))
+        end = len(through)
+        if not text.startswith(through):
+            following = len(commonprefix([text, render(_marked(messages, turn + 1))]))
+            closings = [*self._tokenizer.convert_ids_to_tokens(self._markers(through[-100:])[-1:]), self._mid_closing]
+            end = max((at + len(c) for c in closings if c and (at := text.rfind(c, start, following)) >= 0), default=0)
+        if not _shows(text[start:end], text_of(messages[turn]).rpartition("</think>")[2]) or end <= start:
+            raise BadRow(f"has an answer (message {turn + 1}) that the chat template leaves out.")
+        return start, end
+
+    @cached_property
+    def _mid_closing(self) -> str:
+        """What ends an answer that is not the last."""
+        with contextlib.suppress(BadRow):
+            turns = [_ASKED, {"role": "assistant", "content": _MARK}, {"role": "user", "content": _MARK}]
+            between = "".join(self._spelt(turns, {}, ask=False)[1].split(_MARK)[1:2])
+            return str(self._tokenizer.decode(self._markers(between)[:1]) or commonprefix([between, self.closing]))
+        return ""
+
+    def _render(self, messages: list[Message], arguments: dict[str, Any], *, ask: bool = False) -> str:
+        if not self._tokenizer.chat_template:
+            raise Refusal(
+                f"The rows are conversations, but the tokenizer of {self._tokenizer.name_or_path} has no chat "
+                "template. Use a chat model, or give a template as options.chat_template."
+            )
+        settings = arguments | {"tokenize": False, "add_generation_prompt": ask}
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, **settings))
+        except jinja2.TemplateSyntaxError as error:
+            raise Refusal(f"The chat template cannot be read, in its line {error.lineno}: {error.message}") from None
+        except (jinja2.TemplateError, LookupError, TypeError, ValueError) as error:
+            raise BadRow(f"is rejected by the chat template: {error}") from None
+
+
+def _marked(messages: list[Message], turn: int) -> list[Message]:
+    content = [{"type": "text", "text": _MARK}] if isinstance(messages[turn]["content"], list) else _MARK
+    return [*messages[:turn], messages[turn] | {"content": content}, *messages[turn + 1 :]]
+
+
+def _called(message: Message) -> list[str]:
+    return [str(call.get("function", call)["name"]) for call in message.get("tool_calls", ())]
+
+
+def _shows(text: str, value: str) -> bool:
+    """Templates trim values, and write some as JSON, so this looks only for the end of one."""
+    last = "".join(value.split()[-1:])[-20:]
+    return any(form in text for form in (last, json.dumps(last)[1:-1], json.dumps(last, ensure_ascii=False)[1:-1]))
+
+
+def _left_out(messages: list[Message], arguments: dict[str, Any], text: str) -> Iterator[str]:
+    if not all(
+        _shows(text, name) for name in _called({"tool_calls": filter(names_a_function, arguments.get("tools", ()))})
+    ):
+        yield "the tools"
+    for turn, message in enumerate(messages):
+        if message["role"] != "assistant" and not _shows(text, text_of(message)):
+            yield f"a {message['role'][:20]} message"
+        if not all(_shows(text, name) for name in _called(message)):
+            yield "a tool call"
+        # Templates drop earlier reasoning on purpose, and a tool's name is in its call.
+        for key in (
+            message.keys() - _BOOKKEEPING if turn == len(messages) - 1 or message["role"] in ("user", "system") else ()
+        ):
+            if isinstance(message[key], str) and message["role"] != "tool" and not _shows(text, message[key]):
+                yield f"a message's {key[:40]!r}"

@@ -154,6 +154,12 @@ class Classification(HuggingFaceTask):
         f1 = metrics.f1_score(truth, guesses, average="macro", zero_division=0)
         return {"accuracy": metrics.accuracy_score(truth, guesses), "f1": f1}
 
+    def show_example(self, example: Any) -> list[tuple[str, bool]]:
+        return [
+            (self.tokenizer.decode(example["input_ids"]), False),
+            (str(example.get("class", example["label"])), True),
+        ]
+
     def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
         text = self.tokenizer.decode(example["input_ids"], skip_special_tokens=True)
         return {"input": text, "prediction": prediction, "target": example.get("class", example["label"])}

@@ -1,5 +1,6 @@
 """Summarisation and translation, with an encoder and a decoder."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,8 @@ import transformers
 from torch import Tensor
 
 from samestep import tasks as kit
-from samestep.tasks import Encoded, GenerativeTask, Refusal, Row, Size, Split
+from samestep.tasks import BadRow, Encoded, GenerativeTask, Refusal, Row, Size, Split, did_you_mean, option
+from samestep.trainer.tasks.text import languages
 from samestep.trainer.tasks.text import overlap as text_scores
 from samestep.trainer.tasks.text.causal_lm import IGNORE
 
@@ -18,6 +20,60 @@ class Seq2Seq(GenerativeTask):
     peft_task = "SEQ_2_SEQ_LM"
     has_plain_path = True
     metric_names = ("rouge1", "rouge2", "rougeL", "bleu", "chrf")
+
+    @dataclass(frozen=True)
+    class Options:
+        source_language: str | None = option(None, "For NLLB, M2M100 and mBART: its code, such as `eng_Latn`.")
+        target_language: str | None = option(None, "The same for the target, also for a multilingual Marian model.")
+
+    def load_tokenizer(self) -> Any:
+        tokenizer, asked = super().load_tokenizer(), self.options
+        if not languages.has_languages(tokenizer):
+            return tokenizer
+        for side, code in ("source", asked.source_language), ("target", asked.target_language):
+            if code:
+                languages.choose(tokenizer, side, code)
+        if not tokenizer.tgt_lang and not self.restored_from:
+            raise Refusal(
+                f"{self.files.name} translates between many languages, and has to be told which. "
+                f"Set options.source_language and options.target_language, to codes such as {tokenizer.src_lang}."
+            )
+        return tokenizer
+
+    def configure_generation(self, settings: Any) -> None:
+        if languages.has_languages(self.tokenizer) and self.tokenizer.tgt_lang:
+            languages.start_generation(self.tokenizer, self.model_config.model_type, settings)
+
+    def startup_warnings(self, precision: str) -> list[str]:
+        asked, found = self.options, super().startup_warnings(precision)
+        if languages.has_languages(self.tokenizer) and not (asked.source_language and asked.target_language):
+            found.append(
+                f"The rows are taken to be translations from {self.tokenizer.src_lang} into {self.tokenizer.tgt_lang}. "
+                "If they are not, set options.source_language and options.target_language."
+            )
+        has_use = languages.has_languages(self.tokenizer) or languages.marian_tags(self.tokenizer)
+        if (asked.source_language or asked.target_language) and not has_use:
+            found.append(
+                "This model has no language tokens, so the options for them have no effect. T5 takes data.prefix."
+            )
+        return found
+
+    def prompt(self, row: Row) -> str:
+        text, tags, code = super().prompt(row), languages.marian_tags(self.tokenizer), self.options.target_language
+        if len(tags) < 2 or text.startswith(">>") or (not code and self.restored_from):
+            return text
+        if not code:
+            raise BadRow(f"names no target language. Set options.target_language, such as {tags[0][2:-2]}.")
+        if f">>{code}<<" not in tags:
+            hint = did_you_mean(code, [tag[2:-2] for tag in tags])
+            raise Refusal(f"options.target_language is {code!r}, which the model does not know.{hint}")
+        return f">>{code}<< {text}"
+
+    def cache_key(self) -> Any:
+        return [super().cache_key(), [getattr(self.tokenizer, name, None) for name in ("src_lang", "tgt_lang")]]
+
+    def show_example(self, example: Any) -> list[tuple[str, bool]]:
+        return [(self.tokenizer.decode(example[name]), name == "labels") for name in ("ids", "labels")]
 
     def configure(self, config: Any) -> None:
         if not config.is_encoder_decoder:
@@ -30,8 +86,7 @@ class Seq2Seq(GenerativeTask):
         return min(self.config.data.max_target_length, self.max_positions - 1)
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
-        data = self.config.data
-        inputs = self.tokenize(self.max_length, text=[data.prefix + row.joined(data.inputs) for row in rows])
+        inputs = self.tokenize(self.max_length, text=list(map(self.prompt, rows)))
         if split == "test":
             return [[self._example(tokens, truncated)] for tokens, truncated in inputs]
         texts = [row.text(self.target) for row in rows]

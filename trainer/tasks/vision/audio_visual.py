@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers.audio_utils import mel_filter_bank
 
 from samestep.tasks import BadRow, Encoded, Refusal, Row, Size, Split, TableTask, find_code, option, read_video
+from samestep.trainer.tasks.audio.manifest import ignored_times
 from samestep.trainer.tasks.vision.sync_model import AUDIO_FEATURES, GROUP, SyncModel
 
 _RATE, _WINDOW = 16_000, 1024
@@ -63,13 +64,13 @@ class AudioVisual(TableTask):
         count, least = len(frames) // GROUP * GROUP, GROUP if split == "test" else 2 * GROUP
         if count < least:
             raise BadRow(f"names {path}, which has {len(frames)} frames. It needs at least {least}.")
-        audio = _log_mel(sound, count, self.options.fps)
+        audio, times = _log_mel(sound, count, self.options.fps), ignored_times(row, ("offset", "start", "end"))
         return [
             Encoded(
                 {"frame": frames[at], "audio": audio[at], "at": at, "count": count},
                 # A group has two loss terms, for its own sound and for the shifted one.
                 Size(terms=0 if at % GROUP else 2),
-                {} if at else {"frames left over at the ends of videos": len(frames) - count},
+                {} if at else {"frames left over at the ends of videos": len(frames) - count} | times,
             )
             for at in range(count)
         ]

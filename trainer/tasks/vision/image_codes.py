@@ -1,6 +1,8 @@
-"""Visual tokenizers. They run on the CPU, once per image, and are never trained."""
+"""Visual tokenizers. They run once per image, before the model is loaded, and are never trained."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,6 +13,7 @@ from PIL import Image
 from samestep.tasks import Pretrained, Refusal
 
 _MOST_PATCHES = 200_000
+_BATCH = 16  # images
 
 
 class ImageTokenizer(Protocol):
@@ -19,6 +22,20 @@ class ImageTokenizer(Protocol):
 
     def encode(self, image: Image.Image) -> Sequence[int]: ...
     def decode(self, codes: Sequence[int]) -> Image.Image: ...
+
+
+def encode_all(codec: ImageTokenizer, images: Iterator[Image.Image], may_use_gpu: bool) -> Sequence[Sequence[int]]:
+    """A tokenizer that has `encode_batch` gets the images together, and the GPU if there is one."""
+    if not hasattr(codec, "encode_batch"):
+        return [codec.encode(image) for image in images]
+    kind = torch.accelerator.current_accelerator(check_available=True) if may_use_gpu else None
+    device = torch.device("cpu")
+    if kind is not None and kind.type != "mps":
+        device = torch.device(kind.type, int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count())
+    # With TF32, a GPU would often choose other codes than a CPU.
+    with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        batches = iter(lambda: list(itertools.islice(images, _BATCH)), [])
+        return [codes for batch in batches for codes in codec.encode_batch(batch, device)]
 
 
 class PatchCodebook:
@@ -87,10 +104,17 @@ class PretrainedVQ:
         return Pretrained(name, role="options.tokenizer", subfolders=("", "vqvae")).folder(weights=True)
 
     def encode(self, image: Image.Image) -> Sequence[int]:
-        pixels = torch.from_numpy(_pixels(image, self.side)).permute(2, 0, 1)[None] / 255
         with torch.no_grad():
-            latents = self.model.encode(pixels if self._from_zero else pixels * 2 - 1).latents
-            return self.model.quantize(latents)[2][2].flatten().tolist()  # type: ignore[no-any-return]
+            return self.encode_batch([image], torch.device("cpu"))[0]
+
+    def encode_batch(self, images: list[Image.Image], device: torch.device) -> list[list[int]]:
+        pixels = torch.from_numpy(np.stack([_pixels(image, self.side) for image in images])).to(device)
+        pixels = pixels.permute(0, 3, 1, 2) / 255
+        try:
+            latents = self.model.to(device).encode(pixels if self._from_zero else pixels * 2 - 1).latents
+            return self.model.quantize(latents)[2][2].view(len(images), -1).tolist()  # type: ignore[no-any-return]
+        finally:
+            self.model.cpu()  # the language model needs the room
 
     def decode(self, codes: Sequence[int]) -> Image.Image:
         with torch.no_grad(), torch.autocast("cpu", enabled=False):

@@ -1,0 +1,140 @@
+"""A row's conversation, from the forms in which people keep them: OpenAI's messages, and ShareGPT."""
+
+import contextlib
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from samestep.tasks import BadRow, Row
+
+Message = dict[str, Any]
+
+_COLUMNS = ("messages", "conversations", "conversation")
+_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
+_EXAMPLE = '{"role": "user", "content": "..."} or {"from": "human", "value": "..."}'
+
+
+@dataclass
+class Conversation:
+    messages: list[Message]
+    learnt: list[bool]  # for each message
+    arguments: dict[str, Any] = field(default_factory=dict)  # for the template, such as the tools
+
+
+def messages_in(row: Row, column: str) -> list[Any] | None:
+    """None if the cell is plain text, which may well be JSON of another kind."""
+    value = row.value(column, parse_json=True)
+    is_list = isinstance(row.value(column), list) or (column in _COLUMNS and isinstance(value, list))
+    if is_list or (value and isinstance(value, list) and all(map(_is_message, value))):
+        return list(value)
+    return [value] if isinstance(row.value(column), dict) and _is_message(value) else None
+
+
+def _is_message(value: Any) -> bool:
+    return (
+        isinstance(value, dict)
+        and ("role" in value or "from" in value)
+        and bool({"content", "value", "tool_calls"} & value.keys())
+    )
+
+
+def ends_with_answer(messages: list[Any]) -> bool:
+    return any(_is_message(last) and _message(last)["role"] == "assistant" for last in messages[-1:])
+
+
+def read(row: Row, history: list[Any], answer: list[Any] | None) -> Conversation:
+    """With an `answer`, only that is learnt. Otherwise all that the assistant writes is."""
+    given = [*history, *(answer or [])]
+    if not given or not all(map(_is_message, given)):
+        raise BadRow(f"must hold messages such as {_EXAMPLE}.")
+    messages = list(map(_message, given))
+    learnt = [_weight(message) and message["role"] == "assistant" for message in messages]
+    if answer is not None:
+        learnt[: len(history)] = [False] * len(history)
+    if (system := row.optional("system")) is not None and messages[0]["role"] not in ("system", "developer"):
+        text = system if isinstance(system, str) else json.dumps(system, ensure_ascii=False)
+        messages, learnt = [{"role": "system", "content": text}, *messages], [False, *learnt]
+    arguments, tools = row.optional("chat_template_kwargs") or {}, row.optional("tools")
+    if not isinstance(arguments, dict) or not isinstance(tools, list | None):
+        raise BadRow("must have a list in the column 'tools', and an object in 'chat_template_kwargs'.")
+    arguments = {name: value for name, value in arguments.items() if value is not None}
+    return Conversation(messages, learnt, arguments | ({"tools": list(map(_parsed, tools))} if tools else {}))
+
+
+def _message(given: Message) -> Message:
+    # A table of Arrow gives every message the keys of all, with null.
+    message = {key: value for key, value in given.items() if value is not None}
+    role = str(message.pop("role", None) or message.pop("from", None)).lower()
+    content = message.pop("content", message.pop("value", ""))
+    if role == "function_call":  # ShareGPT's, as JSON in the text
+        calls = calls if isinstance(calls := _parsed(content), list) else [calls]
+        message["tool_calls"], role, content = (
+            [{"type": "function", "function": call} for call in calls],
+            "assistant",
+            "",
+        )
+    if not message.get("tool_calls"):
+        message.pop("tool_calls", None)
+    elif not isinstance(calls := _parsed(message["tool_calls"]), list) or not all(map(names_a_function, calls)):
+        raise BadRow('has tool calls that are not a list of {"function": {"name": ..., "arguments": ...}}.')
+    else:
+        message["tool_calls"] = calls
+    return {"role": _ROLES.get(role, role), "content": _content(content), **message}
+
+
+def names_a_function(call: Any) -> bool:
+    return isinstance(call, dict) and isinstance(function := call.get("function", call), dict) and "name" in function
+
+
+def _content(content: Any) -> Any:
+    if not isinstance(content, list) or not all(isinstance(part, dict) and "type" in part for part in content):
+        return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+    if kinds := [part["type"] for part in content if not isinstance(part.get("text"), str)]:
+        raise BadRow(f"has a message with a part of type {str(kinds[0])[:40]!r}, but this task takes only text.")
+    return [{"type": "text", "text": part["text"]} for part in content]
+
+
+def _weight(message: Message) -> bool:
+    if (weight := message.pop("weight", 1)) not in (0, 1):
+        raise BadRow(f"has a message with the weight {str(weight)[:20]}, which takes 0 or 1.")
+    return bool(weight)
+
+
+def text_of(message: Message) -> str:
+    content = message["content"] or ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def spellings(messages: list[Message]) -> list[list[Message]]:
+    """The same messages in the ways that templates want them, from the likeliest."""
+    usual = [message | _with_parsed_calls(message) for message in messages]
+    as_text = [message | {"content": text_of(message)} for message in usual]
+    as_parts = [message | {"content": [{"type": "text", "text": text_of(message)}]} for message in usual]
+    as_openai = [message | {"content": text_of(message) or None} | _with_calls_as_text(message) for message in usual]
+    return [usual, as_text, as_parts, as_openai]
+
+
+def _with_parsed_calls(message: Message) -> Message:
+    """OpenAI writes a call's arguments as JSON text. Templates take an object, and so do the servers that use them."""
+    return _with_arguments(message, _parsed)
+
+
+def _with_calls_as_text(message: Message) -> Message:
+    return _with_arguments(
+        message, lambda value: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    )
+
+
+def _with_arguments(message: Message, change: Any) -> Message:
+    def changed(call: Message) -> Message:
+        if "function" in call:
+            return call | {"function": changed(call["function"])}
+        return call | {"arguments": change(call["arguments"])} if "arguments" in call else call
+
+    return {"tool_calls": list(map(changed, message["tool_calls"]))} if "tool_calls" in message else {}
+
+
+def _parsed(value: Any) -> Any:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(value) if isinstance(value, str) else value
+    return value
