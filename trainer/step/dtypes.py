@@ -51,6 +51,9 @@ def widening(model: nn.Module, mixed: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if not mixed:
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_without_copy, _with_copy))
+        for kind in {type(module) for module in model.modules()}:
+            if isinstance(getattr(kind, "dtype", None), property):  # transformers' would be that of the embeddings
+                stack.enter_context(mock.patch.object(kind, "dtype", torch.float32))
         for module in owners:
             module._parameters = _Widening(module)
             stack.callback(_restore, module)

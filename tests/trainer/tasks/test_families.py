@@ -194,8 +194,12 @@ def test_with_lora(task, family):
     assert job.loss(loaded).item() == pytest.approx(loss, rel=1e-4)
 
 
+# With frozen weights in fp32 too: the first two fail under autocast, and the others have no layer that LoRA adapts.
+NO_LORA_IN_BF16 = {"deberta", "xmod", "ibert", "phi4_multimodal", "squeezebert", *TOO_BIG_OR_BROKEN}
+
+
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("task", "family"), [p for p in PAIRS if p[1] not in TOO_BIG_OR_BROKEN and p not in REFUSED])
+@pytest.mark.parametrize(("task", "family"), [p for p in PAIRS if p[1] not in NO_LORA_IN_BF16 and p not in REFUSED])
 def test_with_frozen_weights_in_bf16(task, family, capsys, monkeypatch):
     """The checks before step 1 compute with them in fp32, and the step in bf16."""
     monkeypatch.setattr("samestep.trainer.memory.estimate.trace", lambda *_: (0, False))

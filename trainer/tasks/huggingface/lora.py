@@ -17,6 +17,14 @@ from samestep.configs.schema import Lora
 from samestep.trainer.step.dtypes import HALF
 from samestep.trainer.tasks import nf4
 
+_NOT_PLAIN = ("Router", "GroupedLinear")  # subclasses of Linear that compute something else
+_MAMBA = (
+    "falcon_h1",
+    "falcon_mamba",
+    "mamba",
+    "mamba2",
+    "nemotron_h",
+)  # their kernels bypass the output layer's adapter
 _OTHER_SENSES = ("vision_config", "audio_config")
 
 
@@ -38,6 +46,8 @@ def attach(model: Any, settings: Lora, whole: list[str], stored: Collection[str]
         unused = _other_senses(model)
         chosen = [name for name in chosen if not _is_within(name, unused)] or chosen
     layers, experts = ([name for name in names if name in chosen] for names in (layers, experts))
+    if not chosen:
+        raise Refusal("This model has no linear layer for LoRA. Unset model.lora.rank, and see model.train_only.")
     config = peft.LoraConfig(
         r=settings.rank,
         lora_alpha=settings.alpha or 2 * settings.rank,
@@ -74,6 +84,8 @@ def _linear_layers(model: Any, whole: list[str]) -> list[str]:
         if isinstance(module, nn.Linear | Conv1D)
         and module is not model.get_output_embeddings()
         and not _is_within(name, whole)
+        and not type(module).__name__.endswith(_NOT_PLAIN)
+        and not (name.endswith(".out_proj") and model.config.model_type in _MAMBA)
     ]
 
 

@@ -276,7 +276,7 @@ class HuggingFaceTask(TableTask):
         if self._stored is not None or model.main_input_name != "input_ids":  # a checkpoint says itself what trains
             return []
         stored = self.files.root.load(transformers.AutoConfig).get_text_config()
-        if self.model_config.get_text_config().vocab_size == getattr(stored, "vocab_size", None):
+        if getattr(self.model_config.get_text_config(), "vocab_size", None) == getattr(stored, "vocab_size", None):
             return []
         layers = model.get_input_embeddings(), model.get_output_embeddings()
         return [name for name, module in model.named_modules() if module in layers]
