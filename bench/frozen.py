@@ -11,6 +11,7 @@ export  The peak of `samestep export`, beyond the same command for a tiny model.
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -129,8 +130,12 @@ def export(data: Path, scratch: Path, large: Path) -> None:
         subprocess.run([*_SAMESTEP, "train", file], check=True, stdout=sys.stderr)
         target = Path(tempfile.mkdtemp(dir=scratch))
         process = subprocess.Popen([*_SAMESTEP, "export", load(file).run.dir, "--to", target], stdout=sys.stderr)
-        usage = os.wait4(process.pid, 0)[2]
-        return usage.ru_maxrss * 1024, (target / "model.safetensors").stat().st_size
+        most = 0
+        while process.poll() is None:  # ru_maxrss would start from this process's own peak
+            found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+            most = 1024 * int(found[1]) if found else most
+            time.sleep(0.05)
+        return most, (target / "model.safetensors").stat().st_size
 
     idle, _ = peak(random_model(scratch / "tiny", 64, 1, 49_152), "fp32")
     for dtype in "bf16", "fp32":

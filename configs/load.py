@@ -135,6 +135,11 @@ def _check_together(config: Config) -> None:
         )
     if config.data.template is not None:
         _check_template(config.data.template)
+        if config.data.target in config.data.inputs:
+            raise Refusal(
+                f"data.template holds {{{config.data.target}}}, which is data.target, so the prompt would give the "
+                "answer away. End the template before it, or set data.target to null to learn the whole text."
+            )
     if not config.data.inputs:
         raise Refusal("data.input is an empty list. Name at least one column.")
     if config.data.holdout and config.data.eval:

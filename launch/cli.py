@@ -86,6 +86,9 @@ def _parser() -> argparse.ArgumentParser:
     slurm.set_defaults(handler=_slurm)
     export = commands.add_parser("export", help="turn a checkpoint into a model folder")
     export.add_argument("run", metavar="RUN_DIR", type=Path)
+    export.add_argument(
+        "overrides", metavar="key=value", nargs="*", default=[], help="model.export_dtype, model.lora.merge"
+    )
     export.add_argument("--step", type=_count, help="which checkpoint (default: the best, else the newest)")
     export.add_argument("--to", type=Path, metavar="FOLDER", help="default: RUN_DIR/model")
     export.add_argument("--remote-code", action="store_true", help="run Python code that came with the model")
@@ -186,7 +189,7 @@ def _export(args: argparse.Namespace, _: list[str]) -> int:
     quieten_libraries()
     from samestep.launch.export import export_checkpoint
 
-    export_checkpoint(args.run, args.step, args.to, args.remote_code)
+    export_checkpoint(args.run, args.step, args.to, args.remote_code, args.overrides)
     return 0
 
 

@@ -1,11 +1,13 @@
 """`samestep export`: any checkpoint as a model folder, in one process."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
 from samestep.configs import Config, Refusal, Split, typed
+from samestep.configs.load import load, parse_override
 from samestep.configs.script import LOOP
 from samestep.trainer.checkpoint import manifest
 from samestep.trainer.run import export_folder, resume
@@ -18,8 +20,15 @@ from samestep.trainer.tasks import create_task
 
 log = logging.getLogger(__name__)
 
+_OF_THE_EXPORT = ("model.export_dtype", "model.lora.merge")
 
-def export_checkpoint(run: Path, step: int | None, folder: Path | None, remote_code: bool = False) -> None:
+
+def export_checkpoint(
+    run: Path, step: int | None, folder: Path | None, remote_code: bool = False, overrides: Sequence[str] = ()
+) -> None:
+    for key in (key for override in overrides for key, _ in typed.dotted(parse_override(override))):
+        if key not in _OF_THE_EXPORT:
+            raise Refusal(f"{key} is settled by the run. An export can change only {' and '.join(_OF_THE_EXPORT)}.")
     folder, mesh = folder or run / "model", Mesh()
     if export_folder.holds_model(folder) and not export_folder.read_note(folder):
         raise Refusal(f"{folder} holds a model that samestep did not export. Name another folder with --to.")
@@ -36,8 +45,10 @@ def export_checkpoint(run: Path, step: int | None, folder: Path | None, remote_c
         config = typed.build(Config, manifest.read(checkpoint)["config"])
         if config.model.remote_code and not remote_code:  # a checkpoint's own word is not enough
             raise Refusal(f"{run} needs the code of {config.model.name}. If you trust the run, add --remote-code.")
-        if dtype := export_folder.read_note(run / "model").get("dtype"):  # it may have changed since the checkpoint
-            config = replace(config, model=replace(config.model, export_dtype=dtype))
+        last = export_folder.read_note(run / "model").get("dtype", config.model.export_dtype)  # a resume may change it
+        asked = load({"model": {"export_dtype": last, "lora": {"merge": config.model.lora.merge}}}, overrides).model
+        lora = replace(config.model.lora, merge=asked.lora.merge)
+        config = replace(config, model=replace(config.model, export_dtype=asked.export_dtype, lora=lora))
         if config.task == LOOP:
             export_tensors(checkpoint, folder)
         else:

@@ -1,5 +1,6 @@
 """One row of a user's file, and the ways in which a task reads its cells."""
 
+import ast
 import contextlib
 import functools
 import json
@@ -59,7 +60,7 @@ class Row:
                 raise BadRow(self._lacks(column, found if isinstance(found, Mapping) else self.cells))
             found = found[keys[0]]
         self.read[column] = found
-        found = _structured(found) if parse_json else found
+        found = self._structured(found) if parse_json else found
         _check_texts(found, column)
         return found
 
@@ -69,7 +70,7 @@ class Row:
         if len(keys) != 1 or (found := self.cells[keys[0]]) is None or found == "":
             return None
         self.read_if_there[column] = found
-        _check_texts(found := _structured(found), column)
+        _check_texts(found := self._structured(found), column)
         return found
 
     def text(self, column: str, *, optional: bool = False) -> str:
@@ -104,26 +105,29 @@ class Row:
             )
         return path
 
+    def _structured(self, cell: Any) -> Any:
+        if isinstance(cell, dict | list):
+            return _plain(cell, keeps_nulls=isinstance(self.cells, dict))  # Arrow gives each object the keys of all
+        if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):
+            with contextlib.suppress(ValueError, RecursionError):
+                return json.loads(cell, strict=False)
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return ast.literal_eval(cell) if cell.startswith("[{'") else cell  # as pandas writes a list
+        return cell
+
     def _lacks(self, column: str, among: Mapping[str, Any]) -> str:
         names = [str(key)[:40] for key in among][:20] or ["none"]
         return (
             f"has no column {column!r}. Its columns are {', '.join(names)}.{did_you_mean(column, names)} "
-            "Set data.input and data.target to match or, if the file has no header, data.columns."
+            "Set data.input (or data.template) and data.target to match or, if the file has no header, data.columns."
         )
 
 
-def _structured(cell: Any) -> Any:
-    if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{"):
-        with contextlib.suppress(ValueError, RecursionError):
-            return json.loads(cell, strict=False)
-    return _with_numbers(cell) if isinstance(cell, dict | list) else cell
-
-
-def _with_numbers(value: Any) -> Any:
+def _plain(value: Any, keeps_nulls: bool) -> Any:
     if isinstance(value, dict):
-        return {key: _with_numbers(item) for key, item in value.items()}
+        return {key: _plain(item, keeps_nulls) for key, item in value.items() if keeps_nulls or item is not None}
     if isinstance(value, list):
-        return list(map(_with_numbers, value))
+        return [_plain(item, keeps_nulls) for item in value]
     return json.loads(value) if isinstance(value, Number) else value
 
 

@@ -43,6 +43,7 @@ def write(folder: Path, fill: Callable[[Path], None], facts: dict[str, Any]) -> 
             fill(draft)
             paths = [path for path in draft.rglob("*") if not path.is_dir()]
             for path in paths:
+                path.chmod(path.stat().st_mode | draft.stat().st_mode & 0o044)  # safetensors lets only its owner read
                 disk.flush(path)
             files = {path.relative_to(draft).as_posix(): sha256_of(path) for path in paths}
             if not is_new:

@@ -11,7 +11,7 @@ from samestep.configs import Failure
 from samestep.trainer.memory.usage import host_room
 from samestep.trainer.step.dtypes import DTYPES
 from samestep.trainer.tasks import Task
-from samestep.trainer.tasks.model import is_hugging_face, is_packed
+from samestep.trainer.tasks.model import is_hugging_face, is_packed, weight_count
 
 _SPARE = 1.5  # times the export's size have to be free, or its tensors wait on disk
 
@@ -20,8 +20,7 @@ def convert(task: Task, model: nn.Module, scratch: Path) -> nn.Module:
     """With plain layers for those in 4 bits, and with adapters added to their layers if the export is merged."""
     asked, numbers = task.config.model, itertools.count()
     dtype, has_adapters = DTYPES[asked.export_dtype], is_hugging_face(task) and asked.lora.rank
-    count = sum(p.numel() * (2 if p.dtype == torch.uint8 else 1) for p in model.parameters())
-    is_tight = host_room() < _SPARE * count * dtype.itemsize
+    is_tight = host_room() < _SPARE * weight_count(model) * dtype.itemsize
     done: set[nn.Parameter] = set()
 
     def cast(parameter: nn.Parameter) -> None:

@@ -39,6 +39,7 @@ from samestep.trainer.step.module_state import broadcast_buffers
 from samestep.trainer.step.parallel import local
 from samestep.trainer.step.stepper import Result
 from samestep.trainer.tasks import Task
+from samestep.trainer.tasks.model import weight_count
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +98,7 @@ class Trainer:
     def begin(self) -> Verdict:
         """Try on the model in hand what the run will rely on, and record the start."""
         trained = sum(parameter.numel() for parameter in self.stepper.strategy.trained.values())
-        total = sum(parameter.numel() for parameter in self.model.parameters())
+        total = weight_count(self.model)
         log.info(f"Training {trained:,} of {total:,} parameters ({trained / total:.1%})")
         self._verdict = check_model(self.task, self.loaders["train"].source, self.stepper, self._stored.get("verdict"))
         announce_batch_norm(self.model, self.config, self._verdict)

@@ -64,6 +64,16 @@ def is_packed(names: Iterable[str]) -> bool:
     return any(name.endswith(".packed") and name.replace(".packed", ".scales") in names for name in names)
 
 
+def weight_count(model: nn.Module) -> int:
+    """A packed byte holds two weights, and their scales are none."""
+    named = dict(model.named_parameters())
+    layers = {name.removesuffix(".packed") for name in named if name.endswith(".packed")}
+    parts = ((parameter, *name.rpartition(".")) for name, parameter in named.items())
+    return sum(
+        p.numel() * (1 if layer not in layers else {"packed": 2, "bias": 1}.get(own, 0)) for p, layer, _, own in parts
+    )
+
+
 def is_hugging_face(task: Task) -> TypeGuard["HuggingFaceTask"]:
     """Without importing transformers, which is slow."""
     return any(kind.__name__ == "HuggingFaceTask" for kind in type(task).__mro__)

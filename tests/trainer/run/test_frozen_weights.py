@@ -127,3 +127,13 @@ def test_a_dtype_in_the_models_config_points_to_the_right_keys(cases, capsys):
     train(cases["plain_text"].config("model.config.dtype=bfloat16"))
     assert "model.config.dtype has no effect. Set precision" in capsys.readouterr().out
     assert cases["plain_text"].error() < 1e-5
+
+
+def test_a_run_that_exported_its_adapter_can_export_the_merged_model_afterwards(cases):
+    case = cases["plain_text"]
+    loss = train(case.config("model.lora={rank: 2, merge: false}"))[-1].scores["loss"]
+    assert run_main("export", "run", "--to", "merged", "model.lora.merge=true", "model.export_dtype=fp16") == 0
+    assert case.load("merged").dtype == torch.float16
+    assert case.mean_loss(case.load("merged").float(), case.eval).item() == pytest.approx(loss, rel=1e-3)
+    assert Path("merged/model.safetensors").stat().st_mode == Path("merged/config.json").stat().st_mode
+    assert run_main("export", "run", "model.lora.rank=4") == 2

@@ -115,6 +115,16 @@ FORMS = {
         "system": "Be brief.",
         "tools": json.dumps(TOOLS),
     },
+    "pandas.csv": {"messages": str(WITH_CALL), "tools": str(TOOLS)},
+    "functions.jsonl": {
+        "messages": [
+            *WITH_CALL[:2],
+            assistant(None, function_call=AS_TEXT["function"]),
+            WITH_CALL[3] | {"role": "function"},
+            WITH_CALL[4],
+        ],
+        "tools": TOOLS,
+    },
     "cells.csv": {"messages": json.dumps(WITH_CALL), "tools": json.dumps(TOOLS)},
 }
 
@@ -127,9 +137,12 @@ def test_conversations_are_taken_as_people_have_them(base, file):
 def test_in_parquet_a_message_has_the_keys_of_all(base):
     import pyarrow.parquet
 
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([{"messages": WITH_CALL}]), "rows.parquet")
+    other = [user("a"), assistant("", tool_calls=[CALL | {"function": {"name": "rest", "arguments": {"where": "b"}}}])]
+    pyarrow.parquet.write_table(
+        pyarrow.Table.from_pylist([{"messages": WITH_CALL}, {"messages": other}]), "rows.parquet"
+    )
     config = job(base, [{}], "data.train=rows.parquet")
-    assert encoded(config) == [expected(base, WITH_CALL)]
+    assert encoded(config) == [expected(base, WITH_CALL), expected(base, other)]
 
 
 HISTORY = [user("sky?"), assistant("weak"), user("again?")]
@@ -180,6 +193,8 @@ BARE = tiny.CHAT.replace("<s>", "<|start|>").replace("for m in messages", "for m
             {"messages": [user("a"), assistant("b", reasoning_content="hmm")]},
             "leaves out a message's 'reasoning_content'",
         ),
+        ({"messages": [user("a"), assistant("")]}, "an answer is empty"),
+        ({"messages": [user("a"), {"role": "critic", "content": "c"}, assistant("b")]}, "the role 'critic'"),
         ({"messages": [user("a"), assistant("b")], "label": False}, "data.target (label) is not used"),
     ],
 )
@@ -195,6 +210,8 @@ def test_what_does_not_reach_the_model_is_reported(base, row, said, capsys):
         ([user([{"type": "image_url", "image_url": "a.png"}]), assistant("b")], "seed=0", "type 'image_url'"),
         ([user("a"), assistant("b", weight=0.5)], "seed=0", "weight 0.5, which takes 0 or 1"),
         ([user("a"), assistant("b", weight=0)], "seed=0", "no assistant message to learn from"),
+        ('[{"role": "user", "content": "cut sh', "seed=0", "not valid JSON"),
+        (HISTORY, "data={template: '{q} {a}', target: a}", "would give the answer away"),
         (HISTORY, "options.chat_template=null", "no chat template.*options.chat_template"),
         (HISTORY, "options.chat_template=missing.jinja", "no template, and no file"),
         (HISTORY, "options.chat_template='{% for %}'", "chat template cannot be read, in its line 1"),
@@ -205,6 +222,28 @@ def test_what_does_not_reach_the_model_is_reported(base, row, said, capsys):
 def test_mistakes_are_named(base, messages, setting, said):
     with pytest.raises(Refusal, match=said):
         encoded(job(base, [{"messages": messages}], setting, template=BARE))
+
+
+def test_dropped_reasoning_and_a_dropped_second_call_are_reported(base, capsys):
+    rows = [{"messages": [user("a"), assistant("<think>hmm</think>b")]}]
+    check(job(base, rows, template=SHAPES["prompts for reasoning, and drops all of it"]), 1, 1)
+    assert "leaves out the reasoning of the last answer" in capsys.readouterr().out
+    rows = [{"messages": [user("a"), assistant("", tool_calls=[CALL, CALL])]}]
+    with pytest.raises(Refusal, match="has a tool call"):
+        encoded(job(base, rows, template=CHATML.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")))
+
+
+def test_where_the_next_role_ends_an_answer_that_token_is_learnt_and_stops_generation(base):
+    roles = "{{ {'user': '<|start|>', 'assistant': '<|header|>', 'tool': '<|call|>', 'system': ''}[m.role] }}"
+    calls = "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+    template = "{% for m in messages %}" + roles + "{{ m.content }}" + calls + "{% endfor %}"
+    template += "{% if add_generation_prompt %}<|header|>{% endif %}"
+    config = job(base, [{"messages": WITH_CALL}], template=template)
+    ((ids, learnt),), words = encoded(config), transformers.AutoTokenizer.from_pretrained(base)
+    assert words.decode([ids[at] for at in learnt]) == f"{json.dumps(CALL['function'])}<|call|>There.<|start|>"
+    create_task(config).save_preprocessing(Path())
+    stops = transformers.GenerationConfig.from_pretrained(".").eos_token_id
+    assert words.convert_ids_to_tokens(stops) == ["</s>", "<|start|>", "<|call|>"]
 
 
 def test_a_base_model_learns_to_stop_and_is_exported_with_the_template(base):

@@ -78,7 +78,7 @@ def _show_notes(data: Data, source: Source) -> None:
         else:
             log.warning("%s is not UTF-8, and is read as %s. If that is wrong, set data.encoding.", file, encoding)
     if notes.gaps:
-        log.warning("\n  ".join([f"Skipping {len(notes.gaps):,} bad rows of data.{split}:", *notes.faults]))
+        log.warning("\n  ".join([f"Skipping {counted(len(notes.gaps), 'bad row')} of data.{split}:", *notes.faults]))
     counts = notes.counts.copy()
     unknown, tokens = counts.pop("unknown", 0), counts.pop("tokens", 0)
     if unknown > tokens / 100:

@@ -16,7 +16,9 @@ def clip_of(row: Row, path: Path, rate: int) -> tuple[Any, dict[str, int]]:
     if offset is None:
         audio, counts = read_audio(path, rate), ignored_times(row, _OTHER_TIMES)
         if duration and duration < len(audio) / rate - _SLACK:  # most tables only note each file's length there
-            return audio[: round(duration * rate)], counts | {"clips were cut to their duration": 1}
+            return audio[: round(duration * rate)], counts | {
+                "warning: the clip is cut to its duration, which is shorter than its file.": 1
+            }
         return audio, counts
     audio = read_audio(path, rate, offset, duration or None)
     if duration and len(audio) / rate < duration - _SLACK:

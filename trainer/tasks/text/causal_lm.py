@@ -74,7 +74,7 @@ class CausalLM(GenerativeTask):
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         chats = [self._conversation(row, split) for row in rows]
         plain = iter(self._plain([row for row, chat in zip(rows, chats, strict=True) if not chat], split))
-        return [[self._chat(*chat, split)] if chat else next(plain) for chat in chats]
+        return [[self._chat(chat, split)] if chat else next(plain) for chat in chats]
 
     def _plain(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         if not rows:
@@ -116,8 +116,8 @@ class CausalLM(GenerativeTask):
         size = Size(len(kept), 0, self.new_tokens)
         return Encoded({"ids": np.array(kept, dtype=np.int32)}, size, self.token_counts(ids, kept != ids))
 
-    def _conversation(self, row: Row, split: Split) -> tuple[conversation.Conversation, list[str]] | None:
-        """With warnings about it. None if the row is plain text."""
+    def _conversation(self, row: Row, split: Split) -> conversation.Conversation | None:
+        """None if the row is plain text."""
         data, warnings = self.config.data, []
         history = None if data.template else conversation.messages_in(row, data.inputs[0])
         target = None if split == "test" else data.target
@@ -136,16 +136,18 @@ class CausalLM(GenerativeTask):
         history = [{"role": "user", "content": self.prompt(row)}] if history is None else history
         if target and answer is None:
             answer = [{"role": "assistant", "content": row.text(target)}]
-        return conversation.read(row, history, answer), warnings
+        chat = conversation.read(row, history, answer)
+        chat.warnings += warnings
+        return chat
 
-    def _chat(self, chat: conversation.Conversation, warnings: list[str], split: Split) -> Encoded:
+    def _chat(self, chat: conversation.Conversation, split: Split) -> Encoded:
         if split == "test":
             ids, left_out = self.chat.question(chat)
             example = self.test_example(ids)
         else:
             ids, learn, left_out = self.chat.example(chat)
             example = self.training_example(ids, learn)
-        warnings = [*warnings, *(f"the chat template leaves out {what}." for what in left_out)]
+        warnings = [*chat.warnings, *(f"the chat template leaves out {what}." for what in left_out)]
         if not self.chat.end_tokens and split == "train":
             warnings.append(
                 "the chat template ends an answer with no special token. The end token is added after the last "

@@ -19,6 +19,8 @@ from samestep.trainer.tasks.text.conversation import Conversation, Message, name
 _MARK = "Zq7Marker"
 _ASKED = {"role": "user", "content": "Hello"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "find", "arguments": {"what": _MARK}}}
+_ANSWER = {"role": "assistant", "content": _MARK}
+_CALLING = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _BOOKKEEPING = {"role", "content", "tool_calls", "tool_call_id", "id"}  # keys that a template need not show
 
 
@@ -33,8 +35,15 @@ class Chat:
         if not turns:
             raise BadRow("has no assistant message to learn from.")
         spans = [self._span(messages, chat.arguments, text, turn) for turn in turns]
+        if self._openers:
+            text += self._opener_after(messages[-1]) if turns[-1] == len(messages) - 1 else ""
+            spans = [
+                (start, self._through_opener(text, end, messages[turn]))
+                for turn, (start, end) in zip(turns, spans, strict=True)
+            ]
         for turn, (start, end) in zip(turns, spans, strict=True):
-            if not all(_shows(text[start:end], name) for name in _called(messages[turn])):
+            names = _called(messages[turn])
+            if any(text.count(name, start, end) < names.count(name) and name.isascii() for name in names):
                 raise BadRow(
                     f"has a tool call (message {turn + 1}) that the chat template leaves out. "
                     "Use a model whose template has tools, or set options.chat_template."
@@ -50,25 +59,45 @@ class Chat:
         """The prompt for the next answer, and what it leaves out. A final answer that is already there is dropped."""
         asked = chat.messages[:-1] if chat.messages[-1]["role"] == "assistant" else chat.messages
         messages, text = self._spelt(asked, chat.arguments, ask=True)
-        return self._tokenizer(text, add_special_tokens=False)["input_ids"], list(
-            _left_out(messages, chat.arguments, text)
-        )
+        ids = self._tokenizer(text, add_special_tokens=False)["input_ids"]
+        return ids, list(_left_out(messages, chat.arguments, text))
 
     @cached_property
     def closing(self) -> str:
         """What the template writes after a last answer."""
         with contextlib.suppress(BadRow):
-            return self._spelt([_ASKED, {"role": "assistant", "content": _MARK}], {}, ask=False)[1].partition(_MARK)[2]
+            return self._spelt([_ASKED, _ANSWER], {}, ask=False)[1].partition(_MARK)[2]
         return ""
 
     @cached_property
     def end_tokens(self) -> list[int]:
         """Those that end an answer or a tool call."""
+        if self._openers:
+            return list(self._tokenizer.convert_tokens_to_ids(list(self._openers.values())))
         ends = self._markers(self.closing)[:1]
         with contextlib.suppress(BadRow):
-            call = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-            ends += self._markers(self._spelt([_ASKED, call], {}, ask=False)[1].partition(_MARK)[2])[:1]
+            ends += self._markers(self._spelt([_ASKED, _CALLING], {}, ask=False)[1].partition(_MARK)[2])[-1:]
         return ends
+
+    @cached_property
+    def _openers(self) -> dict[str, str]:
+        """Some templates, such as GLM's, do not close an answer. Its end is the token that opens the next turn."""
+        found = {}
+        for role, answer in () if self.closing.strip() else (("user", _ANSWER), ("tool", _CALLING)):
+            with contextlib.suppress(BadRow):
+                turns = [_ASKED, answer, {"role": role, "content": "Next", "tool_call_id": _CALL["id"]}]
+                alone, whole = (self._spelt(some, {}, ask=False)[1].partition(_MARK)[2] for some in (turns[:2], turns))
+                following = whole.removeprefix(alone.rstrip()).lstrip()
+                for token in self._tokenizer.convert_ids_to_tokens(self._markers(following)[:1]):
+                    found |= {role: token} if following.startswith(token) else {}
+        return found
+
+    def _opener_after(self, answer: Message) -> str:
+        return self._openers.get("tool" if "tool_calls" in answer else "user", "")
+
+    def _through_opener(self, text: str, end: int, answer: Message) -> int:
+        opener = self._opener_after(answer)
+        return text.index(opener, end) + len(opener) if text[end:].lstrip().startswith(opener) else end
 
     def _markers(self, text: str) -> list[int]:
         """Its special tokens or, if it has none, the last of its added tokens."""
@@ -115,14 +144,17 @@ class Chat:
             closings = [*self._tokenizer.convert_ids_to_tokens(self._markers(through[-100:])[-1:]), self._mid_closing]
             end = max((at + len(c) for c in closings if c and (at := text.rfind(c, start, following)) >= 0), default=0)
         if not _shows(text[start:end], text_of(messages[turn]).rpartition("</think>")[2]) or end <= start:
-            raise BadRow(f"has an answer (message {turn + 1}) that the chat template leaves out.")
+            raise BadRow(
+                f"has an answer (message {turn + 1}) that the chat template leaves out, or moves out of its turn. "
+                "Give it a message of its own, or set options.chat_template."
+            )
         return start, end
 
     @cached_property
     def _mid_closing(self) -> str:
         """What ends an answer that is not the last."""
         with contextlib.suppress(BadRow):
-            turns = [_ASKED, {"role": "assistant", "content": _MARK}, {"role": "user", "content": _MARK}]
+            turns = [_ASKED, _ANSWER, {"role": "user", "content": _MARK}]
             between = "".join(self._spelt(turns, {}, ask=False)[1].split(_MARK)[1:2])
             return str(self._tokenizer.decode(self._markers(between)[:1]) or commonprefix([between, self.closing]))
         return ""
@@ -162,6 +194,8 @@ def _left_out(messages: list[Message], arguments: dict[str, Any], text: str) -> 
         _shows(text, name) for name in _called({"tool_calls": filter(names_a_function, arguments.get("tools", ()))})
     ):
         yield "the tools"
+    if not _shows(text, text_of(messages[-1]).rpartition("</think>")[0].removeprefix("<think>")):
+        yield "the reasoning of the last answer, which is then not learnt"
     for turn, message in enumerate(messages):
         if message["role"] != "assistant" and not _shows(text, text_of(message)):
             yield f"a {message['role'][:20]} message"

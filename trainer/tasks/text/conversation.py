@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,9 @@ from samestep.tasks import BadRow, Row
 Message = dict[str, Any]
 
 _COLUMNS = ("messages", "conversations", "conversation")
-_ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant", "observation": "tool"}
+_ROLES = {"human": "user", "observation": "tool", "function": "tool"}
+_ROLES |= dict.fromkeys(["gpt", "chatgpt", "bot", "model"], "assistant")
+_KNOWN_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
 _EXAMPLE = '{"role": "user", "content": "..."} or {"from": "human", "value": "..."}'
 
 
@@ -19,6 +22,7 @@ class Conversation:
     messages: list[Message]
     learnt: list[bool]  # for each message
     arguments: dict[str, Any] = field(default_factory=dict)  # for the template, such as the tools
+    warnings: list[str] = field(default_factory=list)
 
 
 def messages_in(row: Row, column: str) -> list[Any] | None:
@@ -27,6 +31,8 @@ def messages_in(row: Row, column: str) -> list[Any] | None:
     is_list = isinstance(row.value(column), list) or (column in _COLUMNS and isinstance(value, list))
     if is_list or (value and isinstance(value, list) and all(map(_is_message, value))):
         return list(value)
+    if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", value):
+        raise BadRow(f"has messages in column {column!r} that are not valid JSON. Is the cell cut short?")
     return [value] if isinstance(row.value(column), dict) and _is_message(value) else None
 
 
@@ -34,7 +40,7 @@ def _is_message(value: Any) -> bool:
     return (
         isinstance(value, dict)
         and ("role" in value or "from" in value)
-        and bool({"content", "value", "tool_calls"} & value.keys())
+        and bool({"content", "value", "tool_calls", "function_call"} & value.keys())
     )
 
 
@@ -51,21 +57,38 @@ def read(row: Row, history: list[Any], answer: list[Any] | None) -> Conversation
     learnt = [_weight(message) and message["role"] == "assistant" for message in messages]
     if answer is not None:
         learnt[: len(history)] = [False] * len(history)
-    if (system := row.optional("system")) is not None and messages[0]["role"] not in ("system", "developer"):
+    warnings = [
+        f"a message has the role {m['role'][:20]!r}, which is not learnt."
+        for m in messages
+        if m["role"] not in _KNOWN_ROLES
+    ]
+    if any(
+        is_learnt and m.keys() == {"role", "content"} and not text_of(m).strip()
+        for m, is_learnt in zip(messages, learnt, strict=True)
+    ):
+        warnings.append("an answer is empty, and is learnt so.")
+    if (system := row.optional("system")) is not None and messages[0]["role"] in ("system", "developer"):
+        warnings += (
+            []
+            if system == text_of(messages[0])
+            else ["the column 'system' is not used, since there is a system message."]
+        )
+    elif system is not None:
         text = system if isinstance(system, str) else json.dumps(system, ensure_ascii=False)
         messages, learnt = [{"role": "system", "content": text}, *messages], [False, *learnt]
     arguments, tools = row.optional("chat_template_kwargs") or {}, row.optional("tools")
     if not isinstance(arguments, dict) or not isinstance(tools, list | None):
         raise BadRow("must have a list in the column 'tools', and an object in 'chat_template_kwargs'.")
     arguments = {name: value for name, value in arguments.items() if value is not None}
-    return Conversation(messages, learnt, arguments | ({"tools": list(map(_parsed, tools))} if tools else {}))
+    return Conversation(messages, learnt, arguments | ({"tools": list(map(_parsed, tools))} if tools else {}), warnings)
 
 
 def _message(given: Message) -> Message:
-    # A table of Arrow gives every message the keys of all, with null.
     message = {key: value for key, value in given.items() if value is not None}
     role = str(message.pop("role", None) or message.pop("from", None)).lower()
     content = message.pop("content", message.pop("value", ""))
+    if "function_call" in message:  # OpenAI's older form
+        message["tool_calls"] = [{"type": "function", "function": _parsed(message.pop("function_call"))}]
     if role == "function_call":  # ShareGPT's, as JSON in the text
         calls = calls if isinstance(calls := _parsed(content), list) else [calls]
         message["tool_calls"], role, content = (
@@ -111,7 +134,8 @@ def spellings(messages: list[Message]) -> list[list[Message]]:
     as_text = [message | {"content": text_of(message)} for message in usual]
     as_parts = [message | {"content": [{"type": "text", "text": text_of(message)}]} for message in usual]
     as_openai = [message | {"content": text_of(message) or None} | _with_calls_as_text(message) for message in usual]
-    return [usual, as_text, as_parts, as_openai]
+    with_text_calls = [message | _with_calls_as_text(message) for message in as_text]
+    return [usual, as_text, as_parts, as_openai, with_text_calls]
 
 
 def _with_parsed_calls(message: Message) -> Message:
