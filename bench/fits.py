@@ -28,7 +28,11 @@ def cell(folder: Path, dtype: str, gpus: int, gib: int) -> str:
     if not facts["fits"]:
         return "no"
     plan = facts["setting"]
-    ways = {"sharded": plan["shard"] != "none", "offloaded": plan["offload"], "recomputed": plan["recompute"]}
+    ways = {
+        "sharded": gpus > 1 and plan["shard"] != "none",
+        "offloaded": plan["offload"],
+        "recomputed": plan["recompute"],
+    }
     host = [f"host {facts['memory']['host'] / 2**30:.0f}"] if plan["offload"] or gpus > 1 else []
     return ", ".join([f"{facts['peak_bytes'] / 2**30:.1f}", *(way for way, is_used in ways.items() if is_used), *host])
 

@@ -68,6 +68,8 @@ def memory_table(planner: Planner, plan: Plan, limit: int | None) -> str:
     lines = [f"Memory per rank, with {describe(plan, planner)}", table(memory_rows(estimate, limit))]
     if estimate.whole_state > estimate.state:
         lines.append(f"Unsharded, weights, gradients and optimizer would take {show_bytes(estimate.whole_state)}.")
+    if plan.offload and planner.anatomy.weights > 2 * planner.anatomy.trained:
+        lines.append("Offloading is slow. model.frozen_dtype=nf4 may fit without it, but changes the result.")
     if estimate.rough:
         lines.append("The model could not be traced, so its activations are only a rough estimate.")
     if limit is None:
