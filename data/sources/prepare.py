@@ -140,9 +140,16 @@ class _Writer:
     def close(self, encodings: dict[str, str]) -> None:
         self._file.close()
         np.save(self.folder / "index.npy", np.concatenate(self._index))
-        notes = {"files": list(self._files), "arrays": self._arrays, "counts": self._counts, "gaps": self.gaps}
+        notes: dict[str, Any] = {
+            "files": list(self._files),
+            "arrays": self._arrays,
+            "counts": self._counts,
+            "gaps": self.gaps,
+        }
         notes |= {"faults": self.faults(), "fingerprint": self._fingerprint.hexdigest(), "encodings": encodings}
-        notes["optional_cells"] = self._optional.hexdigest()
+        notes["optional_cells"] = (
+            self._optional.hexdigest() if self._optional.digest() != hashlib.sha256().digest() else None
+        )
         (self.folder / "notes.json").write_text(json.dumps(notes))
         (self.folder / "media.json").write_text(json.dumps(self._media))
 
@@ -171,6 +178,7 @@ class _Writer:
 
         cells = {column: content(value) for column, value in row.read.items()} if digests else row.read
         self._fingerprint.update(json.dumps(cells, sort_keys=True, default=str).encode())
-        self._optional.update(json.dumps(row.read_if_there, sort_keys=True, default=str).encode())
+        if row.read_if_there:
+            self._optional.update(json.dumps([self.examples, row.read_if_there], sort_keys=True, default=str).encode())
         inputs = repr([*map(cells.get, self.inputs), *row.read_if_there.items()]).encode(errors="backslashreplace")
         return int.from_bytes(hashlib.blake2b(inputs, digest_size=7).digest())

@@ -49,7 +49,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
         """Start saving `tensors` and `states`, which are state dicts by name. `content` goes into the manifest."""
         self.wait()
         constants = self.constants()
-        own = {name for name, value in checksums(constants).items() if value != self._base_sums[name]}
+        own = {name for name, value in checksums(constants).items() if value != self._base_sums.get(name)}
         self._changed = self._changed.union(*self.mesh.gather(own))
         tensors = tensors | {name: constants[name] for name in sorted(self._changed)}
         outlines = json.dumps({name: state.flatten(value, name, tensors) for name, value in states.items()})

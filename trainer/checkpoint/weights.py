@@ -1,5 +1,6 @@
 """A model's tensors, by the names under which they are stored."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -32,12 +33,18 @@ def load_model(model: nn.Module, checkpoint: Path) -> None:
     shards.load({name: tensors[name] for name in own}, checkpoint)
 
 
-def map_model(model: nn.Module, checkpoint: Path) -> None:
-    """The model's tensors become the stored ones, in their dtypes. They are read from disk only when they are used."""
+def map_model(model: nn.Module, checkpoint: Path, instead: str) -> Iterator[tuple[str, Tensor]]:
+    """Make each of the model's tensors the stored one, in its dtype, and yield it. Most are read only when used.
+
+    One that is also stored under the prefix `instead` is taken from there.
+    """
     _fitting(model, checkpoint)
-    stored = _read(checkpoint)
+    indexes = _indexes(checkpoint)
     for name, tensor in (dict(model.named_parameters()) | persistent_buffers(model)).items():
-        tensor.data = stored[f"model/{name}"]
+        tensor.data = _read(
+            indexes, f"{instead}{name}" if f"{instead}{name}" in indexes[checkpoint] else f"model/{name}"
+        )
+        yield name, tensor
 
 
 def _fitting(model: nn.Module, checkpoint: Path) -> dict[str, Tensor]:
@@ -62,13 +69,18 @@ def _fitting(model: nn.Module, checkpoint: Path) -> dict[str, Tensor]:
 
 def read_model(checkpoint: Path) -> dict[str, Tensor]:
     """By the names that the model has for them, before any `torch.compile`."""
-    return {name.removeprefix("model/").replace("_orig_mod.", ""): value for name, value in _read(checkpoint).items()}
+    indexes = _indexes(checkpoint)
+    names = (name for index in indexes.values() for name in index if name.startswith("model/"))
+    return {name.removeprefix("model/").replace("_orig_mod.", ""): _read(indexes, name) for name in names}
 
 
-def _read(checkpoint: Path) -> dict[str, Tensor]:
-    indexes = {folder: shards.read_index(folder) for folder in (base_of(checkpoint), checkpoint)}
-    names = ((folder, name) for folder, index in indexes.items() for name in index if name.startswith("model/"))
-    return {name: shards.read(folder, indexes[folder], name) for folder, name in names}
+def _indexes(checkpoint: Path) -> dict[Path, shards.Index]:
+    """The checkpoint's own tensors win over those of its base."""
+    return {folder: shards.read_index(folder) for folder in (checkpoint, base_of(checkpoint))}
+
+
+def _read(indexes: dict[Path, shards.Index], name: str) -> Tensor:
+    return next(shards.read(folder, index, name) for folder, index in indexes.items() if name in index)
 
 
 def _shapes(folder: Path) -> dict[str, list[int]]:

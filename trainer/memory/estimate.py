@@ -184,12 +184,12 @@ class Estimator:
             for p in layer.parameters(recurse=False)
             if p.ndim > 1
         ]
-        # transformers maps the files that it loads, but for a mixture's experts, which it stacks.
-        mapped = [p for p in dtypes if p.ndim < 3 and hasattr(model, "from_pretrained")]
+        unbuilt = [p for p in dtypes if p.is_meta]  # what exists already takes no more room
+        mapped = [p for p in unbuilt if p.ndim < 3 and getattr(model, "maps_its_files", False)]  # experts are stacked
         return Anatomy(
             weights=held(dtypes) + sum(buffer.nbytes for buffer in model.buffers()),
             trained=held(trained),
-            built=sum(p.nbytes for p in dtypes),
+            built=sum(p.nbytes for p in unbuilt),
             mapped=sum(p.nbytes for p in mapped),
             gathered=gathered(dtypes),
             factored=sum(
@@ -201,7 +201,7 @@ class Estimator:
             outside_trained=held(p for p in outside if p.requires_grad),
             width=4 * sum(sum(shape[:2]) for shape in shapes),
             scalars=any(not parameter.ndim for parameter in dtypes),
-            packed=any(parameter.dtype == torch.uint8 for parameter in dtypes),
+            packed=any("packed" in module._parameters for module in model.modules()),
         )
 
     @property

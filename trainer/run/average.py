@@ -12,6 +12,7 @@ from samestep.trainer.checkpoint import shards
 from samestep.trainer.step.parallel import local
 
 NAME = "ema"  # in a checkpoint
+WEIGHTS = f"{NAME}/weights/"
 
 
 class MovingAverage:
@@ -52,6 +53,6 @@ class MovingAverage:
 def load_average(model: nn.Module, checkpoint: Path) -> None:
     """Put the checkpoint's average, if it has one, in place of the model's weights."""
     stored = shards.read_index(checkpoint)
-    wanted = {f"{NAME}/weights/{name}": parameter.detach() for name, parameter in model.named_parameters()}
+    wanted = {f"{WEIGHTS}{name}": parameter.detach() for name, parameter in model.named_parameters()}
     if averaged := {path: parameter for path, parameter in wanted.items() if path in stored}:
         shards.load(averaged, checkpoint)

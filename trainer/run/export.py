@@ -11,7 +11,6 @@ from samestep.configs import Config, Refusal
 from samestep.trainer.checkpoint import disk, manifest, shards, state, weights
 from samestep.trainer.memory.trace import skeleton
 from samestep.trainer.run import export_folder
-from samestep.trainer.run.average import load_average
 from samestep.trainer.run.export_weights import convert
 from samestep.trainer.run.progress import Progress
 from samestep.trainer.run.resume import damage, newest_whole, restored
@@ -44,15 +43,16 @@ def step_to_export(run: Path, progress: Progress, mesh: Mesh) -> int:
 
 def export(task: Task, checkpoint: Path, folder: Path) -> None:
     task.restored_from = restored(checkpoint)
-    weights.map_model(model := build_model(task), checkpoint)
-    load_average(model, checkpoint)
-    if overrides(task, "state_dict"):
-        state.restore(task, "task", checkpoint)
+    model = build_model(task)
 
     def fill(draft: Path) -> None:
-        with tempfile.TemporaryDirectory(".partial", ".export-", draft) as scratch:
-            convert(task, model, Path(scratch))
-        task.export(model, draft)  # a deleted file stays mapped
+        with _scratch(draft.parent) as scratch:
+            convert(task, model, Path(scratch), checkpoint)
+            if overrides(task, "state_dict"):
+                state.restore(task, "task", checkpoint)
+            task.export(model, draft)
+            for parameter in model.parameters():  # NFS cannot remove a file that is still mapped
+                parameter.data = parameter.new_empty(0)
 
     _write(checkpoint, folder, fill, task.config.model.export_dtype)
 
@@ -71,7 +71,7 @@ def try_export(task: Task, within: Path | None = None) -> None:
     """Export the untrained model into a scratch folder, so that what would fail at the end fails now."""
     with (
         disk.writing(within or Path(tempfile.gettempdir())),
-        tempfile.TemporaryDirectory(".partial", ".export-", within) as scratch,
+        _scratch(within) as scratch,
     ):
         try:
             (assets := Path(scratch, "assets")).mkdir()
@@ -84,6 +84,10 @@ def try_export(task: Task, within: Path | None = None) -> None:
         except Exception as error:
             error.add_note("This was a trial of the export, before step 1.")
             raise
+
+
+def _scratch(within: Path | None) -> "tempfile.TemporaryDirectory[str]":
+    return tempfile.TemporaryDirectory(".partial", ".export-", within, ignore_cleanup_errors=True)
 
 
 def _needs_trial(task: Task) -> bool:

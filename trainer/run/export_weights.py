@@ -8,7 +8,9 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from samestep.configs import Failure
+from samestep.trainer.checkpoint import weights
 from samestep.trainer.memory.usage import host_room
+from samestep.trainer.run import average
 from samestep.trainer.step.dtypes import DTYPES
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.model import is_hugging_face, is_packed, weight_count
@@ -16,8 +18,11 @@ from samestep.trainer.tasks.model import is_hugging_face, is_packed, weight_coun
 _SPARE = 1.5  # times the export's size have to be free, or its tensors wait on disk
 
 
-def convert(task: Task, model: nn.Module, scratch: Path) -> nn.Module:
-    """With plain layers for those in 4 bits, and with adapters added to their layers if the export is merged."""
+def convert(task: Task, model: nn.Module, scratch: Path, checkpoint: Path | None = None) -> nn.Module:
+    """With plain layers for those in 4 bits, and with adapters added to their layers if the export is merged.
+
+    The weights are the `checkpoint`'s, if there is one. Files in `scratch` may back them afterwards.
+    """
     asked, numbers = task.config.model, itertools.count()
     dtype, has_adapters = DTYPES[asked.export_dtype], is_hugging_face(task) and asked.lora.rank
     is_tight = host_room() < _SPARE * weight_count(model) * dtype.itemsize
@@ -39,6 +44,9 @@ def convert(task: Task, model: nn.Module, scratch: Path) -> nn.Module:
         for parameter in part.parameters():
             cast(parameter)
 
+    for name, tensor in weights.map_model(model, checkpoint, average.WEIGHTS) if checkpoint else ():
+        if isinstance(tensor, nn.Parameter) and tensor.requires_grad and ".lora_" not in name:
+            cast(tensor)  # at once, because one that ranks had divided has been put together in memory
     if has_adapters and not asked.lora.merge:  # the frozen weights are not exported, and so are never read
         for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
             cast(parameter)

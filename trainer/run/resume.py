@@ -99,6 +99,11 @@ def find_start(task: Task, sources: Sources, mesh: Mesh) -> Start:
             if "files" in then and "files" in (now := own["data"].get(split, {})):
                 now["files"] = {key: value for key, value in now["files"].items() if key in then["files"]}
         log.info("Resuming from %s", found[0])
+        if own["data"]["train"].get("optional") and "optional" not in found[1]["data"]["train"]:
+            IMPORTANT.warning(
+                f"Up to step {step}, this run ignored columns such as tools, system, offset and duration. From here on "
+                "they are used."
+            )
         if found[1].get("source") not in (None, own["source"]):
             code = "The script" if config.task == LOOP else f"The source of {config.task}"
             IMPORTANT.warning(f"{code} has changed since step {step}, which was trained with the old one.")

@@ -82,7 +82,8 @@ class _Widening(dict[str, Any]):
 
 def _widened(held: Tensor) -> Tensor:
     wide = held.float()
-    vars(wide)["widened_from"] = held
+    if not torch.compiler.is_compiling():
+        vars(wide)["widened_from"] = held
     return wide
 
 

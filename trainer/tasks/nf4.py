@@ -61,13 +61,14 @@ class Packed(nn.Module):
     @property
     def weight(self) -> Tensor:
         """For the models that read a layer's weight themselves."""
-        matrix = self.matrix(self._dtype())
+        matrix: Tensor = self.matrix(self._dtype())
         return matrix.T if isinstance(self, Conv1D) else matrix
 
     def _dtype(self) -> torch.dtype:
         kind = self.packed.device.type
         return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else torch.float32
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def matrix(self, dtype: torch.dtype) -> Tensor:
         if self.packed.is_meta or is_fake(self.packed):
             return self.packed.new_empty(self.shape, dtype=dtype)

@@ -1,5 +1,6 @@
 """Weights that do not train: as they are loaded, held, kept on disk and exported."""
 
+import functools
 import os
 import shutil
 from pathlib import Path
@@ -8,12 +9,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from samestep.launch.check import check
 from samestep.trainer.run import commands, export_weights
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.tasks import create_task
 from samestep.trainer.tasks.model import build_model
 from support.cases import vector
 from support.ranks import evaluate, first_then_long, run_main, stop_at, train
+from support.toy import Toy, distance, toy
 
 LORA = "model.lora.rank=2"
 
@@ -137,3 +140,23 @@ def test_a_run_that_exported_its_adapter_can_export_the_merged_model_afterwards(
     assert case.mean_loss(case.load("merged").float(), case.eval).item() == pytest.approx(loss, rel=1e-3)
     assert Path("merged/model.safetensors").stat().st_mode == Path("merged/config.json").stat().st_mode
     assert run_main("export", "run", "model.lora.rank=4") == 2
+
+
+@pytest.mark.long
+def test_compiled_blocks_can_be_sharded_in_bf16(monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    for run, compiled in ("run", True), ("plain", False):
+        train(toy(f"run={{dir: {run}, compile: {compiled}, steps: 2}}", "precision=bf16", "memory.shard=full"), 2, Toy)
+    assert distance("run", "plain") < 1e-5
+
+
+def test_the_plan_counts_an_adapters_merged_layers_as_built_on_the_host(cases):
+    saved_in_bf16(case := cases["plain_text"])
+    train(case.config("model={name: half, lora: {rank: 2, merge: false}}", "data.eval=null"))
+
+    def host_tensors(name):
+        return check(case.config(LORA, f"model.name={name}", "run.dir=new", "device=cuda"), 1, 1)["memory"][
+            "host_tensors"
+        ]
+
+    assert host_tensors("half") < 4 * case.initial().num_parameters() <= host_tensors("run/model")

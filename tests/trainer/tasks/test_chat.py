@@ -151,6 +151,7 @@ HISTORY = [user("sky?"), assistant("weak"), user("again?")]
 @pytest.mark.parametrize(
     ("row", "setting"),
     [
+        ({"messages": [HISTORY[0], HISTORY[1] | {"train": False}, HISTORY[2], assistant("blue")]}, "data.target=null"),
         ({"messages": HISTORY, "answer": "blue"}, "data.target=answer"),
         ({"messages": HISTORY, "answer": [assistant("blue")]}, "data.target=answer"),
         (
@@ -161,6 +162,10 @@ HISTORY = [user("sky?"), assistant("weak"), user("again?")]
 )
 def test_the_history_is_not_learnt_if_there_is_a_target_or_it_has_no_weight(base, row, setting):
     assert encoded(job(base, [row], setting)) == [expected(base, [*HISTORY, assistant("blue")], only_last=True)]
+
+
+def test_a_conversation_may_end_with_a_question_while_data_target_is_at_its_default(base):
+    assert encoded(job(base, [{"messages": HISTORY}], "data.target=label")) == [expected(base, HISTORY)]
 
 
 def test_plain_columns_go_through_the_chat_template_only_if_that_is_asked_for(base, capsys):

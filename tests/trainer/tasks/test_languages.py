@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from samestep.configs.errors import Refusal
 from samestep.configs.load import load
@@ -140,6 +140,9 @@ def test_mms_trains_and_exports_the_adapter_and_the_vocabulary_of_the_language(c
     losses = [loss("base", target_lang="fra"), loss("run/model"), loss("run/model", target_lang="fra")]
     assert losses == pytest.approx([report.loss] * 3, rel=1e-4)
     assert "languages" not in capsys.readouterr().out
+    train(load(settings, ["options.language=fra", "model.lora={rank: 2, merge: false}", "run.dir=lora"]))
+    kept = load_file("lora/model/adapter_model.safetensors")
+    torch.testing.assert_close({name: kept[f"base_model.model.{name}"] for name in french}, french)
     train(load(settings, ["run.dir=unchosen"]))
     assert "Warning: This model has 2 languages, and uses eng" in capsys.readouterr().out
     with pytest.raises(Refusal, match="'fre', which the model lacks. Did you mean fra"):

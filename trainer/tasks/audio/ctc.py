@@ -165,6 +165,11 @@ class CTC(HuggingFaceTask):
         model.config.update({"vocab_size": config.vocab_size, "pad_token_id": config.pad_token_id})
         return model  # type: ignore[no-any-return]
 
+    def trained_in_full(self, model: Any) -> list[str]:
+        """An exported LoRA is loaded onto the default language's weights, so it has to hold this language's."""
+        own = [name for name, _ in model.named_modules() if name.endswith(".adapter_layer") and self.language_adapter]
+        return super().trained_in_full(model) + own
+
     def model(self) -> nn.Module:
         if self.options.cache_encoder is True and self.one_at_a_time:
             raise Refusal(f"options.cache_encoder is for wav2vec2 and its kin, not {self.model_config.model_type}.")

@@ -229,7 +229,15 @@ class HuggingFaceTask(TableTask):
         model = weights.skeleton(self.auto_class, self.files, config)
         if self.restored_from is None:
             weights.untie_own_head(model, self.files)
+        model.maps_its_files = not self._merges_adapter  # for the plan of host memory
+        if self._merges_adapter:
+            model.float()
         return model  # type: ignore[no-any-return]
+
+    @property
+    def _merges_adapter(self) -> bool:
+        """Whether the model to start from is an adapter, which is merged into its base model in fp32."""
+        return bool(not self.restored_from and self.files.base and self.config.model.lora.merge)
 
     def load_pretrained(self, files: Pretrained, config: Any) -> nn.Module:
         """The model of `files`. An adapter is merged into its base model."""
@@ -339,9 +347,9 @@ class HuggingFaceTask(TableTask):
         if not is_built_in(self):
             return None  # a user's subclass may build anything
         model = self.config.model
-        packed = ["nf4"] if has_4_bits(self) else []
+        ways = [way for way, is_so in {"nf4": has_4_bits(self), "merged": self._merges_adapter}.items() if is_so]
         return cache.key_of(
-            type(self), self.config_values(), model.train_only, model.lora, self.options, self._tokenizer_key, *packed
+            type(self), self.config_values(), model.train_only, model.lora, self.options, self._tokenizer_key, *ways
         )
 
     def config_values(self) -> dict[str, Any]:

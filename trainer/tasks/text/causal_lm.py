@@ -122,9 +122,10 @@ class CausalLM(GenerativeTask):
         history = None if data.template else conversation.messages_in(row, data.inputs[0])
         target = None if split == "test" else data.target
         is_whole = conversation.ends_with_answer(history or [])
+        if history is not None and target == _UNSET_TARGET and row.optional(target) is None:
+            target = None
         if is_whole and target and (target == _UNSET_TARGET or row.optional(target) is None):
-            if target != _UNSET_TARGET or row.optional(target) is not None:
-                warnings.append(f"the conversation ends with its answer, and data.target ({target}) is not used.")
+            warnings.append(f"the conversation ends with its answer, and data.target ({target}) is not used.")
             target = None
         answer = conversation.messages_in(row, target) if target else None
         if history is None and answer is None and not self.options.chat:

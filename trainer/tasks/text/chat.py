@@ -82,7 +82,7 @@ class Chat:
     @cached_property
     def _openers(self) -> dict[str, str]:
         """Some templates, such as GLM's, do not close an answer. Its end is the token that opens the next turn."""
-        found = {}
+        found: dict[str, str] = {}
         for role, answer in () if self.closing.strip() else (("user", _ANSWER), ("tool", _CALLING)):
             with contextlib.suppress(BadRow):
                 turns = [_ASKED, answer, {"role": role, "content": "Next", "tool_call_id": _CALL["id"]}]

@@ -62,6 +62,12 @@ def read(row: Row, history: list[Any], answer: list[Any] | None) -> Conversation
         for m in messages
         if m["role"] not in _KNOWN_ROLES
     ]
+    warnings += [
+        f"a message has the key {key[:40]!r}, which samestep only passes on to the chat template."
+        for m in messages
+        for key, value in m.items()
+        if isinstance(value, int | float | list) and value != [] and key not in ("content", "tool_calls", "id")
+    ]
     if any(
         is_learnt and m.keys() == {"role", "content"} and not text_of(m).strip()
         for m, is_learnt in zip(messages, learnt, strict=True)
@@ -77,6 +83,8 @@ def read(row: Row, history: list[Any], answer: list[Any] | None) -> Conversation
         text = system if isinstance(system, str) else json.dumps(system, ensure_ascii=False)
         messages, learnt = [{"role": "system", "content": text}, *messages], [False, *learnt]
     arguments, tools = row.optional("chat_template_kwargs") or {}, row.optional("tools")
+    if tools is None and isinstance(functions := row.optional("functions"), list):  # OpenAI's older form
+        tools = [{"type": "function", "function": function} for function in functions]
     if not isinstance(arguments, dict) or not isinstance(tools, list | None):
         raise BadRow("must have a list in the column 'tools', and an object in 'chat_template_kwargs'.")
     arguments = {name: value for name, value in arguments.items() if value is not None}
@@ -118,7 +126,7 @@ def _content(content: Any) -> Any:
 
 
 def _weight(message: Message) -> bool:
-    if (weight := message.pop("weight", 1)) not in (0, 1):
+    if (weight := message.pop("weight", message.pop("train", message.pop("training", 1)))) not in (0, 1):
         raise BadRow(f"has a message with the weight {str(weight)[:20]}, which takes 0 or 1.")
     return bool(weight)
 
