@@ -102,18 +102,10 @@ def test_a_run_that_release_0_1_left_half_done_reaches_the_weights_that_it_would
     assert losses == pytest.approx([r["train/loss"] for r in lines(f"{name}-end.jsonl") if "train/loss" in r], rel=1e-5)
 
 
-def test_a_run_in_format_2_resumes():
-    """It has a moving average. Left alone, that run went on to end.safetensors."""
-    shutil.copytree(HERE / "format_2", ".", dirs_exist_ok=True)
-    shutil.copy(HERE / "release_0_1/halfway/rows.csv", ".")
-    assert [report.step for report in train(load("run/config.yaml"))] == [4, 5, 6, 7, 8]
-    torch.testing.assert_close(
-        load_file("run/model/model.safetensors"), load_file("end.safetensors"), rtol=0, atol=1e-5
-    )
-
-
-def test_a_run_in_format_2_with_a_pretrained_file_and_4_bit_layers_resumes():
-    shutil.copytree(HERE / "format_2/four_bits", ".", dirs_exist_ok=True)
+@pytest.mark.parametrize("folder", ["format_2", "format_2/four_bits"])
+def test_a_run_in_format_2_resumes(folder):
+    """One has a moving average, the other a pretrained file and 4-bit layers. Each went on to its end.safetensors."""
+    shutil.copytree(HERE / folder, ".", dirs_exist_ok=True)
     shutil.copy(HERE / "release_0_1/halfway/rows.csv", ".")
     assert [report.step for report in train(load("run/config.yaml"))] == [4, 5, 6, 7, 8]
     torch.testing.assert_close(

@@ -104,6 +104,10 @@ class Anatomy(NamedTuple):
     scalars: bool
     packed: bool  # some weights are in 4 bits
 
+    @property
+    def is_mostly_frozen(self) -> bool:
+        return self.weights > 2 * self.trained
+
 
 class Estimator:
     def __init__(self, task: Workload, build: Callable[[], nn.Module], sources: dict[Split, Source], mesh: Mesh):
@@ -204,7 +208,7 @@ class Estimator:
             packed=any("packed" in module._parameters for module in model.modules()),
         )
 
-    @property
+    @cached_property
     def _dtypes(self) -> dict[nn.Parameter, torch.dtype]:
         return held_dtypes(self._model, self._frozen_dtype, all_frozen=not self.train)
 

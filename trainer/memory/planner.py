@@ -97,9 +97,9 @@ class Planner(Estimator):
             ways.append(f"LoRA{key('model.lora.rank=16')} or freezing (model.train_only), which save up to {saved}")
         else:
             ways.append("a smaller model")
-        frozen = self.anatomy.weights - self.anatomy.trained
-        if self.task.config.task != LOOP and not self.anatomy.packed and frozen > self.anatomy.trained:
+        if self.task.config.task != LOOP and not self.anatomy.packed and self.anatomy.is_mostly_frozen:
             if plan.frozen_dtype == "fp32":
+                frozen = self.anatomy.weights - self.anatomy.trained
                 ways.append(f"model.frozen_dtype=bf16, which saves up to {show_bytes(frozen / 2)}")
             ways.append("frozen weights in 4 bits (model.frozen_dtype=nf4), which changes the result")
         room = limit - (estimate.peak - estimate.state)

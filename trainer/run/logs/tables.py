@@ -68,7 +68,7 @@ def memory_table(planner: Planner, plan: Plan, limit: int | None) -> str:
     lines = [f"Memory per rank, with {describe(plan, planner)}", table(memory_rows(estimate, limit))]
     if estimate.whole_state > estimate.state:
         lines.append(f"Unsharded, weights, gradients and optimizer would take {show_bytes(estimate.whole_state)}.")
-    if plan.offload and planner.anatomy.weights > 2 * planner.anatomy.trained:
+    if plan.offload and planner.anatomy.is_mostly_frozen:
         lines.append("Offloading is slow. model.frozen_dtype=nf4 may fit without it, but changes the result.")
     if estimate.rough:
         lines.append("The model could not be traced, so its activations are only a rough estimate.")
@@ -103,9 +103,5 @@ def describe(plan: Plan, planner: Planner) -> str:
     source = planner.train or planner.evaluated
     assert source is not None
     frozen = "nf4" if planner.anatomy.packed else plan.frozen_dtype
-    held = (
-        f", frozen weights in {frozen}"
-        if frozen != "fp32" and planner.anatomy.weights > 2 * planner.anatomy.trained
-        else ""
-    )
+    held = f", frozen weights in {frozen}" if frozen != "fp32" and planner.anatomy.is_mostly_frozen else ""
     return f"{plan}{held}, and up to {plan.budget_for(source):,} {source.unit} in a micro-batch"

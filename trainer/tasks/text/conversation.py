@@ -27,13 +27,13 @@ class Conversation:
 
 def messages_in(row: Row, column: str) -> list[Any] | None:
     """None if the cell is plain text, which may well be JSON of another kind."""
-    value = row.value(column, parse_json=True)
-    is_list = isinstance(row.value(column), list) or (column in _COLUMNS and isinstance(value, list))
+    value, cell = row.value(column, parse_json=True), row.value(column)
+    is_list = isinstance(cell, list) or (column in _COLUMNS and isinstance(value, list))
     if is_list or (value and isinstance(value, list) and all(map(_is_message, value))):
         return list(value)
     if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|from|content|value)["']\s*:""", value):
         raise BadRow(f"has messages in column {column!r} that are not valid JSON. Is the cell cut short?")
-    return [value] if isinstance(row.value(column), dict) and _is_message(value) else None
+    return [value] if isinstance(cell, dict) and _is_message(value) else None
 
 
 def _is_message(value: Any) -> bool:
