@@ -14,6 +14,7 @@ class Stream(IntEnum):
     EXAMPLE = 1
     PASS = 2
     BODY = 3  # of a user's own loop
+    STEP_LOSS = 4
 
 
 def reseed(seed: int, stream: Stream, *position: int) -> int:

@@ -21,9 +21,8 @@ from samestep.trainer.run.logs.preview import as_text, preview
 from samestep.trainer.run.logs.tables import geometry_facts, geometry_rows, host_shortfall, memory_table, shortfall
 from samestep.trainer.run.logs.terminal import printing, table
 from samestep.trainer.run.resume import newest_whole, task_of_run
-from samestep.trainer.run.sources import ALL_SPLITS, best_is_a_named_sum, check_best, preflight
+from samestep.trainer.run.sources import ALL_SPLITS, best_is_a_named_sum, preflight, try_evaluating
 from samestep.trainer.step import devices
-from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.parallel.replicated import Replicated
 from samestep.trainer.step.plan import Plan
@@ -64,7 +63,7 @@ def check(
         if best_is_a_named_sum(task):
             batch = task.collate(sources["eval"].load_all(sources["eval"].known.take([0])))
             with torch.no_grad():
-                check_best(task, list(named_sums(task.evaluate(create_model(task).eval(), batch)[0])))
+                try_evaluating(task, create_model(task).eval(), batch)
         planner = Planner(task, lambda: build_model(task), sources, mesh)
         limit = min((limit_of(config.memory, mesh, device) for device in here), default=config.memory.limit_bytes)
         estimate = planner.estimate(plan := planner.plan(limit))

@@ -6,13 +6,14 @@ import itertools
 import json
 import math
 import random
+import re
 import subprocess
 from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw
 
 SAMPLES = Path(__file__).parents[1] / "configs" / "recipes" / "samples"
 
@@ -111,6 +112,51 @@ def texts() -> None:
     )
 
 
+def pairs_and_tags() -> None:
+    articles = {
+        "billing": "Charges, invoices and refunds for your {}",
+        "delivery": "Tracking and redirecting the parcel with your {}",
+        "repair": "What to do when your {} is faulty",
+        "account": "Signing in to see your {}",
+    }
+    write(
+        "embedding",
+        [{"question": t["text"], "article": articles[t["label"]].format(t["thing"])} for t in tickets(400)],
+        40,
+    )
+    good, curt = (
+        "I am sorry about the {thing}. Our {label} team will write to you today.",
+        "Not my problem. Ask {label}.",
+    )
+    answers = [{"prompt": t["text"], "chosen": good.format(**t), "rejected": curt.format(**t)} for t in tickets(80)]
+    write("preference", answers, 8, "jsonl")
+    sentences = []
+    for ticket in tickets(320):
+        before, _, after = (re.findall(r"[\w-]+|\S", part) for part in ticket["text"].partition(ticket["thing"]))
+        thing = ticket["thing"].split()
+        tags = ["O"] * len(before) + ["B-PRODUCT"] + ["I-PRODUCT"] * len(thing[1:]) + ["O"] * len(after)
+        sentences.append({"tokens": before + thing + after, "tags": tags})
+    write("token_classification", sentences, 32, "jsonl")
+
+
+def shapes() -> None:
+    """A folder for each shape, and questions about the same pictures."""
+    folder, rng = SAMPLES / "shapes", random.Random(0)
+    corners = {"triangle": 3, "square": 4, "circle": 40}
+    for split, count in {"train": 16, "eval": 4, "test": 2}.items():
+        rows = []
+        for shape, at in itertools.product(corners, range(count)):
+            colour, image = rng.choice(["red", "green", "blue"]), Image.new("RGB", (64, 64), "white")
+            bounds = rng.randint(26, 38), rng.randint(26, 38), rng.randint(14, 24)
+            ImageDraw.Draw(image).regular_polygon(bounds, corners[shape], rng.randrange(90), colour)
+            (folder / split / shape).mkdir(parents=True, exist_ok=True)
+            image.save(folder / (name := f"{split}/{shape}/{at:02}.png"), optimize=True)
+            turns = [("user", "What is this?"), ("assistant", f"{colour} {shape}")]
+            rows.append({"image": name, "messages": [{"role": role, "content": text} for role, text in turns]})
+        kept = rows[:: 2 if split == "train" else 3]
+        (folder / f"{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in kept))
+
+
 def speech() -> None:
     """Needs espeak-ng."""
     folder, rng, rows = SAMPLES / "ctc" / "audio", random.Random(0), []
@@ -171,5 +217,5 @@ def spirals() -> None:
 
 
 if __name__ == "__main__":
-    for make in texts, speech, edits, videos, spirals:
+    for make in texts, pairs_and_tags, shapes, speech, edits, videos, spirals:
         make()

@@ -4,7 +4,6 @@ import codecs
 import glob
 import itertools
 import os
-import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -13,14 +12,15 @@ from pathlib import Path
 from samestep.configs import Refusal
 from samestep.configs.schema import Data, Split
 from samestep.data.cache import sha256_of
-from samestep.data.readers import arrow, delimited, excel, json_rows
+from samestep.data.readers import arrow, conll, delimited, excel, image_folder, json_rows
 from samestep.data.readers.row import Row
-from samestep.data.readers.table_file import HUB, TableFile
+from samestep.data.readers.table_file import HUB, TableFile, natural
 
 _READERS: dict[str, Callable[[TableFile], Iterator[Row]]] = {
     **dict.fromkeys([".csv", ".tsv", ".txt"], delimited.rows),
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], json_rows.rows),
     **dict.fromkeys([".xlsx", ".xlsm"], excel.rows),
+    **dict.fromkeys([".conll", ".iob", ".iob2", ".bio"], conll.rows),
     ".parquet": arrow.parquet_rows,
 }
 
@@ -56,7 +56,7 @@ def download(data: Data, split: Split) -> None:
 
 def encodings(data: Data, split: Split) -> dict[str, str]:
     """Of the split's text files that are not read as UTF-8."""
-    texts = (table for table in _tables(data, split) if _reader(table) in (delimited.rows, json_rows.rows))
+    texts = (table for table in _tables(data, split) if _reader(table) in (delimited.rows, json_rows.rows, conll.rows))
     found = {table.path: codecs.lookup(table.encoding).name for table in texts}
     return {path: name for path, name in found.items() if not name.startswith("utf-8")}
 
@@ -65,8 +65,10 @@ def digest(data: Data, split: Split) -> list[str]:
     """Changes whenever the content does, whatever a file's size and date say, and however its path is spelt."""
     found = []
     for table in _tables(data, split):
-        _reader(table)
         given = Path(table.path)
+        if _reader(table) is image_folder.rows:  # their content is checked as that of any media is
+            found += [str(path.absolute()) for path in image_folder.files(given)]
+            continue
         if table.path.startswith(HUB):
             found += [table.path, arrow.dataset(table)._fingerprint]
         else:  # media paths are relative to the table's folder
@@ -91,9 +93,6 @@ def _tables(data: Data, split: Split) -> Iterator[TableFile]:
 
 
 def _paths(name: str) -> list[str]:
-    def natural(path: str) -> list[str]:  # part-2 comes before part-10
-        return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", path)]
-
     if name.startswith(HUB) or os.path.exists(name):
         return [name]
     return sorted(glob.glob(name.replace("\\", "/"), recursive=True), key=natural)
@@ -103,7 +102,13 @@ def _reader(table: TableFile) -> Callable[[TableFile], Iterator[Row]]:
     if table.path.startswith(HUB) or os.path.isdir(table.path):
         if table.path.startswith(HUB) or {"state.json", "dataset_dict.json"} & set(os.listdir(table.path)):
             return arrow.dataset_rows
-        raise Refusal(f"{table.path} is a folder, and not one of `datasets`. Name its files, as {table.path}/*.csv.")
+        if image_folder.files(Path(table.path)):
+            return image_folder.rows
+        raise Refusal(
+            f"{table.path} is a folder, and not one of `datasets` or of images. Name its files, as {table.path}/*.csv."
+        )
+    if table.suffix in (".txt", ".tsv") and conll.is_conll(table):
+        return conll.rows
     if table.suffix not in _READERS:
         raise Refusal(f"{table.path} has an unknown format. Save it as one of {', '.join(_READERS)}.")
     return _READERS[table.suffix]

@@ -83,6 +83,8 @@ class _Cells(Mapping[str, Any]):
 def _cell(value: Any, feature: Any) -> Any:
     if isinstance(feature, dict) and feature.get("_type") == "ClassLabel":
         return feature["names"][value] if value in range(len(feature["names"])) else None
+    if isinstance(value, list) and isinstance(feature, dict) and "_type" in (inner := feature.get("feature") or {}):
+        return value if inner["_type"] == "Value" else [_cell(item, inner) for item in value]
     if isinstance(value, dict) and value.keys() == {"bytes", "path"}:
         return _as_file(value["bytes"], value["path"]) if value["bytes"] else value["path"]
     return None if value != value else value  # NaN is how pandas writes a missing value

@@ -4,7 +4,7 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -80,7 +80,7 @@ def read_video(path: Path, fps: int, side: int, rate: int) -> tuple[NDArray[np.u
     return np.stack(frames or [shown]), np.pad(sound, (lead, 0)) if lead > 0 else sound[-lead:]
 
 
-def read_image(path: Path) -> Image.Image:
+def read_image(path: Path | IO[bytes]) -> Image.Image:
     """In RGB as a viewer shows it: upright, and on white where it is transparent."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as stored:

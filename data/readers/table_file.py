@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +18,11 @@ HUB = "hf:"
 _SAMPLE = 2**24  # bytes from which the encoding is detected
 
 _SPLIT_NAMES = {"train": ["train"], "eval": ["validation", "eval", "valid", "val", "dev"], "test": ["test"]}
+
+
+def natural(path: str) -> list[str]:
+    """The key by which part-2 comes before part-10."""
+    return [piece.zfill(20) if piece.isdigit() else piece for piece in re.split(r"(\d+)", path)]
 
 
 @dataclass(frozen=True)

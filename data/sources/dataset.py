@@ -25,7 +25,7 @@ class DatasetSource(Source):
 
     def _order(self, epoch: int) -> Ints:
         if not self.training:  # the order is free: like lengths pad least, and what will not fit shows at once
-            return self.known.by_memory
+            return np.arange(len(self) // self.group) if self.is_coupled else self.known.by_memory
         if epoch not in self._orders:
             groups: Any = range(len(self) // self.group)
             sampler = DistributedSampler[int](groups, num_replicas=1, rank=0, shuffle=self.shuffle, seed=self.seed)

@@ -13,6 +13,7 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from samestep.data import cache
 from samestep.data.cache_limit import hold
 from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.examples import Ints
@@ -68,6 +69,7 @@ class Prepared:
         self._chunks = [reader.get_batch(at) for at in range(reader.num_record_batches)]
         self._starts = np.cumsum([0, *map(len, self._chunks)])
         self.fields: list[str] = reader.schema.names
+        self._added: dict[str, list[Any]] = {}
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -81,11 +83,20 @@ class Prepared:
         example = {name: self._chunks[at][name][stored - self._starts[at]].as_py() for name in self.fields}
         for name, (dtype, shape) in self.facts["arrays"].items():
             example[name] = np.frombuffer(example[name], dtype).reshape(-1, *shape)
-        return example
+        return example | {name: values[row] for name, values in self._added.items()}
 
     def column(self, name: str) -> list[Any]:
         """All values of a field that is not an array."""
         return list(pa.chunked_array([chunk[name] for chunk in self._chunks]).take(self._rows).to_pylist())
+
+    def content_key(self) -> str:
+        """The same for the same examples, wherever their files lie."""
+        return cache.key_of(cache.remembered_sha256(self.folder / "examples.arrow"), self.facts["fingerprint"])
+
+    def with_field(self, name: str, values: list[Any]) -> Self:
+        whole = copy.copy(self)
+        whole._added = self._added | {name: values}
+        return whole
 
     def take(self, rows: Ints) -> Self:
         part = copy.copy(self)

@@ -43,6 +43,7 @@ class Source(ABC):
     length_unit: str = "tokens"
     shuffle: bool = True
     seed: int = 0
+    is_coupled: bool = False  # an example's loss depends on the others of its batch
 
     @abstractmethod
     def next(self, cursor: Cursor) -> tuple[Examples, Cursor]:

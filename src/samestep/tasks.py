@@ -11,13 +11,13 @@ from samestep.trainer.tasks.frozen import frozen_output
 from samestep.trainer.tasks.huggingface.generative import GenerativeTask
 from samestep.trainer.tasks.huggingface.loading import Pretrained
 from samestep.trainer.tasks.huggingface.task import HuggingFaceTask
-from samestep.trainer.tasks.huggingface.token_loss import token_loss, token_targets
+from samestep.trainer.tasks.huggingface.token_loss import token_log_probs, token_loss, token_targets
 from samestep.trainer.tasks.table import TableTask
 from samestep.trainer.tasks.user_code import find_code
 
 __all__ = [  # noqa: RUF022
     "TableTask", "HuggingFaceTask", "GenerativeTask", "Pretrained",
     "Split", "Row", "BadRow", "Encoded", "Size", "read_audio", "read_image", "read_video",
-    "pad", "padded_inputs", "token_targets", "token_loss", "frozen_output",
+    "pad", "padded_inputs", "token_targets", "token_loss", "token_log_probs", "frozen_output",
     "option", "find_code", "Refusal", "did_you_mean",
 ]  # fmt: skip

@@ -3,12 +3,15 @@
 import itertools
 
 import pytest
+from torch.utils._pytree import tree_leaves
 
 from support.cases import assert_is_reference
 from support.ranks import first_then_long, predict
 from support.toy import Toy, distance, toy
 
 TASKS = ["classification", "answers", "t5", "ctc_group_norm", "image_lm", "audio_visual"]
+TASKS += ["embedding", "balanced_experts", "preference", "token_classification", "image_classification", "whisper"]
+TASKS += ["vision_lm"]
 MODES = {
     "one rank": (1, "memory.shard=none"),
     "ddp": (2, "memory.shard=none"),
@@ -27,7 +30,7 @@ def grid():
             yield pytest.param(task, mode, precision, marks=pytest.mark.exhaustive)
         else:
             yield pytest.param(
-                task, mode, precision, marks=[] if m == (t + 2) % 4 and 1 <= t <= 4 else [pytest.mark.long]
+                task, mode, precision, marks=[] if m == (t + 2) % 4 and t in (1, 2, 3, 4, 6) else [pytest.mark.long]
             )
 
 
@@ -53,7 +56,8 @@ def test_a_run_resumes_in_another_mode_and_its_export_scores_and_predicts_as_on_
     assert case.error() < 1e-5
     assert gpus.evaluate(case.config(*on_gpu))["loss"] == pytest.approx(case.reference[2], rel=1e-5)
     few = f"data.max_rows.test={1 if name == 'audio_visual' else 3}", "data.max_target_length=5"
-    assert gpus.predict(case.config(*on_gpu, *few)) == pytest.approx(predict(case.config(*few)))
+    on_cpu = tree_leaves(predict(case.config(*few)))
+    assert tree_leaves(gpus.predict(case.config(*on_gpu, *few))) == pytest.approx(on_cpu, abs=1e-5)
 
 
 @pytest.mark.long

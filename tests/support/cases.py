@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +31,7 @@ class Case:
     loss: Callable  # model, row -> (sum, count)
     group: int = 1
     lr: float = 0.2
+    step_loss: Callable | None = None  # model, rows -> the loss of them all at once, for one that couples them
 
     def config(self, *overrides):
         plain = {
@@ -65,6 +66,8 @@ class Case:
         return model, losses, self.mean_loss(model, self.eval).item()
 
     def mean_loss(self, model, rows):
+        if self.step_loss:
+            return self.step_loss(model, rows)
         sums, counts = zip(*(self.loss(model, row) for row in rows), strict=True)
         return sum(sums) / sum(counts)
 
@@ -154,8 +157,8 @@ def answers(folder, make=tiny.gpt2):
     return table_case(folder, "causal_lm", model, rows, {"max_target_length": 6}, kind.from_pretrained, loss)
 
 
-def plain_text(folder):
-    model = tiny.llama(folder / "model")
+def plain_text(folder, make=tiny.llama):
+    model = make(folder / "model")
     words = transformers.AutoTokenizer.from_pretrained(model)
     rows, data = [{"text": text} for text, _ in pairs()], {"target": None, "max_target_length": 6}
 
@@ -287,6 +290,160 @@ def audio_visual(folder):
     return case
 
 
+def weighted_classes(folder):
+    case = classification(folder)
+    words = transformers.AutoTokenizer.from_pretrained(folder / "model")
+
+    def loss(model, rows):
+        logits = model(**words([row["text"] for row in rows], padding=True, return_tensors="pt")).logits
+        labels = torch.tensor(["abc".index(row["label"]) for row in rows])
+        return F.cross_entropy(logits, labels, weight=torch.tensor([0.3, 1, 7.7]))
+
+    return replace(case, settings=case.settings | {"options": {"class_weights": {"a": 0.3, "c": 7.7}}}, step_loss=loss)
+
+
+def multi_label(folder):
+    model = tiny.bert(folder / "model")
+    words = transformers.AutoTokenizer.from_pretrained(model)
+    rows = [{"text": text, "label": [*["a", "bc", "", "ac"][at % 4]]} for at, (text, _) in enumerate(pairs())]
+
+    def loss(model, row):
+        wanted = torch.tensor([[float(name in row["label"]) for name in "abc"]])
+        return F.binary_cross_entropy_with_logits(model(**words(row["text"], return_tensors="pt")).logits, wanted), 1
+
+    kind = transformers.AutoModelForSequenceClassification
+    return table_case(folder, "classification", model, rows, {}, kind.from_pretrained, loss, "jsonl")
+
+
+def balanced_experts(folder):
+    """transformers' own loss, with the whole step in one pass. What is logged as the loss leaves the balancing out."""
+    case = plain_text(folder, tiny.mixtral)
+    words = transformers.AutoTokenizer.from_pretrained(folder / "model")
+
+    def loss(model, rows):
+        inputs = words([row["text"] + "</s>" for row in rows], padding=True, return_tensors="pt")
+        output = model(**inputs, labels=inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100))
+        return output.loss - 0.5 * output.aux_loss.detach()
+
+    return replace(case, step_loss=loss)
+
+
+def embedding(folder):
+    model = tiny.bert(folder / "model", head=False)
+    words = transformers.AutoTokenizer.from_pretrained(model)
+    texts = enumerate(zip(pairs(), tiny.sentences(TRAIN + EVAL, 4), strict=True))
+    rows = [{"a": f"{a} {at}", "b": f"{at} {b}", "c": f"{c}{at}" if at % 3 else ""} for at, ((a, b), c) in texts]
+
+    def loss(model, rows):
+        def embedded(texts):
+            states = (model(**words(text, return_tensors="pt")).last_hidden_state for text in texts if text)
+            return F.normalize(torch.cat([each.mean(dim=1) for each in states]))
+
+        anchors, others = embedded(row["a"] for row in rows), embedded(row[name] for name in "bc" for row in rows)
+        return F.cross_entropy(20 * anchors @ others.T, torch.arange(len(rows)))
+
+    data, kind = {"input": ["a", "b", "c"]}, transformers.AutoModel
+    return replace(table_case(folder, "embedding", model, rows, data, kind.from_pretrained, None), step_loss=loss)
+
+
+def preference(folder):
+    model = tiny.llama(folder / "model")
+    words, kind = transformers.AutoTokenizer.from_pretrained(model), transformers.AutoModelForCausalLM
+    reference, worse = kind.from_pretrained(model).requires_grad_(False), tiny.sentences(TRAIN + EVAL, 5, longest=4)
+    rows = [{"text": a, "chosen": b, "rejected": c + "!"} for (a, b), c in zip(pairs(), worse, strict=True)]
+
+    def loss(model, row):
+        def gain(answer):
+            prompt = words(row["text"] + "\n").input_ids
+            ids = [*prompt, *words(answer, add_special_tokens=False).input_ids, 1]
+            return next_token_loss(reference, ids, len(prompt))[0] - next_token_loss(model, ids, len(prompt))[0]
+
+        return -F.logsigmoid(0.1 * (gain(row["chosen"]) - gain(row["rejected"]))), 1
+
+    return table_case(folder, "preference", model, rows, {"max_target_length": 6}, kind.from_pretrained, loss, lr=0.05)
+
+
+def token_classification(folder):
+    model, names = tiny.tagger(folder / "model"), ["O", "B-X", "I-X"]
+    words = transformers.AutoTokenizer.from_pretrained(model)
+    rows = [{"text": text.split(), "label": [names[len(word) % 3] for word in text.split()]} for text, _ in pairs()]
+
+    def loss(model, row):
+        inputs = words(row["text"], is_split_into_words=True, return_tensors="pt")
+        firsts = [inputs.word_to_tokens(at).start for at in range(len(row["text"]))]
+        tags = torch.tensor([names.index(tag) for tag in row["label"]])
+        return F.cross_entropy(model(**inputs).logits[0, firsts], tags, reduction="sum"), len(tags)
+
+    kind = transformers.AutoModelForTokenClassification
+    return table_case(folder, "token_classification", model, rows, {}, kind.from_pretrained, loss, "jsonl")
+
+
+def image_classification(folder):
+    model = tiny.regnet(folder / "model")
+    processor = transformers.AutoImageProcessor.from_pretrained(model)
+    rows = [{"text": tiny.write_image(folder / f"{at}.png", at), "label": "abc"[at % 3]} for at in range(TRAIN + EVAL)]
+
+    def loss(model, row):
+        label = torch.tensor(["abc".index(row["label"])])
+        return model(**processor(Image.open(row["text"]), return_tensors="pt"), labels=label).loss, 1
+
+    kind = transformers.AutoModelForImageClassification
+    return table_case(folder, "image_classification", model, rows, {}, kind.from_pretrained, loss)
+
+
+def whisper(folder):
+    pytest.importorskip("jiwer")
+    model, rng = tiny.whisper(folder / "model"), np.random.default_rng(0)
+    processor = transformers.WhisperProcessor.from_pretrained(model, language="de", task="transcribe")
+    texts = tiny.sentences(TRAIN + EVAL, 3, longest=4)
+    clips = {f"{at}.wav": rng.normal(0, 0.2, rng.integers(4000, 16000)).astype("float32") for at in range(len(texts))}
+    for name, clip in clips.items():
+        tiny.write_audio(folder / name, clip[None])
+    rows = [{"audio": name, "text": text} for name, text in zip(clips, texts, strict=True)]
+
+    def loss(model, row):
+        inputs = processor(audio=clips[row["audio"]], text=row["text"], sampling_rate=16000, return_tensors="pt")
+        labels = inputs.labels[:, 1:]  # the model puts the first token in again
+        return model(inputs.input_features, labels=labels).loss * labels.numel(), labels.numel()
+
+    data, kind = {"input": "audio", "target": "text", "max_target_length": 6}, transformers.AutoModelForSpeechSeq2Seq
+    return table_case(
+        folder, "speech_seq2seq", model, rows, data, kind.from_pretrained, loss, options={"language": "de"}
+    )
+
+
+def answer_loss(model, processor, messages):
+    """Of a conversation's last answer, by the processor's own template. What follows its end token is not learnt."""
+    settings = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    asked = processor.apply_chat_template(messages[:-1], add_generation_prompt=True, **settings).input_ids.shape[1]
+    inputs = processor.apply_chat_template(messages, **settings)
+    wanted = inputs.input_ids[0, asked:-1]
+    return F.cross_entropy(model(**inputs).logits[0, asked - 1 : -2], wanted, reduction="sum"), len(wanted)
+
+
+def seeing_rows(folder, texts):
+    """With no image, one, or two."""
+    rows = []
+    for at, (question, answer) in enumerate(texts):
+        shown = [{"type": "image", "path": tiny.write_image(folder / f"{at}-{n}.png", at + n)} for n in range(at % 3)]
+        parts = [*shown, {"type": "text", "text": question}], [{"type": "text", "text": answer}]
+        rows.append(
+            {"messages": [{"role": r, "content": c} for r, c in zip(["user", "assistant"], parts, strict=True)]}
+        )
+    return rows
+
+
+def vision_lm(folder):
+    model = tiny.llava(folder / "model")
+    processor, kind = transformers.AutoProcessor.from_pretrained(model), transformers.AutoModelForImageTextToText
+    rows, data = seeing_rows(folder, pairs()), {"input": "messages", "target": None, "max_target_length": 6}
+
+    def loss(model, row):
+        return answer_loss(model, processor, row["messages"])
+
+    return table_case(folder, "vision_lm", model, rows, data, kind.from_pretrained, loss, "jsonl")
+
+
 CASES = {
     "classification": classification,
     "pair_regression": pair_regression,
@@ -301,4 +458,13 @@ CASES = {
     "ctc_unpadded": functools.partial(ctc, kind=transformers.Data2VecAudioConfig, num_conv_pos_embeddings=2),
     "image_lm": image_lm,
     "audio_visual": audio_visual,
+    "weighted_classes": weighted_classes,
+    "multi_label": multi_label,
+    "balanced_experts": balanced_experts,
+    "embedding": embedding,
+    "preference": preference,
+    "token_classification": token_classification,
+    "image_classification": image_classification,
+    "whisper": whisper,
+    "vision_lm": vision_lm,
 }

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 WORDS = ["red", "blue", "green", "cat", "dog", "bird", "runs", "sits", "sings", "here", "there", "now"]
@@ -110,6 +111,97 @@ def gemma2(folder):
         initializer_range=0.1,
     )
     return save(folder, transformers.AutoModelForCausalLM, config, tokenizer("<s> $A"))
+
+
+def mixtral(folder):
+    """Its config turns the balancing loss on."""
+    balancing = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+    config = transformers.MixtralConfig(
+        **IDS | LAYERS | balancing, num_key_value_heads=1, num_local_experts=4, initializer_range=0.1
+    )
+    return save(folder, transformers.AutoModelForCausalLM, config, tokenizer("<s> $A"))
+
+
+def tagger(folder, labels=("O", "B-X", "I-X")):
+    config = transformers.AutoConfig.from_pretrained(bert(folder, labels))
+    words = transformers.AutoTokenizer.from_pretrained(folder)
+    words.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    return save(folder, transformers.AutoModelForTokenClassification, config, words)
+
+
+def regnet(folder):
+    """Its batch norm has statistics of its own. It is smooth: rounding could flip a ReLU or a max-pooling."""
+    sizes = {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1], "layer_type": "x"}
+    config = transformers.RegNetConfig(**sizes, hidden_act="gelu", id2label=dict(enumerate("abc")))
+    torch.manual_seed(0)
+    model = transformers.AutoModelForImageClassification.from_config(config)
+    model(torch.randn(4, 3, 16, 16))
+    model.save_pretrained(folder)
+    transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(folder)
+    return str(folder)
+
+
+def whisper(folder, **settings):
+    """It hears one second, and knows English and German."""
+    special = [
+        "<|startoftranscript|>",
+        "<|en|>",
+        "<|zh|>",
+        "<|de|>",
+        "<|translate|>",
+        "<|transcribe|>",
+        "<|notimestamps|>",
+    ]
+    symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>", *special]
+    ids = {symbol: index for index, symbol in enumerate(symbols)}
+    words = transformers.WhisperTokenizer(vocab=ids, merges=[], extra_special_tokens=special, pad_token="<|endoftext|>")
+    marks = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 256) | {"decoder_start_token_id": 257}
+    sizes = {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in BART_SIZES.items()}
+    sizes |= {"d_model": 32, "num_mel_bins": 8, "max_source_positions": 50, "max_target_positions": 64}
+    config = transformers.WhisperConfig(
+        **marks | sizes | settings, vocab_size=len(ids), init_std=0.1, begin_suppress_tokens=None
+    )
+    save(folder, transformers.AutoModelForSpeechSeq2Seq, config, words)
+    transformers.WhisperFeatureExtractor(feature_size=8, chunk_length=1).save_pretrained(folder)
+    generation = transformers.GenerationConfig(
+        **marks,
+        is_multilingual=True,
+        lang_to_id={name: ids[name] for name in special[1:4]},
+        task_to_id={name: ids[f"<|{name}|>"] for name in ("translate", "transcribe")},
+        no_timestamps_token_id=ids["<|notimestamps|>"],
+    )
+    generation.save_pretrained(folder)
+    return str(folder)
+
+
+SEEING_CHAT = CHAT.replace(
+    "{{ m.content }}", "{% for part in m.content %}{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}"
+)
+
+
+def llava(folder):
+    """An image is four tokens."""
+    words = tokenizer(extra_special_tokens={"image_token": "<image>"})
+    seeing = transformers.CLIPVisionConfig(**LAYERS, image_size=8, patch_size=4, initializer_range=0.1)
+    writing = transformers.LlamaConfig(**IDS | LAYERS | {"vocab_size": 261}, initializer_range=0.1)
+    config = transformers.LlavaConfig(
+        vision_config=seeing, text_config=writing, image_token_index=260, vision_feature_layer=-1
+    )
+    processor = transformers.LlavaProcessor(
+        transformers.CLIPImageProcessorPil(size={"shortest_edge": 8}, crop_size=8),
+        words,
+        patch_size=4,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=SEEING_CHAT,
+    )
+    return save(folder, transformers.AutoModelForImageTextToText, config, processor)
+
+
+def write_image(path, seed, size=(20, 14)):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)).save(path)
+    return str(path)
 
 
 def t5(folder, kind=transformers.T5Config):

@@ -27,7 +27,7 @@ _DOUBT = 1.15  # a traced estimate may be this much too high
 
 
 class Workload(Protocol):
-    """What an estimate needs of a Task, besides its `loss`, `evaluate` and `predict`."""
+    """What an estimate needs of a Task, besides its `loss` or `outputs`, `evaluate` and `predict`."""
 
     config: Config
     one_at_a_time: bool
@@ -227,7 +227,8 @@ class Estimator:
             return 0, False
         worst = source.known.longest(plan.limits(source, self.mesh).groups, plan.budget_for(source))
         recomputed = plan.recompute and source.training
-        method = {"train": "loss", "eval": "evaluate", "test": "predict"}[source.split]
+        trained = "outputs" if source.is_coupled else "loss"
+        method = {"train": trained, "eval": "evaluate", "test": "predict"}[source.split]
         arguments = self.mesh.device_type, plan.precision, method, recomputed
         exchanged = self._exchanged if plan.uses_fsdp(self.mesh) else None
 

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.data.batches import map_tensors
 from samestep.trainer.memory.repeats import Repeat, Stack, find_stacks
+from samestep.trainer.step.coupled import weighted_sum
 from samestep.trainer.step.cpu_attention import attention
 from samestep.trainer.step.dtypes import HALF, widening
 from samestep.trainer.step.loss import named_sums
@@ -24,6 +25,8 @@ from samestep.trainer.step.parallel.blocks import recompute
 from samestep.trainer.step.precision import MIXED, autocast
 
 Dtypes = dict[nn.Parameter, torch.dtype]
+
+_TRAINING = ("loss", "outputs")
 
 
 def skeleton(build: Callable[[], nn.Module]) -> nn.Module:
@@ -42,7 +45,7 @@ def trace(
     """
     stacks = find_stacks(model, task.blocks(model))
     peak, is_whole = _trace(task, model, dtypes, batch, device, precision, method, recomputed, stacks)
-    if stacks and not is_whole and method == "loss":  # the model may need its very blocks
+    if stacks and not is_whole and method in _TRAINING:  # the model may need its very blocks
         return _trace(task, model, dtypes, batch, device, precision, method, recomputed, [])
     return peak, is_whole
 
@@ -58,7 +61,7 @@ def _trace(
     recomputed: bool,
     stacks: list[Stack],
 ) -> tuple[int, bool]:
-    training = method == "loss"
+    training = method in _TRAINING
     with _silenced(), torch.autograd.set_detect_anomaly(False), FakeTensorMode(allow_non_fake_inputs=True) as fake:
         tracker = Tracker()
         try:
@@ -81,7 +84,7 @@ def _trace(
                 if training:
                     # Not Tensor.backward, which would leave the kernels' mode before recomputing.
                     engine: Any = torch.autograd.graph
-                    result = named_sums(result)["loss"]
+                    result = weighted_sum(result) if method == "outputs" else named_sums(result)["loss"]
                     engine._engine_run_backward((result,), (torch.ones_like(result),), False, False, (), True, True)
         except Exception as error:
             logging.getLogger(__name__).debug("the memory trace of %s ended early: %r", method, error)

@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 from samestep.configs import Config, Refusal, Restart, Split, typed
-from samestep.data import hub
 from samestep.trainer.checkpoint import manifest, state
 from samestep.trainer.run import average as averaging
 from samestep.trainer.run import loop, resume
@@ -26,9 +25,10 @@ from samestep.trainer.run.logs.profile import profiled
 from samestep.trainer.run.logs.terminal import collecting_warnings, printing, say
 from samestep.trainer.run.optim import Optimizer
 from samestep.trainer.run.planning import Planning
+from samestep.trainer.run.precompute import with_precomputed
 from samestep.trainer.run.progress import Report
 from samestep.trainer.run.signals import StopRequest
-from samestep.trainer.run.sources import ALL_SPLITS, Sources, preflight, recall_data
+from samestep.trainer.run.sources import ALL_SPLITS, Sources, fetch, preflight, recall_data
 from samestep.trainer.run.trainer import Trainer
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.rendezvous import join, leaving_together
@@ -70,6 +70,7 @@ def training(
     start = resume.find_start(task, sources, mesh)
     if mesh.leads and not start.checkpoint:
         try_export(task, task.config.run.folder)
+    sources = with_precomputed(task, sources, mesh, stop)
     with contextlib.ExitStack() as stack:
         trainer = Trainer(task, partial(build_model, task, mesh.device), sources, mesh, start, stop, stack)
         with trainer.planning.recovering():
@@ -104,6 +105,7 @@ def _with_trained(
             task, exported, checkpoint, step = _trained_task(config, kind, mesh)
             sources = prepare(task, [split], mesh)
             stack.enter_context(at_work(config, mesh, stop))
+            sources = with_precomputed(task, sources, mesh, stop)
             planning = Planning(task, partial(build_model, task), sources, mesh, None)
             stack.enter_context(planning.recovering())
             build = partial(load_model, task, exported) if exported else partial(build_model, task, mesh.device)
@@ -155,12 +157,7 @@ def prepare(task: Task, splits: Sequence[Split], mesh: Mesh) -> Sources:
     """Make sure that the run's folder is free, fetch what the task needs, and open the same sources on all ranks."""
     if fault := mesh.broadcast(mesh.leads and overwritten(task.config.run.folder, splits[0])):
         raise Refusal(fault)
-    if mesh.leads:  # it asks the hub for all ranks
-        task.fetch_files(splits)
-    hub.pins.update(mesh.broadcast(hub.pins))
-    if mesh.local_rank == 0 and not mesh.leads:  # another node asks only if it does not share the local cache
-        task.fetch_files(splits)
-    mesh.barrier()
+    fetch(task, splits, mesh)
     sources = preflight(task, mesh, splits)
     agreement.check_data(task, sources, mesh)
     return sources

@@ -12,10 +12,12 @@ from torch import Tensor
 from samestep.configs import Refusal, Stopped
 from samestep.data.batches import map_tensors
 from samestep.data.loader import Loader, Micro
+from samestep.data.sources.examples import Ints
 from samestep.data.sources.source import Source
 from samestep.trainer.run.logs.journal import Journal
 from samestep.trainer.run.logs.records import write_predictions_file
 from samestep.trainer.run.signals import StopRequest
+from samestep.trainer.step.coupled import Outputs, Part, joined, on_host, whole_loss
 from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.mesh import T
 from samestep.trainer.step.module_state import broadcast_buffers, in_eval_mode
@@ -30,18 +32,21 @@ def evaluate_split(
 ) -> dict[str, float]:
     """The eval loss and metrics, the same on every rank."""
 
-    def evaluate(model: Any, batch: Any) -> tuple[dict[str, float], Any]:
-        sums, outputs = task.evaluate(model, batch)
-        return {name: float(total) for name, total in named_sums(sums).items()}, _on_host(outputs)
+    def evaluate(model: Any, batch: Any) -> tuple[Any, Any]:
+        first, guesses = task.evaluate(model, batch)
+        return on_host(first) if source.is_coupled else _floats(named_sums(first)), _as_lists(guesses)
 
     source, mesh = loader.source, stepper.mesh
     totals, all_terms, predictions = Counter[str](), 0, [None] * len(source)
-    for rows, terms, (sums, outputs) in _results(stepper, loader, journal, stop, evaluate):
-        totals.update(sums)
+    for results in _results(stepper, loader, journal, stop, evaluate):
+        terms = sum(terms for _, terms, _ in results)
         all_terms += terms
-        if outputs is not None:
-            for row, output in _by_row(rows, outputs, source):
-                predictions[row] = output if mesh.leads or row < _SAMPLES else None
+        firsts = [(rows, first) for rows, _, (first, _) in results]
+        for sums in [_step_loss(task, stepper, source, firsts, terms)] if source.is_coupled else (s for _, s in firsts):
+            totals.update(sums)
+        for rows, _, (_, guesses) in results:
+            for row, guess in () if guesses is None else _by_row(rows, guesses, source):
+                predictions[row] = guess if mesh.leads or row < _SAMPLES else None
 
     metrics = {name: total / max(all_terms, 1) for name, total in totals.items()} | {"count": len(source)}
     if "perplexity" in (task.metric_names or ()):
@@ -55,20 +60,35 @@ def evaluate_split(
     return metrics
 
 
+def _step_loss(
+    task: Task, stepper: Stepper, source: Source, outputs: list[tuple[list[int], Outputs]], terms: int
+) -> dict[str, float]:
+    """Over one eval batch, from each micro-batch's rows and outputs."""
+    whole = joined([Part.of(own, np.array(rows), source.group) for rows, own in outputs], stepper.mesh.device)
+    rows = np.concatenate([rows for rows, _ in outputs])
+    return _without_batch(stepper, source, rows, lambda model: _floats(whole_loss(task.step_loss, model, whole, terms)))
+
+
+def _without_batch(stepper: Stepper, source: Source, rows: Ints, function: Callable[[Any], T]) -> T:
+    """`function(model)`. Every rank takes part, because sharded weights need them all."""
+    nothing = Micro(rows, None, 0, 0, filler=False)
+    return stepper.infer_pass(source, nothing, (0, int(rows[0])), lambda model, _: function(model))
+
+
+def _floats(sums: dict[str, Tensor]) -> dict[str, float]:
+    return {name: float(total) for name, total in sums.items()}
+
+
 def _sample(task: Task, stepper: Stepper, source: Source, row: int, prediction: Any) -> dict[str, Any]:
-    """Every rank takes part, because sharded weights need them all."""
-    example, no_batch = source.load(row), Micro(np.array([row]), None, 0, 0, filler=False)
+    example = source.load(row)
     with in_eval_mode(stepper.model):
-        return stepper.infer_pass(
-            source, no_batch, (0, row), lambda model, _: task.preview_sample(model, example, prediction)
-        )
+        return _without_batch(stepper, source, np.array([row]), lambda m: task.preview_sample(m, example, prediction))
 
 
 def write_predictions(
     task: Task, stepper: Stepper, loader: Loader, journal: Journal, stop: StopRequest, step: int
 ) -> Path:
-    batches = _results(stepper, loader, journal, stop, lambda model, batch: _on_host(task.predict(model, batch)))
-    results = (pair for rows, _, outputs in batches for pair in _by_row(rows, outputs, loader.source))
+    results = for_each_row(task.predict, stepper, loader, journal, stop)
     path = task.config.run.folder / "predictions.jsonl"
     if stepper.mesh.leads:
         write_predictions_file(results, path, loader.source.notes.gaps)
@@ -77,10 +97,19 @@ def write_predictions(
     return path
 
 
+def for_each_row(
+    function: Callable[[Any, Any], Any], stepper: Stepper, loader: Loader, journal: Journal, stop: StopRequest
+) -> Iterator[tuple[int, Any]]:
+    """Each row's number, and its entry of `function(model, batch)`. Every rank gets them all."""
+    for results in _results(stepper, loader, journal, stop, lambda model, batch: _as_lists(function(model, batch))):
+        for rows, _, outputs in results:
+            yield from _by_row(rows, outputs, loader.source)
+
+
 def _results(
     stepper: Stepper, loader: Loader, journal: Journal, stop: StopRequest, function: Callable[[Any, Any], T]
-) -> Iterator[tuple[list[int], int, T]]:
-    """The rows, the loss terms and the output of every rank's micro-batches."""
+) -> Iterator[list[tuple[list[int], int, T]]]:
+    """For each global batch: the rows, the loss terms and the output of every rank's micro-batches."""
     source = loader.source
     broadcast_buffers(stepper.model, stepper.mesh)
     shares = stepper.shares(loader, {}, range(source.steps_per_epoch))
@@ -90,10 +119,10 @@ def _results(
             results, flags = stepper.infer(loader, share, function, lambda: {"stop": stop.requested()})
             if flags["stop"]:
                 raise Stopped(f"Stopped before the {source.split} rows were done.")
-            yield from results
+            yield results
 
 
-def _on_host(outputs: Any) -> Any:
+def _as_lists(outputs: Any) -> Any:
     return outputs.tolist() if isinstance(outputs, np.ndarray) else map_tensors(Tensor.tolist, outputs)
 
 

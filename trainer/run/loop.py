@@ -13,6 +13,7 @@ from samestep.trainer.run.optim import Optimizer
 from samestep.trainer.run.progress import Report
 from samestep.trainer.run.sources import check_best
 from samestep.trainer.run.trainer import Trainer
+from samestep.trainer.tasks.objective import objective_of
 
 
 def train(trainer: Trainer, optimizer: Optimizer, average: MovingAverage | None) -> Iterator[Report]:
@@ -25,7 +26,7 @@ def train(trainer: Trainer, optimizer: Optimizer, average: MovingAverage | None)
     for share in trainer.shares():
         if patience and progress.evals_since_best >= patience:
             break
-        result = trainer.backward(share, task.loss)
+        result = trainer.backward(share, objective_of(task))
         lr = optimizer.set_learning_rate(progress.step, trainer.steps)
         if result.finite:
             optimizer.step(result.grad_norm)

@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from samestep.configs import Refusal, Split, did_you_mean
 from samestep.configs.script import LOOP
+from samestep.data import hub
 from samestep.data.geometry import check_geometry
 from samestep.data.seeds import Stream, reseed
 from samestep.data.sources.dataset import DatasetSource
@@ -14,6 +16,7 @@ from samestep.data.sources.prepared import Prepared, TableSource
 from samestep.data.sources.source import Source
 from samestep.trainer.run.logs.data_report import show_data
 from samestep.trainer.run.logs.tables import hardware, title
+from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.precision import choose_precision
 from samestep.trainer.tasks import Task, is_built_in, overrides
@@ -23,6 +26,16 @@ log = logging.getLogger(__name__)
 
 Sources = dict[Split, Source]
 ALL_SPLITS: tuple[Split, ...] = ("train", "eval", "test")
+
+
+def fetch(task: Task, splits: Sequence[Split], mesh: Mesh) -> None:
+    """Download what the task needs, once for each node."""
+    if mesh.leads:  # it asks the hub for all ranks
+        task.fetch_files(splits)
+    hub.pins.update(mesh.broadcast(hub.pins))
+    if mesh.local_rank == 0 and not mesh.leads:  # another node asks only if it does not share the local cache
+        task.fetch_files(splits)
+    mesh.barrier()
 
 
 def preflight(task: Task, mesh: Mesh, splits: Sequence[Split] = ALL_SPLITS) -> Sources:
@@ -66,7 +79,14 @@ def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
 
 def best_is_a_named_sum(task: Task) -> bool:
     """Then only a pass through the model shows whether `eval.best` is spelt right."""
-    return task.config.eval.best not in (None, "loss") and task.metric_names is None and not overrides(task, "metrics")
+    is_named = task.config.eval.best not in (None, "loss") and task.metric_names is None
+    return is_named and not overrides(task, "metrics") and not overrides(task, "step_loss")
+
+
+def try_evaluating(task: Task, model: Any, batch: Any) -> None:
+    sums, _ = task.evaluate(model, batch)
+    if best_is_a_named_sum(task):
+        check_best(task, list(named_sums(sums)))
 
 
 def check_best(task: Task, names: Sequence[str]) -> None:
@@ -93,6 +113,7 @@ def source_of(task: Task, split: Split) -> DatasetSource | None:
         length_unit=task.length_unit,
         shuffle=config.data.shuffle,
         seed=config.seed,
+        is_coupled=overrides(task, "step_loss"),
     )
     return source.first(getattr(config.data.max_rows, split))
 

@@ -101,7 +101,7 @@ class Trainer:
         total = weight_count(self.model)
         log.info(f"Training {trained:,} of {total:,} parameters ({trained / total:.1%})")
         self._verdict = check_model(self.task, self.loaders["train"].source, self.stepper, self._stored.get("verdict"))
-        announce_batch_norm(self.model, self.config, self._verdict)
+        announce_batch_norm(self.model, self.task, self._verdict)
         if self.progress.step < self.steps:
             try_worst(self.planning, self.stepper, self.loaders)
             if self.mesh.leads:

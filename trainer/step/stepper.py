@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from samestep.data.batches import to_device
 from samestep.data.loader import Loader, Micro, Share
 from samestep.data.sources.source import Cursor, Source
+from samestep.trainer.step.coupled import Coupled, Coupling, Part
 from samestep.trainer.step.loss import Loss, named_sums
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.module_state import Snapshot, persistent_buffers
@@ -23,6 +24,7 @@ from samestep.trainer.step.precision import LossScale, autocast
 from samestep.trainer.step.waits import Waits
 
 Flags = Callable[[], dict[str, float]]  # the caller's own values. Every rank learns the largest of each
+Passes = Callable[[Share], list[T]]  # a result for each of its micro-batches
 Position = tuple[int, int]  # the index of the global batch, and that of the micro-batch within this rank's share
 
 
@@ -62,17 +64,20 @@ class Stepper:
 
     def backward(self, loader: Loader, share: Share, loss: Loss, flags: Flags) -> Result:
         """Leave in each `.grad` the gradient of the mean loss over the global batch."""
-        fp16 = self.plan.precision == "fp16"
+        source, fp16, is_coupled = loader.source, self.plan.precision == "fp16", isinstance(loss, Coupled)
         scale = self.loss_scale.value if fp16 else 1.0
-        buffers = Snapshot(persistent_buffers(self.model).values() if fp16 else ())
+        buffers = Snapshot(persistent_buffers(self.model).values() if fp16 or is_coupled else ())
         expected_terms = max(int(share.examples.terms.sum()), 1)
         while True:
-            one_pass = partial(self.backward_pass, loss=loss, weight=scale / expected_terms)
-            result = self._agree(loader.source, *self._through(loader, share, one_pass), flags)
-            if result.finite or not math.isfinite(result.sums["loss"]) or scale <= 1:
+            plan, passes = self.plan, self._backward_passes(source, loss, scale / expected_terms, buffers)
+            result = self._agree(source, *self._through(loader, share, passes), flags)
+            if is_coupled and self.plan != plan:  # a finer cut has drawn other dropout masks than the outputs had
+                share = loader.filled(share, self.plan.limits(source, self.mesh))
+            elif result.finite or not math.isfinite(result.sums["loss"]) or scale <= 1:
                 break
-            buffers.restore()  # only the scaled gradient has overflowed, so the step is repeated at half the scale
-            scale /= 2
+            else:  # only the scaled gradient has overflowed
+                scale /= 2
+            buffers.restore()
         if fp16 and result.finite:
             self.loss_scale.succeeded(scale)
 
@@ -85,24 +90,44 @@ class Stepper:
         self, loader: Loader, share: Share, function: Callable[[Any, Any], T], flags: Flags
     ) -> tuple[list[tuple[list[int], int, T]], dict[str, float]]:
         """The rows, the loss terms and `function(model, batch)` of all ranks' micro-batches, and the flags."""
-        done, budget = self._through(loader, share, partial(self.infer_pass, function=function))
+
+        def passes(share: Share) -> list[T]:
+            return [self.infer_pass(loader.source, m, (share.index, at), function) for at, m in enumerate(share.micros)]
+
+        done, budget = self._through(loader, share, passes)
         own = [(micro.rows.tolist(), micro.terms, output) for micro, output in done]
         outputs, budgets, all_flags = zip(*self.mesh.gather((own, budget, flags())), strict=True)
         self.lower_budget(loader.source, min(budgets))
         largest = {name: max(each[name] for each in all_flags) for name in all_flags[0]}
         return [output for of_rank in outputs for output in of_rank], largest
 
-    def _through(self, loader: Loader, share: Share, one_pass: Callable[..., T]) -> tuple[list[tuple[Micro, T]], int]:
+    def _backward_passes(
+        self, source: Source, loss: Loss, weight: float, buffers: Snapshot
+    ) -> Passes[dict[str, Tensor]]:
+        coupling = Coupling(loss, self.mesh, source.seed) if isinstance(loss, Coupled) else None
+
+        def passes(share: Share) -> list[dict[str, Tensor]]:
+            def infer(at: int, function: Callable[[Any, Any], Part]) -> Part:
+                part = self.infer_pass(source, share.micros[at], (share.index, at), function)
+                buffers.restore()
+                return part
+
+            losses = coupling.losses(share, infer) if coupling else [loss] * len(share.micros)
+            return [
+                self.backward_pass(source, micro, (share.index, at), losses[at], weight, micro is share.micros[-1])
+                for at, micro in enumerate(share.micros)
+            ]
+
+        return passes
+
+    def _through(self, loader: Loader, share: Share, passes: Passes[T]) -> tuple[list[tuple[Micro, T]], int]:
         """The result of each micro-batch that counts, and the budget that this rank's share turned out to need."""
         source, plan = loader.source, self.plan
         while True:
             if source.training:
                 self.strategy.clear_gradients()  # a failed pass may have added a part of its gradient
             try:
-                done = [
-                    (micro, one_pass(source, micro, (share.index, at), last=micro is share.micros[-1]))
-                    for at, micro in enumerate(share.micros)
-                ]
+                done = zip(share.micros, passes(share), strict=True)
                 return [(micro, result) for micro, result in done if not micro.filler], plan.budget_for(source)
             except OutOfMemory as error:
                 if error.finer is None or not error.in_place:
@@ -153,9 +178,7 @@ class Stepper:
         self._pass(source, micro, position, lambda batch: self.strategy.backward(partial(forward, batch), weight, last))
         return sums
 
-    def infer_pass(
-        self, source: Source, micro: Micro, position: Position, function: Callable[[Any, Any], T], last: bool = True
-    ) -> T:
+    def infer_pass(self, source: Source, micro: Micro, position: Position, function: Callable[[Any, Any], T]) -> T:
         outputs: list[T] = []
 
         def forward(batch: Any) -> None:

@@ -12,9 +12,15 @@ __all__ = ["Restored", "Task", "create_model", "create_task", "is_built_in", "lo
 
 BUILT_IN = {
     "classification": "text.classification:Classification",
+    "token_classification": "text.token_classification:TokenClassification",
+    "embedding": "text.embedding:Embedding",
     "causal_lm": "text.causal_lm:CausalLM",
+    "preference": "text.preference:Preference",
     "seq2seq": "text.seq2seq:Seq2Seq",
     "ctc": "audio.ctc:CTC",
+    "speech_seq2seq": "audio.speech_seq2seq:SpeechSeq2Seq",
+    "image_classification": "vision.image_classification:ImageClassification",
+    "vision_lm": "vision.vision_lm:VisionLM",
     "image_lm": "vision.image_lm:ImageLM",
     "audio_visual": "vision.audio_visual:AudioVisual",
 }

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from samestep.configs import Refusal, did_you_mean
-from samestep.configs.schema import Model
 from samestep.data.seeds import Stream, reseed
 from samestep.trainer.step.devices import CPU
 from samestep.trainer.step.dtypes import hold
@@ -34,7 +33,7 @@ def build_model(task: Task, device: torch.device = CPU) -> nn.Module:
     for buffer in (buffer for buffer in model.buffers() if buffer.is_floating_point()):
         buffer.data = buffer.float()
     _enter_train_mode(model)
-    configured(model, task.config.model)
+    configured(model, task)
     if has_4_bits(task):
         _pack(task, model, device)
     return model
@@ -79,10 +78,15 @@ def is_hugging_face(task: Task) -> TypeGuard["HuggingFaceTask"]:
     return any(kind.__name__ == "HuggingFaceTask" for kind in type(task).__mro__)
 
 
-def configured(model: nn.Module, config: Model) -> nn.Module:
+def batch_norm_mode(task: Task) -> str:
+    asked = task.config.model.batch_norm
+    return "frozen" if asked == "auto" and task.freezes_batch_norm else asked
+
+
+def configured(model: nn.Module, task: Task) -> nn.Module:
     """Frozen as `model.train_only` and `model.batch_norm` say."""
-    _freeze(model, config.train_only)
-    if config.batch_norm == "frozen":
+    _freeze(model, task.config.model.train_only)
+    if batch_norm_mode(task) == "frozen":
         _freeze_statistics(model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise Refusal("The model has no parameter to train.")

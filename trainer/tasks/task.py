@@ -12,6 +12,7 @@ from torch.utils.data import default_collate
 
 from samestep.configs import Config, Refusal, Split, typed
 from samestep.data.sources.examples import Size
+from samestep.trainer.step.coupled import Outputs
 from samestep.trainer.step.loss import Sums
 from samestep.trainer.step.parallel.blocks import find_blocks
 
@@ -42,6 +43,8 @@ class Task:
     has_plain_path: bool = False
     #: Whether `model.frozen_dtype: auto` may hold frozen weights in half precision. Not if the task updates them.
     narrows_frozen: bool = False
+    #: Whether `model.batch_norm: auto` means `frozen`.
+    freezes_batch_norm: bool = False
     #: Set by samestep. Then each micro-batch is one row, and goes through the model's own forward pass.
     plain_path: bool = False
     #: Set by samestep for a run that has begun.
@@ -66,6 +69,17 @@ class Task:
         """
         raise Refusal(f"{type(self).__name__} needs a method loss(self, model, batch).")
 
+    def outputs(self, model: Any, batch: Any) -> Outputs:
+        """For `step_loss`: a tensor, or several in a dict or a tuple, with an entry for each row."""
+        raise Refusal(f"{type(self).__name__} has a method step_loss, and so needs outputs(self, model, batch).")
+
+    def step_loss(self, model: Any, outputs: Outputs) -> Sums:
+        """In place of `loss`, for one that couples examples: the loss of the whole step, from all its `outputs`.
+
+        It is trained as it is, so it is usually a mean. It may also be a mapping of named values.
+        """
+        raise NotImplementedError
+
     def size(self, example: Any) -> Size:
         """An example's length and its number of loss terms, if they are not both 1."""
         return Size()
@@ -82,9 +96,10 @@ class Task:
         """Metrics from the predictions of all eval rows, which come in the dataset's order."""
         return {}
 
-    def evaluate(self, model: Any, batch: Any) -> tuple[Sums, Sequence[Any] | Tensor | None]:
-        """The loss, and the predictions for `metrics`. Override it to get both from one pass."""
-        return self.loss(model, batch), self.predict(model, batch) if overrides(self, "metrics") else None
+    def evaluate(self, model: Any, batch: Any) -> tuple[Sums | Outputs, Sequence[Any] | Tensor | None]:
+        """The `loss` or the `outputs`, and the predictions for `metrics`. Override it to get both from one pass."""
+        first = self.outputs if overrides(self, "step_loss") else self.loss
+        return first(model, batch), self.predict(model, batch) if overrides(self, "metrics") else None
 
     def blocks(self, model: Any) -> list[nn.Module]:
         """The parts to shard and to recompute one at a time. Every row must go through all of them."""

@@ -53,6 +53,8 @@ def _blocks_the_host(name, tensors, arguments, options):
 
 
 def _compute(operator, arguments, options):
+    if operator is torch.ops.aten.histc.default:  # which takes whole numbers only on a card
+        return operator(arguments[0].float(), *arguments[1:], **options).to(arguments[0].dtype)
     if operator not in _PRODUCTS or {tensor.dtype for tensor in arguments} not in ({torch.bfloat16}, {torch.float16}):
         return operator(*arguments, **options)
     # A card adds up in fp32 too. Most CPUs are a hundred times slower in half precision.

@@ -1,3 +1,4 @@
+import itertools
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,8 @@ from support.ranks import first_then_long, on_ranks, predict, train
 from support.toy import Net, Toy, distance, toy
 
 TASKS = ["classification", "answers", "t5", "ctc_group_norm", "image_lm", "audio_visual"]
+MORE_TASKS = ["balanced_experts", "embedding", "preference", "token_classification", "image_classification"]
+MORE_TASKS += ["whisper", "vision_lm"]
 MODES = {
     "optimizer": "memory.shard=optimizer",
     "full": "memory.shard=full",
@@ -23,7 +26,10 @@ SGD = "optim={name: sgd, lr: 0.2}"
 
 
 def grid():
-    """In CI each task meets each mode, and each mode each number of ranks. `make test-all` takes the whole product."""
+    """In CI each of TASKS meets each mode, and each mode each number of ranks. `make test-all` takes the product."""
+    for task, mode, ranks in itertools.product(MORE_TASKS, MODES, [1, 2, 3]):
+        in_ci = (mode, ranks) in [("optimizer", 2), ("everything", 3)]
+        yield pytest.param(task, mode, ranks, marks=pytest.mark.long if in_ci else pytest.mark.exhaustive)
     for t, task in enumerate(TASKS):
         for m, mode in enumerate(MODES):
             usual = 2 + t % 2 if mode in ("optimizer", "full") else 1 + (t + m) % 3

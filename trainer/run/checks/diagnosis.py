@@ -42,6 +42,7 @@ def cause(probe: Probe, groups: list[Group]) -> str:
         )
     return (
         f"The model or the loss mixes examples, as a fold across rows or in-batch negatives do. {FOLD} "
+        "A loss over all rows of a step belongs in `step_loss`, or in a Loop needs `outputs=`. "
         "If the loss adds a penalty, multiply that by the batch's number of loss terms."
     )
 

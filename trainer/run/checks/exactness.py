@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from samestep.configs import Config, Ending, Refusal
+from samestep.configs import Ending, Refusal
 from samestep.data import cache
 from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
@@ -21,8 +21,8 @@ from samestep.trainer.run.checks.probe import Group, Probe
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.passes import is_out_of_memory
 from samestep.trainer.step.stepper import Stepper
-from samestep.trainer.tasks import Task, is_built_in
-from samestep.trainer.tasks.model import batch_norms
+from samestep.trainer.tasks import Task, is_built_in, overrides
+from samestep.trainer.tasks.model import batch_norm_mode, batch_norms
 from samestep.trainer.tasks.user_code import code_checksum
 from samestep.wording import IMPORTANT, listed
 
@@ -88,8 +88,8 @@ def announce(verdict: Verdict) -> None:
         )
 
 
-def announce_batch_norm(model: nn.Module, config: Config, verdict: Verdict) -> None:
-    if config.model.batch_norm != "frozen" and not verdict.fault and batch_norms(model):
+def announce_batch_norm(model: nn.Module, task: Task, verdict: Verdict) -> None:
+    if batch_norm_mode(task) != "frozen" and not verdict.fault and batch_norms(model):
         log.info(
             "Batch norm takes its statistics from each micro-batch, so the result depends on the ranks and the cut. "
             "With model.batch_norm=frozen it does not."
@@ -111,21 +111,24 @@ def choose_groups(source: Source, count: int) -> Examples:
     shortest = np.unique([is_odd.argmax(), is_odd.argmin()])
     wanted = (np.sort(widths)[shortest[-1]] + 2) * 1.25 ** np.arange(1, count - 1)
     longer = np.searchsorted(np.sort(widths), wanted).clip(max=len(ordered) - 1)
-    return known.take(ordered[np.unique([*shortest, *longer])])
+    chosen = ordered[np.unique([*shortest, *longer])]
+    # Rows that differ in kind, as those with and without an image do, differ in having a second length.
+    two_sided = ordered[known.shapes[ordered, 1] > 0][:1]
+    return known.take(chosen if known.shapes[chosen, 1].any() else np.concatenate([two_sided, chosen]))
 
 
 def examine(probe: Probe, source: Source, chosen: Examples) -> Verdict:
     task = probe.task
     if not source.training and (task.one_at_a_time or not task.has_plain_path):
         return Verdict()
-    groups = _load(source, chosen)
+    groups, is_users = _load(source, chosen), not is_built_in(task)
     with probe.steady():
         if not source.training:
             return _of_outputs(probe, groups)
         verdict = _of_gradients(probe, groups)
         task.plain_path = bool(verdict.plain)
-        unreached = _unreached(probe, groups[:1]) if probe.reached or task.one_at_a_time else []
-        means = [name for name in probe.means(groups) if name != "loss"] if len(probe.names) > 1 else []
+        unreached = _unreached(probe, groups) if probe.reached or task.one_at_a_time else []
+        means = [name for name in probe.means(groups) if name != "loss"] if len(probe.names) > 1 and is_users else []
     return dataclasses.replace(verdict, unreached=unreached, means=means)
 
 
@@ -203,6 +206,9 @@ def _unreached(probe: Probe, groups: list[Group]) -> list[str]:
     """Some parameters serve only in train mode, and train mode may skip layers at random."""
     # An expert gets no gradient from a few rows that are not routed to it.
     names = {name for name in probe.trained if not re.search(r"experts\.(expert_)?\d", name)}
+    if overrides(probe.task, "step_loss"):
+        with contextlib.suppress(Exception):  # it need not take so few rows
+            probe.mark_reached_by_step_loss(groups)
     for training in False, True:
         if names - probe.reached:
             probe.set_mode(training)

@@ -12,13 +12,14 @@ from torch import Tensor, nn
 
 from samestep.data.batches import map_tensors, to_device
 from samestep.trainer.step import devices
-from samestep.trainer.step.loss import named_sums
+from samestep.trainer.step.loss import Loss, named_sums
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.module_state import Snapshot, in_eval_mode
 from samestep.trainer.step.parallel import Strategy, local
 from samestep.trainer.step.passes import seeded_pass
 from samestep.trainer.tasks import Task, overrides
-from samestep.trainer.tasks.model import batch_norms
+from samestep.trainer.tasks.model import batch_norm_mode, batch_norms
+from samestep.trainer.tasks.objective import objective_of
 
 Group = list[Any]
 
@@ -44,12 +45,12 @@ class Probe:
 
     def __init__(self, task: Task, strategy: Strategy, mesh: Mesh) -> None:
         self.task, self.strategy, self.mesh, self._passes = task, strategy, mesh, 0
-        self.trained = strategy.trained
+        self.trained, self._loss = strategy.trained, objective_of(task)
         self.names: set[str] = set()  # of the sums that the loss has returned
         self.reached: set[str] = set()  # the parameters that have had a gradient
         self._training = {module for module in strategy.model.modules() if module.training}
         #: Batch norm stays as it is in training, since it mixes rows there, unless the user has accepted that.
-        self.norms = batch_norms(strategy.model) if task.config.model.batch_norm == "auto" else {}
+        self.norms = batch_norms(strategy.model) if batch_norm_mode(task) == "auto" else {}
 
     @contextlib.contextmanager
     def steady(self) -> Iterator[None]:
@@ -100,7 +101,7 @@ class Probe:
         """The names of the sums that are no sums: a batch twice over gives the same value as once."""
 
         def sums(micro: list[Group]) -> dict[str, float]:
-            named = named_sums(self._pass(micro, False, self.task.loss, self.strategy.infer))
+            named = named_sums(self._pass(micro, False, self._loss, self.strategy.infer))
             return {name: float(total) for name, total in named.items()}
 
         with contextlib.suppress(Exception):  # a loss need not allow such passes
@@ -126,17 +127,29 @@ class Probe:
             self._backward(self.smallest_parts(groups)[:1], math.nan, plain=self.task.plain_path)
         self._note_reached()
 
+    def mark_reached_by_step_loss(self, groups: list[Group]) -> None:
+        """It may have parameters of its own, such as a temperature."""
+        task = self.task
+        with torch.autograd.set_detect_anomaly(False):
+            self._backward(
+                groups[:1] if task.plain_path or task.one_at_a_time else groups,
+                math.nan,
+                plain=task.plain_path,
+                of=lambda model, batch: task.step_loss(model, task.outputs(model, batch)),
+            )
+        self._note_reached()
+
     def _note_reached(self) -> None:
         gradients = {name: local(p.grad) for name, p in self.trained.items() if p.grad is not None}
         found = torch.stack([gradient.any() for gradient in gradients.values()]).tolist() if gradients else []
         own = {name for name, nonzero in zip(gradients, found, strict=True) if nonzero}
         self.reached = self.reached.union(*self._gather(own))
 
-    def _backward(self, groups: list[Group], weight: float, *, plain: bool) -> Tensor:
+    def _backward(self, groups: list[Group], weight: float, *, plain: bool, of: Loss | None = None) -> Tensor:
         losses = []
 
         def loss(model: nn.Module, batch: Any) -> Tensor:
-            sums = named_sums(self.task.loss(model, batch))
+            sums = named_sums((of or self._loss)(model, batch))
             self.names |= sums.keys()
             losses.append(sums["loss"])
             return losses[0]

@@ -1,6 +1,7 @@
 """The worst micro-batches, run for real before step 1, so that what is going to fail does so at once."""
 
 import contextlib
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,12 +11,12 @@ from samestep.data import cache
 from samestep.data.loader import Loader, Micro
 from samestep.trainer.run.checks.probe import leaving_no_trace
 from samestep.trainer.run.planning import Planning
-from samestep.trainer.run.sources import best_is_a_named_sum, check_best
-from samestep.trainer.step.loss import named_sums
+from samestep.trainer.run.sources import try_evaluating
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.passes import OutOfMemory
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
+from samestep.trainer.tasks.objective import objective_of
 
 _PROBES = 8
 
@@ -74,11 +75,11 @@ def _until_it_fits(task: Task, stepper: Stepper, loader: Loader) -> None:
 
 def _try(task: Task, stepper: Stepper, loader: Loader, micro: Micro) -> None:
     if loader.source.training:  # under DDP, no pass is the last, and so nothing is exchanged
-        stepper.backward_pass(loader.source, micro, (0, 0), task.loss, weight=0.0, last=stepper.strategy.lockstep)
+        stepper.backward_pass(
+            loader.source, micro, (0, 0), objective_of(task), weight=0.0, last=stepper.strategy.lockstep
+        )
         return
-    sums, _ = stepper.infer_pass(loader.source, micro, (0, 0), task.evaluate)
-    if best_is_a_named_sum(task):
-        check_best(task, list(named_sums(sums)))
+    stepper.infer_pass(loader.source, micro, (0, 0), partial(try_evaluating, task))
 
 
 def worst_micro(stepper: Stepper, loader: Loader, budget: int) -> Micro:

@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from samestep.configs import Config, Refusal, Split
+from samestep.trainer.step.coupled import Outputs
 from samestep.trainer.step.loss import Loss, Sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.tasks import Task
@@ -18,9 +19,9 @@ from samestep.trainer.tasks.model import configured
 
 
 class ScriptTask(Task):
-    """`function` is the loss of the call that is under way."""
+    """Its loss is that of the script's call that is under way."""
 
-    function: Loss | None = None
+    _function: Loss | None = None
     returns_names = False  # whether its last result was a mapping
 
     def __init__(self, config: Config, dataset: Any, **methods: Callable[..., Any] | None) -> None:
@@ -35,14 +36,21 @@ class ScriptTask(Task):
             )
         return self.datasets.get(split)
 
+    def use(self, loss: Loss | None, outputs: Callable[[Any, Any], Outputs] | None = None) -> None:
+        self._function = loss
+        for name in "outputs", "step_loss":
+            vars(self).pop(name, None)
+        if outputs:
+            vars(self).update(outputs=outputs, step_loss=self.loss)
+
     def loss(self, model: Any, batch: Any) -> Sums:
-        if self.function is None:
+        if self._function is None:
             raise LookupError("The memory plan is made before the script has shown its loss.")
-        self.returns_names = isinstance(sums := self.function(model, batch), Mapping)
+        self.returns_names = isinstance(sums := self._function(model, batch), Mapping)
         return sums
 
 
-def prepared_model(model: nn.Module, config: Config, mesh: Mesh) -> nn.Module:
+def prepared_model(model: nn.Module, task: Task, mesh: Mesh) -> nn.Module:
     """With no weights in half precision, and with those of rank 0, since a script need not seed its model."""
     if not isinstance(model, nn.Module):
         raise Refusal(f"A Loop takes an nn.Module as its first argument, not {type(model).__name__}.")
@@ -63,7 +71,7 @@ def prepared_model(model: nn.Module, config: Config, mesh: Mesh) -> nn.Module:
             agreed = tensor.detach().contiguous()
             dist.broadcast(agreed, src=0, group=mesh.host_group)
             tensor.detach().copy_(agreed)
-    return configured(model, config.model)
+    return configured(model, task)
 
 
 @dataclass

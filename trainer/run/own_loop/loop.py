@@ -29,7 +29,7 @@ from samestep.trainer.run.logs.terminal import collecting_warnings, printing
 from samestep.trainer.run.own_loop.adapt import DictState, ScriptTask, prepared_model
 from samestep.trainer.run.own_loop.guards import DatasetGuard, Guards
 from samestep.trainer.run.own_loop.roll_call import Doing, RollCall
-from samestep.trainer.run.own_loop.step import Step
+from samestep.trainer.run.own_loop.step import Forward, Step
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.sources import check_best, source_of
 from samestep.trainer.run.trainer import Trainer
@@ -38,6 +38,7 @@ from samestep.trainer.step import devices
 from samestep.trainer.step.loss import Loss, Sums, named_sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.rendezvous import join
+from samestep.trainer.tasks.objective import objective_of
 from samestep.wording import IMPORTANT
 
 log = logging.getLogger(__name__)
@@ -59,8 +60,8 @@ class OwnLoop:
         with keeping_streams(), printing(place.leads), collecting_warnings(self._warnings):
             mesh = self._mesh = join(place, config.device)
             agreement.check_config(config, mesh)
-            before = list(prepared_model(model, config, mesh).parameters())
             task = self._task = ScriptTask(config, dataset, **methods)
+            before = list(prepared_model(model, task, mesh).parameters())
             sources = prepare(task, ["train"], mesh)
             with at_work(config, mesh, stop):
                 start = resume.find_start(task, sources, mesh)
@@ -150,13 +151,13 @@ class OwnLoop:
             for warning in self._warnings:
                 log.warning(warning)
 
-    def _backward(self, step: Step, loss: Loss) -> Any:
+    def _backward(self, step: Step, loss: Loss, outputs: Forward | None) -> Any:
         if step is not self._step or step._result:
             raise Refusal(
                 f"step.backward was called again for step {step.number}. Call it once in each step: it covers the "
                 "whole global batch. To train on several losses, add them up in one function."
             )
-        if not callable(loss):
+        if not callable(loss) or not (outputs is None or callable(outputs)):
             raise Refusal(
                 "step.backward takes a function loss(model, batch), not its result, so that it can repeat it."
             )
@@ -164,9 +165,9 @@ class OwnLoop:
         with self._together(Doing.BACKWARD):
             self._guards.check_model()
             if not self._has_begun:
-                self._begin(step, loss)
-            task.function = loss
-            result = step._result = trainer.backward(step._share, task.loss)
+                self._begin(step, loss, outputs)
+            task.use(loss, outputs)
+            result = step._result = trainer.backward(step._share, objective_of(task))
             trainer.stepper.strategy.drop_unused_gradients(self._mesh)
         self._guards.expects_gradients = result.finite
         if not result.finite:
@@ -175,7 +176,7 @@ class OwnLoop:
         step._lr = next((float(optimizer.param_groups[0].get("lr", math.nan)) for optimizer in optimizers), math.nan)
         return result.means if task.returns_names else result.means["loss"]
 
-    def _begin(self, step: Step, loss: Loss) -> None:
+    def _begin(self, step: Step, loss: Loss, outputs: Forward | None) -> None:
         """The checks need the loss, which only the first step brings."""
         trainer, loader = self._trainer, self._trainer.loaders["train"]
 
@@ -183,7 +184,8 @@ class OwnLoop:
             self._guards.note_loss(named_sums(sums := loss(model, batch))["loss"])
             return sums
 
-        self._task.function, plan = inspected, trainer.stepper.plan
+        plan = trainer.stepper.plan
+        self._task.use(inspected, outputs)
         if trainer.begin().is_mean:
             raise Refusal(f"The gradient would be divided twice. {MEAN}")
         if trainer.stepper.plan != plan:
@@ -222,11 +224,12 @@ class OwnLoop:
             )
             log.info("The loop was left in step %d. %s loop.stop() saves and exports.", step.number, saved)
 
-    def evaluate(self, dataset: Any, loss: Loss) -> Any:
+    def evaluate(self, dataset: Any, loss: Loss, outputs: Forward | None = None) -> Any:
         """The mean loss over every row once, in eval mode, the same on every rank. For named sums, a dict of means."""
         trainer, task = self._trainer, self._task
         with self._together(Doing.EVALUATE):
-            task.function, task.datasets["eval"] = loss, dataset
+            task.use(loss, outputs)
+            task.datasets["eval"] = dataset
             if (source := source_of(task, "eval")) is None:
                 raise Refusal("loop.evaluate takes a dataset, not None.")
             # Rows that the ranks do not divide leave some of them idle for a moment, which is no reason to refuse.
@@ -288,7 +291,7 @@ class OwnLoop:
             self._has_failed = True
             raise
         finally:
-            self._task.function = None  # it may refer to this Loop, which could then never be freed
+            self._task.use(None)  # it may refer to this Loop, which could then never be freed
             self._return_to_script()
 
     @contextlib.contextmanager

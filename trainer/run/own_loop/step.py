@@ -7,14 +7,17 @@ from typing import Any
 from samestep.configs import Refusal
 from samestep.data.loader import Share
 from samestep.data.sources.source import Cursor
+from samestep.trainer.step.coupled import Outputs
 from samestep.trainer.step.loss import Loss
 from samestep.trainer.step.stepper import Result
+
+Forward = Callable[[Any, Any], Outputs]  # of the model and a micro-batch
 
 
 class Step:
     """One global batch. `number` and `epoch` count from 1."""
 
-    def __init__(self, share: Share, backward: Callable[["Step", Loss], Any], cursor: Cursor, updates: int) -> None:
+    def __init__(self, share: Share, backward: Callable[..., Any], cursor: Cursor, updates: int) -> None:
         self.number, self.epoch = share.index + 1, share.examples.epoch + 1
         self.ends_epoch = share.cursor["epoch"] > share.examples.epoch
         self._share, self._backward = share, backward
@@ -23,13 +26,16 @@ class Step:
         self._lr = math.nan
         self._logged: dict[str, float] = {}
 
-    def backward(self, loss: Loss) -> Any:
+    def backward(self, loss: Loss, outputs: Forward | None = None) -> Any:
         """Set each `.grad` to the gradient of the mean loss over the global batch, and return that mean.
 
         `loss(model, batch)` returns the SUM over a micro-batch, or a mapping of named sums of which "loss" is trained.
         For a mapping, a dict of means is returned. If the loss or a gradient is not finite, all gradients are None.
+
+        For a loss that couples examples, `outputs(model, batch)` gives tensors with an entry for each row. `loss` then
+        gets those of the whole step in place of a batch, and returns the step's loss, which is not divided.
         """
-        return self._backward(self, loss)
+        return self._backward(self, loss, outputs)
 
     def log(self, **values: Any) -> None:
         """Record numbers in metrics.jsonl and wandb, as train/NAME unless the name has a slash. Rank 0's are kept."""

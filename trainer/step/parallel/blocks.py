@@ -50,8 +50,10 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], *arguments: Any
 
 def compile_each(blocks: list[nn.Module]) -> None:
     """Like blocks share one graph, and it takes any shape. Evaluation is not compiled: generating would recompile."""
+    options: Any = {"fallback_random": True}  # or dropout would draw other masks with a graph than without one
     for block in blocks:
-        block.forward = partial(_when_training, torch.compile(block.forward, dynamic=True), block.forward)
+        compiled = torch.compile(block.forward, dynamic=True, options=options)
+        block.forward = partial(_when_training, compiled, block.forward)
 
 
 def _when_training(compiled: Callable[..., Any], plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:

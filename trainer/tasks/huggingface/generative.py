@@ -17,10 +17,15 @@ _GENERATION = "generation_config.json"
 
 
 class GenerativeTask(HuggingFaceTask):
+    @property
+    def text_columns(self) -> list[str]:
+        """Those of the inputs that make the prompt."""
+        return self.config.data.inputs
+
     def prompt(self, row: Row) -> str:
         """`data.prefix`, and then `data.template` filled in, or else the input cells, one to a line."""
         data = self.config.data
-        cells = row.joined(data.inputs)  # at least one has to hold something
+        cells = row.joined(self.text_columns)  # at least one has to hold something
         pieces = (text + (row.text(column, optional=True) if column else "") for text, column in data.layout)
         return data.prefix + ("".join(pieces) if data.template else cells)
 
@@ -34,8 +39,7 @@ class GenerativeTask(HuggingFaceTask):
             settings = transformers.GenerationConfig.from_pretrained(self.files.holding(_GENERATION).folder())
         except OSError:
             settings = transformers.GenerationConfig.from_model_config(self.model_config)
-        given = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
-        ends = dict.fromkeys([self.tokenizer.eos_token_id, *given])
+        ends = dict.fromkeys([self.tokenizer.eos_token_id, *_end_tokens(settings)])
         settings.eos_token_id = [end for end in ends if end is not None]
         settings.pad_token_id, settings._from_model_config = self.tokenizer.pad_token_id, False
         self.configure_generation(settings)
@@ -63,7 +67,7 @@ class GenerativeTask(HuggingFaceTask):
             **more,
         )
         start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-        ends = set(self._generation.eos_token_id)
+        ends = set(_end_tokens(self._generation))
         rows = output[:, start:].tolist()
         return [row[: next((at for at, token in enumerate(row) if token in ends), len(row))] for row in rows]
 
@@ -95,3 +99,7 @@ class GenerativeTask(HuggingFaceTask):
     def save_preprocessing(self, folder: Path) -> None:
         super().save_preprocessing(folder)
         self._published_generation.to_json_file(folder / _GENERATION)
+
+
+def _end_tokens(settings: Any) -> list[int | None]:
+    return settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]

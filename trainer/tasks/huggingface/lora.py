@@ -78,15 +78,16 @@ def _seeming_fp32(model: nn.Module) -> Iterator[None]:
 
 
 def _linear_layers(model: Any, whole: list[str]) -> list[str]:
+    """Or, in a convolutional network that has none, its convolutions."""
+    modules = {name: module for name, module in model.named_modules() if not _is_within(name, whole)}
     return [
         name
-        for name, module in model.named_modules()
+        for name, module in modules.items()
         if isinstance(module, nn.Linear | Conv1D)
         and module is not model.get_output_embeddings()
-        and not _is_within(name, whole)
         and not type(module).__name__.endswith(_NOT_PLAIN)
         and not (name.endswith(".out_proj") and model.config.model_type in _MAMBA)
-    ]
+    ] or [name for name, module in modules.items() if type(module) is nn.Conv2d and module.groups == 1]
 
 
 def _expert_weights(model: Any) -> list[str]:

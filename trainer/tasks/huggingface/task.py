@@ -4,7 +4,7 @@ import copy
 import json
 import logging
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from transformers.activations import NewGELUActivation
 from samestep.configs import Refusal, Split, did_you_mean
 from samestep.data import cache
 from samestep.trainer.tasks import nf4
-from samestep.trainer.tasks.huggingface import lora, tokenizing, weights
+from samestep.trainer.tasks.huggingface import balancing, lora, tokenizing, weights
 from samestep.trainer.tasks.huggingface.loading import Pretrained, download_bars_only
 from samestep.trainer.tasks.model import has_4_bits
 from samestep.trainer.tasks.table import TableTask
@@ -41,6 +41,8 @@ class HuggingFaceTask(TableTask):
     auto_class: Any  # such as transformers.AutoModelForCausalLM
     peft_task: str | None = None  # peft's name for that, such as "CAUSAL_LM", if it has one
     config_keys: tuple[str, ...] = ()  # that `model.config` may hold although the model's config lacks them
+    #: A method (model, batch) that gives a value for each row from the untrained model, for `example["precomputed"]`.
+    precompute: Callable[[Any, Any], Any] | None = None
     _fresh: Sequence[str] = ()  # the parameters that the pretrained checkpoint lacks
 
     @property
@@ -132,6 +134,15 @@ class HuggingFaceTask(TableTask):
             self.configure(config)
         return config
 
+    @cached_property
+    def balances_experts(self) -> bool:
+        """Whether the step adds the load-balancing loss of a mixture of experts, as the model's own loss would."""
+        config = self.model_config
+        if not balancing.is_asked_for(config) or overrides(self, "step_loss"):
+            return False
+        kind = self.auto_class._model_mapping.get(type(config), None)
+        return kind is not None and balancing.has_usual_loss(kind, config)
+
     def dataset(self, split: Split) -> Any:
         dataset = super().dataset(split)
         if dataset is not None and dataset.facts["counts"].get(_ADDED):
@@ -168,7 +179,9 @@ class HuggingFaceTask(TableTask):
         return [self._tokenizer_key, self.max_positions, min(self.known_tokens, len(self.tokenizer))]
 
     @cached_property
-    def _tokenizer_key(self) -> str:
+    def _tokenizer_key(self) -> str | None:
+        if self.tokenizer is None:
+            return None
         return tokenizing.settings_key(self.tokenizer, self.files.holding("tokenizer_config.json").folder())
 
     def tokenize(self, most: int, **texts: list[str]) -> list[tuple[dict[str, Any], bool]]:
@@ -222,6 +235,10 @@ class HuggingFaceTask(TableTask):
             weights.conform(model, self._stored)
         return model.train()  # type: ignore[no-any-return]
 
+    def forward(self, model: Any, inputs: dict[str, Any]) -> Any:
+        """The model's output, with no cache of keys and values."""
+        return model(**inputs, **({"use_cache": False} if getattr(model.config, "use_cache", False) else {}))
+
     def without_weights(self) -> nn.Module:
         config = copy.deepcopy(self.model_config)
         if self.files.remote_code and (self.restored_from is None or self._origin is None):
@@ -269,12 +286,13 @@ class HuggingFaceTask(TableTask):
 
     def _head(self, model: Any) -> list[str]:
         """The modules that a task adds to a pretrained model: the head, and a pooler, which few checkpoints have."""
+        poolers = [name for name, _ in model.named_modules() if f".{name}".endswith(".pooler")]
         if model.base_model is model:
-            return []
+            return poolers
         heads = [n for n, child in model.named_children() if child is not model.base_model and [*child.parameters()]]
         if self.auto_class.__name__.endswith("LM"):  # most checkpoints have that head
             return [head for head in heads if any(name.startswith(f"{head}.") for name in self._fresh)]
-        return heads + [name for name, _ in model.named_modules() if name.endswith(".pooler")]
+        return heads + poolers
 
     def trained_in_full(self, model: Any) -> list[str]:
         """What trains in full beside LoRA adapters."""
@@ -362,6 +380,11 @@ class HuggingFaceTask(TableTask):
         if precision == "fp16" and any(name in family for name in ("t5", "gemma", "switch_transformers")):
             found += [
                 f"{family} models are known to overflow in fp16. If steps are skipped, set precision=bf16 or fp32."
+            ]
+        if balancing.is_asked_for(self.model_config) and not self.balances_experts:
+            found += [
+                f"output_router_logits is on, but no load-balancing loss is trained: for this task, {family} models "
+                "have none, or one in an unusual form. Set model.config.output_router_logits=false to go without it."
             ]
         for key in self.config.model.config.keys() & _DTYPE:
             found += [

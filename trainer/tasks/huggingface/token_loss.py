@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
 
 from samestep.trainer.step.dtypes import is_sliced
 from samestep.trainer.step.precision import loss_factor
@@ -32,6 +33,32 @@ def token_targets(labels: Tensor) -> dict[str, Tensor]:
 
 def token_loss(model: Any, inputs: dict[str, Any], targets: dict[str, Tensor]) -> Tensor:
     """The sum over targets."""
+    head, hidden, finish, finish_learns = _before_projection(model, inputs, targets)
+    if (
+        type(head) is not nn.Linear
+        or finish_learns
+        or (is_sliced(head) and not torch.is_autocast_enabled(hidden.device.type))
+    ):
+        return _cross_entropy(finish, head(hidden), targets["ids"])
+    arguments = hidden, head.weight, head.bias, targets["ids"], finish, torch.is_grad_enabled()
+    return _Chunked.apply(*arguments)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def token_log_probs(model: Any, inputs: dict[str, Any], targets: dict[str, Tensor]) -> Tensor:
+    """Of each target. Their weights in the loss are not known yet, so backward projects each chunk again."""
+    head, hidden, finish, _ = _before_projection(model, inputs, targets)
+
+    def of_chunk(states: Tensor, ids: Tensor) -> Tensor:
+        return -_cross_entropy(finish, head(states), ids, "none")
+
+    chunks = zip(hidden.split(_chunk_size(hidden)), targets["ids"].split(_chunk_size(hidden)), strict=True)
+    return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+def _before_projection(
+    model: Any, inputs: dict[str, Any], targets: dict[str, Tensor]
+) -> tuple[Any, Tensor, Finish, bool]:
+    """The output layer, its input at the targets, what follows it, and whether that has a trained parameter."""
     head, tail, states = model.get_output_embeddings(), _Tail(), []
 
     def take_states(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
@@ -42,19 +69,17 @@ def token_loss(model: Any, inputs: dict[str, Any], targets: dict[str, Tensor]) -
         stack.enter_context(head.register_forward_pre_hook(take_states))
         stack.enter_context(head.register_forward_hook(lambda _, __, output: stack.enter_context(tail).follow(output)))
         logits = model(**inputs, use_cache=False).logits
-    finish, (hidden,) = tail.finish_of(logits), states
-    if (
-        type(head) is not nn.Linear
-        or tail.learns
-        or (is_sliced(head) and not torch.is_autocast_enabled(hidden.device.type))
-    ):
-        return _cross_entropy(finish, head(hidden), targets["ids"])
-    arguments = hidden, head.weight, head.bias, targets["ids"], finish, torch.is_grad_enabled()
-    return _Chunked.apply(*arguments)  # type: ignore[no-any-return, no-untyped-call]
+    (hidden,) = states
+    return head, hidden, tail.finish_of(logits), tail.learns
 
 
-def _cross_entropy(finish: Finish, projected: Tensor, ids: Tensor) -> Tensor:
-    return F.cross_entropy(finish(projected[None]).squeeze(0).float(), ids, reduction="sum")
+def _chunk_size(hidden: Tensor) -> int:
+    """A chunk's logits are a quarter of the size of the output layer's weights."""
+    return max(hidden.shape[1] // 4, 16)
+
+
+def _cross_entropy(finish: Finish, projected: Tensor, ids: Tensor, reduction: str = "sum") -> Tensor:
+    return F.cross_entropy(finish(projected[None]).squeeze(0).float(), ids, reduction=reduction)
 
 
 class _Tail(TorchFunctionMode):
@@ -106,7 +131,7 @@ class _Chunked(torch.autograd.Function):
         if torch.is_autocast_enabled(weight.device.type):  # once, where autocast would cast for every product
             dtype = torch.get_autocast_dtype(weight.device.type)
             hidden, weight = hidden.to(dtype), weight.to(dtype)
-        step = max(weight.shape[1] // 4, 16)  # a chunk's logits are a quarter of the size of the weights
+        step = _chunk_size(hidden)
         count = min(len(ids), step) if is_fake(hidden) else len(ids)  # the memory trace needs to see only one
         for chunk in (slice(start, start + step) for start in range(0, count, step)):
             projected = F.linear(hidden[chunk], weight, bias).requires_grad_(training)

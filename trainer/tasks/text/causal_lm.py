@@ -27,21 +27,26 @@ _PAST_THE_TEMPLATE = (
 _SAMPLE_TOKENS = 32  # of an answer that is only generated to be looked at
 
 
+@dataclass(frozen=True)
+class ChatOptions:
+    chat: bool = option(False, "Put prompts and answers that are plain text through the chat template too.")
+    chat_template: str | None = option(None, "A Jinja template, or its file, in place of the tokenizer's.")
+
+
 class CausalLM(GenerativeTask):
     auto_class = transformers.AutoModelForCausalLM
-    peft_task = "CAUSAL_LM"
+    peft_task: str | None = "CAUSAL_LM"
     has_plain_path = True
     metric_names: tuple[str, ...] = ("perplexity",)
 
     @dataclass(frozen=True)
-    class Options:
-        chat: bool = option(False, "Put prompts and answers that are plain text through the chat template too.")
-        chat_template: str | None = option(None, "A Jinja template, or its file, in place of the tokenizer's.")
+    class Options(ChatOptions):
+        split_long: bool = option(False, "Train on all of a long plain text, in pieces that each count as a row.")
 
     def load_tokenizer(self) -> Any:
         tokenizer, given = super().load_tokenizer(), getattr(self.options, "chat_template", None)
         if given and not self.restored_from:  # a run's own tokenizer has it
-            tokenizer.chat_template = given if "{" in given else _template_in(Path(os.path.expanduser(given)))
+            tokenizer.chat_template = template_of(given)
         return tokenizer
 
     @cached_property
@@ -68,58 +73,93 @@ class CausalLM(GenerativeTask):
     def new_tokens(self) -> int:
         return min(self.config.data.max_target_length, self.max_positions // 2)
 
+    @property
+    def takes_last_token(self) -> bool:
+        """It predicts nothing, but it is one of the tokens over which experts are balanced."""
+        return self.balances_experts
+
+    @property
+    def chats_only(self) -> bool:
+        return bool(self.options.chat)
+
+    def cache_key(self) -> Any:
+        return [super().cache_key(), self.takes_last_token]
+
     def tokens(self, texts: list[str]) -> list[list[int]]:
         return self.tokenizer(texts, add_special_tokens=False)["input_ids"]  # type: ignore[no-any-return]
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
-        chats = [self._conversation(row, split) for row in rows]
+        chats = [self.conversation_of(row, split) for row in rows]
+        if self.options.split_long and (self.config.data.target or any(chats)):
+            raise Refusal("options.split_long is for plain text, with data.target=null. A prompt cannot be split.")
         plain = iter(self._plain([row for row, chat in zip(rows, chats, strict=True) if not chat], split))
-        return [[self._chat(chat, split)] if chat else next(plain) for chat in chats]
+        return [[self.chat_example(chat, split)] if chat else next(plain) for chat in chats]
 
     def _plain(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         if not rows:
             return []
         data = self.config.data
-        texts = [self.prompt(row) + ("\n" if data.target and not data.template else "") for row in rows]
-        prompts = [self.start + ids for ids in self.tokens(texts)]
+        prompts = self.prompt_tokens(rows, is_answered=bool(data.target))
         if split == "test":
             return [[self.test_example(ids)] for ids in prompts]
         if data.target is None:
-            return [[self.training_example(ids + self.end, [True] * (len(ids) + 1))] for ids in prompts]
+            return [self._document(ids + self.end) for ids in prompts]
         answers = self.tokens([row.text(data.target) for row in rows])
-        examples = [self._answered(prompt, answer + self.end) for prompt, answer in zip(prompts, answers, strict=True)]
-        for example in examples if self.tokenizer.chat_template and not data.template and split == "train" else ():
-            example.counts[_PAST_THE_TEMPLATE] = 1
-        return [[example] for example in examples]
+        return [self.answered(prompt, [answer], split) for prompt, answer in zip(prompts, answers, strict=True)]
+
+    def prompt_tokens(self, rows: list[Row], is_answered: bool) -> list[list[int]]:
+        ending = "\n" if is_answered and not self.config.data.template else ""
+        return [self.start + ids for ids in self.tokens([self.prompt(row) + ending for row in rows])]
+
+    def _document(self, ids: list[int]) -> list[Encoded]:
+        """A later piece begins as a text does, and with the token that the piece before it has predicted last."""
+        first, given = ids[: self.max_length] if self.options.split_long else ids, len(self.start) + 1
+        pieces = [self.training_example(first, [True] * len(first))]
+        for at in range(len(first), len(ids), self.max_length - given):
+            piece = [*self.start, *ids[at - 1 : at + self.max_length - given]]
+            pieces.append(self.training_example(piece, [False] * given + [True] * (len(piece) - given)))
+        return pieces
 
     def training_example(self, ids: list[int], learn: list[bool], *, truncated: bool = False) -> Encoded:
-        """A training example. Position i predicts token i + 1, so the last token is never an input."""
+        """A training example. Position i predicts token i + 1, so the last token need not be an input."""
         truncated = truncated or len(ids) > self.max_length
         tokens = np.array(ids[: self.max_length], dtype=np.int32)
         labels = np.where(learn[1 : len(tokens)], tokens[1:], IGNORE).astype(np.int32)
         terms = int((labels != IGNORE).sum())
         if not terms:
             raise BadRow(f"has nothing to learn from in its first {self.max_length} tokens (data.max_length).")
-        return Encoded(
-            {"ids": tokens[:-1], "labels": labels}, Size(len(labels), terms), self.token_counts(ids, truncated)
-        )
+        labels = np.pad(labels, (0, int(self.takes_last_token)), constant_values=IGNORE)
+        fields = {"ids": tokens[: len(labels)], "labels": labels}
+        return Encoded(fields, Size(len(labels), terms), self.token_counts(ids, truncated))
 
-    def _answered(self, prompt: list[int], answer: list[int]) -> Encoded:
-        # A long prompt gives way until the answer has half of the room.
-        kept = _shorten(prompt, max(self.max_length - len(answer), self.max_length // 2))
-        return self.training_example(
-            kept + answer, [False] * len(kept) + [True] * len(answer), truncated=kept != prompt
-        )
+    def answered(self, prompt: list[int], answers: list[list[int]], split: Split) -> list[Encoded]:
+        """An example for each answer. A long prompt gives way until the longest has half of the room."""
+        answers = [answer + self.end for answer in answers]
+        kept = _shorten(prompt, max(self.max_length - max(map(len, answers)), self.max_length // 2))
+        examples = [
+            self.training_example(kept + answer, [False] * len(kept) + [True] * len(answer), truncated=kept != prompt)
+            for answer in answers
+        ]
+        if self.tokenizer.chat_template and not self.config.data.template and split == "train":
+            examples[0].counts[_PAST_THE_TEMPLATE] = 1
+        return examples
 
     def test_example(self, ids: list[int]) -> Encoded:
         kept = _shorten(ids, min(self.max_length, self.max_positions - self.new_tokens))
         size = Size(len(kept), 0, self.new_tokens)
         return Encoded({"ids": np.array(kept, dtype=np.int32)}, size, self.token_counts(ids, kept != ids))
 
-    def _conversation(self, row: Row, split: Split) -> conversation.Conversation | None:
+    def history(self, row: Row) -> list[Any] | None:
+        """The messages in the first input. None if it is plain text."""
+        is_cell = self.text_columns and not self.config.data.template
+        return conversation.messages_in(row, self.text_columns[0]) if is_cell else None
+
+    def asked(self, row: Row) -> list[Any]:
+        return [{"role": "user", "content": self.prompt(row)}]
+
+    def conversation_of(self, row: Row, split: Split) -> conversation.Conversation | None:
         """None if the row is plain text."""
-        data, warnings = self.config.data, []
-        history = None if data.template else conversation.messages_in(row, data.inputs[0])
+        data, history, warnings = self.config.data, self.history(row), []
         target = None if split == "test" else data.target
         is_whole = conversation.ends_with_answer(history or [])
         if history is not None and target == _UNSET_TARGET and row.optional(target) is None:
@@ -128,34 +168,39 @@ class CausalLM(GenerativeTask):
             warnings.append(f"the conversation ends with its answer, and data.target ({target}) is not used.")
             target = None
         answer = conversation.messages_in(row, target) if target else None
-        if history is None and answer is None and not self.options.chat:
+        if history is None and answer is None and not self.chats_only:
             return None
         if history is None and split != "test" and target is None:
-            raise Refusal("options.chat needs an answer for each prompt. Set data.target to its column.")
-        if history is not None and (data.prefix or data.inputs[1:]):
+            raise Refusal("A conversation needs an answer for each prompt. Set data.target to its column.")
+        if history is not None and (data.prefix or self.text_columns[1:]):
             warnings.append("the first input is a conversation, so data.prefix and further inputs are not used.")
-        history = [{"role": "user", "content": self.prompt(row)}] if history is None else history
+        history = self.asked(row) if history is None else history
         if target and answer is None:
             answer = [{"role": "assistant", "content": row.text(target)}]
         chat = conversation.read(row, history, answer)
         chat.warnings += warnings
         return chat
 
-    def _chat(self, chat: conversation.Conversation, split: Split) -> Encoded:
+    def chat_example(self, chat: conversation.Conversation, split: Split) -> Encoded:
+        if kinds := [part["type"] for message in chat.messages for part in conversation.images_of(message)]:
+            raise BadRow(f"has a message with a part of type {kinds[0]!r}, but only task vision_lm takes images.")
         if split == "test":
-            ids, left_out = self.chat.question(chat)
-            example = self.test_example(ids)
+            text, left_out = self.chat.question(chat)
+            example = self.test_example(self.tokens([text])[0])
         else:
-            ids, learn, left_out = self.chat.example(chat)
+            _, ids, learn, left_out = self.chat.example(chat)
             example = self.training_example(ids, learn)
+        example.counts.update(self.chat_warnings(chat, left_out, split))
+        return example
+
+    def chat_warnings(self, chat: conversation.Conversation, left_out: list[str], split: Split) -> dict[str, int]:
         warnings = [*chat.warnings, *(f"the chat template leaves out {what}." for what in left_out)]
         if not self.chat.end_tokens and split == "train":
             warnings.append(
                 "the chat template ends an answer with no special token. The end token is added after the last "
                 "answer, but the model will not learn to stop after the others."
             )
-        example.counts.update({f"warning: {warning}": 1 for warning in warnings})
-        return example
+        return {f"warning: {warning}": 1 for warning in warnings}
 
     def show_example(self, example: Any) -> list[tuple[str, bool]]:
         labels = example["labels"].tolist()
@@ -178,11 +223,13 @@ class CausalLM(GenerativeTask):
         return kit.padded_inputs(ids, pad_id), kit.token_targets(labels)
 
     def loss(self, model: Any, batch: Any) -> Tensor:
-        inputs, wanted = batch
-        if not self.plain_path:
-            return kit.token_loss(model, inputs, wanted)
-        ids = torch.cat([inputs["input_ids"], wanted["ids"][None, -1:]], dim=1)  # the whole row, with its last token
-        logits = model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits
+        return self.plain_loss(model, *batch) if self.plain_path else kit.token_loss(model, *batch)
+
+    def plain_loss(self, model: Any, inputs: dict[str, Tensor], wanted: dict[str, Tensor]) -> Tensor:
+        if not self.takes_last_token:  # the model gets the whole row, as it would from its own tokenizer
+            ids = torch.cat([inputs["input_ids"], wanted["ids"][None, -1:]], dim=1)
+            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        logits = model(**inputs).logits
         return F.cross_entropy(logits[0, wanted["at"]].float(), wanted["ids"], reduction="sum")
 
     def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
@@ -206,22 +253,27 @@ class CausalLM(GenerativeTask):
         ids, first = example["ids"].tolist(), int((example["labels"] != IGNORE).argmax())
         return list(ids[: first + 1 if first else (len(ids) + 1) // 2])
 
-    def prompt_batch(self, model: Any, prompt: list[int]) -> dict[str, Tensor]:
+    def prompt_batch(self, model: Any, example: Any) -> dict[str, Tensor]:
+        """An eval example's `question`, for the model to answer."""
         device = model.get_input_embeddings().weight.device
-        return {name: tensor.to(device) for name, tensor in self.collate([{"ids": prompt}]).items()}
+        return {name: tensor.to(device) for name, tensor in self._asking(example).items()}
+
+    def _asking(self, example: Any) -> dict[str, Tensor]:
+        return kit.padded_inputs([self.question(example)], self.tokenizer.pad_token_id)
 
     def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
         prompt = self.question(example)
         most = max(min(self.new_tokens, _SAMPLE_TOKENS, self.max_positions - len(prompt)), 1)
-        (answer,) = self.generate(model, self.prompt_batch(model, prompt), most)
+        (answer,) = self.generate(model, self.prompt_batch(model, example), most)
         rest = itertools.takewhile(IGNORE.__ne__, example["labels"][len(prompt) - 1 :].tolist())
         texts = self.tokenizer.batch_decode([prompt, answer, list(rest)], skip_special_tokens=True)
         return dict(zip(["input", "prediction", "target"], texts, strict=True))
 
 
-def _template_in(path: Path) -> str:
+def template_of(given: str) -> str:
+    """The template itself, or the content of its file."""
     try:
-        return path.read_text("utf-8-sig")
+        return given if "{" in given else Path(os.path.expanduser(given)).read_text("utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise Refusal(
             f"options.chat_template is no template, and no file in UTF-8 that can be read: {error}."

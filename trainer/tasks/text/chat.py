@@ -28,8 +28,8 @@ class Chat:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
 
-    def example(self, chat: Conversation) -> tuple[list[int], list[bool], list[str]]:
-        """The tokens, whether each is learnt, and what the template leaves out. An answer includes its end token."""
+    def example(self, chat: Conversation) -> tuple[str, list[int], list[bool], list[str]]:
+        """The text, its tokens, whether each is learnt, and what the template leaves out. Answers include their end."""
         messages, text = self._spelt(chat.messages, chat.arguments, ask=False)
         turns = [turn for turn, is_learnt in enumerate(chat.learnt) if is_learnt and turn]
         if not turns:
@@ -48,19 +48,19 @@ class Chat:
                     f"has a tool call (message {turn + 1}) that the chat template leaves out. "
                     "Use a model whose template has tools, or set options.chat_template."
                 )
-        encoded = self._tokenizer(text[: spans[-1][1]], add_special_tokens=False, return_offsets_mapping=True)
+        kept = text[: spans[-1][1]]
+        encoded = self._tokenizer(kept, add_special_tokens=False, return_offsets_mapping=True)
         ids = encoded["input_ids"]
         learn = [any(a < end and start < b for start, end in spans) for a, b in encoded["offset_mapping"]]
         if ids[-1] not in self._tokenizer.added_tokens_decoder:
-            ids, learn = [*ids, self._tokenizer.eos_token_id], [*learn, True]
-        return ids, learn, list(_left_out(messages, chat.arguments, text))
+            kept, ids, learn = kept + self._tokenizer.eos_token, [*ids, self._tokenizer.eos_token_id], [*learn, True]
+        return kept, ids, learn, list(_left_out(messages, chat.arguments, text))
 
-    def question(self, chat: Conversation) -> tuple[list[int], list[str]]:
+    def question(self, chat: Conversation) -> tuple[str, list[str]]:
         """The prompt for the next answer, and what it leaves out. A final answer that is already there is dropped."""
         asked = chat.messages[:-1] if chat.messages[-1]["role"] == "assistant" else chat.messages
         messages, text = self._spelt(asked, chat.arguments, ask=True)
-        ids = self._tokenizer(text, add_special_tokens=False)["input_ids"]
-        return ids, list(_left_out(messages, chat.arguments, text))
+        return text, list(_left_out(messages, chat.arguments, text))
 
     @cached_property
     def closing(self) -> str:

@@ -120,9 +120,17 @@ def names_a_function(call: Any) -> bool:
 def _content(content: Any) -> Any:
     if not isinstance(content, list) or not all(isinstance(part, dict) and "type" in part for part in content):
         return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
-    if kinds := [part["type"] for part in content if not isinstance(part.get("text"), str)]:
-        raise BadRow(f"has a message with a part of type {str(kinds[0])[:40]!r}, but this task takes only text.")
-    return [{"type": "text", "text": part["text"]} for part in content]
+    if kinds := [part["type"] for part in content if not (is_image(part) or isinstance(part.get("text"), str))]:
+        raise BadRow(f"has a message with a part of type {str(kinds[0])[:40]!r}, which is neither text nor an image.")
+    return [part | {"text": ""} if is_image(part) else {"type": "text", "text": part["text"]} for part in content]
+
+
+def is_image(part: dict[str, Any]) -> bool:
+    return part["type"] in ("image", "image_url", "input_image")
+
+
+def images_of(message: Message) -> list[dict[str, Any]]:
+    return list(filter(is_image, message["content"])) if isinstance(message["content"], list) else []
 
 
 def _weight(message: Message) -> bool:
@@ -133,7 +141,7 @@ def _weight(message: Message) -> bool:
 
 def text_of(message: Message) -> str:
     content = message["content"] or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def spellings(messages: list[Message]) -> list[list[Message]]:
@@ -143,7 +151,8 @@ def spellings(messages: list[Message]) -> list[list[Message]]:
     as_parts = [message | {"content": [{"type": "text", "text": text_of(message)}]} for message in usual]
     as_openai = [message | {"content": text_of(message) or None} | _with_calls_as_text(message) for message in usual]
     with_text_calls = [message | _with_calls_as_text(message) for message in as_text]
-    return [usual, as_text, as_parts, as_openai, with_text_calls]
+    forms = [usual, as_text, as_parts, as_openai, with_text_calls]
+    return [[old if images_of(old) else new for old, new in zip(usual, form, strict=True)] for form in forms]
 
 
 def _with_parsed_calls(message: Message) -> Message:

@@ -4,6 +4,9 @@ import math
 import re
 import unicodedata
 from collections.abc import Collection, Mapping
+from typing import Any
+
+from samestep.tasks import BadRow, did_you_mean
 
 _FORMS = {
     mark: re.compile(rf"[-+]?(?:[1-9]\d{{0,2}}(?:[{thousands} ']\d{{3}})+|\d*)(?:[{mark}]\d*)?(?:[eE][-+]?\d+)?")
@@ -46,7 +49,19 @@ def class_names(counts: Mapping[str, int]) -> list[str]:
     return [names[key] for key in sorted(names)]
 
 
-def covers(id2label: Mapping[int, str], names: list[str]) -> bool:
+def has_head(config: Any, auto_class: Any) -> bool:
+    """Whether the checkpoint was saved with a head of this kind."""
+    return any(auto_class.__name__.removeprefix("AutoModel") in name for name in config.architectures or [])
+
+
+def fit_head(config: Any, given: list[str], found: list[str], is_trained: bool) -> None:
+    """The `given` classes, else those of a trained head if they cover the ones `found` in the data, else those."""
+    if given or not (is_trained and config.num_labels > 1 and _covers(config.id2label, found)):
+        config.id2label = dict(enumerate(given or found or ["0", "1"]))  # with no label, encoding says what is wrong
+        config.label2id = {name: index for index, name in config.id2label.items()}
+
+
+def _covers(id2label: Mapping[int, str], names: list[str]) -> bool:
     """Whether a trained head already has the data's classes, by name or by index."""
     found = set(map(plain, names))
     return found <= set(map(plain, id2label.values())) or found == set(map(str, id2label))
@@ -56,6 +71,7 @@ class Classes:
     """The ways in which data may name each class."""
 
     def __init__(self, id2label: Mapping[int, str]) -> None:
+        self.names = id2label
         self._exact = {name: index for index, name in id2label.items()}
         numbered = any(read_number(name) is not None for name in self._exact)
         self._plain = {} if numbered else {str(index): index for index in id2label}
@@ -63,3 +79,12 @@ class Classes:
 
     def index(self, label: str) -> int | None:
         return self._exact[label] if label in self._exact else self._plain.get(plain(label))
+
+    def find(self, label: str, counts: dict[str, int]) -> int:
+        """The index of a row's label. Another spelling of a class is noted in `counts`."""
+        if (index := self.index(label)) is None:
+            hint = did_you_mean(label[:80], self.names.values())
+            raise BadRow(f"has the label {label[:80]!r}, which is not a training label.{hint}")
+        if label != self.names[index]:
+            counts[f"labelled {label!r} count as {self.names[index]!r}"] = 1
+        return index

@@ -4,21 +4,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
 from samestep import tasks as kit
-from samestep.tasks import BadRow, Encoded, GenerativeTask, Refusal, Row, Size, Split, did_you_mean, option
+from samestep.tasks import BadRow, Encoded, Refusal, Row, Size, Split, did_you_mean, option
 from samestep.trainer.tasks.text import languages
 from samestep.trainer.tasks.text import overlap as text_scores
-from samestep.trainer.tasks.text.causal_lm import IGNORE
+from samestep.trainer.tasks.text.encoder_decoder import EncoderDecoder
 
 
-class Seq2Seq(GenerativeTask):
+class Seq2Seq(EncoderDecoder):
     auto_class = transformers.AutoModelForSeq2SeqLM
     peft_task = "SEQ_2_SEQ_LM"
-    has_plain_path = True
     metric_names = ("rouge1", "rouge2", "rougeL", "bleu", "chrf")
 
     @dataclass(frozen=True)
@@ -75,12 +73,6 @@ class Seq2Seq(GenerativeTask):
     def show_example(self, example: Any) -> list[tuple[str, bool]]:
         return [(self.tokenizer.decode(example[name]), name == "labels") for name in ("ids", "labels")]
 
-    def configure(self, config: Any) -> None:
-        if not config.is_encoder_decoder:
-            raise Refusal(
-                f"Task seq2seq needs an encoder and a decoder, and {config.model_type} models have no such pair."
-            )
-
     @property
     def target_length(self) -> int:
         return min(self.config.data.max_target_length, self.max_positions - 1)
@@ -108,23 +100,7 @@ class Seq2Seq(GenerativeTask):
 
     def collate(self, examples: list[Any]) -> Any:
         inputs = kit.padded_inputs([example["ids"] for example in examples], self.tokenizer.pad_token_id)
-        if "labels" not in examples[0]:
-            return inputs, None, None
-        labels = kit.pad([example["labels"] for example in examples], IGNORE)
-        return inputs, labels, kit.token_targets(labels)
-
-    def loss(self, model: Any, batch: Any) -> Tensor:
-        inputs, labels, wanted = batch
-        if hasattr(model, "prepare_decoder_input_ids_from_labels"):
-            inputs = inputs | {"decoder_input_ids": model.prepare_decoder_input_ids_from_labels(labels=labels)}
-        elif not self.plain_path:
-            filled = labels.masked_fill(labels == IGNORE, self.tokenizer.pad_token_id)
-            shifted = F.pad(filled[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
-            inputs = inputs | {"decoder_input_ids": shifted}
-        if self.plain_path:
-            logits = model(**inputs, labels=labels, use_cache=False).logits
-            return F.cross_entropy(logits[0].float(), labels[0], reduction="sum")
-        return kit.token_loss(model, inputs, wanted)
+        return self.batch_of(inputs, examples)
 
     def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
         losses = [] if batch[1] is None else [self.loss(model, batch)]

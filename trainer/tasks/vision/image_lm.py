@@ -296,7 +296,7 @@ class ImageLM(CausalLM):
 
     def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
         prompt = self.question(example)
-        (prediction,) = self.predict(model, self.prompt_batch(model, prompt))
+        (prediction,) = self.predict(model, self.prompt_batch(model, example))
         text = self.tokenizer.decode([token for token in prompt if not self._is_code(token)], skip_special_tokens=True)
         shown = self._answer(prompt[prompt.index(self.marks[0]) :]) if self.marks[0] in prompt else ""
         target = self._answer(example["labels"][len(prompt) - 1 :].tolist())

@@ -1,0 +1,64 @@
+"""The load-balancing loss of a mixture of experts, over all real tokens of a step.
+
+It is the product of two means over tokens and layers: how often each expert is chosen, and its probability.
+transformers takes both within one forward pass, so its loss changes with the cut.
+"""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from samestep.trainer.step.coupled import Coupled
+from samestep.trainer.step.loss import Loss, Sums
+
+_USUAL = ["gate_logits", "num_experts", "top_k", "attention_mask"]
+
+
+def is_asked_for(config: Any) -> bool:
+    return any(getattr(each, "output_router_logits", False) for each in (config, config.get_text_config()))
+
+
+def has_usual_loss(kind: Any, config: Any) -> bool:
+    """Whether this class of model adds the loss in the form that Mixtral has, as nearly all do that add one."""
+    function = getattr(inspect.getmodule(kind), "load_balancing_loss_func", None)
+    is_usual = function is not None and list(inspect.signature(function).parameters) == _USUAL
+    return is_usual and kind.can_generate() and not config.is_encoder_decoder
+
+
+def with_balancing(loss: Loss) -> Coupled:
+    def forward(model: Any, batch: Any, rows: int) -> tuple[Sums, Tensor]:
+        calls = []
+
+        def note(_: Any, __: Any, inputs: dict[str, Any], output: Any) -> None:
+            calls.append((output.router_logits, inputs.get("attention_mask")))
+
+        with model.register_forward_hook(note, with_kwargs=True):
+            sums = loss(model, batch)
+        chosen = _setting(model, "num_experts_per_tok")
+        totals = torch.stack([_totals(logits, mask, chosen) for layers, mask in calls for logits in layers]).sum(dim=0)
+        return sums, (totals / rows).expand(rows, -1, -1)  # only their sum is used, so each row may carry an equal part
+
+    return Coupled(forward, _step_loss, stand_in=loss)
+
+
+def _totals(logits: Tensor, mask: Tensor | None, chosen: int) -> Tensor:
+    """2 x experts: how many of the real tokens go to each, and the sum of their probabilities."""
+    probabilities = logits.flatten(0, -2).float().softmax(dim=-1)
+    taken = torch.zeros_like(probabilities).scatter(1, probabilities.topk(chosen).indices, 1.0)
+    both = torch.stack([taken, probabilities])
+    return (both if mask is None else both.where(mask.reshape(-1, 1).bool(), 0)).sum(dim=1)
+
+
+def _step_loss(model: Any, outputs: Tensor) -> Sums:
+    taken, probabilities = outputs.sum(dim=0)
+    tokens = taken.detach().sum() / _setting(model, "num_experts_per_tok")
+    balancing = len(taken) * (taken.detach() / tokens * probabilities / tokens).sum()
+    weighted = _setting(model, "router_aux_loss_coef", "aux_loss_coef") * balancing
+    return {"loss": weighted - weighted.detach(), "balancing_loss": balancing}  # trained, but logged apart
+
+
+def _setting(model: Any, *names: str) -> Any:
+    owners = model, model.config.get_text_config()
+    return next(getattr(owner, name) for owner in owners for name in names if hasattr(owner, name))

@@ -1,0 +1,187 @@
+"""What the classifiers of texts and of images share: a head that fits the data's targets."""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from samestep import tasks as kit
+from samestep.tasks import HuggingFaceTask, Refusal, Row, Split, option
+from samestep.trainer.tasks.text import label_lists, labels
+from samestep.trainer.tasks.text.targets import Number, OneClass, SeveralClasses, balanced_weights
+
+_MULTI_LABEL = "multi_label_classification"
+_WEIGHTS = "class_weights"
+
+
+@dataclass(frozen=True)
+class TargetOptions:
+    regression: bool | Literal["auto"] = option("auto", "`auto`: if the targets are numbers, and not all whole.")
+    labels: list[str] = option([], "The classes, in order. Default: the model's own if they fit, else the data's.")
+    decimal: Literal["auto", "point", "comma"] = option("auto", "The decimal mark of regression targets.")
+    multi_label: bool | Literal["auto"] = option("auto", "A row may have several classes. `auto`: if cells are lists.")
+    class_weights: Literal["balanced"] | dict[str, float] | None = option(
+        None, "The weight of each class in the loss, by default 1. `balanced` makes up for how rare each is."
+    )
+
+
+class Classifier(HuggingFaceTask):
+    """A subclass encodes rows with `target_of`. Its batches are the model's inputs, and `labels_of` the examples."""
+
+    has_plain_path = True
+
+    def logits(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
+        logits: Tensor = self.forward(model, inputs).logits
+        return logits.float()
+
+    @property
+    def metric_names(self) -> tuple[str, ...]:  # type: ignore[override]
+        return self.kind.metric_names
+
+    def configure(self, config: Any) -> None:
+        has_head = labels.has_head(config, self.auto_class)
+        if self.config.data.train or not has_head:
+            self._fit_head(config, has_head)
+        vars(config).pop(_WEIGHTS, None)
+        if self.options.class_weights:  # in the config, so that evaluating later needs no training data
+            setattr(config, _WEIGHTS, self._weights(config))
+
+    def _fit_head(self, config: Any, has_head: bool) -> None:
+        asked = self.options
+        if self._is_multi_label(has_head and config.problem_type == _MULTI_LABEL, has_head and config.num_labels == 1):
+            flags = list(map(str, range(label_lists.flag_count(self._cells("train")))))
+            found = flags or labels.class_names(self._label_counts(label_lists.labels_in))
+            labels.fit_head(config, asked.labels, found, has_head)
+            if flags and len(flags) != config.num_labels:
+                raise Refusal(f"Each target has a 0 or a 1 for {len(flags)} classes. Name as many in options.labels.")
+            config.problem_type = _MULTI_LABEL
+        elif not asked.labels and self._is_regression(has_head and config.num_labels == 1):
+            config.id2label, config.label2id, config.problem_type = {0: "value"}, {"value": 0}, "regression"
+        else:
+            labels.fit_head(config, asked.labels, labels.class_names(self._cells("train")), has_head)
+            if config.num_labels == 1:
+                raise Refusal(f"Every training row has the label {config.id2label[0]!r}. Check data.target.")
+            config.problem_type = "single_label_classification"
+
+    def _is_multi_label(self, head_is: bool, head_regresses: bool) -> bool:
+        asked, cells = self.options, self._cells("train")
+        if asked.multi_label is True and asked.regression is True:
+            raise Refusal("options.multi_label and options.regression are both true. Set only one of them.")
+        if asked.multi_label != "auto" or asked.regression is True or asked.decimal != "auto":
+            return asked.multi_label is True
+        if head_is or label_lists.are_lists(cells):
+            return True
+        if not head_regresses and (doubtful := label_lists.list_or_number(cells)):
+            raise Refusal(
+                f"The target {doubtful!r} may list two labels, or be a number with a decimal comma. "
+                "Set options.multi_label=true or options.regression=true."
+            )
+        return False
+
+    def _is_regression(self, head_regresses: bool) -> bool:
+        if self.options.regression != "auto":
+            return bool(self.options.regression)
+        cells, mark = self._cells("train"), self._mark("train") or ","
+        numbers = [number for cell in cells if (number := labels.read_number(cell, mark)) is not None]
+        return len(numbers) > len(cells) / 2 and (head_regresses or not all(map(float.is_integer, numbers)))
+
+    def _cell(self, row: Row, *, optional: bool = False) -> str:
+        """A list is given as JSON, as a CSV file would hold it."""
+        if isinstance(row.value(self.target), list):
+            return json.dumps(row.value(self.target, parse_json=True), ensure_ascii=False)
+        return row.text(self.target, optional=optional).strip()
+
+    @cached_property
+    def _cells(self) -> Callable[[Split], dict[str, int]]:
+        """How often each target comes in a split."""
+        return cache(lambda split: self.count_values(split, "target cells", lambda row: [self._cell(row)]))
+
+    @cached_property
+    def _mark(self) -> Callable[[Split], str | None]:
+        given = {"point": ".", "comma": ","}.get(self.options.decimal)
+        return cache(lambda split: given or labels.decimal_mark(self._cells(split)))
+
+    def _label_counts(self, listed: Callable[[str], list[str]]) -> Counter[str]:
+        counts = Counter[str]()
+        for cell, count in self._cells("train").items():
+            counts.update(dict.fromkeys(listed(cell), count))
+        return counts
+
+    def _reader(self, classes: labels.Classes) -> label_lists.Reader:
+        return label_lists.Reader(classes, cache(lambda split: label_lists.flag_count(self._cells(split))))
+
+    @cached_property
+    def kind(self) -> OneClass | SeveralClasses | Number:
+        config = self.model_config
+        classes, weights = labels.Classes(config.id2label), getattr(config, _WEIGHTS, None)
+        if config.problem_type == _MULTI_LABEL:
+            return SeveralClasses(classes, weights, self._reader(classes))
+        return OneClass(classes, weights) if config.num_labels > 1 else Number(self._mark)
+
+    def _weights(self, config: Any) -> list[float]:
+        asked, classes = self.options.class_weights, labels.Classes(config.id2label)
+        is_multi_label, listed = config.problem_type == _MULTI_LABEL, self._reader(classes)
+        if config.num_labels == 1 and not is_multi_label:
+            raise Refusal("options.class_weights is set, but the targets are numbers. Set options.regression=false.")
+        if asked == "balanced":
+            rows, found = Counter[Any](), self._label_counts(lambda c: listed(c, "train") if is_multi_label else [c])
+            for label, count in found.items():
+                rows[classes.index(label)] += count
+            total = sum(1 for _ in self.rows("train")) if is_multi_label else rows.total()
+            return balanced_weights(rows, total, len(classes.names), is_multi_label)
+        for name in (name for name in asked if classes.index(name) is None):
+            hint = kit.did_you_mean(name, classes.names.values())
+            raise Refusal(f"options.class_weights has {name!r}, which is not one of the classes.{hint}")
+        given = {classes.index(name): weight for name, weight in asked.items()}
+        weights = [given.get(index, 1.0) for index in range(len(classes.names))]
+        if not any(weights) or not all(weight == 0 or 1e-3 <= weight <= 1e3 for weight in weights):
+            raise Refusal(f"options.class_weights is {asked}, but a weight is 0, or from 0.001 to 1000. Not all are 0.")
+        return weights
+
+    def startup_warnings(self, precision: str) -> list[str]:
+        found = super().startup_warnings(precision)
+        if isinstance(self.kind, OneClass) and self.options.multi_label == "auto":
+            found += [
+                f"The label {name!r} is taken for one class. If it lists several, set options.multi_label=true."
+                for name in label_lists.combined(list(self.model_config.id2label.values()))[:1]
+            ]
+        return found
+
+    def cache_key(self) -> Any:
+        config = self.model_config
+        return [super().cache_key(), config.id2label, config.problem_type, getattr(config, _WEIGHTS, None)]
+
+    def target_of(self, row: Row, split: Split, counts: dict[str, int]) -> tuple[dict[str, Any], int]:
+        """The fields that hold the row's target, and its number of loss terms. It may add to `counts`."""
+        if split == "test":
+            return {}, 1
+        return self.kind.read(self._cell(row, optional=isinstance(self.kind, SeveralClasses)), split, counts)
+
+    def labels_of(self, examples: list[Any]) -> Tensor | None:
+        return torch.tensor([example["label"] for example in examples]) if "label" in examples[0] else None
+
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        return self.kind.loss(self.logits(model, batch[0]), batch[1])
+
+    def predict(self, model: Any, batch: Any) -> list[Any]:
+        return self.kind.decide(self.logits(model, batch[0]))
+
+    def evaluate(self, model: Any, batch: Any) -> tuple[Tensor, list[Any]]:
+        logits = self.logits(model, batch[0])
+        return self.kind.loss(logits, batch[1]), self.kind.decide(logits)
+
+    def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
+        return [self.logits(model, batch[0]).sum(dim=0)]
+
+    def metrics(self, predictions: list[Any], dataset: Any) -> dict[str, float]:
+        return self.kind.metrics(predictions, dataset.column("label"))
+
+    def sample(self, shown_input: Any, example: Any, prediction: Any) -> dict[str, Any]:
+        target = self.kind.shown(example["label"])
+        texts = [", ".join(each) if isinstance(each, list) else each for each in (prediction, target)]
+        return {"input": shown_input, "prediction": texts[0], "target": texts[1]}

@@ -1,0 +1,69 @@
+"""A class, several classes or a number for an image."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import transformers
+
+from samestep.tasks import Encoded, Refusal, Row, Size, Split, option
+from samestep.trainer.tasks.text.classifier import Classifier, TargetOptions
+from samestep.trainer.tasks.vision import images
+
+_AUGMENTATIONS = {"crop": images.cropped, "flip": images.flipped}
+
+
+class ImageClassification(Classifier):
+    auto_class = transformers.AutoModelForImageClassification
+    tokenizer = None
+    freezes_batch_norm = True
+    rows_at_once = 16
+
+    @dataclass(frozen=True)
+    class Options(TargetOptions):
+        augment: list[Literal["crop", "flip"]] = option([], "Random changes to each training image, in this order.")
+
+    @cached_property
+    def processor(self) -> Any:
+        files = self.files.holding("preprocessor_config.json", "processor_config.json")
+        return files.load(transformers.AutoImageProcessor)
+
+    def save_preprocessing(self, folder: Path) -> None:
+        super().save_preprocessing(folder)
+        self.processor.save_pretrained(folder)
+
+    def model_key(self) -> str | None:
+        key = super().model_key()
+        return key and key + self.processor.to_json_string()
+
+    def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
+        if self.config.data.inputs[1:] or self.config.data.prefix:
+            raise Refusal("Task image_classification takes one column of images as data.input, and no data.prefix.")
+        return [[self._example(row, split)] for row in rows]
+
+    def _example(self, row: Row, split: Split) -> Encoded:
+        content = images.checked_content(row.path(row.text(self.config.data.inputs[0])))
+        counts: dict[str, int] = {}
+        target, terms = self.target_of(row, split, counts)
+        return Encoded({"image": content} | target, Size(terms=terms), counts)
+
+    def load_example(self, stored: Callable[[int], dict[str, Any]], index: int, split: Split) -> dict[str, Any]:
+        example = stored(index)
+        image = images.decoded(example["image"])
+        for name in self.options.augment if split == "train" else ():
+            image = _AUGMENTATIONS[name](image)
+        return example | {"image": image}
+
+    def collate(self, examples: list[Any]) -> Any:
+        inputs = self.processor([example["image"] for example in examples], return_tensors="pt")
+        return dict(inputs), self.labels_of(examples)
+
+    def show_example(self, example: Any) -> list[tuple[str, bool]]:
+        image, shape = example["image"], list(next(iter(self.collate([example])[0].values())).shape[1:])
+        described = f"[an image of {image.width} x {image.height} pixels, as a tensor of {shape}]"
+        return [(described, False), (str(self.kind.shown(example["label"])), True)]
+
+    def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
+        return self.sample(example["image"], example, prediction)

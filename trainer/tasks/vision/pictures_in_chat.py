@@ -1,0 +1,66 @@
+"""The images of a conversation, from the forms in which people name them."""
+
+import base64
+import binascii
+import io
+import re
+from dataclasses import replace
+from typing import Any
+
+from samestep.tasks import BadRow, Row, read_image
+from samestep.trainer.tasks.text.conversation import Conversation, Message, is_image
+from samestep.trainer.tasks.vision import images
+
+_MARK = "<image>"  # as LLaVA's and ShareGPT's files have it
+
+
+def taken_out(chat: Conversation, row: Row, cells: list[str]) -> tuple[Conversation, list[bytes]]:
+    """The conversation with a bare part in each image's place, and the images' files in order.
+
+    A part may name its own image. The others take the row's `cells` in turn. With no such part, these open the first
+    message of the user.
+    """
+    contents = [_parts(message["content"]) for message in chat.messages]
+    places = [part for parts in contents for part in parts if is_image(part) and _named_by(part) is None]
+    users = [parts for parts, message in zip(contents, chat.messages, strict=True) if message["role"] == "user"]
+    if cells and not places and users:
+        users[0][:0] = [{"type": "image"} for _ in cells]
+    elif len(places) != len(cells):
+        raise BadRow(f"has {len(places)} places for an image in its messages, but names {len(cells)} (options.images).")
+    messages, names, waiting = list[Message](), list[Any](), iter(cells)
+    for message, parts in zip(chat.messages, contents, strict=True):
+        if message["role"] == "assistant" and any(map(is_image, parts)):
+            raise BadRow("has an image in an answer. To generate images, use task image_lm.")
+        names += [_named_by(part) or next(waiting) for part in parts if is_image(part)]
+        messages.append(message | {"content": [{"type": "image"} if is_image(part) else part for part in parts]})
+    return replace(chat, messages=messages), [_content(name, row) for name in names]
+
+
+def _parts(content: Any) -> list[dict[str, Any]]:
+    parts = []
+    for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
+        pieces = re.split(rf"\n?({_MARK})\n?", part["text"]) if _MARK in part.get("text", "") else None
+        marked = [
+            {"type": "image"} if text == _MARK else {"type": "text", "text": text} for text in pieces or () if text
+        ]
+        parts += marked or [part]
+    return parts
+
+
+def _named_by(part: dict[str, Any]) -> Any:
+    name = next(filter(None, map(part.get, ("image", "path", "url", "image_url"))), None)
+    return name.get("url") or name.get("path") if isinstance(name, dict) else name
+
+
+def _content(name: Any, row: Row) -> bytes:
+    if not isinstance(name, str):
+        raise BadRow("has an image that is neither a path nor a data: URL.")
+    if re.match("https?://", name):
+        raise BadRow(f"names the image {name[:200]}. Download it, and name its file.")
+    if not name.startswith("data:"):
+        return images.checked_content(row.path(name.removeprefix("file://")))
+    try:
+        read_image(io.BytesIO(content := base64.b64decode(name.partition(",")[2])))
+    except (binascii.Error, BadRow):
+        raise BadRow("has a data: URL that cannot be decoded as an image.") from None
+    return content
