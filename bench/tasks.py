@@ -11,10 +11,12 @@ from pathlib import Path
 
 #: What differs from each recipe. Where a set is small, its validation and test rows are both evaluated on.
 RUNS = {
-    "embedding": "data.train={data}/scitldr/train.csv data.eval=[{data}/scitldr/validation.csv,{data}/scitldr/test.csv] "
-    "data.input=[summary,text] batch.size=128 run.epochs=2",
-    "preference": "data.train={work}/train.jsonl data.eval={work}/validation.jsonl data.max_rows.train=480 batch.size=16",
-    "token_classification": "data.train={data}/wnut17/train.conll data.eval={data}/wnut17/validation.conll run.epochs=3",
+    "embedding": "data.train={data}/scitldr/train.csv data.input=[summary,text] batch.size=128 run.epochs=2 "
+    "data.eval=[{data}/scitldr/validation.csv,{data}/scitldr/test.csv]",
+    "preference": "data.train={work}/train.jsonl data.eval={work}/validation.jsonl "
+    "data.max_rows.train=480 batch.size=16",
+    "token_classification": "data.train={data}/wnut17/train.conll data.eval={data}/wnut17/validation.conll "
+    "run.epochs=3",
     "image_classification": "data.train={data}/flowers/train.csv "
     "data.eval=[{data}/flowers/validation.csv,{data}/flowers/test.csv] batch.size=16 run.epochs=3",
     "speech_seq2seq": "data.train={data}/fsdd/train.csv data.eval=[{data}/fsdd/validation.csv,{data}/fsdd/test.csv] "

@@ -36,7 +36,7 @@ class Model:
     remote_code: bool = option(False, "Run Python code that comes with the model. Only for one that you trust.")
     train_only: list[str] = option([], "Patterns of parameter names to train. The rest is frozen.")
     batch_norm: Literal["auto", "frozen", "micro_batch"] = option(
-        "auto", "`frozen` keeps the stored statistics. `micro_batch` takes each pass's own. `auto` does too, and warns."
+        "auto", "`frozen` keeps the stored statistics. `micro_batch` takes each pass's own. `auto` depends on the task."
     )
     frozen_dtype: Literal["auto", "fp32", "bf16", "fp16", "nf4"] = option(
         "auto", "How weights that do not train are held. `auto` is the run's precision. `nf4` changes the result."

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections import Counter
 from collections.abc import Iterator
 
 from samestep.configs import Refusal
@@ -10,43 +11,55 @@ from samestep.data.readers.row import Row, plain_name
 from samestep.data.readers.table_file import TableFile
 
 _WORDS, _TAGS = "tokens", "tags"
+_TAG = re.compile(r"O|[BIES]-\S+")
 _NO_WORD = re.compile(r"-DOCSTART-|# +(id\s|newdoc|newpar|[\w.:-]+ *= )")
 
 Line = tuple[int, list[str]]
 
 
 def is_conll(table: TableFile) -> bool:
-    """For a file whose ending does not tell: the task asks for the words, and no header names them."""
-    top = (
-        plain_name(field.strip('"'))
-        for line in itertools.islice(table.lines(), 1)
-        for field in re.split(r"[\s,;|]", line)
-    )
-    return table.data.inputs == [_WORDS] and _WORDS not in top
+    """For a file whose ending does not tell: the task asks for the words, and no line holds a whole sentence."""
+    if table.data.inputs != [_WORDS]:
+        return False
+    sentences = list(itertools.islice(_sentences(table), 2))
+    lines = [fields for sentence in sentences for _, fields in sentence[:TOP]]
+    if any(re.search(r"\S \S|^\[.+\]$", field) for fields in lines for field in fields):
+        return False
+    return len(sentences) > 1 or len(set(map(len, lines))) == 1 < len(lines)
 
 
 def rows(table: TableFile) -> Iterator[Row]:
-    """The first field is the word and the last its tag, unless `data.columns` names them all."""
+    """The first field is the word and the last its tag, unless a header or `data.columns` names them all."""
     names: list[str] = []
     for sentence in _sentences(table):
+        if not names and _is_header(table, sentence[0][1]):
+            names = sentence.pop(0)[1]
         names = names or _names(table, sentence)
         if odd := next((line for line in sentence if len(line[1]) != len(names)), None):
             fault = f"has {len(odd[1])} fields, but the file's lines have {len(names)}. Put tabs between them."
             yield Row(table.path, odd[0], {}, fault)
-        else:
+        elif sentence:
             columns = zip(*(fields for _, fields in sentence), strict=True)
             yield Row(table.path, sentence[0][0], dict(zip(names, map(list, columns), strict=True)))
 
 
-def _names(table: TableFile, first: list[Line]) -> list[str]:
-    width = max(len(fields) for _, fields in first[:TOP])
-    if table.data.columns:
-        return [name for name in table.data.columns if name != table.data.target or width == len(table.data.columns)]
-    if width > 2 and len(first) > 1 and [fields[0] for _, fields in first[:2]] in (["1", "2"], ["0", "1"]):
+def _is_header(table: TableFile, fields: list[str]) -> bool:
+    wanted = {plain_name(table.data.inputs[0])} if table.split == "test" else table.wanted
+    return wanted <= set(map(plain_name, fields))
+
+
+def _names(table: TableFile, sentence: list[Line]) -> list[str]:
+    ((width, _),) = Counter(len(fields) for _, fields in sentence).most_common(1)
+    if given := table.data.columns:
+        return [name for name in given if name != table.data.target or width == len(given)]
+    firsts, lasts = ([fields[at] for _, fields in sentence] for at in (0, -1))
+    if width > 2 and firsts[:2] in (["1", "2"], ["0", "1"]):
         raise Refusal(
             f"{table.path} numbers its words, so say what its {width} fields are, as in "
             f"data.columns=[id, {_WORDS}, {_TAGS}]."
         )
+    if all(map(_TAG.fullmatch, firsts)) and not all(map(_TAG.fullmatch, lasts)):
+        raise Refusal(f"{table.path} seems to have each tag before its word. Set data.columns=[{_TAGS}, {_WORDS}].")
     return [_WORDS, *(f"field {at}" for at in range(2, width)), _TAGS][:width]
 
 

@@ -1,34 +1,43 @@
 """A folder of images, with a subfolder for each class."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from samestep.configs import Refusal
 from samestep.data.readers.row import Row
 from samestep.data.readers.table_file import TableFile, natural
 
 # Any other file counts as an image, so that one in a format that cannot be decoded is named.
 _NO_IMAGES = {".csv", ".db", ".html", ".ini", ".json", ".jsonl", ".md", ".pdf", ".tsv", ".txt", ".xml", ".yaml", ".zip"}
 _IMAGES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+_SPLIT = re.compile(r"(.*_)?(train(ing)?|val(id(ation)?)?|test(ing)?|eval|dev)(_set)?", re.IGNORECASE)
 
 
 def files(folder: Path) -> list[Path]:
     """In natural order. Empty unless some are images by their names."""
-
-    def below(folder: Path) -> Iterator[Path]:
-        for path in (path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))):
-            yield from below(path) if path.is_dir() else [] if path.suffix.lower() in _NO_IMAGES else [path]
-
-    found = sorted(below(folder), key=lambda path: natural(str(path)))
+    found = sorted(_below(folder), key=lambda path: natural(str(path)))
     return found if any(path.suffix.lower() in _IMAGES for path in found) else []
+
+
+def _below(folder: Path) -> Iterator[Path]:
+    for path in folder.iterdir():
+        if path.name.startswith((".", "__MACOSX")):
+            continue
+        if path.is_dir():
+            yield from _below(path)
+        elif path.suffix.lower() not in _NO_IMAGES:
+            yield path
 
 
 def rows(table: TableFile) -> Iterator[Row]:
     """The image is `data.input`, and the name of its subfolder `data.target`."""
     folder, data = Path(table.path).absolute(), table.data
-    for number, path in enumerate(files(folder), 1):
-        *classes, _ = path.relative_to(folder).parts
-        needs_class = data.target and table.split != "test" and not classes
-        fault = (
-            f"is {path}, which lies in no subfolder. Put each image into that of its class." if needs_class else None
-        )
+    places = [path.relative_to(folder).parts for path in files(folder)]
+    if splits := sorted({top for top, *rest in places if len(rest) > 1 and _SPLIT.fullmatch(top)}):
+        raise Refusal(f"{table.path} holds the splits {', '.join(splits)}. Name one, as {table.path}/{splits[0]}.")
+    for number, (*classes, name) in enumerate(places, 1):
+        path, fault = folder.joinpath(*classes, name), None
+        if data.target and table.split != "test" and not classes:
+            fault = f"is {path}, which lies in no subfolder. Put each image into that of its class."
         yield Row(table.path, number, {data.inputs[0]: str(path), data.target or "label": "".join(classes[:1])}, fault)

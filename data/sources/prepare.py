@@ -174,11 +174,13 @@ class _Writer:
         digests = {cell: self._checksum(path) for cell, path in row.media.items()}
 
         def content(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: content(item) for key, item in value.items()}
             return list(map(content, value)) if isinstance(value, list) else digests.get(str(value), value)
 
-        cells = {column: content(value) for column, value in row.read.items()} if digests else row.read
+        cells, optional = (content(read) if digests else read for read in (row.read, row.read_if_there))
         self._fingerprint.update(json.dumps(cells, sort_keys=True, default=str).encode())
-        if row.read_if_there:
-            self._optional.update(json.dumps([self.examples, row.read_if_there], sort_keys=True, default=str).encode())
-        inputs = repr([*map(cells.get, self.inputs), *row.read_if_there.items()]).encode(errors="backslashreplace")
+        if optional:
+            self._optional.update(json.dumps([self.examples, optional], sort_keys=True, default=str).encode())
+        inputs = repr([*map(cells.get, self.inputs), *optional.items()]).encode(errors="backslashreplace")
         return int.from_bytes(hashlib.blake2b(inputs, digest_size=7).digest())

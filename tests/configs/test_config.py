@@ -65,7 +65,7 @@ def test_one_setting_may_refer_to_another():
 @pytest.mark.parametrize("name", recipes())
 def test_a_recipe_finds_its_samples_and_survives_saving(name):
     config = load(name)
-    assert Path(config.data.train).is_file()
+    assert Path(config.data.train).exists()
     assert from_text(dump(config)) == config
 
 

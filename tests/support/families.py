@@ -6,36 +6,66 @@ import re
 import transformers
 from transformers.models.auto import modeling_auto
 
-AUTO = {
-    "causal_lm": transformers.AutoModelForCausalLM,
-    "seq2seq": transformers.AutoModelForSeq2SeqLM,
-    "classification": transformers.AutoModelForSequenceClassification,
-    "ctc": transformers.AutoModelForCTC,
-}
+from support.seeing import SEEING
+
 _NAMES = {
     "causal_lm": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "seq2seq": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     "classification": modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
     "ctc": modeling_auto.MODEL_FOR_CTC_MAPPING_NAMES,
+    "token_classification": modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+    "embedding": [
+        *modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys()
+        & modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+        *("t5", "mt5", "llama", "mistral", "qwen2", "qwen3", "gemma2", "gemma3_text"),
+    ],
+    "preference": [
+        "llama",
+        "gpt2",
+        "qwen3",
+        "qwen3_moe",
+        "gemma2",
+        "gemma3",
+        "phi3",
+        "mistral",
+        "granite",
+        "mamba",
+        "xlm",
+    ],
+    "speech_seq2seq": modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
+    "image_classification": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+    "vision_lm": SEEING,
 }
-PAIRS = [(task, family) for task, families in _NAMES.items() for family in families]
+PAIRS = [(task, family) for task, families in _NAMES.items() for family in sorted(families)]
 #: These do not shrink by the rules below, need another package, or do not survive transformers' own save and load.
 TOO_BIG_OR_BROKEN = {
     *("blt", "cohere_compass_text", "dbrx", "dots3_note", "dots3_note_text", "gemma3n", "gemma4_assistant"),
     *("gemma4_unified_assistant", "layoutlmv2", "musicgen", "musicgen_melody", "qwen4_exp", "qwen4_exp_text"),
     *("emu3", "mllama", "granite_speech5_ctc", "youtu"),
     *("reformer", "vibevoice_asr", "xlstm", "zamba"),
+    *(
+        "canary",
+        "cohere_asr",
+        "cohere_asr_v2",
+        "dia",
+        "fun_asr_nano",
+        "kyutai_speech_to_text",
+        "pop2piano",
+        "vibevoice",
+    ),
+    *("moonshine_streaming", "speech-encoder-decoder"),
+    *("dinat", "hgnet_v2", "imagegpt", "levit", "pp_lcnet", "textnet", "timm_wrapper"),
 }
 #: They take audio, and have no encoder for text.
 _LISTENING = "audioflamingo3 glmasr granite_speech granite_speech_plus moss_transcribe_diarize musicflamingo"
 _LISTENING += " nemo_speechlm omniasr qwen2_audio qwen3_asr voxtral voxtral_realtime"
-REFUSED = {("seq2seq", family) for family in _LISTENING.split()}
+REFUSED = {(task, family) for task, family in PAIRS if task.endswith("seq2seq") and family in _LISTENING.split()}
 #: These are not exact with padding or a shortcut, and so take the plain path. No other family may.
 PLAIN = {
     "causal_lm": {"cpmant", "dory", "kolibri1_1", "prophetnet", "xlm", "xlnet"},
+    "preference": {"xlm"},
     "seq2seq": {"encoder-decoder", "fsmt", "prophetnet"},
     "classification": {"canine", "convbert", "fnet", "funnel", "nystromformer", "t5gemma", "t5gemma2", "yoso"},
-    "ctc": set(),
 }
 VOCABULARY = 272  # the byte tokenizer's 260, and room for the tokens that stand for images and audio
 
@@ -64,6 +94,13 @@ _SMALL = {
 #: These are set even if they have no default.
 _ALWAYS = {"pad_token_id", "eos_token_id", "bos_token_id", "decoder_start_token_id", "vocab_size", "head_dim"}
 _ALWAYS |= {"num_key_value_heads", "num_experts_per_tok", "n_routed_experts"}
+_SEEING = {
+    "image_size": lambda side: 64 if isinstance(side, int) else [64, 64],
+    "depths": lambda depths: [1] * len(depths),
+    "depth": lambda depths: [1] * len(depths),
+    "hidden_sizes": lambda sizes: [size // 4 for size in sizes],
+}
+_SWIN = {"embed_dim": 24, "window_size": 2}
 _MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 #: What the rules above get wrong.
@@ -96,6 +133,10 @@ _OWN = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "rwkv": {"rescale_every": 1},
     "xmod": {"default_language": "en_XX"},
+    **dict.fromkeys(["swin", "swinv2", "donut-swin"], _SWIN),
+    "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.3, "hidden_dim": 320, "drop_connect_rate": 0.0},
+    "whisper": {"max_source_positions": 50},
+    "bit": {"num_groups": 4},
     "opt": {"word_embed_proj_dim": 32},
 }
 
@@ -103,7 +144,7 @@ _OWN = {
 def config_of(task, family):
     kind = transformers.CONFIG_MAPPING[family]
     settings = _shrunk(kind(), task)
-    if task == "classification":
+    if task.endswith("classification"):
         settings["id2label"] = dict(enumerate("abc"))
     return kind(**settings)
 
@@ -121,6 +162,8 @@ def _shrunk(config, task):
             settings[name] = small
         elif name == "conv_dim":
             settings[name] = [16] * len(value)
+        elif task == "image_classification" and name in _SEEING and value:
+            settings[name] = _SEEING[name](value)
         elif name == "is_decoder" and task == "causal_lm":
             settings[name] = True
         elif name == "layer_types" and value and len(set(value)) == 2:

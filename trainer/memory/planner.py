@@ -92,6 +92,8 @@ class Planner(Estimator):
         if source and 0 < (room := limit - (estimate.peak - passes)) < passes:
             length = max(int(source.known.lengths[:, 0].max()) * room // passes, 1)
             ways.append(f"examples of at most about {length} {source.unit}{key('data.max_length')}")
+        if source and source.is_coupled:
+            ways.append("a smaller batch.size, if the loss over the whole step is what does not fit")
         if estimate.gradients > self.anatomy.weights / self.mesh.ranks / 10:
             saved = show_bytes(estimate.gradients + estimate.optimizer)
             ways.append(f"LoRA{key('model.lora.rank=16')} or freezing (model.train_only), which save up to {saved}")

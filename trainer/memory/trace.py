@@ -17,10 +17,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.data.batches import map_tensors
 from samestep.trainer.memory.repeats import Repeat, Stack, find_stacks
-from samestep.trainer.step.coupled import weighted_sum
 from samestep.trainer.step.cpu_attention import attention
 from samestep.trainer.step.dtypes import HALF, widening
 from samestep.trainer.step.loss import named_sums
+from samestep.trainer.step.outputs import weighted_sum
 from samestep.trainer.step.parallel.blocks import recompute
 from samestep.trainer.step.precision import MIXED, autocast
 

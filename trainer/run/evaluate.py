@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -17,14 +17,23 @@ from samestep.data.sources.source import Source
 from samestep.trainer.run.logs.journal import Journal
 from samestep.trainer.run.logs.records import write_predictions_file
 from samestep.trainer.run.signals import StopRequest
-from samestep.trainer.step.coupled import Outputs, Part, joined, on_host, whole_loss
+from samestep.trainer.step.coupled import whole_loss
 from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.mesh import T
 from samestep.trainer.step.module_state import broadcast_buffers, in_eval_mode
+from samestep.trainer.step.outputs import Outputs, Part, joined, on_host
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task, overrides
 
 _SAMPLES = 4
+
+
+class _Evaluated(NamedTuple):
+    """Of one micro-batch, on the host."""
+
+    sums: dict[str, float]
+    outputs: Outputs  # for a loss over the whole batch
+    predictions: Any
 
 
 def evaluate_split(
@@ -32,21 +41,24 @@ def evaluate_split(
 ) -> dict[str, float]:
     """The eval loss and metrics, the same on every rank."""
 
-    def evaluate(model: Any, batch: Any) -> tuple[Any, Any]:
-        first, guesses = task.evaluate(model, batch)
-        return on_host(first) if source.is_coupled else _floats(named_sums(first)), _as_lists(guesses)
+    def evaluate(model: Any, batch: Any) -> _Evaluated:
+        value, guesses = task.evaluate(model, batch)
+        if source.is_coupled:
+            return _Evaluated({}, on_host(value), _as_lists(guesses))
+        return _Evaluated(_floats(named_sums(value)), None, _as_lists(guesses))
 
     source, mesh = loader.source, stepper.mesh
     totals, all_terms, predictions = Counter[str](), 0, [None] * len(source)
     for results in _results(stepper, loader, journal, stop, evaluate):
-        terms = sum(terms for _, terms, _ in results)
-        all_terms += terms
-        firsts = [(rows, first) for rows, _, (first, _) in results]
-        for sums in [_step_loss(task, stepper, source, firsts, terms)] if source.is_coupled else (s for _, s in firsts):
-            totals.update(sums)
-        for rows, _, (_, guesses) in results:
-            for row, guess in () if guesses is None else _by_row(rows, guesses, source):
-                predictions[row] = guess if mesh.leads or row < _SAMPLES else None
+        all_terms += (terms := sum(terms for _, terms, _ in results))
+        if source.is_coupled:
+            outputs = [(rows, result.outputs) for rows, _, result in results]
+            totals.update(_step_loss(task, stepper, source, outputs, terms))
+        for rows, _, result in results:
+            totals.update(result.sums)
+            if result.predictions is not None:
+                for row, prediction in _by_row(rows, result.predictions, source):
+                    predictions[row] = prediction if mesh.leads or row < _SAMPLES else None
 
     metrics = {name: total / max(all_terms, 1) for name, total in totals.items()} | {"count": len(source)}
     if "perplexity" in (task.metric_names or ()):

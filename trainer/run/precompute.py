@@ -7,9 +7,13 @@ import contextlib
 import gc
 import json
 import logging
+import math
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from torch.utils._pytree import tree_leaves
 
 from samestep.configs import Refusal
 from samestep.data import cache
@@ -38,53 +42,61 @@ def with_precomputed(task: Task, sources: Sources, mesh: Mesh, stop: StopRequest
     """Each train and eval example then has the field "precomputed"."""
     if not is_hugging_face(task) or task.precompute is None:
         return sources
-    completed = dict(sources)
+    completed, folder = dict(sources), task.config.run.folder / "precomputed"
+    if mesh.leads and task.restored_from is None:  # what is there may be of another model
+        for file in folder.glob("[0-9a-f]" * 24 + ".json"):
+            file.unlink()
     for split, source in ((split, source) for split, source in sources.items() if split != "test"):
         if not isinstance(source, TableSource):
             raise Refusal(f"{type(task).__name__} has a method precompute, so its rows have to come from `encode`.")
-        values = _of_run(task, source, mesh, stop)
+        values = _of_run(task, source, folder, mesh, stop)
         completed[split] = replace(source, dataset=source.dataset.with_field("precomputed", values))
     return completed
 
 
-def _of_run(task: "HuggingFaceTask", source: TableSource, mesh: Mesh, stop: StopRequest) -> list[Any]:
-    content = source.dataset.content_key()
-    file, values = task.config.run.folder / "precomputed" / f"{content}.json", None
-    if mesh.leads and task.restored_from:
-        with contextlib.suppress(OSError, ValueError):
-            values = json.loads(file.read_bytes())
-    if values := mesh.broadcast(values):
-        return list(values)
+def _of_run(task: "HuggingFaceTask", source: TableSource, folder: Path, mesh: Mesh, stop: StopRequest) -> list[Any]:
+    file, values = folder / f"{source.dataset.content_key()}.json", list[Any]()
+    with contextlib.suppress(OSError, ValueError):
+        values = json.loads(file.read_bytes()) if mesh.leads else []
+    if not (values := mesh.broadcast(values)):
+        values = _of_cache(_untrained(task, source, mesh), source, mesh, stop)
+        if mesh.leads:
+            with disk.writing(file):
+                folder.mkdir(exist_ok=True)
+                disk.replace_text(file, json.dumps(values))
+    return values
 
-    model, untrained = task.config.model, _untrained(task, source, mesh)
-    arithmetic = mesh.device_type, choose_precision(task.config.precision, mesh), model.frozen_dtype, task.config.seed
-    key = [content, untrained.model_key(), untrained.files.checksum(), arithmetic] if task.model_key() else None
-    values = mesh.broadcast(key and mesh.leads and cache.recall(key)) or _computed(untrained, source, mesh, stop)
+
+def _of_cache(task: "HuggingFaceTask", source: TableSource, mesh: Mesh, stop: StopRequest) -> list[Any]:
+    if task.model_key() is None:
+        return _computed(task, source, mesh, stop)
+    config = task.config
+    arithmetic = mesh.device_type, choose_precision(config.precision, mesh), config.model.frozen_dtype, config.seed
+    key = [source.dataset.content_key(), task.model_key(), task.files.checksum(), arithmetic] if mesh.leads else None
+    values = mesh.broadcast(cache.recall(key) if mesh.leads else None) or _computed(task, source, mesh, stop)
     if mesh.leads:
-        if key:
-            cache.remember(key, lambda: values)
-        with disk.writing(file):
-            file.parent.mkdir(exist_ok=True)
-            disk.replace_text(file, json.dumps(values))
-    return list(values)
+        cache.remember(key, lambda: values)
+    return values
 
 
 def _untrained(task: "HuggingFaceTask", source: Source, mesh: Mesh) -> "HuggingFaceTask":
-    if task.restored_from is None:
-        return task
     config, base = task.config, manifest.base_folder(task.config.run.folder)
+    if not config.model.lora.rank and not config.model.train_only:  # all weights will train, and so be held in fp32
+        config = replace(config, model=replace(config.model, frozen_dtype="fp32"))
     untrained = create_task(config, type(task))
     assert is_hugging_face(untrained)
-    try:
-        fetch(untrained, [], mesh)
-        if base.exists() and not create_task(config, type(task), Restored(base)).has_same_weights():
-            raise Refusal(f"{config.model.name} holds other weights now.")
-    except Refusal as refusal:
-        raise Refusal(
-            f"The rows of data.{source.split} are new to this run, so they need the model that it began with. "
-            f"Point model.name to that. {refusal}"
-        ) from None
-    untrained.dataset(source.split)  # which may add tokens
+    if task.restored_from:
+        try:
+            fetch(untrained, [], mesh)
+            if base.exists() and not create_task(config, type(task), Restored(base)).has_same_weights():
+                raise Refusal(f"{config.model.name} holds other weights now.")
+        except Refusal as refusal:
+            raise Refusal(
+                f"The rows of data.{source.split} are new to this run, so they need the model that it began with. "
+                f"Point model.name to that. {refusal}"
+            ) from None
+    if hasattr(text := task.model_config.get_text_config(), "vocab_size"):  # the data may have added tokens
+        untrained.model_config.get_text_config().vocab_size = text.vocab_size
     return untrained
 
 
@@ -99,6 +111,12 @@ def _computed(task: "HuggingFaceTask", source: Source, mesh: Mesh, stop: StopReq
         check_model(task, source, stepper)
         journal = stack.enter_context(Journal(task.config, mesh.leads))
         values = dict(for_each_row(task.precompute, stepper, loaders["eval"], journal, stop))
+    for row in (row for row, value in values.items() if not all(map(_is_finite, tree_leaves(value)))):
+        raise Refusal(f"The untrained model's output for {source.where(row)} is not finite. Try precision=fp32.")
     del stepper
     gc.collect()
     return [values[row] for row in range(len(source))]
+
+
+def _is_finite(value: Any) -> bool:
+    return not isinstance(value, float) or math.isfinite(value)

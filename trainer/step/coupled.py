@@ -5,25 +5,23 @@ outputs. That backward pass also gives the gradient of every other output, which
 the model when it runs again.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import tree_leaves, tree_unflatten
 
-from samestep.configs.errors import Refusal
 from samestep.data.loader import Micro, Share
 from samestep.data.seeds import Stream, keeping_streams, reseed
 from samestep.data.sources.examples import Ints
 from samestep.trainer.step import devices
 from samestep.trainer.step.loss import Loss, Sums, named_sums
 from samestep.trainer.step.mesh import Mesh
-
-Outputs = Any  # a tensor, or several in dicts and tuples. The first dimension has an entry for each row, or each group
+from samestep.trainer.step.outputs import Outputs, Part, flattened, joined
 
 
 @dataclass(frozen=True)
@@ -38,134 +36,98 @@ class Coupled:
         return self.stand_in(model, batch)
 
 
-def weighted_sum(outputs: Outputs) -> Tensor:
-    """A sum over rows that depends on every value of the outputs."""
-    parts = (part.reshape(len(part), -1).float() for part in _checked(outputs)[0] if part.is_floating_point())
-    terms = [(part.nan_to_num(0, 0, 0) * torch.arange(part.shape[1], device=part.device).cos()).sum() for part in parts]
-    return torch.stack(terms).sum()
-
-
-def _checked(outputs: Outputs) -> tuple[list[Tensor], TreeSpec]:
-    parts, layout = tree_flatten(outputs)
-    if not all(isinstance(part, Tensor) and part.ndim for part in parts) or not any(
-        map(torch.is_floating_point, parts)
-    ):
-        found = ", ".join(str(list(p.shape)) if isinstance(p, Tensor) else type(p).__name__ for p in parts)
-        raise Refusal(
-            f"The outputs must be tensors with an entry for each row, at least one of floats. They are: {found}."
-        )
-    return [part.float() if part.dtype in (torch.float16, torch.bfloat16) else part for part in parts], layout
-
-
-def on_host(outputs: Outputs) -> Outputs:
-    """Copies, because a view would be sent to the other ranks with all of its base."""
-    tensors, layout = _checked(outputs)
-    return tree_unflatten([tensor.detach().to("cpu", copy=True) for tensor in tensors], layout)
-
-
-class Part(NamedTuple):
-    """The outputs of one micro-batch, on the host."""
-
-    places: Ints  # of its entries in the step
-    outputs: Outputs
-
-    @staticmethod
-    def of(outputs: Outputs, places: Ints, group: int) -> "Part":
-        lengths = set(map(len, tree_leaves(outputs := on_host(outputs))))
-        if lengths not in ({len(places)}, {len(places) // group}):
-            raise Refusal(
-                f"A micro-batch of {len(places)} rows has outputs of {' and '.join(map(str, sorted(lengths)))} "
-                "entries. Give each output one entry for each row, in its first dimension."
-            )
-        return Part(places[:: len(places) // min(lengths)], outputs)
-
-
-def joined(parts: list[Part], device: torch.device) -> Outputs:
-    """Each output over the whole step, in the step's order."""
-    if len(shapes := {str(tree_map(lambda tensor: list(tensor.shape[1:]), part.outputs)) for part in parts}) > 1:
-        raise Refusal(
-            f"A row's outputs have the shapes {' in one micro-batch and '.join(sorted(shapes)[:2])} in another. "
-            "Pool or pad them to a fixed size."
-        )
-    order = torch.from_numpy(np.concatenate([part.places for part in parts]).argsort())
-    return tree_map(lambda *pieces: torch.cat(pieces)[order].to(device), *(part.outputs for part in parts))
-
-
 def whole_loss(step_loss: Loss, model: nn.Module, outputs: Outputs, terms: int) -> dict[str, Tensor]:
     """In fp32, and as sums over the step's `terms`, like those of any other loss."""
     with torch.autocast(tree_leaves(outputs)[0].device.type, enabled=False):
         return {name: value * max(terms, 1) for name, value in named_sums(step_loss(model, outputs)).items()}
 
 
-class Coupling:
-    """One attempt at a step, on one rank. It talks to the others exactly once, even if its share is cut again."""
+@dataclass(frozen=True)
+class _Gathered:
+    """What all ranks have told each other."""
 
-    def __init__(self, loss: Coupled, mesh: Mesh, seed: int) -> None:
-        self._loss, self._mesh, self._seed = loss, mesh, seed
-        self._whole: list[Tensor] = []
+    parts: list[Part]
+    terms: int
+    busy: int  # how many ranks have rows
+
+    def index(self, places: Ints, output: Tensor) -> Tensor:
+        """Where a micro-batch's entries of an output stand among those of the whole step."""
+        every = np.sort(np.concatenate([part.places for part in self.parts]))
+        at = every.searchsorted(places[:: len(places) // len(output)])
+        return torch.from_numpy(at).to(output.device, non_blocking=True)
+
+
+class Coupling:
+    """One attempt at a step, on one rank. It talks to the others exactly once, even if its share is cut again.
+
+    `weight` is what the strategy's backward pass is given for each of the losses.
+    """
+
+    def __init__(self, loss: Coupled, mesh: Mesh, seed: int, weight: float) -> None:
+        self._loss, self._mesh, self._seed, self._weight = loss, mesh, seed, weight
+        self._gathered: _Gathered | None = None
+        self._whole: list[Tensor] = []  # each output of the step. The first backward pass fills its `.grad`
 
     def losses(self, share: Share, infer: Callable[[int, Callable[[Any, Any], Part]], Part]) -> list[Loss]:
         """What to differentiate for each micro-batch, in order. `infer(at, function)` runs one without a graph."""
-        micros, places = share.micros, _places(share)
+        micros, places, known = share.micros, _places(share), []
 
         def outputs(at: int, model: nn.Module, batch: Any) -> Part:
             return Part.of(self._loss.forward(model, batch, len(places[at]))[1], places[at], share.examples.group)
 
-        later = {at: infer(at, partial(outputs, at)) for at in range(1, 0 if self._whole else len(micros))}
-        known = [part for at, part in later.items() if not micros[at].filler]
-        first = partial(self._first, share, known, places[0])
-        return [first, *(partial(self._later, *pair) for pair in zip(micros[1:], places[1:], strict=True))]
+        if self._gathered is None:
+            parts = {at: infer(at, partial(outputs, at)) for at in range(1, len(micros))}
+            known = [part for at, part in parts.items() if not micros[at].filler]
+        later = [partial(self._later, micro, at) for micro, at in zip(micros[1:], places[1:], strict=True)]
+        return [partial(self._first, share, known, places[0]), *later]
 
     def _first(self, share: Share, known: list[Part], places: Ints, model: nn.Module, batch: Any) -> Sums:
         sums, outputs = self._loss.forward(model, batch, len(places))
-        (live, layout), is_filler = _checked(outputs), share.micros[0].filler
-        if not self._whole:
-            self._gather(share, known if is_filler else [*known, Part.of(outputs, places, share.examples.group)])
-        for leaf in self._whole:
-            leaf.grad = None
-        pairs = zip(self._whole, live, strict=True)
-        spliced = self._whole if is_filler else [self._spliced(whole, own, places) for whole, own in pairs]
-        # Each rank that has rows counts an equal part of the loss, so that its own parameters count once in all.
+        (own, layout), is_filler = flattened(outputs), share.micros[0].filler
+        if self._gathered is None:
+            first = [] if is_filler else [Part.of(outputs, places, share.examples.group)]
+            self._gathered = self._gather(share, first + known)
+        gathered = self._gathered
+        leaves = tree_leaves(joined(gathered.parts, self._mesh.device))
+        tensors = self._whole = [leaf.requires_grad_(leaf.is_floating_point()) for leaf in leaves]
+        if not is_filler:
+            tensors = [_spliced(leaf, part, gathered, places) for leaf, part in zip(leaves, own, strict=True)]
         with keeping_streams(), devices.seeded(self._mesh.device, reseed(self._seed, Stream.STEP_LOSS, share.index)):
-            whole = whole_loss(self._loss.step_loss, model, tree_unflatten(spliced, layout), self._terms)
-        if whole["loss"].requires_grad:
-            whole["loss"].register_hook(lambda factor: setattr(self, "_factor", factor))
-        parts = {name: value / self._busy for name, value in whole.items()}
-        return _added(named_sums(sums), parts, *({"loss": _with_gradient(own, None)} for own in _floats(live)))
+            whole = whole_loss(self._loss.step_loss, model, tree_unflatten(tensors, layout), gathered.terms)
+        # Each rank that has rows counts an equal part of the loss, so that its own parameters count once in all.
+        counted = {name: value / gathered.busy for name, value in whole.items()}
+        return _added(named_sums(sums), counted, _linked(own, [None] * len(own)))
 
-    def _gather(self, share: Share, own: list[Part]) -> None:
+    def _gather(self, share: Share, own: list[Part]) -> _Gathered:
         terms = sum(micro.terms for micro in share.micros if not micro.filler)
         self._mesh.activity.mark("the exchange of outputs")
         by_rank, all_terms = zip(*self._mesh.gather((own, terms)), strict=True)
-        parts = [part for of_rank in by_rank for part in of_rank]
-        self._busy, self._terms = sum(map(bool, by_rank)), sum(all_terms)
-        self._places = np.sort(np.concatenate([part.places for part in parts]))
-        self._factor: Tensor | None = None  # by which the backward pass has multiplied the loss
-        tensors = tree_leaves(joined(parts, self._mesh.device))
-        self._whole = [whole.requires_grad_(whole.is_floating_point()) for whole in tensors]
-
-    def _spliced(self, whole: Tensor, own: Tensor, places: Ints) -> Tensor:
-        """With this micro-batch's outputs in their places. No other rank passes a gradient on to them."""
-        if not own.requires_grad:
-            return whole
-        (own := own.clone()).register_hook(lambda gradient: gradient * self._busy)
-        return whole.index_copy(0, self._index(places, len(own)), own)
+        return _Gathered([part for parts in by_rank for part in parts], sum(all_terms), sum(map(bool, by_rank)))
 
     def _later(self, micro: Micro, places: Ints, model: nn.Module, batch: Any) -> Sums:
+        gathered = self._gathered
+        assert gathered is not None
         sums, outputs = self._loss.forward(model, batch, len(places))
+        own = flattened(outputs)[0]
+        factor = self._weight * self._mesh.ranks / gathered.busy  # that the first backward pass has applied
+        gradients = [
+            None if micro.filler or whole.grad is None else whole.grad[gathered.index(places, part)] / factor
+            for whole, part in zip(self._whole, own, strict=True)
+        ]
+        return _added(named_sums(sums), _linked(own, gradients))
 
-        def gradient(whole: Tensor, own: Tensor) -> Tensor | None:
-            if micro.filler or whole.grad is None or self._factor is None:
-                return None
-            return whole.grad.index_select(0, self._index(places, len(own))) / self._factor
 
-        pairs = zip(self._whole, _checked(outputs)[0], strict=True)
-        links = (_with_gradient(own, gradient(whole, own)) for whole, own in pairs if own.is_floating_point())
-        return _added(named_sums(sums), *({"loss": link} for link in links))
+def _spliced(whole: Tensor, own: Tensor, gathered: _Gathered, places: Ints) -> Tensor:
+    """With a micro-batch's outputs in their places. They get the gradient of the whole loss from this rank alone."""
+    if not own.requires_grad:
+        return whole
+    (own := own.clone()).register_hook(lambda gradient: gradient * gathered.busy)
+    return whole.index_copy(0, gathered.index(places, own), own)
 
-    def _index(self, places: Ints, entries: int) -> Tensor:
-        at = self._places.searchsorted(places[:: len(places) // entries])
-        return torch.from_numpy(at).to(self._mesh.device, non_blocking=True)
+
+def _linked(outputs: list[Tensor], gradients: list[Tensor | None]) -> dict[str, Any]:
+    pairs = zip(outputs, gradients, strict=True)
+    return {"loss": sum(_with_gradient(output, gradient) for output, gradient in pairs if output.is_floating_point())}
 
 
 def _places(share: Share) -> list[Ints]:
@@ -173,10 +135,6 @@ def _places(share: Share) -> list[Ints]:
     group, lengths = share.examples.group, [len(micro.rows) for micro in share.micros]
     real = (np.concatenate(share.pieces)[:, None] * group + np.arange(group)).reshape(-1)
     return np.split(np.pad(real, (0, sum(lengths) - len(real))), np.cumsum(lengths)[:-1])
-
-
-def _floats(tensors: Iterable[Tensor]) -> Iterable[Tensor]:
-    return filter(torch.is_floating_point, tensors)
 
 
 def _added(*sums: dict[str, Tensor]) -> dict[str, Any]:

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from samestep.data.batches import to_device
 from samestep.data.loader import Loader, Micro, Share
 from samestep.data.sources.source import Cursor, Source
-from samestep.trainer.step.coupled import Coupled, Coupling, Part
+from samestep.trainer.step.coupled import Coupled, Coupling
 from samestep.trainer.step.loss import Loss, named_sums
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.module_state import Snapshot, persistent_buffers
+from samestep.trainer.step.outputs import Part
 from samestep.trainer.step.parallel import Strategy
 from samestep.trainer.step.passes import OutOfMemory, fits, seeded_pass
 from samestep.trainer.step.plan import Plan
@@ -104,7 +105,7 @@ class Stepper:
     def _backward_passes(
         self, source: Source, loss: Loss, weight: float, buffers: Snapshot
     ) -> Passes[dict[str, Tensor]]:
-        coupling = Coupling(loss, self.mesh, source.seed) if isinstance(loss, Coupled) else None
+        coupling = Coupling(loss, self.mesh, source.seed, weight) if isinstance(loss, Coupled) else None
 
         def passes(share: Share) -> list[dict[str, Tensor]]:
             def infer(at: int, function: Callable[[Any, Any], Part]) -> Part:

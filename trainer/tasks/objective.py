@@ -1,7 +1,8 @@
 """What a step differentiates: a task's loss, in the form that the stepper takes."""
 
-from samestep.trainer.step.coupled import Coupled, weighted_sum
+from samestep.trainer.step.coupled import Coupled
 from samestep.trainer.step.loss import Loss
+from samestep.trainer.step.outputs import weighted_sum
 from samestep.trainer.tasks.model import is_hugging_face
 from samestep.trainer.tasks.task import Task, overrides
 

@@ -12,8 +12,8 @@ from torch.utils.data import default_collate
 
 from samestep.configs import Config, Refusal, Split, typed
 from samestep.data.sources.examples import Size
-from samestep.trainer.step.coupled import Outputs
 from samestep.trainer.step.loss import Sums
+from samestep.trainer.step.outputs import Outputs
 from samestep.trainer.step.parallel.blocks import find_blocks
 
 

@@ -8,23 +8,14 @@ import re
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 import transformers
 
 import samestep
-from support import tiny
-from support.cases import next_token_loss, vector
-from support.families import AUTO, PAIRS, PLAIN, REFUSED, TOO_BIG_OR_BROKEN, config_of
+from support.cases import vector
+from support.families import PAIRS, PLAIN, REFUSED, TOO_BIG_OR_BROKEN
+from support.jobs import JOBS
 
-TEXTS = [
-    ("red cat", "sits"),
-    ("a blue dog runs", "no"),
-    ("one green bird sings here", "and there"),
-    ("go", "far away"),
-]
 COMMON = [
     *[("causal_lm", family) for family in ("llama", "gpt2", "qwen3_moe", "gemma3", "mixtral", "bloom")],
     *[("seq2seq", family) for family in ("t5", "mt5", "bart", "marian", "pegasus", "m2m_100")],
@@ -33,83 +24,6 @@ COMMON = [
 ]
 #: One of each kind of fault that release 0.1 had. `make test` runs these, and `make test-long` all.
 USUAL = [("classification", "funnel"), ("classification", "roformer"), ("causal_lm", "dory"), ("seq2seq", "marian")]
-
-
-class Job:
-    """A saved model, its rows, and their loss in plain transformers."""
-
-    def __init__(self, task, family, own_head=False):
-        torch.manual_seed(0)
-        self.task, model = task, AUTO[task].from_config(config_of(task, family))
-        if own_head:  # as T5 1.1 has it, whatever its config says
-            head = model.get_output_embeddings()
-            head.weight = torch.nn.Parameter(torch.randn_like(head.weight) / 10)
-        model.save_pretrained("given")
-        self.data = self._clips(model) if task == "ctc" else self._texts()
-
-    def _texts(self):
-        self.words = tiny.tokenizer("<s> $A" if self.task == "causal_lm" else "<s> $A </s>")
-        self.words.save_pretrained("given")
-        labelled = self.task == "classification"
-        self.rows = [{"text": a, "label": "abc"[at % 3] if labelled else b} for at, (a, b) in enumerate(TEXTS)]
-        return {"max_target_length": 12}
-
-    def _clips(self, model):
-        self.processor = tiny.speech_processor("given", model.config)
-        random = np.random.default_rng(0)
-        self.clips = {f"{at}.wav": random.normal(0, 0.2, 9000 + 1700 * at).astype("float32") for at in range(4)}
-        for name, clip in self.clips.items():
-            tiny.write_audio(name, clip[None])
-        self.rows = [
-            {"text": name, "label": text} for name, text in zip(self.clips, ["AB", "C", "DE", "F"], strict=True)
-        ]
-        return {}
-
-    def settings(self, **model):
-        file = tiny.write_table("rows.jsonl", self.rows)
-        return {
-            "task": self.task,
-            "device": "cpu",
-            "model": {"name": "given"} | model,
-            "data": {"train": file, "eval": file} | self.data,
-            "batch": {"size": len(self.rows)},
-            "optim": {"name": "sgd", "lr": self.lr, "clip": None},
-            "run": {"dir": "run", "steps": 1},
-            "wandb": {"mode": "disabled"},
-        }
-
-    def load(self, folder):
-        return AUTO[self.task].from_pretrained(folder, use_kernels=False)
-
-    def loss(self, model):
-        sums, counts = zip(*(self._row_loss(model, **row) for row in self.rows), strict=True)
-        return sum(sums) / sum(counts)
-
-    def _row_loss(self, model, text, label):
-        if self.task == "ctc":
-            extractor, words = self.processor
-            inputs = extractor(self.clips[text], sampling_rate=16000, return_tensors="pt")
-            scores, labels = model(**inputs).logits[0].double().log_softmax(-1), torch.tensor(words(label).input_ids)
-            frames = tiny.frames(model, inputs, len(scores))
-            return F.ctc_loss(scores, labels, [frames], [len(labels)], reduction="sum") / len(labels), 1
-        if self.task == "causal_lm":
-            prompt = self.words(text + "\n").input_ids
-            return next_token_loss(model, [*prompt, *self.words(label).input_ids[1:], 1], len(prompt))
-        inputs = self.words(text, return_tensors="pt")
-        if self.task == "classification":
-            return F.cross_entropy(model(**inputs).logits, torch.tensor(["abc".index(label)])), 1
-        labels = self.words(label, return_tensors="pt").input_ids
-        if hasattr(model, "prepare_decoder_input_ids_from_labels"):  # as DataCollatorForSeq2Seq does
-            inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=labels)
-        return F.cross_entropy(model(**inputs, labels=labels).logits[0], labels[0], reduction="sum"), labels.numel()
-
-    def step(self, model):
-        """One of length 1, so that rounding the weights does not hide an error."""
-        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.loss(model.train()).backward()
-        self.lr = 1 / torch.nn.utils.get_total_norm([p.grad for p in trained if p.grad is not None]).item()
-        torch.optim.SGD(trained, self.lr).step()
-        return model.eval()
 
 
 def check(job, only=None):
@@ -140,10 +54,12 @@ def check(job, only=None):
 def test_a_family_is_exact_or_refused_before_step_1(task, family, capsys, monkeypatch):
     if (task, family) not in COMMON:  # the trace only estimates memory, and may fail. It would take a third of the time
         monkeypatch.setattr("samestep.trainer.memory.estimate.trace", lambda *_: (0, False))
-    job = Job(task, family)
+    job = JOBS[task](family)
     if (task, family) not in REFUSED:
         check(job)
-        assert ("each row goes alone through the model's own" in capsys.readouterr().out) == (family in PLAIN[task])
+        assert ("each row goes alone through the model's own" in capsys.readouterr().out) == (
+            family in PLAIN.get(task, ())
+        )
         return
     job.lr = 1
     with pytest.raises(samestep.Refusal, match="needs an encoder and a decoder"):
@@ -159,12 +75,12 @@ def usually(*pairs):
     ("task", "family"), [pair for pair in usually(("seq2seq", "mt5")) if pair.values[0] in ("causal_lm", "seq2seq")]
 )
 def test_with_a_head_of_its_own(task, family):
-    check(Job(task, family, own_head=True))
+    check(JOBS[task](family, own_head=True))
 
 
 @pytest.mark.parametrize(("task", "family"), usually(("seq2seq", "pegasus")))
 def test_with_frozen_parts(task, family):
-    check(Job(task, family), only="decoder." if task == "seq2seq" else ".1.")
+    check(JOBS[task](family), only="decoder." if task == "seq2seq" else ".1.")
 
 
 @pytest.mark.parametrize(("task", "family"), usually(("causal_lm", "qwen3_moe"), ("causal_lm", "gemma3")))
@@ -172,7 +88,7 @@ def test_with_lora(task, family):
     """A step at rate 0 exports the adapter as it starts. From there, peft takes the reference's step."""
     import peft
 
-    job = Job(task, family, own_head=family == "mt5")
+    job = JOBS[task](family, own_head=family == "mt5")
     job.lr, lora = 0, {"rank": 2, "merge": False}
     start = samestep.train(job.settings(lora=lora), "run.dir=start", "data.eval=null")
     expected = peft.PeftModel.from_pretrained(job.load("given"), start, is_trainable=True)
@@ -190,7 +106,7 @@ def test_with_lora(task, family):
     if task == "ctc":  # peft has no Auto class for it
         loaded = peft.PeftModel.from_pretrained(job.load("given"), adapter)
     else:
-        loaded = getattr(peft, AUTO[task].__name__.replace("AutoModel", "AutoPeftModel")).from_pretrained(adapter)
+        loaded = getattr(peft, job.auto.__name__.replace("AutoModel", "AutoPeftModel")).from_pretrained(adapter)
     assert job.loss(loaded).item() == pytest.approx(loss, rel=1e-4)
 
 
@@ -203,11 +119,11 @@ NO_LORA_IN_BF16 = {"deberta", "xmod", "ibert", "phi4_multimodal", "squeezebert",
 def test_with_frozen_weights_in_bf16(task, family, capsys, monkeypatch):
     """The checks before step 1 compute with them in fp32, and the step in bf16."""
     monkeypatch.setattr("samestep.trainer.memory.estimate.trace", lambda *_: (0, False))
-    job = Job(task, family)
+    job = JOBS[task](family)
     job.lr, loss = 0.1, job.loss(job.load("given")).item()
     report = next(samestep.steps(job.settings(lora={"rank": 2}), "precision=bf16", "data.eval=null"))
     assert (report.loss, report.skipped) == (pytest.approx(loss, rel=0.05), False)
-    assert family in PLAIN[task] or "each row goes alone through the model's own" not in capsys.readouterr().out
+    assert family in PLAIN.get(task, ()) or "each row goes alone through the model's own" not in capsys.readouterr().out
 
 
 def test_the_manual_has_the_counts_and_the_refused_families():

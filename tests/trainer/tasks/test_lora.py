@@ -9,7 +9,8 @@ from samestep.configs.errors import Refusal
 from support.cases import vector
 from support.ranks import evaluate, first_then_long, train
 
-TASKS = ["classification", "answers", "t5", "ctc_group_norm", "image_lm"]
+TASKS = ["classification", "answers", "t5", "ctc_group_norm", "image_lm", "preference", "token_classification"]
+TASKS += ["image_classification", "whisper", "vision_lm", "balanced_experts"]
 
 
 @pytest.mark.parametrize("name", first_then_long(TASKS))

@@ -12,6 +12,7 @@ from samestep.configs.errors import Refusal
 from samestep.data.sources.prepared import TableSource
 from samestep.trainer.tasks import create_task
 from support import tiny
+from support.cases import next_token_loss
 from support.ranks import evaluate, lines, predict, train
 
 
@@ -147,3 +148,18 @@ def test_a_long_prompt_leaves_room_for_the_answer(cases):
     assert dataset.index[:, :3].tolist() == [[15, 4, 0]]
     assert dataset[0]["labels"][-1] == 1
     assert TableSource(dataset, "train", 1).notes.truncated == 1
+
+
+def test_a_long_document_is_trained_in_full_with_each_token_once(cases):
+    case, text = cases["plain_text"], "a red cat sits here now"
+    file = tiny.write_table("long.csv", [{"text": text}])
+    (report,) = train(case.config(f"data={{train: {file}, max_length: 10}}", "options.split_long=true"))
+    words = transformers.AutoTokenizer.from_pretrained(case.settings["model"]["name"])
+    pieces = [("a red cat", 1), ("t sits he", 2), ("ere now</s>", 2)]
+    sums, counts = zip(
+        *(next_token_loss(case.initial(), words(p).input_ids, first) for p, first in pieces), strict=True
+    )
+    assert sum(counts) == len(text) + 1
+    assert report.loss == pytest.approx(sum(sums).item() / sum(counts), rel=1e-5)
+    with pytest.raises(Refusal, match="split_long is for plain text"):
+        train(cases["answers"].config("options.split_long=true", "run.dir=other"))

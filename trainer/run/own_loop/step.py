@@ -7,8 +7,8 @@ from typing import Any
 from samestep.configs import Refusal
 from samestep.data.loader import Share
 from samestep.data.sources.source import Cursor
-from samestep.trainer.step.coupled import Outputs
 from samestep.trainer.step.loss import Loss
+from samestep.trainer.step.outputs import Outputs
 from samestep.trainer.step.stepper import Result
 
 Forward = Callable[[Any, Any], Outputs]  # of the model and a micro-batch

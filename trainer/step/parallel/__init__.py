@@ -27,7 +27,8 @@ class Strategy(ABC):
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> None:
         """Add the gradient of `weight * loss(model)`.
 
-        After every rank's `last` call of a step, the gradients are the sum over all ranks.
+        After every rank's `last` call of a step, the gradients are the sum over all ranks. DDP and FSDP take the
+        mean, so each rank multiplies by their number: a tensor outside the model gets that multiple.
         """
 
     @abstractmethod

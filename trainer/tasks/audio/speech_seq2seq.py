@@ -17,6 +17,7 @@ from samestep.trainer.tasks.audio import manifest
 from samestep.trainer.tasks.text import overlap as text_scores
 from samestep.trainer.tasks.text.encoder_decoder import EncoderDecoder
 
+_MULTILINGUAL = 51865  # tokens, at least
 _FRAMES = 50  # a second, as Whisper's encoder has them
 
 
@@ -46,16 +47,24 @@ class SpeechSeq2Seq(EncoderDecoder):
     @cached_property
     def _whisper(self) -> Any:
         """Its settings for generation, which name its languages."""
-        return self.files.holding("generation_config.json").load(transformers.GenerationConfig)
+        files = self.files.holding("generation_config.json")
+        is_there = (files.folder() / "generation_config.json").exists()
+        return files.load(transformers.GenerationConfig) if is_there else None
 
     @cached_property
     def language(self) -> str | None:
         """The code of a multilingual Whisper's. None for any other model."""
         asked = self.options.language
-        if not (self.is_whisper and getattr(self._whisper, "is_multilingual", False)):
+        is_large = self.is_whisper and self.pretrained_config.vocab_size >= _MULTILINGUAL
+        if not (self.is_whisper and getattr(self._whisper, "is_multilingual", is_large)):
             if self.options.task != "transcribe" or (asked or "en").lower() not in ("en", "english"):
                 raise Refusal(f"{self.files.name} has no tokens for options.language and options.task. Remove them.")
             return None
+        if not getattr(self._whisper, "lang_to_id", None):
+            raise Refusal(
+                f"The generation_config.json of {self.files.name} is outdated, and names no languages. Download the "
+                "model into a folder, and replace that file by the one of the Whisper that it was trained from."
+            )
         if not (name := str(asked or getattr(self._whisper, "language", None) or "").lower().strip("<|>")):
             raise Refusal(f"{self.files.name} has to be told the spoken language. Set options.language, such as en.")
         if f"<|{(code := TO_LANGUAGE_CODE.get(name, name))}|>" not in self._whisper.lang_to_id:
@@ -105,8 +114,8 @@ class SpeechSeq2Seq(EncoderDecoder):
         audio, counts = manifest.clip_of(row, row.path(row.text(self.config.data.inputs[0])), rate)
         if window and len(audio) > window:
             raise BadRow(
-                f"has a clip of {len(audio) / rate:.2f} s, but the model hears only {window / rate:g} s. Divide it "
-                "and its text, with the columns offset and duration."
+                f"has a clip of {len(audio) / rate:.2f} s, but the model hears only {window / rate:g} s. Split it "
+                "into several rows, each with its own text, offset and duration."
             )
         if not window and len(audio) < rate // 10:
             raise BadRow(f"has a clip of {len(audio) / rate:.2f} s, too short for the model.")

@@ -256,9 +256,9 @@ class CausalLM(GenerativeTask):
     def prompt_batch(self, model: Any, example: Any) -> dict[str, Tensor]:
         """An eval example's `question`, for the model to answer."""
         device = model.get_input_embeddings().weight.device
-        return {name: tensor.to(device) for name, tensor in self._asking(example).items()}
+        return {name: tensor.to(device) for name, tensor in self.question_inputs(example).items()}
 
-    def _asking(self, example: Any) -> dict[str, Tensor]:
+    def question_inputs(self, example: Any) -> dict[str, Tensor]:
         return kit.padded_inputs([self.question(example)], self.tokenizer.pad_token_id)
 
     def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:

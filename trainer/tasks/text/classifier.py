@@ -17,6 +17,7 @@ from samestep.trainer.tasks.text.targets import Number, OneClass, SeveralClasses
 
 _MULTI_LABEL = "multi_label_classification"
 _WEIGHTS = "class_weights"
+_SEVERAL = "multi_label"  # release 0.1 trained one class for each row, whatever problem_type said
 
 
 @dataclass(frozen=True)
@@ -47,13 +48,16 @@ class Classifier(HuggingFaceTask):
         has_head = labels.has_head(config, self.auto_class)
         if self.config.data.train or not has_head:
             self._fit_head(config, has_head)
-        vars(config).pop(_WEIGHTS, None)
+        for key in _SEVERAL, _WEIGHTS:
+            vars(config).pop(key, None)
+        if config.problem_type == _MULTI_LABEL:
+            setattr(config, _SEVERAL, True)
         if self.options.class_weights:  # in the config, so that evaluating later needs no training data
             setattr(config, _WEIGHTS, self._weights(config))
 
     def _fit_head(self, config: Any, has_head: bool) -> None:
         asked = self.options
-        if self._is_multi_label(has_head and config.problem_type == _MULTI_LABEL, has_head and config.num_labels == 1):
+        if self._is_multi_label(config if has_head else None):
             flags = list(map(str, range(label_lists.flag_count(self._cells("train")))))
             found = flags or labels.class_names(self._label_counts(label_lists.labels_in))
             labels.fit_head(config, asked.labels, found, has_head)
@@ -68,15 +72,24 @@ class Classifier(HuggingFaceTask):
                 raise Refusal(f"Every training row has the label {config.id2label[0]!r}. Check data.target.")
             config.problem_type = "single_label_classification"
 
-    def _is_multi_label(self, head_is: bool, head_regresses: bool) -> bool:
+    def _is_multi_label(self, head: Any) -> bool:
+        """`head` is the config of a model that has a trained one."""
         asked, cells = self.options, self._cells("train")
         if asked.multi_label is True and asked.regression is True:
             raise Refusal("options.multi_label and options.regression are both true. Set only one of them.")
         if asked.multi_label != "auto" or asked.regression is True or asked.decimal != "auto":
             return asked.multi_label is True
-        if head_is or label_lists.are_lists(cells):
+        if label_lists.are_lists(cells):
             return True
-        if not head_regresses and (doubtful := label_lists.list_or_number(cells)):
+        lists = [cell for cell in cells if len(label_lists.labels_in(cell)) > 1]
+        found = list(self._label_counts(label_lists.labels_in))
+        if lists and head and head.problem_type == _MULTI_LABEL and labels.covers(head.id2label, found):
+            return True
+        for cell in filter(label_lists.bracketed, lists):
+            raise Refusal(
+                f"The target {cell[:80]} is a list, but most are not. Set options.multi_label: true or false."
+            )
+        if not (head and head.num_labels == 1) and (doubtful := label_lists.list_or_number(cells)):
             raise Refusal(
                 f"The target {doubtful!r} may list two labels, or be a number with a decimal comma. "
                 "Set options.multi_label=true or options.regression=true."
@@ -119,7 +132,7 @@ class Classifier(HuggingFaceTask):
     def kind(self) -> OneClass | SeveralClasses | Number:
         config = self.model_config
         classes, weights = labels.Classes(config.id2label), getattr(config, _WEIGHTS, None)
-        if config.problem_type == _MULTI_LABEL:
+        if getattr(config, _SEVERAL, False):
             return SeveralClasses(classes, weights, self._reader(classes))
         return OneClass(classes, weights) if config.num_labels > 1 else Number(self._mark)
 

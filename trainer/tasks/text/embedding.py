@@ -91,6 +91,8 @@ class Embedding(HuggingFaceTask):
         del model.dense_layers
         super().export(model, folder)
         self.sentence.save_dense_layers(layers, folder)
+        if (folder / "adapter_config.json").exists():  # beside a config, sentence-transformers looks for whole weights
+            (folder / "config.json").unlink()
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         columns = self.config.data.inputs
@@ -135,10 +137,9 @@ class Embedding(HuggingFaceTask):
         vectors, keys = F.normalize(outputs[0], dim=2), outputs[1]
         candidates, their_keys = vectors[:, 1:].transpose(0, 1).flatten(0, 1), keys[:, 1:].T.flatten()
         # No negative: the anchor's own text, and the positive of any row with the same anchor, this row included.
-        same_anchor, same_text = keys[:, :1] == keys[:, 0], keys[:, 1:2] == their_keys
-        excluded = (
-            (same_anchor.float() @ same_text.float() > 0) | (keys[:, :1] == their_keys) | (their_keys == _MISSING)
-        )
+        first_alike, is_positive = (keys[:, :1] == keys[:, 0]).int().argmax(dim=1), (keys[:, 1:2] == their_keys).int()
+        is_right = torch.zeros_like(is_positive).index_add(0, first_alike, is_positive)[first_alike] > 0
+        excluded = is_right | (keys[:, :1] == their_keys) | (their_keys == _MISSING)
         scores = self.options.scale * vectors[:, 0] @ candidates.T
         scores = scores.masked_fill(excluded.fill_diagonal_(False), -torch.inf)
         return F.cross_entropy(scores, torch.arange(len(keys), device=keys.device))

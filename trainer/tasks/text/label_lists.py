@@ -4,7 +4,7 @@ import ast
 import contextlib
 import json
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from samestep.tasks import Split
@@ -34,11 +34,12 @@ def labels_in(cell: str) -> list[str]:
     return [item.strip() for item in items if item.strip()]
 
 
-def are_lists(cells: Collection[str]) -> bool:
-    """Beyond doubt: in brackets, or as numbers that make no single one, such as 1,2,5."""
+def are_lists(cells: Mapping[str, int]) -> bool:
+    """By each cell and its count: mostly in brackets, or as numbers that make no single one, such as 1,2,5."""
     numbers = (cell for cell in cells if re.fullmatch(r"\d+(?:(?:\s*[,;|]\s*|\s+)\d+)+", cell))
     is_no_number = any(labels.read_number(cell) is None and labels.read_number(cell, ",") is None for cell in numbers)
-    return any(bracketed(cell) is not None for cell in cells) or (is_no_number and _are_all_whole(cells))
+    in_brackets = sum(count for cell, count in cells.items() if bracketed(cell) is not None)
+    return 2 * in_brackets > sum(cells.values()) or (is_no_number and _are_all_whole(cells))
 
 
 def list_or_number(cells: Collection[str]) -> str | None:

@@ -56,12 +56,12 @@ def has_head(config: Any, auto_class: Any) -> bool:
 
 def fit_head(config: Any, given: list[str], found: list[str], is_trained: bool) -> None:
     """The `given` classes, else those of a trained head if they cover the ones `found` in the data, else those."""
-    if given or not (is_trained and config.num_labels > 1 and _covers(config.id2label, found)):
+    if given or not (is_trained and config.num_labels > 1 and covers(config.id2label, found)):
         config.id2label = dict(enumerate(given or found or ["0", "1"]))  # with no label, encoding says what is wrong
         config.label2id = {name: index for index, name in config.id2label.items()}
 
 
-def _covers(id2label: Mapping[int, str], names: list[str]) -> bool:
+def covers(id2label: Mapping[int, str], names: list[str]) -> bool:
     """Whether a trained head already has the data's classes, by name or by index."""
     found = set(map(plain, names))
     return found <= set(map(plain, id2label.values())) or found == set(map(str, id2label))

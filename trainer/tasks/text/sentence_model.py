@@ -100,8 +100,9 @@ class SentenceModel:
                 raise Refusal(f"{folder} of {self.source.name} is more than a linear layer and an activation of torch.")
             linear = nn.Linear(config["in_features"], config["out_features"], config.get("bias", True))
             layers.append(nn.Sequential(OrderedDict(linear=linear, activation=activation())))
-        for layer, file in zip(layers, self.dense_weights(), strict=True) if with_weights else ():
-            layer.load_state_dict(load_state_dict(file))
+        if with_weights:
+            for layer, file in zip(layers, self.dense_weights(), strict=True):
+                layer.load_state_dict(load_state_dict(file))
         return nn.Sequential(*layers)
 
     def save(self, folder: Path, max_length: int, prompts: dict[str, str]) -> None:

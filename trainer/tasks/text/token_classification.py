@@ -1,6 +1,7 @@
 """A tag for each word, as in named-entity recognition. A word is scored on its first token."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -57,7 +58,13 @@ class TokenClassification(HuggingFaceTask):
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         if self.config.data.inputs[1:] or self.config.data.prefix:
             raise Refusal("Task token_classification takes one column of words as data.input, and no data.prefix.")
-        return [[self._sentence(row, split)] for row in rows]
+        examples = [self._sentence(row, split) for row in rows]
+        if len(rows) > 30 and all(len(example.fields["words"]) == 1 for example in examples):
+            raise Refusal(
+                f"{rows[0].file} has a row for each word, but a row has to be a sentence. Give lists of words, or save "
+                "it as a .conll file, with a blank line after each sentence."
+            )
+        return [[example] for example in examples]
 
     def _sentence(self, row: Row, split: Split) -> Encoded:
         words = _items(row, self.config.data.inputs[0])
@@ -136,7 +143,7 @@ class TokenClassification(HuggingFaceTask):
 def _items(row: Row, column: str) -> list[str]:
     """A list, or a text that holds one: in brackets, or with spaces between its items."""
     if not isinstance(items := row.value(column), list):
-        items = label_lists.bracketed(text := row.text(column)) or text.split()
+        items = label_lists.bracketed(text := row.text(column)) or re.findall(r"[^ \t\n]+", text)
     if not items or not all(isinstance(item, str | int) for item in items):
         raise BadRow(f"must have a list of words or tags in column {column!r}, none of them null.")
     return list(map(str, items))

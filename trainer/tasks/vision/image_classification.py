@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import transformers
+from torch import nn
 
 from samestep.tasks import Encoded, Refusal, Row, Size, Split, option
 from samestep.trainer.tasks.text.classifier import Classifier, TargetOptions
@@ -29,6 +30,13 @@ class ImageClassification(Classifier):
     def processor(self) -> Any:
         files = self.files.holding("preprocessor_config.json", "processor_config.json")
         return files.load(transformers.AutoImageProcessor)
+
+    def model(self) -> nn.Module:
+        model = super().model()
+        for name, parameter in model.named_parameters():
+            if name.endswith(".mask_token"):  # which served only in pretraining
+                parameter.requires_grad_(False)
+        return model
 
     def save_preprocessing(self, folder: Path) -> None:
         super().save_preprocessing(folder)

@@ -58,7 +58,8 @@ class VisionLM(CausalLM):
     def configure(self, config: Any) -> None:
         if config.is_encoder_decoder:
             raise Refusal(
-                f"Task vision_lm takes models that continue a conversation, and {config.model_type} does not."
+                f"Task vision_lm takes chat models, and {config.model_type} has an encoder and a decoder. "
+                "Choose another model, or write a task of your own."
             )
 
     def save_preprocessing(self, folder: Path) -> None:
@@ -148,7 +149,7 @@ class VisionLM(CausalLM):
     def show_example(self, example: Any) -> list[tuple[str, bool]]:
         return [(_without_repeats(text), is_learnt) for text, is_learnt in super().show_example(example)]
 
-    def _asking(self, example: Any) -> dict[str, Tensor]:
+    def question_inputs(self, example: Any) -> dict[str, Tensor]:
         return _shortened(self._inputs([example]), len(self.question(example)))
 
     def question(self, example: Any) -> list[int]:
