@@ -55,7 +55,10 @@ TOO_BIG_OR_BROKEN = {
     ),
     *("moonshine_streaming", "speech-encoder-decoder"),
     *("dinat", "hgnet_v2", "imagegpt", "levit", "pp_lcnet", "textnet", "timm_wrapper"),
+    *("bros", "cvt", "shieldgemma2", "siglip2"),
 }
+_OTHER_VARIANT = [("image_classification", "perceiver"), ("embedding", "funnel")]  # than the one that is shrunk here
+TRIED = [pair for pair in PAIRS if pair[1] not in TOO_BIG_OR_BROKEN and pair not in _OTHER_VARIANT]
 #: They take audio, and have no encoder for text.
 _LISTENING = "audioflamingo3 glmasr granite_speech granite_speech_plus moss_transcribe_diarize musicflamingo"
 _LISTENING += " nemo_speechlm omniasr qwen2_audio qwen3_asr voxtral voxtral_realtime"
@@ -63,7 +66,10 @@ REFUSED = {(task, family) for task, family in PAIRS if task.endswith("seq2seq") 
 #: These are not exact with padding or a shortcut, and so take the plain path. No other family may.
 PLAIN = {
     "causal_lm": {"cpmant", "dory", "kolibri1_1", "prophetnet", "xlm", "xlnet"},
+    "token_classification": {"canine", "convbert", "fnet", "funnel", "nystromformer", "yoso"},
+    "embedding": {"convbert", "fnet", "nystromformer", "yoso"},
     "preference": {"xlm"},
+    "speech_seq2seq": {"moonshine", "seamless_m4t", "seamless_m4t_v2", "speech_to_text", "speecht5"},
     "seq2seq": {"encoder-decoder", "fsmt", "prophetnet"},
     "classification": {"canine", "convbert", "fnet", "funnel", "nystromformer", "t5gemma", "t5gemma2", "yoso"},
 }
@@ -136,6 +142,7 @@ _OWN = {
     **dict.fromkeys(["swin", "swinv2", "donut-swin"], _SWIN),
     "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.3, "hidden_dim": 320, "drop_connect_rate": 0.0},
     "whisper": {"max_source_positions": 50},
+    "deit": {"architectures": ["DeiTForImageClassification"]},
     "bit": {"num_groups": 4},
     "opt": {"word_embed_proj_dim": 32},
 }
@@ -146,6 +153,8 @@ def config_of(task, family):
     settings = _shrunk(kind(), task)
     if task.endswith("classification"):
         settings["id2label"] = dict(enumerate("abc"))
+    if task == "token_classification":  # which decoders take to be 0.1 unless it is set
+        settings |= {"classifier_dropout": 0.0}
     return kind(**settings)
 
 

@@ -28,7 +28,8 @@ class Job:
 
     def __init__(self, family, own_head=False):
         torch.manual_seed(0)
-        model = self.auto.from_config(self.configured(family))
+        config = self.configured(family)
+        model = self.auto.from_config(config)
         if own_head:  # as T5 1.1 has it, whatever its config says
             head = model.get_output_embeddings()
             head.weight = torch.nn.Parameter(torch.randn_like(head.weight) / 10)

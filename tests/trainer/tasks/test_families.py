@@ -13,7 +13,7 @@ import transformers
 
 import samestep
 from support.cases import vector
-from support.families import PAIRS, PLAIN, REFUSED, TOO_BIG_OR_BROKEN
+from support.families import PLAIN, REFUSED, TRIED
 from support.jobs import JOBS
 
 COMMON = [
@@ -22,7 +22,16 @@ COMMON = [
     *[("classification", family) for family in ("bert", "roberta", "distilbert", "deberta-v2", "modernbert", "qwen3")],
     *[("ctc", family) for family in ("wav2vec2", "hubert", "wav2vec2-bert")],
 ]
-#: One of each kind of fault that release 0.1 had. `make test` runs these, and `make test-long` all.
+#: CI sweeps these tasks in full, and of the others the families below. `make test-all` takes the rest.
+IN_FULL = ("causal_lm", "seq2seq", "classification", "ctc", "vision_lm")
+SAMPLED = [
+    *[("token_classification", family) for family in ("roberta", "deberta-v2", "modernbert", "convbert", "qwen3")],
+    *[("embedding", family) for family in ("xlm-roberta", "mpnet", "modernbert", "t5", "qwen3")],
+    *[("preference", family) for family in ("gpt2", "gemma2", "qwen3_moe", "xlm")],
+    *[("speech_seq2seq", family) for family in ("whisper", "speech_to_text", "voxtral")],
+    *[("image_classification", family) for family in ("vit", "swin", "resnet", "efficientnet")],
+]
+#: One of each kind of fault that release 0.1 had. `make test` runs these.
 USUAL = [("classification", "funnel"), ("classification", "roformer"), ("causal_lm", "dory"), ("seq2seq", "marian")]
 
 
@@ -43,14 +52,13 @@ def check(job, only=None):
     assert samestep.evaluate(settings)["loss"] == pytest.approx(loss, rel=1e-4)
 
 
-@pytest.mark.parametrize(
-    ("task", "family"),
-    [
-        pytest.param(*pair, marks=[] if pair in USUAL else [pytest.mark.long])
-        for pair in PAIRS
-        if pair[1] not in TOO_BIG_OR_BROKEN
-    ],
-)
+def marks_of(pair):
+    if pair in USUAL:
+        return []
+    return pytest.mark.long if pair[0] in IN_FULL or pair in SAMPLED else pytest.mark.exhaustive
+
+
+@pytest.mark.parametrize(("task", "family"), [pytest.param(*pair, marks=marks_of(pair)) for pair in TRIED])
 def test_a_family_is_exact_or_refused_before_step_1(task, family, capsys, monkeypatch):
     if (task, family) not in COMMON:  # the trace only estimates memory, and may fail. It would take a third of the time
         monkeypatch.setattr("samestep.trainer.memory.estimate.trace", lambda *_: (0, False))
@@ -111,11 +119,13 @@ def test_with_lora(task, family):
 
 
 # With frozen weights in fp32 too: the first two fail under autocast, and the others have no layer that LoRA adapts.
-NO_LORA_IN_BF16 = {"deberta", "xmod", "ibert", "phi4_multimodal", "squeezebert", *TOO_BIG_OR_BROKEN}
+NO_LORA_IN_BF16 = {"deberta", "xmod", "ibert", "phi4_multimodal", "squeezebert"}
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("task", "family"), [p for p in PAIRS if p[1] not in NO_LORA_IN_BF16 and p not in REFUSED])
+@pytest.mark.parametrize(
+    ("task", "family"), [p for p in TRIED if p[0] in IN_FULL and p[1] not in NO_LORA_IN_BF16 and p not in REFUSED]
+)
 def test_with_frozen_weights_in_bf16(task, family, capsys, monkeypatch):
     """The checks before step 1 compute with them in fp32, and the step in bf16."""
     monkeypatch.setattr("samestep.trainer.memory.estimate.trace", lambda *_: (0, False))
@@ -128,8 +138,7 @@ def test_with_frozen_weights_in_bf16(task, family, capsys, monkeypatch):
 
 def test_the_manual_has_the_counts_and_the_refused_families():
     page = (Path(__file__).parents[3] / "docs/tasks.md").read_text()
-    tried = [pair for pair in PAIRS if pair[1] not in TOO_BIG_OR_BROKEN]
     if f"transformers {transformers.__version__}" not in page:
         pytest.skip("the manual's counts are for another version of transformers")
-    assert re.search(rf"Of {len(tried)}\s.*?{len(tried) - len(REFUSED)}\s", page, re.S)
+    assert re.search(rf"Of {len(TRIED)}\s.*?{len(TRIED) - len(REFUSED)}\s", page, re.S)
     assert all(f"`{family}`" in page for _, family in REFUSED)

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import peft
@@ -7,7 +8,7 @@ from safetensors.torch import load_file
 
 from samestep.configs.errors import Refusal
 from support.cases import vector
-from support.ranks import evaluate, first_then_long, train
+from support.ranks import cli, evaluate, first_then_long, train
 
 TASKS = ["classification", "answers", "t5", "ctc_group_norm", "image_lm", "preference", "token_classification"]
 TASKS += ["image_classification", "whisper", "vision_lm", "balanced_experts"]
@@ -45,3 +46,15 @@ def test_only_the_named_layers_change(cases):
     assert changed == [f"model.layers.{layer}.self_attn.q_proj" for layer in (0, 1)]
     with pytest.raises(Refusal, match="linear layers are down_proj, gate_proj"):
         train(case.config("model.lora={rank: 2, targets: [query]}", "run.dir=other"))
+
+
+@pytest.mark.long
+def test_adapters_ask_the_hub_for_no_kernel(cases):
+    """bitsandbytes, which peft imports, asks for one on a processor with bf16."""
+    pytest.importorskip("bitsandbytes")
+    Path("sitecustomize.py").write_text(
+        "import pathlib, kernels\nkernels.get_kernel = lambda *_, **__: pathlib.Path('asked').touch()\n"
+    )
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([".", os.environ["PYTHONPATH"]])}
+    result = cli("train", cases["classification"].file("model.lora.rank=2", "run.steps=1"), env=env)
+    assert (result.returncode, Path("asked").exists()) == (0, False)

@@ -93,7 +93,7 @@ class SpeechSeq2Seq(EncoderDecoder):
         self.extractor.save_pretrained(folder)
 
     def cache_key(self) -> Any:
-        return [super().cache_key(), self.extractor.to_dict(), self.language, self.max_targets]
+        return [self.config_values(), super().cache_key(), self.extractor.to_dict(), self.language]
 
     @cached_property
     def max_targets(self) -> int:

@@ -1,6 +1,7 @@
 """LoRA through peft. The model keeps its class, so tasks treat it like any other."""
 
 import contextlib
+import importlib.util
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -28,13 +29,19 @@ _MAMBA = (
 _OTHER_SENSES = ("vision_config", "audio_config")
 
 
+def _library() -> Any:
+    """peft imports bitsandbytes if that is installed, which would download a kernel."""
+    if importlib.util.find_spec("bitsandbytes"):
+        nf4.library()
+    return importlib.import_module("peft")
+
+
 def attach(model: Any, settings: Lora, whole: list[str], stored: Collection[str] | None = None) -> None:
     """Freeze the model and add adapters. The modules named in `whole` are new, and train in full.
 
     For a run that has begun, the names of its `stored` parameters decide which layers have adapters.
     """
-    import peft
-
+    peft = _library()
     assert settings.rank is not None
     layers, experts = _linear_layers(model, whole), _expert_weights(model)
     if stored is not None:
@@ -144,8 +151,7 @@ def merged(adapted: Any) -> Any:
 
 def save_adapter(model: Any, task_type: str | None, base: dict[str, Any], folder: Path) -> None:
     """`base` has the name and the revision of the model that the adapter is for."""
-    import peft
-
+    peft = _library()
     tensors = peft.get_peft_model_state_dict(model.peft_wrapper, save_embedding_layers=False)
     whole = _trained_in_full(model)
     for name in whole:
@@ -169,8 +175,7 @@ def _trained_in_full(module: nn.Module, prefix: str = "") -> list[str]:
 
 def with_adapter(model: Any, folder: Path) -> Any:
     """A peft model. A head of another size than the model's is left out."""
-    import peft
-
+    peft = _library()
     saved = {name.replace(".base_layer", "") for name in peft.load_peft_weights(str(folder), "cpu")}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if f"base_model.model.{name}" in saved:  # it trained in full, and must not be rounded
