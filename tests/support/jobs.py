@@ -218,6 +218,7 @@ class ImageClassification(Classification):
         height, width = (side, side) if isinstance(side, int) else side
         self.processor = transformers.ViTImageProcessorPil(size={"height": height, "width": width})
         self.processor.save_pretrained("given")
+        self.processor = transformers.AutoImageProcessor.from_pretrained("given")
         return [self.row(at, tiny.write_image(f"{at}.png", at), None) for at in range(4)]
 
     def inputs(self, text):
@@ -238,6 +239,9 @@ class VisionLM(Job):
 
     def prepared(self, model):
         self.processor.save_pretrained("given")
+        self.processor = transformers.AutoProcessor.from_pretrained(
+            "given"
+        )  # which resizes with torchvision, if it can
         self.data |= {"input": "messages", "target": None, "max_length": 2048}
         return seeing_rows(Path(), TEXTS)
 

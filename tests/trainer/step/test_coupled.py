@@ -101,6 +101,9 @@ class Watched(Contrastive):
 
     fails_at = None
 
+    def dataset(self, split):
+        return list(enumerate(ROWS.repeat(2, 1, 1)))
+
     def outputs(self, model, batch):
         outputs = super().outputs(model, batch)
         if model.training and hasattr(self, "seen"):
@@ -128,13 +131,13 @@ class Watched(Contrastive):
 def watched(ranks, *overrides, fails_at=None):
     """Of the second step, from each rank."""
     task = type("Failing", (Watched,), {"fails_at": fails_at})
-    train(config("options.dropout=0.4", "batch.size=6", "run.steps=2", *overrides), ranks, task)
+    train(config("options.dropout=0.4", f"batch.size={6 * ranks}", "run.steps=2", *overrides), ranks, task)
     return [torch.load(path) for path in Path().glob("rank*.pt")]
 
 
 def assert_same_masks(records):
     differentiated = {row: vector for *_, own in records for row, vector in own.items()}
-    assert len(differentiated) == 6
+    assert len(differentiated) == 6 * len(records)
     assert (torch.tensor(list(differentiated.values())) == 0).float().mean() > 0.2
     for _, seen, _ in records:
         torch.testing.assert_close(seen, differentiated, rtol=0, atol=1e-6)
@@ -147,7 +150,7 @@ def assert_same_masks(records):
 def test_both_passes_draw_the_same_masks(ranks, settings):
     records = watched(ranks, "batch.micro=1", settings)
     assert_same_masks(records)
-    assert records[0][0] == [(False, 1)] * (6 // ranks - 1) + [(True, 1)] * (6 // ranks)
+    assert records[0][0] == [(False, 1)] * 5 + [(True, 1)] * 6
 
 
 def test_a_single_micro_batch_runs_once():
@@ -156,7 +159,7 @@ def test_a_single_micro_batch_runs_once():
 
 @pytest.mark.parametrize(("ranks", "call"), first_then_long([(1, 3), (1, 1), (1, 2), (2, 1), (2, 3)]))
 def test_after_running_out_of_memory_the_masks_still_agree(ranks, call):
-    records = watched(ranks, f"batch.micro={4 - ranks}", fails_at=call)
+    records = watched(ranks, "batch.micro=3", fails_at=call)
     assert_same_masks(records)
     assert records[0][0][-1] == (True, 1)
 

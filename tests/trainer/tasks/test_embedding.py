@@ -14,7 +14,10 @@ from support.cases import vector
 from support.ranks import evaluate, first_then_long, predict, train
 
 library = pytest.importorskip("sentence_transformers")
-modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
+evaluation, losses, modules = (
+    pytest.importorskip(f"sentence_transformers.sentence_transformer.{name}")
+    for name in ("evaluation", "losses", "modules")
+)
 
 
 def published(case, pooling="mean", dense=False, **settings):
@@ -29,13 +32,13 @@ def published(case, pooling="mean", dense=False, **settings):
 
 def their_loss(model, rows, prompts=("", "")):
     columns = [model.preprocess([row[name] for row in rows], prompt=p) for name, p in zip("ab", prompts, strict=True)]
-    return library.sentence_transformer.losses.MultipleNegativesRankingLoss(model)(columns, None)
+    return losses.MultipleNegativesRankingLoss(model)(columns, None)
 
 
 @pytest.mark.parametrize(
     ("pooling", "dense", "ranks"),
     first_then_long(
-        [("cls", True, 2), ("lasttoken", False, 1), (["max", "weightedmean", "mean_sqrt_len_tokens"], True, 1)]
+        [("mean", True, 2), ("lasttoken", False, 1), (["cls", "max", "weightedmean", "mean_sqrt_len_tokens"], True, 1)]
     ),
 )
 def test_a_published_model_takes_their_step_and_its_export_loads_there(cases, pooling, dense, ranks):
@@ -63,7 +66,7 @@ def test_a_plain_encoder_exports_with_mean_pooling_and_is_scored_as_they_score_i
     assert exported.prompts == {"query": "ask: ", "document": "say: "}
     corpus = {f"{name}{at}": row[name] for at, row in enumerate(case.eval) for name in "bc" if row[name]}
     queries = {str(at): row["a"] for at, row in enumerate(case.eval)}
-    evaluator = library.sentence_transformer.evaluation.InformationRetrievalEvaluator(
+    evaluator = evaluation.InformationRetrievalEvaluator(
         queries, corpus, {key: {f"b{key}"} for key in queries}, mrr_at_k=[99], accuracy_at_k=[1], write_csv=False
     )
     theirs = evaluator(exported)
@@ -80,9 +83,9 @@ def test_repeated_texts_are_no_negatives(cases):
     model = published(case)
     anchors, positives = (model.encode(list(texts), convert_to_tensor=True) for texts in zip(*rows, strict=True))
     scores = 20 * model.similarity(anchors, positives)
-    losses = [F.cross_entropy(scores[at, [at, *others]], torch.tensor(0)) for at, others in enumerate(negatives)]
+    each = [F.cross_entropy(scores[at, [at, *others]], torch.tensor(0)) for at, others in enumerate(negatives)]
     found = evaluate(case.config(f"data={{eval: {file}, input: [a, b]}}"))
-    assert found["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+    assert found["loss"] == pytest.approx(np.mean(each), rel=1e-5)
 
 
 def test_what_cannot_be_trained_is_refused(cases):
