@@ -111,12 +111,14 @@ class Watched(Contrastive):
             if len(self.calls) == self.fails_at:
                 raise torch.OutOfMemoryError
             if torch.is_grad_enabled():
-                self.differentiated |= dict(zip(batch[0].tolist(), outputs["vectors"].tolist(), strict=True))
+                self.latest = dict(zip(batch[0].tolist(), outputs["vectors"].tolist(), strict=True))
+                self.differentiated |= self.latest
         return outputs
 
     def step_loss(self, model, outputs):
         if model.training and hasattr(self, "seen"):
             self.seen = dict(zip(outputs["rows"].tolist(), outputs["vectors"].tolist(), strict=True))
+            self.differentiated = dict(self.latest)  # a step that is repeated begins here again
         return super().step_loss(model, outputs)
 
     def size(self, example):
