@@ -74,6 +74,8 @@ def describe(kind: Any) -> str:
         return ", ".join(map(str, args))
     if origin in (Union, types.UnionType):
         return " or ".join(map(describe, args))
+    if origin is list and args and get_origin(args[0]) is Literal:
+        return f"a list of {describe(args[0])}"
     return _NAMES.get(origin) or {list: "a list", tuple: "a list", dict: "a mapping"}.get(origin, str(kind))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from samestep.configs import Refusal
-from samestep.data.readers.row import Row
+from samestep.data.readers.row import WHOLE_FILE, Row
 from samestep.data.readers.table_file import TableFile, natural
 
 # Any other file counts as an image, so that one in a format that cannot be decoded is named.
@@ -36,8 +36,13 @@ def rows(table: TableFile) -> Iterator[Row]:
     places = [path.relative_to(folder).parts for path in files(folder)]
     if splits := sorted({top for top, *rest in places if len(rest) > 1 and _SPLIT.fullmatch(top)}):
         raise Refusal(f"{table.path} holds the splits {', '.join(splits)}. Name one, as {table.path}/{splits[0]}.")
-    for number, (*classes, name) in enumerate(places, 1):
+    for *classes, name in places:
         path, fault = folder.joinpath(*classes, name), None
         if data.target and table.split != "test" and not classes:
-            fault = f"is {path}, which lies in no subfolder. Put each image into that of its class."
-        yield Row(table.path, number, {data.inputs[0]: str(path), data.target or "label": "".join(classes[:1])}, fault)
+            fault = "lies in no subfolder. Put each image into that of its class."
+        yield Row(
+            str(Path(table.path, *classes, name)),
+            WHOLE_FILE,
+            {data.inputs[0]: str(path), data.target or "label": "".join(classes[:1])},
+            fault,
+        )

@@ -16,6 +16,7 @@ from samestep.configs import did_you_mean
 
 MOST_CHARACTERS = 10_000_000  # in a cell
 BLANK = "is blank."  # such a row of a test file gets the prediction null, even without data.skip_bad
+WHOLE_FILE = 0  # the line of a row that is a file by itself, such as an image
 
 _HALF_A_CHARACTER = re.compile("[\ud800-\udfff]")
 
@@ -32,6 +33,10 @@ class Number(str):
 def plain_name(name: str) -> str:
     """A column's name, apart from letter case and from what stands between and around its words."""
     return re.sub(r"[\s_\ufeff-]+", " ", unicodedata.normalize("NFKC", name[:200])).strip().casefold()
+
+
+def place(file: str, line: int) -> str:
+    return file if line == WHOLE_FILE else f"{file}:{line}"
 
 
 @dataclass

@@ -19,7 +19,7 @@ from samestep.configs.schema import Data, Split
 from samestep.data import cache, readers
 from samestep.data.cache_limit import make_room
 from samestep.data.readers.arrow import unpacked_media
-from samestep.data.readers.row import BLANK, BadRow, Row
+from samestep.data.readers.row import BLANK, BadRow, Row, place
 from samestep.data.sources.examples import Ints, Size
 from samestep.wording import counted
 
@@ -157,7 +157,7 @@ class _Writer:
         self.gaps.append(self.examples)
         self.bad += fault != BLANK
         if fault in self._faults or len(self._faults) < _SHOWN:
-            first, count = self._faults.get(fault, (f"{row.file}:{row.line}", 0))
+            first, count = self._faults.get(fault, (place(row.file, row.line), 0))
             self._faults[fault] = first, count + 1
 
     def _plain(self, name: str, value: Any) -> Any:

@@ -15,6 +15,7 @@ import pyarrow as pa
 
 from samestep.data import cache
 from samestep.data.cache_limit import hold
+from samestep.data.readers.row import WHOLE_FILE, place
 from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.examples import Ints
 from samestep.data.sources.source import Notes
@@ -36,7 +37,10 @@ class TableSource(DatasetSource):
 
     def where(self, row: int) -> str:
         file, line = self.dataset.index[row, [FILE, LINE]]
-        return f"{self.dataset.facts['files'][file]}:{line}"
+        return place(self.dataset.facts["files"][file], line)
+
+    def own_file(self, row: int) -> str | None:
+        return self.where(row) if self.dataset.index[row, LINE] == WHOLE_FILE else None
 
     @property
     def starts_row(self) -> Any:

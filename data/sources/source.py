@@ -85,5 +85,9 @@ class Source(ABC):
         """A row as the user knows it."""
         return f"row {row}"
 
+    def own_file(self, row: int) -> str | None:
+        """Of a row that is a file by itself."""
+        return None
+
     def names(self, rows: Ints, most: int = 8) -> str:
         return listed(list(dict.fromkeys(self.where(int(row)) for row in sorted(rows))), most)

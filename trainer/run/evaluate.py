@@ -103,7 +103,7 @@ def write_predictions(
     results = for_each_row(task.predict, stepper, loader, journal, stop)
     path = task.config.run.folder / "predictions.jsonl"
     if stepper.mesh.leads:
-        write_predictions_file(results, path, loader.source.notes.gaps)
+        write_predictions_file(results, path, loader.source)
     for _ in results:  # the other ranks still have their part to compute
         pass
     return path

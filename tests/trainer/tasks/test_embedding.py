@@ -94,7 +94,16 @@ def test_what_cannot_be_trained_is_refused(cases):
         train(case.config("data.input=a"))
     with pytest.raises(Refusal, match="train.csv:2 .*has nothing in column 'c'"):
         train(case.config("data.input=[a, c]"))
+    listed = tiny.write_table("lists.csv", [{"a": "cat", "b": "meows", "c": ["barks", "sings"]}])
+    with pytest.raises(Refusal, match="lists.csv:2 has a list in column 'c'"):
+        train(case.config(f"data.train={listed}"))
     published(case)
     Path("given/modules.json").write_text(json.dumps([{"path": "", "type": "sentence_transformers.models.Router"}]))
     with pytest.raises(Refusal, match="consists of the modules Router"):
         train(case.config("model.name=given"))
+
+
+def test_a_column_of_scores_is_not_ignored_in_silence(cases, capsys):
+    file = tiny.write_table("rows.csv", [{"a": "cat", "b": "barks", "label": 0}])
+    evaluate(cases["embedding"].config(f"data={{eval: {file}, input: [a, b]}}"))
+    assert "the column 'label' is not used, and the pair counts as a match" in capsys.readouterr().out

@@ -9,7 +9,7 @@ from samestep import Refusal
 from samestep.trainer.tasks import create_task
 from support import tiny
 from support.cases import assert_is_reference
-from support.ranks import predict, train
+from support.ranks import lines, predict, train
 
 
 def in_folders(rows, name):
@@ -32,6 +32,7 @@ def test_a_folder_for_each_class_is_a_table_and_the_export_is_a_pipeline(cases):
     assert case.error(expected=expected) < 1e-5
     pipeline = transformers.pipeline("image-classification", "run/model", device="cpu")
     assert predict(config) == [found[0]["label"] for found in pipeline(photos)]
+    assert [record["file"] for record in lines("run/predictions.jsonl")] == photos
 
 
 def test_stray_and_broken_images_are_named_and_a_new_image_is_seen(cases):
@@ -40,7 +41,7 @@ def test_stray_and_broken_images_are_named_and_a_new_image_is_seen(cases):
     assert len(create_task(config).dataset("train")) == 14
     Path("train/c/phone.heic").write_text("no image")
     tiny.write_image("train/stray.png", 0)
-    with pytest.raises(Refusal, match="(?s)phone.heic, which cannot be decoded.*stray.png, which lies in no subfolder"):
+    with pytest.raises(Refusal, match="(?s)phone.heic, which cannot be decoded.*stray.png lies in no subfolder"):
         train(config)
 
 

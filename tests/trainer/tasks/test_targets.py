@@ -102,3 +102,17 @@ def test_a_stray_list_or_a_multi_label_head_does_not_make_data_multi_label(cases
     assert task_of(case, ["a", "c"], head).dataset("train").column("label") == [0, 2]
     assert task_of(case, ["0.5", "1.75"], head).dataset("train").column("label") == [0.5, 1.75]
     assert task_of(case, ["a;c", "b"], head).dataset("train").column("label") == WANTED[:2]
+
+
+@pytest.mark.parametrize(
+    ("name", "order"), [("classification", "[c, a, b]"), ("token_classification", "[I-X, O, B-X]")]
+)
+def test_a_trained_head_keeps_each_class_when_they_are_put_in_another_order(cases, name, order):
+    case = cases[name]
+    found = evaluate(case.config(f"options.labels={order}"))
+    assert found["loss"] == pytest.approx(case.mean_loss(case.initial(), case.eval).item(), rel=1e-5)
+
+
+def test_numbered_classes_take_their_weights_without_quotes(cases):
+    task = task_of(cases["classification"], ["0", "1"], "options.class_weights={1: 5}")
+    assert task.model_config.class_weights == [1, 5]

@@ -92,7 +92,10 @@ def test_an_answer_may_be_cut_but_never_an_image(case):
 @pytest.mark.parametrize(
     ("row", "said"),
     [
-        ({"messages": turn({"type": "image"}, {"type": "image"}), "image": "a.png"}, "has 2 places .* but names 1"),
+        (
+            {"messages": turn({"type": "image"}, {"type": "image"}), "image": "a.png"},
+            "has places for images in its messages: 2. But it names 1",
+        ),
         ({"messages": turn({"type": "image", "url": "https://example.invalid/a.png"})}, "Download it"),
         ({"messages": turn({"type": "image", "path": "gone.png"})}, "gone.png, which does not exist"),
         ({"messages": turn({"type": "video", "path": "a.mp4"})}, "neither text nor an image"),
@@ -123,3 +126,8 @@ def test_a_resume_notices_a_changed_image(case, row):
     tiny.write_image("a.png", 9)
     with pytest.raises(Refusal, match="data.train: other content"):
         train(case.config(settings, "run.epochs=2"))
+
+
+def test_a_column_of_images_is_not_ignored_in_silence(case, capsys):
+    evaluate(case.config(f"data.eval={tiny.write_table('rows.jsonl', [{'messages': PLAIN, 'photo': 'a.png'}])}"))
+    assert "the column 'photo' names an image, but is not used" in capsys.readouterr().out

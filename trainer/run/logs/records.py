@@ -3,13 +3,14 @@
 import json
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from samestep.data.cache import sha256_of
+from samestep.data.sources.source import Source
 from samestep.trainer.checkpoint.disk import keep_as_users, replace_text, writing
 
 
@@ -57,13 +58,15 @@ class MetricsFile:
             replace_text(folder / "samples.json", json.dumps({"step": step, "rows": rows}, ensure_ascii=False))
 
 
-def write_predictions_file(results: Iterable[tuple[int, Any]], path: Path, gaps: Sequence[int]) -> None:
-    """A line per test row, in the file's order. `gaps` are where bad rows were skipped, which get null."""
+def write_predictions_file(results: Iterable[tuple[int, Any]], path: Path, source: Source) -> None:
+    """A line per test row, in the file's order. Bad rows that were skipped get null."""
     folder = path.parent
-    lines = [(gap - 0.5, '{"prediction": null}') for gap in gaps]
+    lines = [(gap - 0.5, '{"prediction": null}') for gap in source.notes.gaps]
     for row, prediction in results:
-        plain = _storable(prediction, folder, f"predictions/{row:06}.png")
-        lines.append((row, json.dumps({"prediction": plain}, ensure_ascii=False, default=lambda value: value.tolist())))
+        record = {"prediction": _storable(prediction, folder, f"predictions/{row:06}.png")}
+        if file := source.own_file(row):
+            record["file"] = file
+        lines.append((row, json.dumps(record, ensure_ascii=False, default=lambda value: value.tolist())))
     checksum = folder / "logs" / "predictions.sha256"
     with writing(path):
         if path.exists() and checksum.exists() and checksum.read_text() != sha256_of(path):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from samestep import tasks as kit
-from samestep.tasks import HuggingFaceTask, Refusal, Row, Split, option
+from samestep.tasks import BadRow, HuggingFaceTask, Pretrained, Refusal, Row, Split, option
 from samestep.trainer.tasks.text import label_lists, labels
 from samestep.trainer.tasks.text.targets import Number, OneClass, SeveralClasses, balanced_weights
 
@@ -55,6 +55,10 @@ class Classifier(HuggingFaceTask):
         if self.options.class_weights:  # in the config, so that evaluating later needs no training data
             setattr(config, _WEIGHTS, self._weights(config))
 
+    def load_pretrained(self, files: Pretrained, config: Any) -> Any:
+        model = super().load_pretrained(files, config)
+        return labels.reorder_head(model, self.pretrained_config.id2label) if files == self.files else model
+
     def _fit_head(self, config: Any, has_head: bool) -> None:
         asked = self.options
         if self._is_multi_label(config if has_head else None):
@@ -69,7 +73,8 @@ class Classifier(HuggingFaceTask):
         else:
             labels.fit_head(config, asked.labels, labels.class_names(self._cells("train")), has_head)
             if config.num_labels == 1:
-                raise Refusal(f"Every training row has the label {config.id2label[0]!r}. Check data.target.")
+                cause = "data.max_rows takes the first rows" if self.config.data.max_rows.train else "Check data.target"
+                raise Refusal(f"Every training row has the label {config.id2label[0]!r}. {cause}.")
             config.problem_type = "single_label_classification"
 
     def _is_multi_label(self, head: Any) -> bool:
@@ -147,6 +152,7 @@ class Classifier(HuggingFaceTask):
                 rows[classes.index(label)] += count
             total = sum(1 for _ in self.rows("train")) if is_multi_label else rows.total()
             return balanced_weights(rows, total, len(classes.names), is_multi_label)
+        asked = {str(name): weight for name, weight in asked.items()}
         for name in (name for name in asked if classes.index(name) is None):
             hint = kit.did_you_mean(name, classes.names.values())
             raise Refusal(f"options.class_weights has {name!r}, which is not one of the classes.{hint}")
@@ -156,12 +162,16 @@ class Classifier(HuggingFaceTask):
             raise Refusal(f"options.class_weights is {asked}, but a weight is 0, or from 0.001 to 1000. Not all are 0.")
         return weights
 
+    @cached_property
+    def _combined(self) -> list[str]:
+        return label_lists.combined(list(self.model_config.id2label.values()))
+
     def startup_warnings(self, precision: str) -> list[str]:
         found = super().startup_warnings(precision)
         if isinstance(self.kind, OneClass) and self.options.multi_label == "auto":
             found += [
                 f"The label {name!r} is taken for one class. If it lists several, set options.multi_label=true."
-                for name in label_lists.combined(list(self.model_config.id2label.values()))[:1]
+                for name in self._combined[:1]
             ]
         return found
 
@@ -173,7 +183,10 @@ class Classifier(HuggingFaceTask):
         """The fields that hold the row's target, and its number of loss terms. It may add to `counts`."""
         if split == "test":
             return {}, 1
-        return self.kind.read(self._cell(row, optional=isinstance(self.kind, SeveralClasses)), split, counts)
+        if not (cell := self._cell(row, optional=True)) and not isinstance(self.kind, SeveralClasses):
+            hint = " If that means no label of several, set options.multi_label=true." if self._combined else ""
+            raise BadRow(f"has nothing in column {self.target!r}.{hint}")
+        return self.kind.read(cell, split, counts)
 
     def labels_of(self, examples: list[Any]) -> Tensor | None:
         return torch.tensor([example["label"] for example in examples]) if "label" in examples[0] else None

@@ -14,7 +14,8 @@ import transformers
 from torch import Tensor, nn
 
 from samestep import tasks as kit
-from samestep.tasks import Encoded, HuggingFaceTask, Refusal, Row, Size, Split, option
+from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Refusal, Row, Size, Split, option
+from samestep.trainer.tasks.text import label_lists
 from samestep.trainer.tasks.text.sentence_model import SentenceModel
 
 _MISSING = 0  # the key of an empty cell
@@ -101,10 +102,14 @@ class Embedding(HuggingFaceTask):
                 "Task embedding needs data.input=[ANCHOR, POSITIVE], and any columns of negatives after them."
             )
         used = columns[:1] if split == "test" else columns
-        cells = [[row.text(column, optional=at > 1) for row in rows] for at, column in enumerate(used)]
+        cells = [[_text(row, column, optional=at > 1) for row in rows] for at, column in enumerate(used)]
         tokens = [self._tokens(texts, "document" if at else "query") for at, texts in enumerate(cells)]
         by_row = zip(zip(*cells, strict=True), zip(*tokens, strict=True), strict=True)
-        return [[self._example(texts, encodings)] for texts, encodings in by_row]
+        examples, target = [self._example(texts, encodings) for texts, encodings in by_row], self.config.data.target
+        for row, example in zip(rows, examples, strict=True):
+            if split != "test" and target and target not in columns and row.optional(target) is not None:
+                example.counts[f"warning: the column {target!r} is not used, and the pair counts as a match."] = 1
+        return [[example] for example in examples]
 
     def _tokens(self, texts: list[str], kind: str) -> list[tuple[dict[str, Any], bool]]:
         texts = [self.prompts[kind] + text for text in texts]
@@ -169,11 +174,18 @@ class Embedding(HuggingFaceTask):
 
     def show_example(self, example: Any) -> list[tuple[str, bool]]:
         texts = enumerate(zip(example["ids"], example["keys"], strict=True))
-        return [(self.tokenizer.decode(ids), at == 1) for at, (ids, key) in texts if key]
+        kinds = "anchor", "positive", "negative"
+        return [(f"{kinds[min(at, 2)]}: {self.tokenizer.decode(ids)}", at > 0) for at, (ids, key) in texts if key]
 
     def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
         anchor, positive = self.tokenizer.batch_decode(example["ids"][:2], skip_special_tokens=True)
         return {"anchor": anchor, "positive": positive, "cosine": round(float(prediction[0] @ prediction[1]), 4)}
+
+
+def _text(row: Row, column: str, optional: bool) -> str:
+    if isinstance(cell := row.value(column), list) or (str(cell)[:2] in ("['", '["') and label_lists.bracketed(cell)):
+        raise BadRow(f"has a list in column {column!r}. Give each positive a row, and each negative a column.")
+    return row.text(column, optional=optional)
 
 
 def _key_of(text: str) -> int:

@@ -61,6 +61,17 @@ def fit_head(config: Any, given: list[str], found: list[str], is_trained: bool) 
         config.label2id = {name: index for index, name in config.id2label.items()}
 
 
+def reorder_head(model: Any, trained: Mapping[int, str]) -> Any:
+    """If the model's classes are those that its head was `trained` on, in another order, each keeps its weights."""
+    old = {plain(name): index for index, name in trained.items()}
+    order = [old.get(plain(model.config.id2label[index]), -1) for index in range(model.config.num_labels)]
+    if sorted(order) == list(range(len(trained))) != order:
+        *_, head = (layer for layer in model.modules() if getattr(layer, "out_features", None) == len(order))
+        for parameter in head.parameters():
+            parameter.data = parameter.data[order]
+    return model
+
+
 def covers(id2label: Mapping[int, str], names: list[str]) -> bool:
     """Whether a trained head already has the data's classes, by name or by index."""
     found = set(map(plain, names))

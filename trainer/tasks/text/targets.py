@@ -62,7 +62,7 @@ class SeveralClasses:
 
     def read(self, cell: str, split: Split, counts: dict[str, int]) -> tuple[dict[str, Any], int]:
         found = {self.classes.find(label, counts) for label in self.listed(cell, split)}
-        counts.update({f"rows have the label {self.classes.names[index]!r}": 1 for index in found})
+        counts.update({f"labelled {self.classes.names[index]!r}": 1 for index in found})
         return {"label": [float(index in found) for index in range(len(self.classes.names))]}, 1
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor
 
 from samestep import tasks as kit
-from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Refusal, Row, Size, Split, option
+from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Pretrained, Refusal, Row, Size, Split, option
 from samestep.trainer.tasks.text import entities, label_lists, labels
 
 
@@ -41,6 +41,10 @@ class TokenClassification(HuggingFaceTask):
         if self.config.data.train or not has_head:
             found = self.count_values("train", "tags", lambda row: map(str.strip, _items(row, self.target)))
             labels.fit_head(config, self.options.labels, labels.class_names(found), has_head)
+
+    def load_pretrained(self, files: Pretrained, config: Any) -> Any:
+        model = super().load_pretrained(files, config)
+        return labels.reorder_head(model, self.pretrained_config.id2label) if files == self.files else model
 
     @cached_property
     def classes(self) -> labels.Classes:
@@ -70,7 +74,7 @@ class TokenClassification(HuggingFaceTask):
         words = _items(row, self.config.data.inputs[0])
         windows, firsts = zip(*self._windows(words), strict=True)
         counts = self.token_counts([token for window in windows for token in window], truncated=False)
-        counts["sentences are read in several windows"] = len(windows) > 1
+        counts["read in several windows"] = len(windows) > 1
         fields = {"words": words, "windows": list(windows), "firsts": list(firsts)}
         if split != "test":
             if len(tags := _items(row, self.target)) != len(words):
@@ -129,11 +133,8 @@ class TokenClassification(HuggingFaceTask):
         return entities.scores(predictions, list(map(self._names, dataset.column("tags"))))
 
     def show_example(self, example: Any) -> list[tuple[str, bool]]:
-        windows = zip(example["windows"], example["firsts"], strict=True)
-        tokens = [(self.tokenizer.convert_ids_to_tokens(ids), firsts) for ids, firsts in windows]
-        scored = [window[at] for window, firsts in tokens for at in firsts]
-        given = [(" ".join(window), False) for window, _ in tokens]
-        return [*given, (_tagged(scored, self._names(example["tags"])), True)]
+        given = [(" ".join(self.tokenizer.convert_ids_to_tokens(ids)), False) for ids in example["windows"]]
+        return [*given, (_tagged(example["words"], self._names(example["tags"])), True)]
 
     def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
         words = example["words"]

@@ -26,7 +26,9 @@ def taken_out(chat: Conversation, row: Row, cells: list[str]) -> tuple[Conversat
     if cells and not places and users:
         users[0][:0] = [{"type": "image"} for _ in cells]
     elif len(places) != len(cells):
-        raise BadRow(f"has {len(places)} places for an image in its messages, but names {len(cells)} (options.images).")
+        raise BadRow(
+            f"has places for images in its messages: {len(places)}. But it names {len(cells)} (options.images)."
+        )
     messages, names, waiting = list[Message](), list[Any](), iter(cells)
     for message, parts in zip(chat.messages, contents, strict=True):
         if message["role"] == "assistant" and any(map(is_image, parts)):

@@ -18,6 +18,7 @@ from samestep.trainer.tasks.text.causal_lm import IGNORE, CausalLM, template_of
 from samestep.trainer.tasks.vision import images, pictures_in_chat
 
 _IMAGE_COLUMNS = ("images", "image")
+_IMAGE_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?)('\])?$", re.IGNORECASE)
 
 
 class VisionLM(CausalLM):
@@ -114,7 +115,9 @@ class VisionLM(CausalLM):
             images_end = len(ids) - len(os.path.commonprefix([bare[::-1], ids[::-1]]))
             _check_room(ids, learn.index(True, images_end) + 1, self.max_length)
             example = self.training_example(ids, learn)
-        counts = example.counts | self.chat_warnings(chat, left_out, split) | {"rows have no image": not files}
+        counts = example.counts | self.chat_warnings(chat, left_out, split) | {"without an image": not files}
+        for column in () if files else (name for name in row.cells if _IMAGE_FILE.search(str(row.cells[name]))):
+            counts[f"warning: the column {column[:40]!r} names an image, but is not used. Set options.images."] = 1
         again = max(len(ids) - len(bare), 1) if files else 0  # for the part of the model that makes these tokens
         size = Size(example.size.length, example.size.terms, example.size.target_length + again)
         packed = {"images": np.frombuffer(b"".join(files), np.uint8), "bytes": np.array([*map(len, files)], np.int64)}
