@@ -58,7 +58,7 @@ def embedding(data: Path, work: Path) -> dict[str, Figures]:
 
 
 def preference(data: Path, work: Path) -> dict[str, Figures]:
-    """As plain text. In a conversation, TRL also scores the line end that the template puts after an answer's end."""
+    """As plain text. TRL puts nothing between a prompt and its answer, so it is given the newline."""
     write_pairs(data / "dolly", work)
     rows = [json.loads(line) for line in (work / "train.jsonl").read_text().splitlines()[:8]]
     arguments = trl.DPOConfig(
