@@ -34,6 +34,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
     keep: int  # how many of the newest checkpoints stay
     also_needs: Callable[[Manifest], int | None]  # the step of a checkpoint that has to stay as long as this one does
     _pending: Future[None] | None = field(default=None, init=False)
+    _needs: dict[int, int | None] = field(default_factory=dict, init=False)  # `also_needs`, by step
 
     def __post_init__(self) -> None:
         self._base_sums, self._changed = checksums(self.constants()), set[str]()
@@ -61,6 +62,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
     def amend(self, content: Manifest) -> None:
         """Change the newest checkpoint's manifest."""
         self.wait()
+        self._needs.pop(self.step, None)
         folder = manifest.step_folder(self.run, self.step)
         self._by_leader(lambda: manifest.write(folder, manifest.read(folder) | content), folder)
 
@@ -103,6 +105,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
             raise
         log.debug("saved %s", folder)
         if self.mesh.leads:
+            self._needs.pop(step, None)
             with disk.writing(folder.parent):
                 self._prune()
 
@@ -126,7 +129,9 @@ class Store(contextlib.AbstractContextManager["Store"]):
         needed: set[int | None] = set(steps[: self.keep])
         for step in steps[: self.keep]:  # a resume may fall back to any of these
             with contextlib.suppress(manifest.Damaged):
-                needed.add(self.also_needs(manifest.read(manifest.step_folder(self.run, step))))
+                if step not in self._needs:
+                    self._needs[step] = self.also_needs(manifest.read(manifest.step_folder(self.run, step)))
+                needed.add(self._needs[step])
         for folder in (manifest.step_folder(self.run, step) for step in set(steps) - needed):
             if manifest.holds_only_its_own(folder):
                 shutil.rmtree(folder.rename(disk.partial(folder)))
