@@ -34,6 +34,10 @@ def load(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) 
     layers = [values, *map(parse_override, overrides)]
     try:
         resolved = _merged(defaults, layers)
+        if not any("batch.size" in dict(typed.dotted(layer)) for layer in layers) and isinstance(
+            resolved["batch"], dict
+        ):
+            resolved["batch"]["size"] = None  # so that the default gives way to batch.tokens
         refuse_secrets(resolved)
         config = _as_meant(typed.build(Config, resolved))
         _check_together(config)
@@ -144,6 +148,14 @@ def _check_together(config: Config) -> None:
         raise Refusal("data.input is an empty list. Name at least one column.")
     if config.data.holdout and config.data.eval:
         raise Refusal("data.holdout and data.eval both say what to evaluate on. Set one of them to null.")
+    if config.batch.size and config.batch.tokens:
+        raise Refusal("batch.size and batch.tokens both say how large a step is. Set one of them to null.")
+    if (weights := config.data.weights) and len(weights) != len(entries := config.data.paths("train")):
+        raise Refusal(
+            f"data.weights has {len(weights)} and data.train has {len(entries)} entries. Give each entry one weight."
+        )
+    if config.data.stream and config.data.holdout:
+        raise Refusal("data.holdout needs all rows in advance, which data.stream avoids. Set data.eval instead.")
     if config.data.separator is not None and (len(config.data.separator) != 1 or config.data.separator in '"\r\n'):
         raise Refusal(f"data.separator is {config.data.separator!r}, but takes one character, or the word tab.")
     try:

@@ -1,7 +1,7 @@
 """Every setting, with its type, default, range and meaning."""
 
 import string
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -57,6 +57,8 @@ class Data:
     train: str | list[str] | None = option(None, "The training rows: files or globs, from the working directory.")
     eval: str | list[str] | None = option(None, "The rows to evaluate on.")
     test: str | list[str] | None = option(None, "The rows to predict. They need no target column.")
+    weights: list[float] = option([], "Mix the entries of `data.train`: each one's share of the rows.", low=1e-9)
+    stream: bool = option(False, "Read and encode training rows only when their step is near.")
     holdout: float | None = option(
         None, "With no `data.eval`: training rows to evaluate on instead, or their share.", low=1e-9
     )
@@ -91,21 +93,36 @@ class Data:
         """The template's pieces: some text, and the column that follows it."""
         return [(text, column) for text, column, _, _ in string.Formatter().parse(self.template or "")]
 
+    def mixed(self) -> list["Data"]:
+        """The settings of each source of a mixture. Without weights, all of `train` is one."""
+        entries = self.paths("train") if self.weights else ()
+        return [replace(self, train=entry, weights=[]) for entry in entries] or [self]
+
     def paths(self, split: Split) -> list[str]:
         given: str | list[str] | None = getattr(self, split)
         return [given] if isinstance(given, str) else given or []
 
 
+_USUAL_SIZE = 32
+
+
 @dataclass(frozen=True)
 class Batch:
-    size: int = option(32, "Rows per optimizer step, over all ranks.", low=1)
-    eval_size: int | None = option(None, "The same for eval and test. Default: `batch.size`.", low=1)
+    size: int | None = option(_USUAL_SIZE, "Rows per optimizer step, over all ranks.", low=1)
+    tokens: int | None = option(
+        None, "In place of `batch.size`: most tokens or frames per optimizer step, without padding.", low=1
+    )
+    eval_size: int | None = option(None, "Rows per batch of eval and test. Default: `batch.size`.", low=1)
     micro: int | Auto = option("auto", "Most rows in one forward pass. Accumulation follows from it.", low=1)
     group: int = option(1, "Consecutive rows that the model needs together. A task may set it.", low=1)
     uneven: bool = option(False, "Allow a size that the ranks do not divide.")
 
+    def __post_init__(self) -> None:
+        if self.size is None and self.tokens is None:
+            object.__setattr__(self, "size", _USUAL_SIZE)
+
     def size_of(self, split: Split) -> int:
-        return self.size if split == "train" else self.eval_size or self.size
+        return (split != "train" and self.eval_size) or self.size or _USUAL_SIZE
 
 
 @dataclass(frozen=True)
@@ -144,9 +161,6 @@ class Run:
     @property
     def folder(self) -> Path:
         return Path(self.dir).expanduser()
-
-    def total_steps(self, steps_per_epoch: int) -> int:
-        return self.steps or self.epochs * steps_per_epoch
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 NEWS_EVERY = 5  # seconds
 
 # Raise this whenever the same settings would now prepare something else.
-_VERSION = 7
+_VERSION = 8
 _LARGE = 2**26  # bytes
 _CHECKSUMS = "checksums.json"
 
@@ -135,6 +135,16 @@ def remembered_sha256(path: Path) -> str:
     if path.stat().st_size < _LARGE:
         return sha256_of(path)
     return str(remember([path.resolve(), stamp(path)], lambda: sha256_of(path)))
+
+
+def remembered_sha256s(paths: list[Path]) -> list[str]:
+    """One rank reads many files for all, and again only once a stamp has changed."""
+    if sum(path.stat().st_size for path in paths) < _LARGE // 16:
+        return list(map(sha256_of, paths))
+    for path in paths:
+        path.open("rb").close()  # so that a file which cannot be read is not taken for a fault of the cache
+    stamps = [(path.resolve(), stamp(path)) for path in paths]
+    return list(remember(stamps, lambda: list(map(remembered_sha256, paths))))
 
 
 def recall(key: Any) -> Any:

@@ -14,13 +14,14 @@ def check_geometry(
     group = batch.group if batch.group > 1 else task_group
     users: dict[tuple[str, int], list[str]] = {}
     for split in rows:
-        key = "batch.eval_size" if split != "train" and batch.eval_size else "batch.size"
-        users.setdefault((key, batch.size_of(split)), []).append(split)
+        key = "batch.eval_size" if split != "train" and (batch.eval_size or batch.tokens) else "batch.size"
+        if split != "train" or not batch.tokens:
+            users.setdefault((key, batch.size_of(split)), []).append(split)
 
     faults = [
         f"{key} is {size} ({' and '.join(splits)}), {fault}"
         for (key, size), splits in users.items()
-        if (fault := _size_fault(size, ranks, group, batch.uneven))
+        if (fault := _size_fault(size, ranks, group, batch.uneven or bool(batch.tokens)))
     ]
     if group % task_group:
         faults.append(f"batch.group is {group}, but the task folds {task_group} rows. {_try(group, task_group)}")

@@ -16,7 +16,7 @@ from samestep.configs import STOP_SIGNALS
 from samestep.data.batches import map_tensors
 from samestep.data.cut import Limits, cut
 from samestep.data.sources.examples import Examples, Ints, Size
-from samestep.data.sources.source import Cursor, Source
+from samestep.data.sources.source import Cursor, Halt, Source
 
 if hasattr(os, "register_at_fork"):
     # A forked worker must not collect its parent's garbage. An old process group or video decoder among
@@ -58,27 +58,49 @@ class Loader:
     ranks: int = 1
     workers: int = 0
     pin: bool = False
+    apart_every: int = 0  # in every such step, a micro-batch has rows of only one of a mixture's sources
     _ahead: DataLoader[Share] | None = field(default=None, init=False)
     _wanted: tuple[Cursor, range, Limits | None] = field(default=({}, range(0), None), init=False)
+    _read: dict[int, Share] = field(default_factory=dict, init=False)  # ahead. A stream may not be able to go back
+    _halt: Halt | None = field(default=None, init=False)  # waits until the shares before it have been taken
 
     def __iter__(self) -> Iterator[tuple[Share, Limits | None]]:
         """The workers were forked earlier, so each request carries the limits in force."""
         cursor, indices, limits = self._wanted
         for index in indices:
-            examples, cursor = self.source.next(cursor)
-            yield Share(index, examples, cursor), limits
+            try:
+                share = self._read[index] = self._read.get(index) or Share(index, *self.source.next(cursor))
+            except Halt as halt:
+                self._halt = halt
+                return
+            cursor = share.cursor
+            yield share, limits
 
     def __getitem__(self, request: tuple[Share, Limits]) -> Share:
         return self.filled(*request)
 
     def filled(self, share: Share, limits: Limits) -> Share:
         """The share with this rank's micro-batches loaded."""
-        return self._with(share, cut(share.examples.shapes, self.ranks, limits)[self.rank], limits)
+        groups = np.arange(len(share.examples.terms))
+        return self._with(share, self._cut(share, groups, self.rank, self.ranks, limits), limits)
 
     def finer(self, share: Share, limits: Limits) -> Share:
         """This rank's same rows, cut to lower limits. The other ranks need not know."""
-        own = np.concatenate(share.pieces)
-        return self._with(share, [own[piece] for piece in cut(share.examples.shapes[own], 1, limits)[0]], limits)
+        return self._with(share, self._cut(share, np.concatenate(share.pieces), 0, 1, limits), limits)
+
+    def is_apart(self, share: Share) -> bool:
+        """Then each source's loss can be told from the others'."""
+        return bool(self.apart_every) and (share.index + 1) % self.apart_every == 0
+
+    def _cut(self, share: Share, groups: Ints, rank: int, ranks: int, limits: Limits) -> list[Ints]:
+        examples, sets = share.examples, [groups]
+        if self.is_apart(share) and len(groups):
+            parts = self.source.part_of(examples.rows[:: examples.group])[groups]
+            sets = [groups[parts == part] for part in np.unique(parts)]
+        # Each set starts at another rank, so that the small ones do not all land on the first.
+        cuts = [cut(examples.shapes[each], ranks, limits)[(rank + at) % ranks] for at, each in enumerate(sets)]
+        pieces = [each[piece] for each, own in zip(sets, cuts, strict=True) for piece in own]
+        return pieces if limits.lockstep else [piece for piece in pieces if len(piece)] or pieces[:1]
 
     def _with(self, share: Share, pieces: list[Ints], limits: Limits) -> Share:
         """An empty piece is filled with the shortest group."""
@@ -99,6 +121,7 @@ class Loader:
     def start(self) -> None:
         """Fork the workers, which then serve the whole run."""
         dataset: Any = self
+        self.source.start(in_background=self.workers > 0)
         self._ahead = DataLoader(
             dataset,
             batch_size=None,
@@ -115,17 +138,23 @@ class Loader:
     def stop(self) -> None:
         """A DataLoader ends its workers when it is freed."""
         self._ahead = None
+        self.source.stop()
 
     def shares(self, cursor: Cursor, indices: range, limits: Callable[[], Limits]) -> Iterator[Share]:
         """A share for each of `indices`, from `cursor` on, loaded ahead. The limits fall when memory runs out."""
         assert self._ahead is not None, "the loader has not been started"
+        self._read.clear()
         while indices:
-            self._wanted = cursor, indices, (cut_for := limits())
+            self._wanted, self._halt = (cursor, indices, cut_for := limits()), None
             for share in self._ahead:
+                del self._read[share.index]
                 yield share
                 cursor, indices = share.cursor, indices[1:]
                 if limits() != cut_for:  # what was loaded ahead was cut for the old limits
                     break
+            else:
+                if self._halt:
+                    raise self._halt
 
 
 def _leave_signals_to_the_rank(_: int) -> None:

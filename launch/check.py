@@ -21,7 +21,8 @@ from samestep.trainer.run.logs.preview import as_text, preview
 from samestep.trainer.run.logs.tables import geometry_facts, geometry_rows, host_shortfall, memory_table, shortfall
 from samestep.trainer.run.logs.terminal import printing, table
 from samestep.trainer.run.resume import newest_whole, task_of_run
-from samestep.trainer.run.sources import ALL_SPLITS, best_is_a_named_sum, preflight, try_evaluating
+from samestep.trainer.run.source_of import ALL_SPLITS
+from samestep.trainer.run.sources import best_is_a_named_sum, preflight, try_evaluating
 from samestep.trainer.step import devices
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.parallel.replicated import Replicated

@@ -6,7 +6,8 @@ import subprocess
 import time
 
 from samestep.configs import Config, Refusal
-from samestep.trainer.step.environment import cores, slurm_gpus
+from samestep.data.processes import cores
+from samestep.trainer.step.environment import slurm_gpus
 from samestep.trainer.step.mesh import Mesh
 
 _ROLL_CALL = 120  # seconds. srun starts all tasks at once, but a network file system may lag by a minute.

@@ -1,20 +1,25 @@
 """Reading users' tables, row by row. Cells stay text, and a row that is out of shape says so when it is read."""
 
 import codecs
+import contextlib
 import glob
+import hashlib
 import itertools
+import logging
 import os
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from samestep.configs import Refusal
 from samestep.configs.schema import Data, Split
-from samestep.data.cache import sha256_of
+from samestep.data.cache import remembered_sha256s
 from samestep.data.readers import arrow, conll, delimited, excel, image_folder, json_rows
 from samestep.data.readers.row import Row
 from samestep.data.readers.table_file import HUB, TableFile, natural
+
+log = logging.getLogger(__name__)
 
 _READERS: dict[str, Callable[[TableFile], Iterator[Row]]] = {
     **dict.fromkeys([".csv", ".tsv", ".txt"], delimited.rows),
@@ -23,50 +28,74 @@ _READERS: dict[str, Callable[[TableFile], Iterator[Row]]] = {
     **dict.fromkeys([".conll", ".iob", ".iob2", ".bio"], conll.rows),
     ".parquet": arrow.parquet_rows,
 }
+_HASHED, _SPOTS, _SPOT = 2**28, 1024, 2**12  # bytes that `sketch` reads whole, and what it reads of more
+_ANNOUNCED = 2**26  # bytes
 
 
 def rows(data: Data, split: Split) -> Iterator[Row]:
-    return itertools.islice(_all_rows(data, split), getattr(data.max_rows, split))
+    return itertools.chain.from_iterable(sources(data, split))
+
+
+def sources(data: Data, split: Split) -> list[Iterator[Row]]:
+    """The rows of each source of a mixture, or else of the whole split. `data.max_rows` holds for each."""
+    entries = data.mixed() if split == "train" else [data]
+    return [itertools.islice(_all_rows(entry, split), getattr(data.max_rows, split)) for entry in entries]
 
 
 def _all_rows(data: Data, split: Split) -> Iterator[Row]:
-    for table in _tables(data, split):
-        try:
-            for row in _reader(table)(table):
+    for table in tables(data, split):
+        with reading(table):
+            for row in reader(table)(table):
                 row.media_folder = data.media_folder or ""
                 yield row
-        except UnicodeError as error:
-            advice = (
-                "data.encoding holds for all files: save them alike, or leave it unset."
-                if data.encoding
-                else "Save it as UTF-8, or set data.encoding: cp932 for Japanese, cp949 for Korean, gbk for Chinese, "
-                "cp1252 for Western Europe."
-            )
-            raise Refusal(f"{table.path} is not text in the encoding that was tried: {error}. {advice}") from None
-        except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
-            raise Refusal(f"{table.path} cannot be read: {error}. Save or copy it again.") from None
+
+
+@contextlib.contextmanager
+def reading(table: TableFile) -> Iterator[None]:
+    """Refuses a file that turns out to be damaged, or not to be text."""
+    try:
+        yield
+    except UnicodeError as error:
+        advice = (
+            "data.encoding holds for all files: save them alike, or leave it unset."
+            if table.data.encoding
+            else "Save it as UTF-8, or set data.encoding: cp932 for Japanese, cp949 for Korean, gbk for Chinese, "
+            "cp1252 for Western Europe."
+        )
+        raise Refusal(f"{table.path} is not text in the encoding that was tried: {error}. {advice}") from None
+    except (OSError, EOFError, zlib.error, zipfile.BadZipFile) as error:
+        raise Refusal(f"{table.path} cannot be read: {error}. Save or copy it again.") from None
+
+
+def announce_pass(table: TableFile, why: str) -> None:
+    if os.path.isfile(table.path) and os.path.getsize(table.path) > _ANNOUNCED:
+        log.info("Reading %s once, %s.", table.path, why)
 
 
 def download(data: Data, split: Split) -> None:
     """Fetch those of a split's datasets that are on the hub."""
-    for table in _tables(data, split) if any(name.startswith(HUB) for name in data.paths(split)) else ():
+    for table in tables(data, split) if any(name.startswith(HUB) for name in data.paths(split)) else ():
         if table.path.startswith(HUB):
             arrow.dataset(table)
 
 
 def encodings(data: Data, split: Split) -> dict[str, str]:
-    """Of the split's text files that are not read as UTF-8."""
-    texts = (table for table in _tables(data, split) if _reader(table) in (delimited.rows, json_rows.rows, conll.rows))
+    return encodings_of(tables(data, split))
+
+
+def encodings_of(files: Iterable[TableFile]) -> dict[str, str]:
+    """Of the text files that are not read as UTF-8."""
+    texts = (table for table in files if reader(table) in (delimited.rows, json_rows.rows, conll.rows))
     found = {table.path: codecs.lookup(table.encoding).name for table in texts}
     return {path: name for path, name in found.items() if not name.startswith("utf-8")}
 
 
 def digest(data: Data, split: Split) -> list[str]:
     """Changes whenever the content does, whatever a file's size and date say, and however its path is spelt."""
-    found = []
-    for table in _tables(data, split):
+    found, files = [], []
+    for table in tables(data, split):
         given = Path(table.path)
-        if _reader(table) is image_folder.rows:  # their content is checked as that of any media is
+        if reader(table) is image_folder.rows:  # their content is checked as that of any media is
             found += [str(path.absolute()) for path in image_folder.files(given)]
             continue
         if table.path.startswith(HUB):
@@ -74,15 +103,42 @@ def digest(data: Data, split: Split) -> list[str]:
         else:  # media paths are relative to the table's folder
             found.append(str(given.parent.resolve() / given.name))
         found.append(table.part or "")
-        for path in filter(Path.is_file, [given, *sorted(given.rglob("*"))]):
-            try:
-                found.append(sha256_of(path))
-            except OSError as error:
-                raise Refusal(f"{path} cannot be read: {error.strerror}.") from None
-    return found
+        files += _files_of(table)
+    with _naming_the_file():
+        return found + remembered_sha256s(files)
 
 
-def _tables(data: Data, split: Split) -> Iterator[TableFile]:
+def sketch(of: list[TableFile]) -> str:
+    """As `digest`, but wherever the files lie, and quick at any size: of much data, only the sizes and some spots."""
+    found, files = hashlib.sha256(), [path for table in of for path in _files_of(table)]
+    for table in of:
+        found.update(f"{table.part} {table.path.startswith(HUB) and arrow.dataset(table)._fingerprint}".encode())
+    with _naming_the_file():
+        sizes = [path.stat().st_size for path in files]
+        found.update(str(sizes).encode())
+        if (total := sum(sizes)) <= _HASHED:
+            found.update(str(remembered_sha256s(files)).encode())
+            return found.hexdigest()
+        for path, size in zip(files, sizes, strict=True):
+            with path.open("rb") as file:
+                for start in range(max(size - _SPOT, 0), -1, -(total // _SPOTS)):
+                    found.update(os.pread(file.fileno(), _SPOT, start))
+    return found.hexdigest()
+
+
+def _files_of(table: TableFile) -> list[Path]:
+    return list(filter(Path.is_file, [given := Path(table.path), *sorted(given.rglob("*"))]))
+
+
+@contextlib.contextmanager
+def _naming_the_file() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Refusal(f"{error.filename} cannot be read: {error.strerror}.") from None
+
+
+def tables(data: Data, split: Split) -> Iterator[TableFile]:
     if not data.paths(split):
         raise Refusal(f"data.{split} is not set. Give it a file, such as data.{split}={split}.csv.")
     for given in data.paths(split):
@@ -98,7 +154,7 @@ def _paths(name: str) -> list[str]:
     return sorted(glob.glob(name.replace("\\", "/"), recursive=True), key=natural)
 
 
-def _reader(table: TableFile) -> Callable[[TableFile], Iterator[Row]]:
+def reader(table: TableFile) -> Callable[[TableFile], Iterator[Row]]:
     if table.path.startswith(HUB) or os.path.isdir(table.path):
         if table.path.startswith(HUB) or {"state.json", "dataset_dict.json"} & set(os.listdir(table.path)):
             return arrow.dataset_rows

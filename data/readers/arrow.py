@@ -1,10 +1,14 @@
 """Parquet files, and the datasets of the `datasets` library, in a folder or on the hub."""
 
+import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import os
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,21 +20,45 @@ from samestep.data.readers.table_file import HUB, TableFile
 
 _BATCH = 256
 
+_scratch = ContextVar[Path | None]("scratch", default=None)
 
-def parquet_rows(table: TableFile) -> Iterator[Row]:
+
+def parquet_rows(table: TableFile, start: int = 0, end: int | None = None) -> Iterator[Row]:
+    with _parquet(table) as file:
+        counts = [file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)]
+        edges = [0, *itertools.accumulate(counts)]
+        wanted = [at for at in range(len(counts)) if edges[at + 1] > start and (end is None or edges[at] < end)]
+        if wanted:  # no threads, since a forked process may go on reading
+            batches = file.iter_batches(_BATCH, wanted, use_threads=False)
+            yield from _rows(table, file.schema_arrow, batches, edges[wanted[0]], range(start, end or edges[-1]))
+
+
+def row_groups(table: TableFile) -> list[tuple[int, int]]:
+    """The rows and the bytes of each."""
+    with _parquet(table) as file:
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        return [(group.num_rows, group.total_byte_size) for group in groups]
+
+
+@contextlib.contextmanager
+def _parquet(table: TableFile) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
-        with table.binary() as binary:
-            file = pyarrow.parquet.ParquetFile(binary)
-            yield from _rows(table, file.schema_arrow, file.iter_batches(_BATCH))
+        with table.binary() if table.path.lower().endswith(".gz") else pyarrow.OSFile(table.path) as binary:
+            yield pyarrow.parquet.ParquetFile(binary, buffer_size=2**18, pre_buffer=False)
     except pyarrow.ArrowException as error:
         raise Refusal(f"{table.path} is not a whole Parquet file: {error}") from None
 
 
 def dataset_rows(table: TableFile) -> Iterator[Row]:
-    found = dataset(table)
-    return _rows(table, found.features.arrow_schema, found.with_format("arrow").iter(_BATCH))
+    return rows_of(table, dataset(table))
+
+
+def rows_of(table: TableFile, found: Any, before: int = 0) -> Iterator[Row]:
+    """Of a `datasets.Dataset`, which starts `before` rows into the table."""
+    batches = found.with_format("arrow").iter(_BATCH)
+    return _rows(table, found.features.arrow_schema, batches, before, range(before, before + len(found)))
 
 
 def dataset(table: TableFile) -> Any:
@@ -49,17 +77,18 @@ def _from_hub(path: str) -> Any:
     return hub.load_dataset(name, config or None)
 
 
-def _rows(table: TableFile, schema: Any, batches: Iterable[Any]) -> Iterator[Row]:
+def _rows(table: TableFile, schema: Any, batches: Iterable[Any], before: int, wanted: range) -> Iterator[Row]:
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    number = 0
     for batch in batches:
-        column = functools.cache(functools.partial(_column, batch, features))
-        for at in range(batch.num_rows):
-            yield Row(table.path, number := number + 1, _Cells(schema.names, column, at))
+        column = functools.cache(functools.partial(_column, batch))
+        for number in range(max(wanted.start, before), min(wanted.stop, before + batch.num_rows)):
+            yield Row(table.path, number + 1, _Cells(schema.names, features, column, number - before))
+        if (before := before + batch.num_rows) >= wanted.stop:
+            return
 
 
-def _column(batch: Any, features: dict[str, Any], name: str) -> list[Any]:
-    return [_cell(value, features.get(name)) for value in batch.column(name).to_pylist()]
+def _column(batch: Any, name: str) -> list[Any]:
+    return list(batch.column(name).to_pylist())
 
 
 @dataclass
@@ -67,17 +96,29 @@ class _Cells(Mapping[str, Any]):
     """A column is only decoded once a task reads it: it may hold media."""
 
     names: list[str]
+    features: dict[str, Any]
     column: Callable[[str], list[Any]]
     at: int
 
     def __getitem__(self, name: str) -> Any:
-        return self.column(name)[self.at]
+        return _cell(self.column(name)[self.at], self.features.get(name))
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.names
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
 
     def __len__(self) -> int:
         return len(self.names)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Only this row goes to another process."""
+        own = {name: [self.column(name)[self.at]] for name in self.names}
+        return _Cells, (self.names, self.features, own.__getitem__, 0)
+
+    def __repr__(self) -> str:
+        return repr({name: self.column(name)[self.at] for name in self.names})
 
 
 def _cell(value: Any, feature: Any) -> Any:
@@ -95,9 +136,22 @@ def unpacked_media() -> Path:
     return cache.root() / cache.key_of("media")
 
 
+@contextlib.contextmanager
+def unpacking_for_now() -> Iterator[None]:
+    """Embedded media that are read meanwhile do not stay."""
+    with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
+        token = _scratch.set(Path(folder))
+        try:
+            yield
+        finally:
+            _scratch.reset(token)
+
+
 def _as_file(content: bytes, name: str | None) -> str:
     """Tasks take media by path. Decoders go by the content, so the ending only has to be an image's."""
-    path = unpacked_media() / (hashlib.sha256(content).hexdigest() + (Path(name or "").suffix or ".png"))
+    path = (_scratch.get() or unpacked_media()) / (
+        hashlib.sha256(content).hexdigest() + (Path(name or "").suffix or ".png")
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     (draft := path.with_suffix(f".{os.urandom(4).hex()}")).write_bytes(content)
     draft.replace(path)

@@ -5,7 +5,7 @@ import csv
 import itertools
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from samestep.configs import Refusal
 from samestep.data.readers.grid import TOP, Header, Line, find_header, named
@@ -15,23 +15,50 @@ from samestep.data.readers.table_file import TableFile
 _HINT = "Quote a cell that holds the separator or a line break, or set data.separator or data.quotes."
 
 
+class Layout(NamedTuple):
+    """How a file's lines make rows. It is JSON, too."""
+
+    header: tuple[int, int, list[str]]
+    dialect: dict[str, Any] | None  # None if each line is one cell
+
+    @classmethod
+    def of(cls, table: TableFile) -> "Layout":
+        separator, header = _separator(table)
+        if table.suffix == ".txt" and (column := _column_of_lines(table, separator, header)):
+            return cls(Header(1, 0, [column]), None)
+        quotes = table.data.quotes
+        if quotes == "auto":
+            quotes = separator != "\t" or not _quotes_are_text(table, header)
+        dialect = {
+            "delimiter": separator,
+            "quoting": csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+            "skipinitialspace": len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:]),
+        }
+        if header.line:
+            header = header._replace(names=next(_parsed(table, header.line, dialect))[1])
+        return cls(header, dialect)
+
+    def rows(self, table: TableFile, lines: Iterable[str], first: int) -> Iterator[Row]:
+        """Of `lines`, the first of which has the number `first` and starts a row."""
+        header = Header(*self.header)
+        if self.dialect is None:
+            return named(table, header, ((number, [line.rstrip("\n")]) for number, line in enumerate(lines, first)))
+        return named(table, header, _single_spaced(_parsed(table, first, self.dialect, lines)), _HINT)
+
+
 def rows(table: TableFile) -> Iterator[Row]:
-    csv.field_size_limit(4 * MOST_CHARACTERS)
-    separator, header = _separator(table)
-    if table.suffix == ".txt" and (column := _column_of_lines(table, separator, header)):
-        lines = ((number, [line.rstrip("\n")]) for number, line in enumerate(table.lines(), 1))
-        return named(table, Header(1, 0, [column]), lines)
-    quotes = table.data.quotes
-    if quotes == "auto":
-        quotes = separator != "\t" or not _quotes_are_text(table, header)
-    dialect = {
-        "delimiter": separator,
-        "quoting": csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
-        "skipinitialspace": len(header.names) > 1 and all(name.startswith(" ") for name in header.names[1:]),
-    }
-    if header.line:
-        header = header._replace(names=next(_parsed(table, header.line, dialect))[1])
-    return named(table, header, _single_spaced(_parsed(table, header.line + 1, dialect)), _HINT)
+    layout = Layout.of(table)
+    above = Header(*layout.header).line
+    return layout.rows(table, itertools.islice(table.lines(), above, None), above + 1)
+
+
+def is_plain_text(table: TableFile) -> bool:
+    return table.suffix == ".txt" and bool(_column_of_lines(table, *_separator(table)))
+
+
+def row_of(table: TableFile, line: int, text: str) -> Row:
+    """Of plain text."""
+    return Row(table.path, line, {table.data.inputs[0].strip(): text})
 
 
 def _column_of_lines(table: TableFile, separator: str, header: Header) -> str | None:
@@ -56,6 +83,7 @@ def _separator(table: TableFile) -> tuple[str, Header]:
 
 
 def _loosely(lines: Iterable[str], separator: str) -> list[Line]:
+    csv.field_size_limit(4 * MOST_CHARACTERS)
     reader, found, number = csv.reader(lines, delimiter=separator), [], 1
     with contextlib.suppress(csv.Error):
         for cells in reader:
@@ -64,8 +92,13 @@ def _loosely(lines: Iterable[str], separator: str) -> list[Line]:
     return found
 
 
-def _parsed(table: TableFile, first: int, dialect: dict[str, Any]) -> Iterator[Line]:
-    reader, number = csv.reader(itertools.islice(table.lines(), first - 1, None), strict=True, **dialect), first
+def _parsed(
+    table: TableFile, first: int, dialect: dict[str, Any], lines: Iterable[str] | None = None
+) -> Iterator[Line]:
+    """From the line `first` on. `lines` are those, if they are at hand."""
+    csv.field_size_limit(4 * MOST_CHARACTERS)
+    lines = itertools.islice(table.lines(), first - 1, None) if lines is None else lines
+    reader, number = csv.reader(lines, strict=True, **dialect), first
     try:
         for cells in reader:
             yield number, cells

@@ -18,15 +18,30 @@ _TOO_DEEP = f"is nested more than {MOST_DEPTH} levels deep."
 
 
 def rows(table: TableFile) -> Iterator[Row]:
-    with table.text() as file:
-        first = file.read(MOST_CHARACTERS).lstrip("\ufeff").lstrip().partition("\n")[0]
-    by_line = table.suffix != ".json" and first.strip() != "{" and not first.startswith("[")
-    for line, value, fault in _lines(table) if by_line or _is_object(first) else _values(table):
+    for line, value, fault in _lines(table) if _is_by_line(table, _first_line(table)) else _values(table):
         if _is_wrapper(table, value):
             (inner,) = (item for item in value.values() if isinstance(item, list))
             yield from (_row(table, at, item, fault) for at, item in enumerate(inner, 1))
         else:
             yield _row(table, line, value, fault)
+
+
+def has_a_row_on_each_line(table: TableFile) -> bool:
+    return _is_by_line(table, first := _first_line(table)) and not _is_wrapper(table, _decoded(first)[0])
+
+
+def row_of(table: TableFile, line: int, text: str) -> Row:
+    return _row(table, line, *_decoded_line(text))
+
+
+def _first_line(table: TableFile) -> str:
+    with table.text() as file:
+        lines = (line.lstrip("\ufeff").strip() for line in iter(lambda: file.readline(MOST_CHARACTERS), ""))
+        return next(filter(None, lines), "")
+
+
+def _is_by_line(table: TableFile, first: str) -> bool:
+    return (table.suffix != ".json" and first != "{" and not first.startswith("[")) or _is_object(first)
 
 
 def _row(table: TableFile, line: int, value: Any, fault: str | None) -> Row:
@@ -48,9 +63,11 @@ def _is_wrapper(table: TableFile, value: Any) -> bool:
 
 
 def _lines(table: TableFile) -> Iterator[tuple[int, Any, str | None]]:
-    return (
-        (line, *_decoded(text.rstrip().removesuffix(","))) for line, text in enumerate(table.lines(), 1) if text.strip()
-    )
+    return ((line, *_decoded_line(text)) for line, text in enumerate(table.lines(), 1) if text.strip())
+
+
+def _decoded_line(text: str) -> tuple[Any, str | None]:
+    return _decoded(text.rstrip().removesuffix(","))
 
 
 def _decoded(text: str) -> tuple[Any, str | None]:

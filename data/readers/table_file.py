@@ -15,7 +15,7 @@ from samestep.data.readers.row import MOST_CHARACTERS, plain_name
 from samestep.text_files import encoding_of
 
 HUB = "hf:"
-_SAMPLE = 2**24  # bytes from which the encoding is detected
+SAMPLE = 2**24
 
 _SPLIT_NAMES = {"train": ["train"], "eval": ["validation", "eval", "valid", "val", "dev"], "test": ["test"]}
 
@@ -31,6 +31,7 @@ class TableFile:
     part: str | None  # a sheet, or a dataset's split
     data: Data
     split: Split
+    sample: int = SAMPLE  # bytes from which the encoding is detected
 
     @property
     def suffix(self) -> str:
@@ -73,5 +74,5 @@ class TableFile:
         if self.data.encoding:
             return self.data.encoding
         with self.binary() as file:
-            lines = b"".join(file.readlines(_SAMPLE))
+            lines = b"".join(file.readlines(self.sample))
         return encoding_of(lines + bytes(-len(lines) % 4))  # a line end of UTF-16 or UTF-32 goes on with zeros

@@ -5,38 +5,79 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-from torch.utils.data import DistributedSampler, Subset
+import torch
+from torch.utils.data import Subset
 
 from samestep.configs import Refusal
 from samestep.data.seeds import Stream, keeping_streams, reseed
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.data.sources.source import Cursor, Source
 
+_MOST_KNOWN, _SAMPLE = 1_000_000, 10_000  # rows. Those of a larger dataset are measured when their step is near
+
 
 class DatasetSource(Source):
-    def next(self, cursor: Cursor) -> tuple[Examples, Cursor]:
-        epoch, start = cursor.get("epoch", 0), cursor.get("group", 0)
-        if "steps" in cursor:  # all that release 0.1 stored
-            epoch, taken = divmod(cursor["steps"], self.steps_per_epoch)
-            start = taken * self.batch_size // self.group
-        order, end = self._order(epoch), start + self.batch_size // self.group
-        after = {"epoch": epoch, "group": end} if end < len(order) else {"epoch": epoch + 1, "group": 0}
-        return replace(self.known.take(order[start:end]), epoch=epoch), after
+    @property
+    def count(self) -> int:
+        return len(self.dataset)
 
-    def _order(self, epoch: int) -> Ints:
+    @property
+    def _groups(self) -> int:
+        return len(self) // self.group
+
+    def read(self, cursor: Cursor, groups: int) -> tuple[Examples, Cursor]:
+        epoch, start = self._position(cursor)
+        end = min(start + groups, self._groups)
+        chosen = np.arange(start, end) if (order := self._order(epoch)) is None else order[start:end]
+        examples = self._measured(chosen) if self.is_sampled else self.known.take(chosen)
+        after = {"epoch": epoch, "group": end} if end < self._groups else {"epoch": epoch + 1, "group": 0}
+        return examples.in_epoch(epoch), after
+
+    def epochs_at(self, cursor: Cursor) -> float:
+        epoch, start = self._position(cursor)
+        return epoch + start / self._groups
+
+    def steps_in(self, epochs: int) -> int | None:
+        if self.tokens is None or self.is_sampled:
+            return super().steps_in(epochs)
+        counts, costs = self._step_counts, self.costs(self.known)
+        while len(counts) < epochs:
+            order, taken, steps = self._order(len(counts)), 0, 0
+            spent = np.cumsum(np.append(0, costs if order is None else costs[order]))
+            while taken < self._groups:
+                taken = max(int(spent.searchsorted(spent[taken] + self.tokens, side="right")) - 1, taken + 1)
+                steps += 1
+            counts.append(steps)
+        return sum(counts[:epochs])
+
+    @cached_property
+    def _step_counts(self) -> list[int]:
+        """Of the first epochs."""
+        return []
+
+    def _position(self, cursor: Cursor) -> tuple[int, int]:
+        """The epoch, and how many of its groups have been taken."""
+        if "steps" in cursor:  # all that release 0.1 stored
+            epoch, taken = divmod(cursor["steps"], -(-len(self) // self.batch_size))
+            return epoch, taken * self.batch_size // self.group
+        return cursor.get("epoch", 0), cursor.get("group", 0)
+
+    def _order(self, epoch: int) -> Ints | None:
+        """Of the groups. None is the dataset's own."""
         if not self.training:  # the order is free: like lengths pad least, and what will not fit shows at once
-            return np.arange(len(self) // self.group) if self.is_coupled else self.known.by_memory
-        if epoch not in self._orders:
-            groups: Any = range(len(self) // self.group)
-            sampler = DistributedSampler[int](groups, num_replicas=1, rank=0, shuffle=self.shuffle, seed=self.seed)
-            sampler.set_epoch(epoch)
+            return None if self.is_coupled or self.is_sampled else self.known.by_memory
+        if self.shuffle and epoch not in self._orders:
             self._orders.clear()
-            self._orders[epoch] = np.fromiter(sampler, dtype=np.int64)
-        return self._orders[epoch]
+            generator = torch.Generator().manual_seed(self.seed + epoch)
+            self._orders[epoch] = torch.randperm(self._groups, generator=generator).numpy()
+        return self._orders.get(epoch)
 
     @cached_property
     def _orders(self) -> dict[int, Ints]:
         return {}
+
+    def load_all(self, examples: Examples) -> list[Any]:
+        return [self.load(row, epoch) for row, epoch in examples.with_epochs()]
 
     def load(self, row: int, epoch: int = 0) -> Any:
         # Seeded by group, not by rank: a random augmentation is the same under every cut,
@@ -50,14 +91,17 @@ class DatasetSource(Source):
 
     @cached_property
     def known(self) -> Examples:
-        return Examples(np.arange(len(self)), self._sizes(), self.group)
+        count = self._groups if len(self) <= _MOST_KNOWN else max(_SAMPLE // self.group, 1)
+        return self._measured(np.linspace(0, self._groups - 1, count).round().astype(np.int64))
 
-    def _sizes(self) -> Ints:
+    def _measured(self, groups: Ints) -> Examples:
+        rows = (groups[:, None] * self.group + np.arange(self.group)).reshape(-1)
         if self.size is None:
-            return np.tile(np.array(Size(), dtype=np.int64), (len(self), 1))
+            return Examples(rows, np.tile(Size(), (len(rows), 1)), self.group)
         with keeping_streams():
-            reseed(self.seed, Stream.SETUP)
-            return np.array([self.size(self.dataset[row]) for row in range(len(self))], dtype=np.int64)
+            reseed(self.seed, Stream.SETUP, int(rows[0]))
+            sizes = [self.size(self.dataset[row]) for row in rows.tolist()]
+        return Examples(rows, np.array(sizes, dtype=np.int64), self.group)
 
     @property
     def starts_row(self) -> Any:

@@ -1,8 +1,9 @@
 """Some examples of a source, and what is known about them without loading them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,11 +26,26 @@ class Examples:
     rows: Ints  # the numbers by which the source knows them
     sizes: Ints  # rows x 3, in the order of Size's fields
     group: int = 1
-    epoch: int = 0
+    epochs: Ints | None = None  # of each row. None is the first
+    contents: NDArray[Any] | None = None  # of each row, if its source cannot find it again by its number
 
     def take(self, groups: Ints | list[int]) -> "Examples":
-        at = (np.asarray(groups)[:, None] * self.group + np.arange(self.group)).reshape(-1)
-        return replace(self, rows=self.rows[at], sizes=self.sizes[at])
+        at = (np.asarray(groups, dtype=np.int64)[:, None] * self.group + np.arange(self.group)).reshape(-1)
+        epochs, contents = (None if values is None else values[at] for values in (self.epochs, self.contents))
+        return Examples(self.rows[at], self.sizes[at], self.group, epochs, contents)
+
+    def first(self, count: int) -> "Examples":
+        """So many rows, whatever their groups."""
+        return replace(self, group=1).take(np.arange(min(count, len(self.rows))))
+
+    def in_epoch(self, epoch: int) -> "Examples":
+        return replace(self, epochs=np.full(len(self.rows), epoch))
+
+    def with_epochs(self) -> Iterator[tuple[int, int]]:
+        """Each row's number and epoch."""
+        return zip(
+            self.rows.tolist(), [0] * len(self.rows) if self.epochs is None else self.epochs.tolist(), strict=True
+        )
 
     @cached_property
     def lengths(self) -> Ints:
@@ -61,3 +77,17 @@ class Examples:
         groups = self.by_memory[:most]
         widths = np.maximum.accumulate(self.shapes[groups], axis=0).sum(axis=1)
         return self.take(groups[: max(int((widths * np.arange(1, len(groups) + 1) <= budget).sum()), 1)])
+
+
+def joined(runs: list[Examples]) -> Examples:
+    """Of examples that all have epochs or all have none, and likewise contents."""
+
+    def column(name: str) -> Any:
+        return None if getattr(runs[0], name) is None else np.concatenate([getattr(run, name) for run in runs])
+
+    return Examples(column("rows"), column("sizes"), runs[0].group, column("epochs"), column("contents"))
+
+
+def objects(values: list[Any]) -> NDArray[Any]:
+    """For `Examples.contents`."""
+    return np.fromiter(values, dtype=object, count=len(values))

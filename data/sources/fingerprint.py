@@ -15,6 +15,7 @@ from torch.utils.data import TensorDataset
 from samestep.configs import Config, Split
 from samestep.configs.typed import dotted
 from samestep.data.cache import remembered_sha256
+from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.source import Source
 
 _SAMPLED = 32
@@ -27,7 +28,10 @@ Fingerprint = dict[str, Any]
 def fingerprint(source: Source, config: Config) -> Fingerprint:
     """All rows of a table count. Of a user's dataset, which may be slow to read, some do, and the files behind it."""
     if source.notes.fingerprint:
-        return {"rows": len(source), "sha256": source.notes.fingerprint, "optional": source.notes.optional_cells}
+        rows = None if source.is_sampled else source.count
+        return {"rows": rows, "sha256": source.notes.fingerprint, "optional": source.notes.optional_cells}
+    if not isinstance(source, DatasetSource):  # it can only be iterated, and is compared where it resumes
+        return {"rows": None, "files": named_files(config, source.split)}
     sample = _sample(source, _SAMPLED)
     outline = hashlib.sha256("".join(repr(_outline(example)) for example in sample).encode()).hexdigest()
     if isinstance(source.dataset, list | tuple | torch.Tensor | np.ndarray | TensorDataset):
@@ -48,7 +52,7 @@ def changed_files(a: Fingerprint, b: Fingerprint) -> list[str]:
     return sorted(key for key in then.keys() & now.keys() if then[key] != now[key])
 
 
-def _sample(source: Source, count: int) -> list[Any]:
+def _sample(source: DatasetSource, count: int) -> list[Any]:
     return [source.load(row) for row in np.linspace(0, len(source) - 1, count).astype(int).tolist()]
 
 
@@ -83,6 +87,10 @@ def _values(sample: list[Any]) -> Fingerprint:
     values = np.nan_to_num(np.concatenate(floats), posinf=0, neginf=0)
     weights = np.sin(np.arange(len(values)))
     return {"exact": exact.hexdigest(), "floats": [float(values @ weights), float(np.linalg.norm(values))]}
+
+
+def outline_of(example: Any) -> str:
+    return hashlib.sha256(repr(_outline(example)).encode()).hexdigest()[:16]
 
 
 def _outline(value: Any) -> Any:

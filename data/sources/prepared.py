@@ -17,7 +17,7 @@ from samestep.data import cache
 from samestep.data.cache_limit import hold
 from samestep.data.readers.row import WHOLE_FILE, place
 from samestep.data.sources.dataset import DatasetSource
-from samestep.data.sources.examples import Ints
+from samestep.data.sources.examples import Examples, Ints
 from samestep.data.sources.source import Notes
 
 Example = dict[str, Any]
@@ -32,8 +32,9 @@ class TableSource(DatasetSource):
 
     dataset: "Prepared"
 
-    def _sizes(self) -> Ints:
-        return self.dataset.index[:, :FILE]
+    @cached_property
+    def known(self) -> Examples:
+        return Examples(np.arange(len(self)), self.dataset.index[:, :FILE], self.group)
 
     def where(self, row: int) -> str:
         file, line = self.dataset.index[row, [FILE, LINE]]
@@ -45,6 +46,10 @@ class TableSource(DatasetSource):
     @property
     def starts_row(self) -> Any:
         return self.dataset.index[:, NTH] == 0
+
+    def of_entry(self, entry: int) -> Self:
+        """The rows that come from one entry of the split's setting."""
+        return self.take(np.flatnonzero(np.array(self.dataset.facts["entries"])[self.dataset.index[:, FILE]] == entry))
 
     @cached_property
     def notes(self) -> Notes:
@@ -67,7 +72,7 @@ class Prepared:
     def __init__(self, folder: Path, load: Callable[[Stored, int], Example]) -> None:
         self.folder, self._load, self._held = folder, load, hold(folder)
         self.facts = json.loads((folder / "notes.json").read_text())
-        self.index: Ints = np.load(folder / "index.npy")
+        self.index: Ints = np.asarray(np.load(folder / "index.npy", mmap_mode="r"))
         self._rows: Ints = np.arange(len(self.index))
         reader = pa.ipc.open_file(pa.memory_map(str(folder / "examples.arrow")))
         self._chunks = [reader.get_batch(at) for at in range(reader.num_record_batches)]

@@ -5,15 +5,20 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from samestep.configs import Split
+from samestep.configs import Refusal, Split
+from samestep.configs.schema import Run
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.wording import listed
 
 Cursor = dict[str, Any]  # a position in the order of the examples. Checkpoints store it as JSON
+
+
+class Halt(Refusal):
+    """A source cannot go on. All ranks raise it at the same step, so they can save first."""
 
 
 @dataclass(frozen=True)
@@ -33,40 +38,139 @@ class Notes:
 
 @dataclass(frozen=True)
 class Source(ABC):
-    """A step takes its examples from `next` and `load` alone, so a source need not know them in advance."""
+    """A step takes its examples from `next` and `load_all` alone, so a source need not know them in advance."""
 
     dataset: Any  # as the task gave it
     split: Split
-    batch_size: int
+    batch_size: int  # rows in a step, unless `tokens` is set
     group: int = 1
     size: Callable[[Any], Size] | None = None  # None if every example has the default Size
     length_unit: str = "tokens"
     shuffle: bool = True
     seed: int = 0
     is_coupled: bool = False  # an example's loss depends on the others of its batch
+    tokens: int | None = None  # the budget of a step
+    ends_step_with_epoch: ClassVar[bool] = True
 
     @abstractmethod
-    def next(self, cursor: Cursor) -> tuple[Examples, Cursor]:
-        """The global batch at `cursor`, and the cursor after it. The first cursor is empty."""
+    def read(self, cursor: Cursor, groups: int) -> tuple[Examples, Cursor]:
+        """So many groups from `cursor` on, or the rest of the epoch, and the cursor after them."""
 
     @abstractmethod
-    def load(self, row: int, epoch: int = 0) -> Any:
-        """One example, as `collate` takes it."""
+    def epochs_at(self, cursor: Cursor) -> float:
+        """How many epochs lie before `cursor`."""
+
+    @abstractmethod
+    def load_all(self, examples: Examples) -> list[Any]:
+        """As `collate` takes them."""
 
     @property
     @abstractmethod
     def known(self) -> Examples:
-        """The examples that the memory plan, the checks and the data report go by."""
+        """The examples that the checks and the data report go by."""
 
-    def load_all(self, examples: Examples) -> list[Any]:
-        return [self.load(row, examples.epoch) for row in examples.rows.tolist()]
+    def next(self, cursor: Cursor) -> tuple[Examples, Cursor]:
+        """The global batch at `cursor`, and the cursor after it. The first cursor is empty."""
+        if self.tokens is None:
+            return self.read(cursor, self.batch_size // self.group)
+        asked = self.usual_groups + 1
+        while True:
+            spent = np.cumsum(self.costs(self.read(cursor, asked)[0]))
+            if spent[-1] > self.tokens or len(spent) < asked:
+                return self.read(cursor, max(int((spent <= self.tokens).sum()), 1))
+            asked += asked // 4 + 1
 
-    def __len__(self) -> int:
-        return len(self.dataset)
+    def costs(self, examples: Examples) -> Ints:
+        """What each group takes of the budget. Padding is left out, since it depends on the cut."""
+        lengths = examples.lengths if self.length_unit == "tokens" else examples.lengths[:, :1]
+        return np.asarray(lengths.reshape(len(examples.rows) // self.group, -1).sum(axis=1).clip(min=1))
+
+    @cached_property
+    def usual_groups(self) -> int:
+        """In a step."""
+        if self.tokens is None:
+            return self.batch_size // self.group
+        return max(int(self.tokens / self.usual_cost), 1)
+
+    @cached_property
+    def usual_cost(self) -> float:
+        return float(self.costs(self.known).mean())
+
+    @cached_property
+    def most_rows(self) -> int:
+        """In a step, as far as the known examples tell."""
+        if self.tokens is None:
+            return self.batch_size
+        return max(self.tokens // int(self.costs(self.known).min()), 1) * self.group
+
+    @cached_property
+    def typical(self) -> Examples:
+        """A global batch that one rank can have by itself, and at once."""
+        if self.is_sampled:
+            return self.known.take(np.arange(self.usual_groups) % len(self.known.terms))
+        return self.next({})[0]
 
     @property
-    def steps_per_epoch(self) -> int:
-        return -(-len(self) // self.batch_size)
+    def worst(self) -> Examples:
+        """Among these are the examples that need most memory."""
+        return self.known
+
+    def first_rows(self, count: int) -> Examples:
+        """For the preview."""
+        return self.known.first(count)
+
+    def start(self, in_background: bool) -> None:  # noqa: B027
+        """Begin to read ahead, if that helps. A process for it has to be forked now."""
+
+    def stop(self) -> None:  # noqa: B027
+        """End what `start` began."""
+
+    def figures(self, cursor: Cursor) -> dict[str, float]:
+        """For the log."""
+        return {}
+
+    @property
+    def part_names(self) -> list[str]:
+        """Of a mixture's sources."""
+        return []
+
+    def part_of(self, rows: Ints) -> Ints:
+        return np.zeros_like(rows)
+
+    @property
+    def count(self) -> int | None:
+        """The rows of an epoch. A stream may not know."""
+        return None
+
+    def __len__(self) -> int:
+        """The rows of an epoch or, without that count, the known ones."""
+        return self.count or len(self.known.rows)
+
+    @property
+    def is_sampled(self) -> bool:
+        """Only some of the examples are `known`."""
+        return len(self.known.rows) != self.count
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """None if that varies, or is not known."""
+        return None if self.tokens or self.count is None else -(-self.count // self.batch_size)
+
+    def steps_in(self, epochs: int) -> int | None:
+        return self.steps_per_epoch and self.steps_per_epoch * epochs
+
+    def total_steps(self, run: Run) -> int:
+        if steps := run.steps or self.steps_in(run.epochs):
+            return steps
+        cause = "its steps are measured in tokens" if self.tokens else "its rows are not known in advance"
+        raise Refusal(f"The steps in an epoch of this data cannot be counted, since {cause}. Set run.steps.")
+
+    def ends_epoch(self, step: int, cursor: Cursor) -> bool:
+        is_exact = self.steps_per_epoch or self.ends_step_with_epoch
+        return bool(is_exact) and self.epochs_done(step, cursor).is_integer()
+
+    def epochs_done(self, step: int, cursor: Cursor) -> float:
+        return step / self.steps_per_epoch if self.steps_per_epoch else self.epochs_at(cursor)
 
     @property
     def training(self) -> bool:

@@ -5,8 +5,8 @@ from samestep.configs.schema import Split, option
 from samestep.data.batches import pad, padded_inputs
 from samestep.data.readers.media import read_audio, read_image, read_video
 from samestep.data.readers.row import BadRow, Row
+from samestep.data.sources.encoded import Encoded
 from samestep.data.sources.examples import Size
-from samestep.data.sources.prepare import Encoded
 from samestep.trainer.tasks.frozen import frozen_output
 from samestep.trainer.tasks.huggingface.generative import GenerativeTask
 from samestep.trainer.tasks.huggingface.loading import Pretrained

@@ -225,7 +225,7 @@ class Estimator:
         """Bytes, and whether they are only a guess."""
         if source is None:
             return 0, False
-        worst = source.known.longest(plan.limits(source, self.mesh).groups, plan.budget_for(source))
+        worst = source.worst.longest(plan.limits(source, self.mesh).groups, plan.budget_for(source))
         recomputed = plan.recompute and source.training
         trained = "outputs" if source.is_coupled else "loss"
         method = {"train": trained, "eval": "evaluate", "test": "predict"}[source.split]

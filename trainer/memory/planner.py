@@ -90,7 +90,7 @@ class Planner(Estimator):
         estimate, source, ways = self.estimate(plan), self.train or self.evaluated, []
         passes = max(estimate.activations, estimate.eval_activations)
         if source and 0 < (room := limit - (estimate.peak - passes)) < passes:
-            length = max(int(source.known.lengths[:, 0].max()) * room // passes, 1)
+            length = max(int(source.worst.lengths[:, 0].max()) * room // passes, 1)
             ways.append(f"examples of at most about {length} {source.unit}{key('data.max_length')}")
         if source and source.is_coupled:
             ways.append("a smaller batch.size, if the loss over the whole step is what does not fit")
@@ -140,7 +140,7 @@ class Planner(Estimator):
 
     def _useful_groups(self, source: Source, plan: Plan) -> int:
         """How many of the longest groups a micro-batch has any use for."""
-        share = math.ceil(source.batch_size // source.group / self.mesh.ranks)
+        share = math.ceil(source.most_rows // source.group / self.mesh.ranks)
         ample = _AMPLE[self.mesh.device_type] // max(_tokens(source, 1), 1)
         return max(min(share, len(source.known.shapes), plan.limits(source, self.mesh).groups, ample), 1)
 
@@ -153,4 +153,4 @@ class Planner(Estimator):
 
 def _tokens(source: Source | None, groups: int) -> int:
     """Of a micro-batch of the longest groups."""
-    return source.known.longest(groups).padded if source else 0
+    return source.worst.longest(groups).padded if source else 0

@@ -63,7 +63,10 @@ def build_stepper(
 
 
 def start_loader(task: Task, source: Source, mesh: Mesh) -> Loader:
-    loader = Loader(source, task.collate, mesh.rank, mesh.ranks, _worker_count(task.config, mesh), pin=mesh.on_gpu)
+    # A stream's ranks exchange lengths as they load ahead, so all must load equally far ahead.
+    workers = min(mesh.gather(_worker_count(task.config, mesh)))
+    apart_every = task.config.log.every if source.part_names and not source.is_coupled else 0
+    loader = Loader(source, task.collate, mesh.rank, mesh.ranks, workers, mesh.on_gpu, apart_every)
     loader.start()
     return loader
 

@@ -28,7 +28,8 @@ from samestep.trainer.run.planning import Planning
 from samestep.trainer.run.precompute import with_precomputed
 from samestep.trainer.run.progress import Report
 from samestep.trainer.run.signals import StopRequest
-from samestep.trainer.run.sources import ALL_SPLITS, Sources, fetch, preflight, recall_data
+from samestep.trainer.run.source_of import ALL_SPLITS
+from samestep.trainer.run.sources import Sources, fetch, preflight, recall_data
 from samestep.trainer.run.trainer import Trainer
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.rendezvous import join, leaving_together

@@ -12,7 +12,7 @@ from torch import Tensor
 from samestep.configs import Refusal, Stopped
 from samestep.data.batches import map_tensors
 from samestep.data.loader import Loader, Micro
-from samestep.data.sources.examples import Ints
+from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.data.sources.source import Source
 from samestep.trainer.run.logs.journal import Journal
 from samestep.trainer.run.logs.records import write_predictions_file
@@ -92,7 +92,7 @@ def _floats(sums: dict[str, Tensor]) -> dict[str, float]:
 
 
 def _sample(task: Task, stepper: Stepper, source: Source, row: int, prediction: Any) -> dict[str, Any]:
-    example = source.load(row)
+    (example,) = source.load_all(Examples(np.array([row]), np.array([Size()])))
     with in_eval_mode(stepper.model):
         return _without_batch(stepper, source, np.array([row]), lambda m: task.preview_sample(m, example, prediction))
 
@@ -122,11 +122,11 @@ def _results(
     stepper: Stepper, loader: Loader, journal: Journal, stop: StopRequest, function: Callable[[Any, Any], T]
 ) -> Iterator[list[tuple[list[int], int, T]]]:
     """For each global batch: the rows, the loss terms and the output of every rank's micro-batches."""
-    source = loader.source
+    source, batches = loader.source, -(-len(loader.source) // loader.source.batch_size)
     broadcast_buffers(stepper.model, stepper.mesh)
-    shares = stepper.shares(loader, {}, range(source.steps_per_epoch))
+    shares = stepper.shares(loader, {}, range(batches))
     with in_eval_mode(stepper.model):
-        for share in journal.track(source.split, shares, source.steps_per_epoch):
+        for share in journal.track(source.split, shares, batches):
             # Asked once a batch, so that a stop does not have to wait for a long evaluation.
             results, flags = stepper.infer(loader, share, function, lambda: {"stop": stop.requested()})
             if flags["stop"]:

@@ -52,8 +52,9 @@ def _evaluation_is_due(trainer: Trainer) -> bool:
         return False
     if step == 0:
         return config.at_start
-    every = config.every or trainer.loaders["train"].source.steps_per_epoch
-    return trainer.progress.eval_step < step and (step % every == 0 or step == trainer.steps)
+    source = trainer.loaders["train"].source
+    is_due = step % config.every == 0 if config.every else source.ends_epoch(step, trainer.progress.cursor)
+    return trainer.progress.eval_step < step and (is_due or step == trainer.steps)
 
 
 def _evaluate(trainer: Trainer, average: MovingAverage | None) -> dict[str, float]:

@@ -143,8 +143,8 @@ class Planning:
         batch = {"micro": config.batch.micro, "eval_size": config.batch.eval_size, "beams": config.eval.beams}
         place = {"device": card, "ranks": mesh.ranks, "per_node": mesh.per_node, "precision": precision}
         # Without a checkpoint, anything else may have changed too.
-        longest = [int(source.known.lengths.max()) for source in self.sources.values()][:2]
-        work = {"model": self.task.model_key(), "longest": longest, "size": config.batch.size}
+        longest = [int(source.worst.lengths.max()) for source in self.sources.values()][:2]
+        work = {"model": self.task.model_key(), "longest": longest, "size": config.batch.size or config.batch.tokens}
         if (frozen := base_plan(self.task, mesh).frozen_dtype) != "fp32":  # which is all that release 0.1 had
             place["frozen_dtype"] = frozen
         return place | batch | work | dataclasses.asdict(config.memory)

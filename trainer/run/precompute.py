@@ -17,6 +17,7 @@ from torch.utils._pytree import tree_leaves
 
 from samestep.configs import Refusal
 from samestep.data import cache
+from samestep.data.sources.mixture import Mixture
 from samestep.data.sources.prepared import TableSource
 from samestep.data.sources.source import Source
 from samestep.trainer.checkpoint import disk, manifest
@@ -42,16 +43,20 @@ def with_precomputed(task: Task, sources: Sources, mesh: Mesh, stop: StopRequest
     """Each train and eval example then has the field "precomputed"."""
     if not is_hugging_face(task) or task.precompute is None:
         return sources
-    completed, folder = dict(sources), task.config.run.folder / "precomputed"
+    folder = task.config.run.folder / "precomputed"
     if mesh.leads and task.restored_from is None:  # what is there may be of another model
         for file in folder.glob("[0-9a-f]" * 24 + ".json"):
             file.unlink()
-    for split, source in ((split, source) for split, source in sources.items() if split != "test"):
+
+    def complete(source: Source) -> Source:
+        if isinstance(source, Mixture):
+            return replace(source, parts={name: complete(part) for name, part in source.parts.items()})
         if not isinstance(source, TableSource):
             raise Refusal(f"{type(task).__name__} has a method precompute, so its rows have to come from `encode`.")
         values = _of_run(task, source, folder, mesh, stop)
-        completed[split] = replace(source, dataset=source.dataset.with_field("precomputed", values))
-    return completed
+        return replace(source, dataset=source.dataset.with_field("precomputed", values))
+
+    return {split: source if split == "test" else complete(source) for split, source in sources.items()}
 
 
 def _of_run(task: "HuggingFaceTask", source: TableSource, folder: Path, mesh: Mesh, stop: StopRequest) -> list[Any]:
@@ -103,7 +108,7 @@ def _untrained(task: "HuggingFaceTask", source: Source, mesh: Mesh) -> "HuggingF
 def _computed(task: "HuggingFaceTask", source: Source, mesh: Mesh, stop: StopRequest) -> list[Any]:
     assert task.precompute is not None
     log.info("Running the untrained model once over the %d %s rows.", len(source), source.split)
-    source = replace(source, split="eval", batch_size=task.config.batch.size_of("eval"))
+    source = replace(source, split="eval", batch_size=task.config.batch.size_of("eval"), tokens=None)
     with contextlib.ExitStack() as stack:
         planning = Planning(task, partial(build_model, task), {"eval": source}, mesh, None)
         stack.enter_context(planning.recovering())

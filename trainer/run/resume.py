@@ -87,7 +87,7 @@ def find_start(task: Task, sources: Sources, mesh: Mesh) -> Start:
     own: dict[str, Any] = {
         "config": dataclasses.asdict(config),
         "data": {split: fingerprint(source, config) for split, source in sources.items() if split != "test"},
-        "steps": config.run.total_steps(sources["train"].steps_per_epoch),
+        "steps": sources["train"].total_steps(config.run),
         "source": _code_checksum(task),
     }
     found = newest_whole(run, mesh)
@@ -172,7 +172,8 @@ def _check_same(task: Task, stored: Manifest, own: dict[str, Any]) -> None:
         then, present = stored["data"].get(split), own["data"].get(split)
         if then and not is_same(then, present):
             where = ", ".join(changed_files(then, present)) or f"data.{split}"
-            changes.append(f"{where}: other content ({then['rows']} rows then, {present['rows']} now)")
+            rows = f" ({then['rows']} rows then, {present['rows']} now)" if then["rows"] and present["rows"] else ""
+            changes.append(f"{where}: other content{rows}")
     if changes:
         listed = "\n  ".join([f"{run} holds a run with other settings:", *changes])
         load = f"load {run / 'model'} in the script" if task.config.task == LOOP else f"set model.name={run / 'model'}"

@@ -9,13 +9,12 @@ from samestep.configs import Refusal, Split, did_you_mean
 from samestep.configs.script import LOOP
 from samestep.data import hub
 from samestep.data.geometry import check_geometry
-from samestep.data.seeds import Stream, reseed
 from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.fingerprint import Fingerprint, changed_files, named_files
-from samestep.data.sources.prepared import Prepared, TableSource
 from samestep.data.sources.source import Source
 from samestep.trainer.run.logs.data_report import show_data
 from samestep.trainer.run.logs.tables import hardware, title
+from samestep.trainer.run.source_of import ALL_SPLITS, mixture_of, source_of
 from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.precision import choose_precision
@@ -25,7 +24,6 @@ from samestep.wording import listed
 log = logging.getLogger(__name__)
 
 Sources = dict[Split, Source]
-ALL_SPLITS: tuple[Split, ...] = ("train", "eval", "test")
 
 
 def fetch(task: Task, splits: Sequence[Split], mesh: Mesh) -> None:
@@ -52,29 +50,48 @@ def preflight(task: Task, mesh: Mesh, splits: Sequence[Split] = ALL_SPLITS) -> S
             log.warning("Not every GPU has %s in hardware, so it brings no speed. Try precision=auto.", precision)
     for warning in task.startup_warnings(precision):
         log.warning(warning)
-    show_data(config.data, sources)
+    if mesh.leads:
+        show_data(config.data, sources)
     return sources
 
 
 def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
     """Read and check `splits`. The first must exist; the others may."""
-    config, found = task.config, dict[Split, DatasetSource | None]()
-    if config.data.holdout and {"train", "eval"} & set(splits) and (whole := source_of(task, "train")):
+    config, found = task.config, dict[Split, Source | None]()
+    if config.data.holdout and {"train", "eval"} & set(splits) and (whole := source_of(task, "train", mesh)):
+        if not isinstance(whole, DatasetSource):
+            raise Refusal("data.holdout needs a dataset with __len__ and __getitem__. Give eval rows of their own.")
         found["train"], held = whole.hold_out(config.data.holdout)
-        held = replace(held, split="eval", batch_size=config.batch.size_of("eval"))
+        held = replace(held, split="eval", batch_size=config.batch.size_of("eval"), tokens=None)
         found["eval"] = held.first(config.data.max_rows.eval)
-    parts = {split: found.get(split) or source_of(task, split) for split in splits}
-    sources: Sources = {split: source for split, source in parts.items() if source}
+    parts = {split: found.get(split) or source_of(task, split, mesh) for split in splits}
+    sources: Sources = {split: source for split, source in parts.items() if source is not None}
+    if config.data.weights and "train" in sources:
+        sources["train"] = mixture_of(sources["train"], config.data)
     if splits[0] not in sources:
         raise Refusal(f"There is no {splits[0]} data. Set data.{splits[0]} to a file.")
-    rows = {split: len(source) for split, source in sources.items()}
+    rows = {split: source.count or 0 for split, source in sources.items()}
     check_geometry(config.batch, mesh.ranks, rows, task.group, mesh.origin)
+    if "train" in sources:
+        _check_steps(task, sources["train"])
     if "train" in sources and config.task != LOOP and (best := config.eval.best):
         if "eval" not in sources:
             raise Refusal(f"eval.best is {best}, but there is nothing to evaluate. Set data.eval or data.holdout.")
         if task.metric_names is not None:
             check_best(task, ["loss", *task.metric_names])
     return sources
+
+
+def _check_steps(task: Task, train: Source) -> None:
+    if train.known.lengths.max() <= 1 and train.tokens:  # here all ranks read a stream's sample together
+        way = "Give the Loop a `size` function" if task.config.task == LOOP else "Give the task a `size` method"
+        raise Refusal(f"batch.tokens is set, but the examples have no length. {way}, or set batch.size instead.")
+    if train.tokens and (most := int(train.costs(train.known).max())) > train.tokens:
+        log.warning(
+            f"batch.tokens is {train.tokens}, but {'a group' if train.group > 1 else 'a row'} has up to {most} "
+            f"{train.unit}. One that is over the budget makes a step by itself."
+        )
+    train.total_steps(task.config.run)
 
 
 def best_is_a_named_sum(task: Task) -> bool:
@@ -92,30 +109,6 @@ def try_evaluating(task: Task, model: Any, batch: Any) -> None:
 def check_best(task: Task, names: Sequence[str]) -> None:
     if (best := task.config.eval.best) and best not in names:
         raise Refusal(f"eval.best is {best!r}, but the metrics are {', '.join(names)}.{did_you_mean(best, names)}")
-
-
-def source_of(task: Task, split: Split) -> DatasetSource | None:
-    config = task.config
-    reseed(config.seed, Stream.SETUP, ALL_SPLITS.index(split) + 1)
-    if (dataset := task.dataset(split)) is None:
-        return None
-    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        found = type(dataset).__name__
-        raise Refusal(f"The {split} dataset must be map-style, with __len__ and __getitem__. A {found} is not.")
-    if not len(dataset):
-        raise Refusal(f"The {split} dataset has no rows.")
-    source = (TableSource if isinstance(dataset, Prepared) else DatasetSource)(
-        dataset,
-        split,
-        batch_size=config.batch.size_of(split),
-        group=max(config.batch.group, task.group),
-        size=task.size if overrides(task, "size") else None,
-        length_unit=task.length_unit,
-        shuffle=config.data.shuffle,
-        seed=config.seed,
-        is_coupled=overrides(task, "step_loss"),
-    )
-    return source.first(getattr(config.data.max_rows, split))
 
 
 def recall_data(task: Task, splits: Sequence[Split], trained_on: Fingerprint) -> str | None:

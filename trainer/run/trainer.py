@@ -11,9 +11,10 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
-from samestep.configs import Failure, Stopped
+from samestep.configs import Failure, Refusal, Stopped
 from samestep.configs.script import LOOP
 from samestep.data.loader import Share
+from samestep.data.sources.source import Halt
 from samestep.trainer.checkpoint import state, weights
 from samestep.trainer.checkpoint.optimizer_state import OptimizerState
 from samestep.trainer.checkpoint.store import Store
@@ -115,14 +116,20 @@ class Trainer:
     def shares(self) -> Iterator[Share]:
         """This rank's share of each step that is left."""
         self._window.begin_step()
-        for share in self.stepper.shares(
-            self.loaders["train"], self.progress.cursor, range(self.progress.step, self.steps)
-        ):
-            self._window.loaded()
-            self.mesh.activity.step = share.index + 1
-            yield share
-            self.mesh.activity.mark("the loading of rows")
-            self._window.begin_step()
+        left = range(self.progress.step, self.steps)
+        try:
+            for share in self.stepper.shares(self.loaders["train"], self.progress.cursor, left):
+                self._window.loaded()
+                self.mesh.activity.step = share.index + 1
+                yield share
+                self.mesh.activity.mark("the loading of rows")
+                self._window.begin_step()
+        except Halt as halt:
+            if not self.progress.step:
+                raise
+            self.save()
+            self.store.wait()
+            raise Refusal(f"{halt}\nStep {self.progress.step} is saved, and the run can resume from it.") from None
 
     def backward(self, share: Share, loss: Loss) -> Result:
         """Find the step's gradient. The result's flags say whether to stop and whether to save."""

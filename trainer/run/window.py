@@ -3,6 +3,7 @@
 import math
 import time
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,7 @@ class Window:
     source: Source
     _totals: Any = field(default_factory=Counter)  # of steps, rows, tokens, seconds, and seconds of loading
     _began: float = 0.0
+    _by_part: Mapping[str, float] = field(default_factory=dict)  # the losses of a mixture's sources in the last step
 
     def begin_step(self) -> None:
         self._began = time.perf_counter()
@@ -39,6 +41,7 @@ class Window:
             raise Refusal(
                 f"The loss function returns a sum named {min(taken)!r}, which samestep logs itself. Rename it."
             )
+        self._by_part = result.by_part
         if result.finite:
             progress.sums |= {name: progress.sums.get(name, 0) + total for name, total in result.sums.items()}
             progress.loss_terms += result.terms
@@ -58,7 +61,7 @@ class Window:
         return f"{self._totals['tokens'] / self._totals['seconds']:,.0f} {self.source.unit}/s"
 
     def position(self, last: Report) -> dict[str, Any]:
-        return {"step": last.step, "train/epoch": last.step / self.source.steps_per_epoch}
+        return {"step": last.step, "train/epoch": self.source.epochs_done(last.step, self.progress.cursor)}
 
     def close(self, last: Report) -> dict[str, Any]:
         """The record. All ranks call it together, because their waits are averaged."""
@@ -83,4 +86,6 @@ class Window:
             figures["loss_scale"] = progress.scale.value
         progress.sums, progress.loss_terms, self._totals = {}, 0, Counter()
         record = {f"train/{name}": value for name, value in figures.items()}
+        record |= {f"data/{name}": value for name, value in self.source.figures(progress.cursor).items()}
+        record |= {f"data/{name}/loss": loss for name, loss in self._by_part.items()}
         return self.position(last) | record | {"memory/peak_bytes": last.peak_bytes}

@@ -54,8 +54,3 @@ def _has_terminal() -> bool:
 def slurm_gpus(env: Mapping[str, str] = os.environ) -> int:
     """How many GPUs SLURM gave this job on this node."""
     return int(env.get("SLURM_GPUS_ON_NODE") or 0)
-
-
-def cores() -> int:
-    """The CPU cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

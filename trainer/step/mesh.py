@@ -68,6 +68,15 @@ class Mesh:
         """Rank 0's `value`, on every rank. Like `gather`, it waits for all."""
         return self.gather(value if self.leads else None)[0]  # type: ignore[return-value]
 
+    def send_out(self, value: T) -> T:
+        """As `broadcast`, for large values. Rank 0 may not wait for the others."""
+        import torch.distributed as dist
+
+        values = [value]
+        if self.ranks > 1:
+            dist.broadcast_object_list(values, 0, group=self.host_group)
+        return values[0]
+
     def barrier(self) -> None:
         self.gather(None)
 

@@ -46,7 +46,7 @@ class Plan:
         return replace(self, budget=budget) if source.training else replace(self, eval_budget=budget)
 
     def limits(self, source: Source, mesh: Mesh) -> Limits:
-        rows = min(self.micro or source.batch_size, source.batch_size)
+        rows = min(self.micro or source.most_rows, source.most_rows)
         groups = 1 if self.rows_alone else rows // source.group
         overhead = _OVERHEAD[mesh.device_type]
         return Limits(self.budget_for(source), groups, overhead, self.uses_fsdp(mesh), self.rows_alone)

@@ -1,12 +1,14 @@
 """One step's gradient: the same one, however its examples are cut into shares and micro-batches."""
 
+import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -36,6 +38,7 @@ class Result(NamedTuple):
     terms: int
     grad_norm: float
     flags: dict[str, float]
+    by_part: Mapping[str, float] = {}  # the mean loss of each source of a mixture, in steps that tell them apart
 
     @property
     def means(self) -> dict[str, float]:
@@ -71,7 +74,8 @@ class Stepper:
         expected_terms = max(int(share.examples.terms.sum()), 1)
         while True:
             plan, passes = self.plan, self._backward_passes(source, loss, scale / expected_terms, buffers)
-            result = self._agree(source, *self._through(loader, share, passes), flags)
+            done, budget = self._through(loader, share, passes)
+            result = self._agree(source, done, budget, flags)
             if is_coupled and self.plan != plan:  # a finer cut has drawn other dropout masks than the outputs had
                 share = loader.filled(share, self.plan.limits(source, self.mesh))
             elif result.finite or not math.isfinite(result.sums["loss"]) or scale <= 1:
@@ -85,7 +89,17 @@ class Stepper:
         excess = scale * max(result.terms, 1) / expected_terms  # random masking changes the count of terms
         if excess != 1 and (gradients := self.strategy.gradients()):
             torch._foreach_div_(gradients, excess)
-        return result._replace(grad_norm=result.grad_norm / excess)
+        by_part = self._losses_by_part(source, done) if loader.is_apart(share) else {}
+        return result._replace(grad_norm=result.grad_norm / excess, by_part=by_part)
+
+    def _losses_by_part(self, source: Source, done: list[tuple[Micro, dict[str, Tensor]]]) -> dict[str, float]:
+        own = [(source.part_of(micro.rows)[0], float(named["loss"]), micro.terms) for micro, named in done]
+        sums = np.zeros((len(source.part_names), 2))
+        for part, loss, terms in itertools.chain(*self.mesh.gather(own)):
+            sums[part] += loss, terms
+        return {
+            name: loss / terms for name, (loss, terms) in zip(source.part_names, sums.tolist(), strict=True) if terms
+        }
 
     def infer(
         self, loader: Loader, share: Share, function: Callable[[Any, Any], T], flags: Flags

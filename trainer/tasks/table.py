@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import os
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,8 +12,10 @@ from typing import Any
 from samestep.configs import Refusal, Split
 from samestep.data import cache, readers
 from samestep.data.readers.row import BadRow, Row
-from samestep.data.sources.prepare import Encoded, prepare
+from samestep.data.sources.encoded import Encoded
+from samestep.data.sources.prepare import prepare
 from samestep.data.sources.prepared import Example, Prepared, Stored
+from samestep.data.sources.stream import Streamed, survey
 from samestep.trainer.tasks.task import Task, is_built_in
 from samestep.trainer.tasks.user_code import code_checksum
 
@@ -38,17 +41,27 @@ class TableTask(Task):
         data = self.config.data
         if not data.paths(split):
             return None
+        encode = functools.partial(self.encode, split=split)
+
+        def load(stored: Stored, index: int) -> Example:
+            return self.load_example(stored, index, split)
+
+        if self._is_streamed(split):
+            return Streamed(data, encode, load, self.rows_at_once)
         group = self.config.batch.group if data.skip_bad and self.group == 1 else 1  # a video is whole groups
-        key, encode = [self._key(split), self.cache_key()], functools.partial(self.encode, split=split)
-        folder = prepare(key, data, split, encode, self.rows_at_once, group)
-        return Prepared(folder, lambda stored, index: self.load_example(stored, index, split))
+        key = [self._key(split), self.cache_key()]
+        return Prepared(prepare(key, data, split, encode, self.rows_at_once, group, self.config.seed), load)
+
+    def _is_streamed(self, split: Split) -> bool:
+        return self.config.data.stream and split == "train"
 
     def fetch_files(self, splits: Sequence[Split]) -> None:
         for split in splits:
             readers.download(self.config.data, split)
 
     def rows(self, split: Split) -> Iterator[Row]:
-        return readers.rows(self.config.data, split)
+        """Of a stream, a sample."""
+        return survey(self.config.data) if self._is_streamed(split) else readers.rows(self.config.data, split)
 
     @property
     def target(self) -> str:
@@ -74,13 +87,21 @@ class TableTask(Task):
 
     @functools.cached_property
     def _digest(self) -> Callable[[Split], list[str]]:
-        return functools.cache(functools.partial(readers.digest, self.config.data))
+        def digest(split: Split) -> list[str]:
+            if self._is_streamed(split):
+                tables = list(readers.tables(self.config.data, split))
+                return [readers.sketch(tables), *(os.path.abspath(table.path) for table in tables)]
+            return readers.digest(self.config.data, split)
+
+        return functools.cache(digest)
 
     def _key(self, split: Split) -> Any:
         data = self.config.data
         reading = dataclasses.asdict(data) | {"max_rows": getattr(data.max_rows, split)}
-        for unrelated in ("train", "eval", "test", "holdout", "shuffle", "workers"):
+        for unrelated in ("train", "eval", "test", "holdout", "shuffle", "workers", "stream"):
             del reading[unrelated]
+        mixed = data.mixed() if data.weights and split == "train" else ()
+        reading["weights"] = [len(list(readers.tables(each, split))) for each in mixed]  # only which files go together
         return [self._code_key, split, self._digest(split), reading, self.config.options]
 
     @functools.cached_property

@@ -167,9 +167,7 @@ def test_a_model_that_leaks_padding_takes_the_plain_path_also_after_a_resume(lea
 
 
 def test_it_predicts_each_row_alone_too(leaky, monkeypatch):
-    monkeypatch.setattr(
-        "samestep.trainer.tasks.text.classification.Classification._decide", lambda _, logits: logits.tolist()
-    )
+    monkeypatch.setattr("samestep.trainer.tasks.text.targets.OneClass.decide", lambda _, logits: logits.tolist())
     together, apart = (predict(leaky.config(setting)) for setting in ("batch={group: 11, size: 11}", "batch.micro=1"))
     assert together == apart
 

@@ -1,4 +1,4 @@
-"""The step needs no config, no task and no dataset: only a source's `next` and `load`."""
+"""The step needs no config, no task and no dataset: only a source's `next` and `load_all`."""
 
 import numpy as np
 import torch
@@ -17,15 +17,15 @@ from support.ranks import on_ranks
 class Endless(Source):
     """Each step has one row more than the last."""
 
-    known = None
+    known = read = epochs_at = None
 
     def next(self, cursor):
         start, count = cursor.get("from", 0), cursor.get("count", 3)
         examples = Examples(np.arange(start, start + count), np.tile([1, 1, 0], (count, 1)))
         return examples, {"from": start + count, "count": count + 1}
 
-    def load(self, row, epoch=0):
-        return torch.tensor([row, 1.0])
+    def load_all(self, examples):
+        return [torch.tensor([row, 1.0]) for row in examples.rows.tolist()]
 
 
 def test_a_source_with_no_length_and_a_cursor_of_its_own_gives_the_plain_gradient():

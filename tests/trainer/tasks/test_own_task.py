@@ -27,7 +27,7 @@ def test_the_manuals_example_runs_as_printed():
 @pytest.mark.parametrize("recipe", recipes())
 def test_init_copies_a_recipe_with_its_sample_and_overwrites_nothing(recipe):
     data = load(init(recipe)).data
-    assert all(Path(file).is_file() and not Path(file).is_absolute() for file in (data.train, data.eval, data.test))
+    assert all(Path(file).exists() and not Path(file).is_absolute() for file in (data.train, data.eval, data.test))
     with pytest.raises(samestep.Refusal, match="already here"):
         init(recipe)
 

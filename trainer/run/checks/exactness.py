@@ -13,6 +13,7 @@ import numpy as np
 from torch import nn
 
 from samestep.configs import Ending, Refusal
+from samestep.configs.script import LOOP
 from samestep.data import cache
 from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
@@ -121,7 +122,7 @@ def examine(probe: Probe, source: Source, chosen: Examples) -> Verdict:
     task = probe.task
     if not source.training and (task.one_at_a_time or not task.has_plain_path):
         return Verdict()
-    groups, is_users = _load(source, chosen), not is_built_in(task)
+    groups, is_users = _load(source, chosen), task.config.task == LOOP or not is_built_in(task)
     with probe.steady():
         if not source.training:
             return _of_outputs(probe, groups)

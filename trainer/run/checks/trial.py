@@ -45,7 +45,7 @@ def _mark(planning: Planning) -> Path | None:
     task, limit = planning.task, planning.limit
     if planning.mesh.on_gpu or not task.model_key():
         return None
-    worst = [source.known.longest(64).sizes.tolist() for source in planning.sources.values()]
+    worst = [source.worst.longest(64).sizes.tolist() for source in planning.sources.values()]
     room = limit // 2**30 if limit > 2**32 else limit
     key = cache.key_of(planning.record(), task.config.optim, task.config.run.compile, worst, room, task.plain_path)
     return cache.root() / f"{key}.tried"
@@ -84,4 +84,4 @@ def _try(task: Task, stepper: Stepper, loader: Loader, micro: Micro) -> None:
 
 def worst_micro(stepper: Stepper, loader: Loader, budget: int) -> Micro:
     most = stepper.plan.limits(loader.source, stepper.mesh).groups
-    return loader.load(loader.source.known.longest(most, budget), stepper.plan.rows_alone)[0]
+    return loader.load(loader.source.worst.longest(most, budget), stepper.plan.rows_alone)[0]

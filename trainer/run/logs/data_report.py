@@ -32,6 +32,9 @@ def show_data(data: Data, sources: dict[Split, Source]) -> None:
             truncated = f"{found['truncated']:,} ({found['truncated'] / found['rows']:.0%})"
             rows.append([split, *(f"{n:,}" for n in (found["rows"], *lengths)), _sketch(histogram), truncated])
         log.info(table(rows))
+        for split in (split for split, found in facts.items() if found["is_sample"]):
+            longest = f"{sources[split].worst.lengths[:, 0].max():,} {unit}"
+            log.info("  The %s figures are of a sample. The memory plan assumes rows of %s.", split, longest)
     for split, found in facts.items():
         if labels := found["labels"]:
             shares = [f"{name[:30]} {count:,} ({count / found['rows']:.0%})" for name, count in labels.items()]
@@ -50,7 +53,8 @@ def _facts(data: Data, source: Source, train: Source | None) -> dict[str, Any]:
     histogram = np.histogram(lengths, _BINS, (0, lengths.max()))[0].tolist()
     ends = {"min": int(lengths.min()), "median": int(np.median(lengths)), "max": int(lengths.max())}
     return {
-        "rows": len(source),
+        "rows": len(lengths),
+        "is_sample": source.is_sampled,
         "length": ends | {"histogram": histogram},
         "truncated": notes.truncated,
         "skipped": len(notes.gaps) if data.paths(source.split) else 0,

@@ -51,6 +51,10 @@ class Journal(contextlib.ExitStack):
             parts.append(f"lr {record['train/lr']:.2e}")
         waits = [f"{share:.0%} {on} wait" for on in ("data", "rank") if (share := record[f"train/{on}_wait"]) > 0.01]
         log.log(logging.DEBUG if self._bar.visible else logging.INFO, "  ".join([*parts, self._pace, *waits]))
+        for name in (key[5:-7] for key in record if key.startswith("data/") and key.endswith("/epochs")):
+            loss = f"  loss {record[key]:.4f}" if (key := f"data/{name}/loss") in record else ""
+            seen = f"{record[f'data/{name}/rows']:,} rows  {record[f'data/{name}/epochs']:.2f} epochs"
+            log.log(logging.DEBUG if self._bar.visible else logging.INFO, "  %s: %s%s", name, seen, loss)
 
     def metrics(self, step: int, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
         self.write({"step": step} | {f"eval/{name}": value for name, value in metrics.items()})

@@ -11,13 +11,12 @@ _MOST = 2000  # characters of a piece. Its middle is left out
 
 def preview(task: Task, source: Source, count: int) -> list[dict[str, Any]]:
     """The first rows. Each has its place in the file, and pieces of text with whether each is learnt."""
-    rows = range(min(count, len(source))) if overrides(task, "show_example") else ()
+    if not overrides(task, "show_example"):
+        return []
+    first = source.first_rows(count)
     return [
-        {
-            "row": source.where(row),
-            "pieces": [[_short(text), learnt] for text, learnt in task.show_example(source.load(row))],
-        }
-        for row in rows
+        {"row": source.where(row), "pieces": [[_short(text), learnt] for text, learnt in task.show_example(example)]}
+        for row, example in zip(first.rows.tolist(), source.load_all(first), strict=True)
     ]
 
 

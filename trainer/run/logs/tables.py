@@ -24,16 +24,17 @@ def hardware(config: Config, mesh: Mesh) -> str:
 
 
 def geometry_facts(config: Config, source: Source, mesh: Mesh, plan: Plan) -> dict[str, Any]:
-    first, _ = source.next({})
-    share = source.batch_size // source.group / mesh.ranks
+    """Lengths decide the micro-batches anew for each step, and with `batch.tokens` the rows too. These are typical."""
+    share = source.usual_groups / mesh.ranks
+    is_cut_short = source.count and source.steps_per_epoch and source.ends_step_with_epoch
+    size = source.usual_groups * source.group
     return {
-        "rows": len(source),
-        "global_batch": source.batch_size,
+        "rows": source.count,
+        "global_batch": size,
         "share_per_rank": (math.floor(share) * source.group, math.ceil(share) * source.group),
-        # Of the first batch. Lengths decide it anew for each.
-        "micro_batches": max(map(len, cut(first.shapes, mesh.ranks, plan.limits(source, mesh)))),
-        "last_batch": len(source) % source.batch_size or source.batch_size,
-        "steps": config.run.total_steps(source.steps_per_epoch) if source.training else source.steps_per_epoch,
+        "micro_batches": max(map(len, cut(source.typical.shapes, mesh.ranks, plan.limits(source, mesh)))),
+        "last_batch": len(source) % size or size if is_cut_short else None,
+        "steps": source.total_steps(config.run) if source.training else source.steps_per_epoch,
     }
 
 
@@ -41,7 +42,11 @@ def geometry_rows(config: Config, sources: dict[Split, Source], mesh: Mesh, plan
     rows = [["Batches", "rows", "global batch", "share per rank", "micro-batches", "last batch", "steps"]]
     for split, source in sources.items():
         facts = geometry_facts(config, source, mesh, plan)
-        spans = ("-".join(map(str, dict.fromkeys(v))) if isinstance(v, tuple) else str(v) for v in facts.values())
+        if source.tokens:
+            facts["global_batch"] = f"{source.tokens} {source.unit}, about {facts['global_batch']} rows"
+        spans = (
+            "-".join(map(str, dict.fromkeys(v))) if isinstance(v, tuple) else str(v or "-") for v in facts.values()
+        )
         rows.append([split, *spans])
     return rows
 

@@ -31,7 +31,8 @@ from samestep.trainer.run.own_loop.guards import DatasetGuard, Guards
 from samestep.trainer.run.own_loop.roll_call import Doing, RollCall
 from samestep.trainer.run.own_loop.step import Forward, Step
 from samestep.trainer.run.signals import StopRequest
-from samestep.trainer.run.sources import check_best, source_of
+from samestep.trainer.run.source_of import source_of
+from samestep.trainer.run.sources import check_best
 from samestep.trainer.run.trainer import Trainer
 from samestep.trainer.run.watchdog import watching
 from samestep.trainer.step import devices
@@ -230,7 +231,7 @@ class OwnLoop:
         with self._together(Doing.EVALUATE):
             task.use(loss, outputs)
             task.datasets["eval"] = dataset
-            if (source := source_of(task, "eval")) is None:
+            if (source := source_of(task, "eval", self._mesh)) is None:
                 raise Refusal("loop.evaluate takes a dataset, not None.")
             # Rows that the ranks do not divide leave some of them idle for a moment, which is no reason to refuse.
             check_geometry(self._config.batch, 1, {"eval": len(source)})

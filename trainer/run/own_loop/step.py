@@ -18,8 +18,8 @@ class Step:
     """One global batch. `number` and `epoch` count from 1."""
 
     def __init__(self, share: Share, backward: Callable[..., Any], cursor: Cursor, updates: int) -> None:
-        self.number, self.epoch = share.index + 1, share.examples.epoch + 1
-        self.ends_epoch = share.cursor["epoch"] > share.examples.epoch
+        self.number, self.epoch = share.index + 1, cursor.get("epoch", 0) + 1
+        self.ends_epoch = share.cursor["epoch"] == self.epoch
         self._share, self._backward = share, backward
         self._result: Result | None = None
         self._cursor_before, self._updates_before = cursor, updates  # to take the step again, if it is left undone

@@ -16,8 +16,9 @@ from transformers.activations import NewGELUActivation
 
 from samestep.configs import Refusal, Split, did_you_mean
 from samestep.data import cache
+from samestep.data.sources.stream import Streamed
 from samestep.trainer.tasks import nf4
-from samestep.trainer.tasks.huggingface import balancing, lora, tokenizing, weights
+from samestep.trainer.tasks.huggingface import balancing, long_texts, lora, tokenizing, weights
 from samestep.trainer.tasks.huggingface.loading import Pretrained, download_bars_only
 from samestep.trainer.tasks.model import has_4_bits
 from samestep.trainer.tasks.table import TableTask
@@ -145,7 +146,8 @@ class HuggingFaceTask(TableTask):
 
     def dataset(self, split: Split) -> Any:
         dataset = super().dataset(split)
-        if dataset is not None and dataset.facts["counts"].get(_ADDED):
+        # A stream may yet bring any token.
+        if isinstance(dataset, Streamed) or (dataset is not None and dataset.facts["counts"].get(_ADDED)):
             self._grow_vocabulary(split)
         return dataset
 
@@ -186,16 +188,25 @@ class HuggingFaceTask(TableTask):
 
     def tokenize(self, most: int, **texts: list[str]) -> list[tuple[dict[str, Any], bool]]:
         """Each text, or pair, in at most `most` tokens, and whether it was truncated."""
+        rows = [list(row) for row in zip(*texts.values(), strict=True)]
+        if any(long_texts.is_long(max(column, key=len, default=""), most) for column in texts.values()):
+            rows = [long_texts.for_truncation(self.tokenizer, row, most) for row in rows]
+
+        def encode(chosen: list[list[str]], length: int) -> list[dict[str, Any]]:
+            columns = dict(zip(texts, map(list, zip(*chosen, strict=True)), strict=True))
+            encoded = self.tokenizer(**columns, truncation=True, max_length=length)
+            return [dict(zip(encoded, values, strict=True)) for values in zip(*encoded.values(), strict=True)]
+
         # One token over the limit tells a text that is too long from one that just fits.
-        encoded = self.tokenizer(**texts, truncation=True, max_length=most + 1)
-        results = []
-        for at, ids in enumerate(encoded["input_ids"]):
-            tokens = {name: values[at] for name, values in encoded.items()}
-            if len(ids) > most:
-                one = {name: column[at] for name, column in texts.items()}
-                tokens = self.tokenizer(**one, truncation=True, max_length=most)
-            results.append((tokens, len(ids) > most))
+        results = [(tokens, len(tokens["input_ids"]) > most) for tokens in encode(rows, most + 1)] if rows else []
+        if long := [at for at, (_, is_truncated) in enumerate(results) if is_truncated]:
+            for at, tokens in zip(long, encode([rows[at] for at in long], most), strict=True):
+                results[at] = tokens, True
         return results
+
+    def without_middle(self, text: str, most: int) -> str:
+        """A text that is quick to tokenize, and has the same first and last `most` tokens."""
+        return long_texts.both_ends(self.tokenizer, text, most) if long_texts.is_long(text, 2 * most) else text
 
     def token_counts(self, ids: list[int], truncated: bool) -> dict[str, int]:
         """For `Encoded.counts`."""

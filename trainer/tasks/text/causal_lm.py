@@ -86,6 +86,9 @@ class CausalLM(GenerativeTask):
         return [super().cache_key(), self.takes_last_token]
 
     def tokens(self, texts: list[str]) -> list[list[int]]:
+        """Only `split_long` has a use for the middle of a long text."""
+        if not getattr(self.options, "split_long", False):
+            texts = [self.without_middle(text, self.config.data.max_length) for text in texts]
         return self.tokenizer(texts, add_special_tokens=False)["input_ids"]  # type: ignore[no-any-return]
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:

@@ -1,0 +1,157 @@
+"""The source of a dataset that can only be iterated. Rank 0 does that for all, so all see one order."""
+
+import base64
+import contextlib
+import io
+import itertools
+import logging
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+
+from samestep.configs import Refusal
+from samestep.data.seeds import Stream, keeping_streams, reseed
+from samestep.data.sources.chunked import Chunk, Chunked
+from samestep.data.sources.examples import Examples, Size, objects
+from samestep.data.sources.fingerprint import outline_of
+from samestep.data.sources.source import Halt
+from samestep.wording import IMPORTANT
+
+log = logging.getLogger(__name__)
+
+_CHUNK = 32  # rows, if the steps do not say
+
+
+@dataclass
+class _Iteration:
+    """One epoch. It is always a row ahead, so it knows the last one."""
+
+    dataset: Any
+    seed: int
+    epoch: int
+    row: int = 0
+    most: int | None = None
+    state: str | None = field(default=None, init=False)  # the dataset's, from before `ahead` was taken
+    ahead: list[Any] = field(default_factory=list, init=False)
+
+    def __post_init__(self) -> None:
+        reseed(self.seed, Stream.EXAMPLE, self.epoch)
+        self._rows: Iterator[Any] = iter(self.dataset)
+        self._look()
+
+    def _look(self) -> None:
+        reseed(self.seed, Stream.EXAMPLE, self.epoch, self.row + 1)
+        self.ahead = [] if self.row == self.most else list(itertools.islice(self._rows, 1))
+
+    def take(self, count: int) -> Iterator[Any]:
+        for left in reversed(range(count)):
+            if not self.ahead:
+                return
+            yield self.ahead[0]
+            self.row += 1
+            self.state = None if left else _state_of(self.dataset)
+            self._look()
+
+    @property
+    def place(self) -> dict[str, Any] | None:
+        return {"row": self.row, "next": outline_of(self.ahead), "state": self.state} if self.ahead else None
+
+
+@dataclass(frozen=True)
+class IteratedSource(Chunked):
+    most: int | None = None  # rows in an epoch
+    _running: list[_Iteration] = field(default_factory=list, init=False)
+
+    def fetch(self, epoch: int, place: Any) -> Chunk:
+        chunk: Chunk | Refusal | None = None
+        if self.peers.rank == 0:
+            try:
+                with keeping_streams():
+                    chunk = self._chunk_of(self._at(epoch, place))
+            except Refusal as refusal:  # the other ranks are waiting
+                chunk = refusal
+        if not isinstance(sent := self.peers.broadcast(chunk), Chunk):
+            raise Halt(str(sent))
+        return sent
+
+    def _chunk_of(self, running: _Iteration) -> Chunk:
+        first, rows = running.row, running.take(_CHUNK * self.group if self.tokens else self.batch_size)
+        # Pickled at once: the dataset may reuse an object, and `collate` may change one.
+        items = [(pickle.dumps(row), self.size(row) if self.size else Size()) for row in rows]
+        if running.epoch and not running.row:
+            raise Refusal(
+                f"The training dataset gave no rows in epoch {running.epoch + 1}. A generator runs only once: "
+                "return an object with an __iter__ method, or lower run.steps."
+            )
+        whole = len(items) // self.group
+        fault = f"row {first + whole * self.group} starts a group of {self.group}, but the dataset ends first."
+        faults, items = ((whole, fault),) if len(items) % self.group else (), items[: whole * self.group]
+        sizes = np.array([size for _, size in items], dtype=np.int64).reshape(-1, 3)
+        examples = Examples(
+            first + np.arange(len(items)), sizes, self.group, contents=objects([row for row, _ in items])
+        )
+        done = (first / self.count, running.row / self.count) if self.count else (0, 0)
+        return Chunk(examples, running.place, done, faults)
+
+    def _at(self, epoch: int, place: dict[str, Any] | None) -> _Iteration:
+        row, running = place["row"] if place else 0, self._running[0] if self._running else None
+        if not (running and (running.epoch, running.row) == (epoch, row)):
+            can_go_on = running and running.epoch == epoch and running.row < row
+            running = self._resumed(epoch, place, running if can_go_on else None) if place else self._begun(epoch)
+        self._running[:] = [running]
+        return running
+
+    def _begun(self, epoch: int, row: int = 0, state: str | None = None) -> _Iteration:
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(epoch)
+        _ = self._first_state
+        if state:
+            self.dataset.load_state_dict(torch.load(io.BytesIO(base64.b64decode(state)), weights_only=True))
+        return _Iteration(self.dataset, self.seed, epoch, row, self.most)
+
+    @cached_property
+    def _first_state(self) -> str | None:
+        return _state_of(self.dataset)
+
+    def _resumed(self, epoch: int, place: dict[str, Any], earlier: _Iteration | None) -> _Iteration:
+        """A state is trusted only if it leads to the right row. That of `datasets` loses its shuffle buffer."""
+        row, cause = place["row"], "has no state that can be saved (state_dict)"
+        if place["state"]:
+            with contextlib.suppress(Exception):
+                if outline_of((running := self._begun(epoch, row, place["state"])).ahead) == place["next"]:
+                    log.info("The training dataset goes on from its saved state.")
+                    return running
+            earlier, cause = None, "does not come back to the same row from its saved state"
+        log.warning(f"The training dataset {cause}, so its first {row:,} rows are read again and skipped.")
+        running = earlier or self._begun(epoch, state=self._first_state)
+        for _ in running.take(row - running.row):
+            pass
+        if outline_of(running.ahead) != place["next"]:
+            IMPORTANT.warning(
+                f"Row {row} of the training dataset is not the one that it was before the resume. Its content or its "
+                "order has changed, so this epoch may repeat some rows and miss others."
+            )
+        return running
+
+    def load_all(self, examples: Examples) -> list[Any]:
+        assert examples.contents is not None
+        for row, epoch in list(examples.with_epochs())[-1:]:  # for `collate`
+            reseed(self.seed, Stream.EXAMPLE, epoch, row // self.group)
+        return list(map(pickle.loads, examples.contents))
+
+    @cached_property
+    def count(self) -> int | None:
+        return min(len(self.dataset), self.most or 2**62) if hasattr(self.dataset, "__len__") else None
+
+
+def _state_of(dataset: Any) -> str | None:
+    """As text, since a cursor is JSON."""
+    if not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")):
+        return None
+    torch.save(dataset.state_dict(), saved := io.BytesIO())
+    return base64.b64encode(saved.getvalue()).decode()

@@ -1,0 +1,28 @@
+"""A row as long as any that a stream may yet bring, for the memory plan."""
+
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from samestep.data.readers.row import Row, plain_name
+
+_OF_A_MESSAGE = ("content", "text", "value")
+
+
+def stretched(row: Row, columns: list[str], words: int) -> Row:
+    """With each text or list of words in `columns` repeated until it has so many words."""
+    names = {plain_name(name) for column in columns for name in (column, *column.split("."))}
+
+    def longer(value: Any) -> Any:
+        if isinstance(value, str):
+            return " ".join([value] * (words // max(len(value.split()), 1) + 1))
+        if isinstance(value, Mapping):
+            inner = names.union(_OF_A_MESSAGE)
+            return {key: longer(item) if plain_name(key) in inner else item for key, item in value.items()}
+        if isinstance(value, list) and value:
+            return list(map(longer, value)) if isinstance(value[0], Mapping) else value * (words // len(value) + 1)
+        return value
+
+    changed = {key: longer(row.cells[key]) for key in row.cells if plain_name(key) in names}
+    return replace(row, cells=ChainMap(changed, row.cells))  # type: ignore[arg-type]
