@@ -52,7 +52,6 @@ def by_datasets(folder: Path, processes: int | None) -> Callable[[], object]:
 
     def work() -> object:
         table = datasets.Dataset.from_csv(str(folder / "train.csv"), cache_dir=str(folder / f"cache{processes}"))
-        table = table.class_encode_column("label")
         return table.map(
             lambda rows: tokenizer(rows["text"], truncation=True, max_length=512), batched=True, num_proc=processes
         )

@@ -20,9 +20,9 @@ from typing import Any
 
 import torch
 
+from samestep.data.processes import cores
 from samestep.launch.process import quieten_libraries
 from samestep.trainer.step.cpu_kernels import fast_cpu_kernels
-from samestep.trainer.step.environment import cores
 
 from tables import Result, best_trainer, chart, tables  # isort: skip
 from workloads import WORKLOADS, stage  # isort: skip

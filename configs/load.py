@@ -1,6 +1,7 @@
 """Defaults, then a YAML file or a recipe, then key=value overrides."""
 
 import dataclasses
+import math
 import os
 import re
 import string
@@ -154,6 +155,8 @@ def _check_together(config: Config) -> None:
         raise Refusal(
             f"data.weights has {len(weights)} and data.train has {len(entries)} entries. Give each entry one weight."
         )
+    if not all(0 < weight < math.inf for weight in weights):
+        raise Refusal(f"data.weights is {weights}, but takes numbers above 0. To leave an entry out, remove it.")
     if config.data.stream and config.data.holdout:
         raise Refusal("data.holdout needs all rows in advance, which data.stream avoids. Set data.eval instead.")
     if config.data.separator is not None and (len(config.data.separator) != 1 or config.data.separator in '"\r\n'):

@@ -57,7 +57,7 @@ class Data:
     train: str | list[str] | None = option(None, "The training rows: files or globs, from the working directory.")
     eval: str | list[str] | None = option(None, "The rows to evaluate on.")
     test: str | list[str] | None = option(None, "The rows to predict. They need no target column.")
-    weights: list[float] = option([], "Mix the entries of `data.train`: each one's share of the rows.", low=1e-9)
+    weights: list[float] = option([], "Mix the entries of `data.train`: each one's share of the rows.")
     stream: bool = option(False, "Read and encode training rows only when their step is near.")
     holdout: float | None = option(
         None, "With no `data.eval`: training rows to evaluate on instead, or their share.", low=1e-9

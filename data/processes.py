@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import gc
 import multiprocessing
 import os
 import signal
@@ -74,6 +75,8 @@ def _begin(function: Callable[..., Any], parent: int) -> None:
 
     global _function
     _function = function
+    gc.freeze()  # what it inherits is neither its own to collect, nor worth looking through
+    gc.set_threshold(100_000)  # a call's many small objects are freed at its end anyway
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     torch.set_num_threads(1)

@@ -103,6 +103,9 @@ class _Cells(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         return _cell(self.column(name)[self.at], self.features.get(name))
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self.names else default
+
     def __contains__(self, name: object) -> bool:
         return name in self.names
 

@@ -47,10 +47,10 @@ def named(table: TableFile, header: Header, lines: Iterable[Line], hint: str = "
             raise Refusal(f"{table.path}:{header.line} has {count} columns called {name!r}. Rename all but one.")
     least = max((at + 1 for at, name in enumerate(names) if name), default=0)
     for number, cells in _without_filler(table, header, lines, least):
-        if not "".join(cells).strip():
+        if table.split == "test" and not "".join(cells).strip():
             yield Row(table.path, number, {}, BLANK)
             continue
-        fits = len(cells) >= least and not "".join(cells[least:]).strip()
+        fits = len(cells) == least or (len(cells) > least and not "".join(cells[least:]).strip())
         fault = None if fits else f"has {len(cells)} cells, but there are {least} columns. {hint}".strip()
         yield Row(table.path, number, dict(zip(names, cells, strict=False)), fault)
 
@@ -65,6 +65,7 @@ def _without_filler(table: TableFile, header: Header, lines: Iterable[Line], col
         if not "".join(cells).strip():
             blanks += [(number, cells)] if len(cells) > 1 or columns == 1 else []
             continue
-        yield from blanks if table.split == "test" else ()
+        if blanks:
+            yield from blanks if table.split == "test" else ()
+            blanks = []
         yield number, cells
-        blanks = []

@@ -56,6 +56,8 @@ class Row:
 
         With `parse_json`, a text cell may hold a list or an object, as in a CSV file, and numbers within are numbers.
         """
+        if not parse_json and (usual := self._usual(column)):
+            return usual
         if self.fault:
             raise BadRow(self.fault)
         found: Any = self.cells
@@ -80,6 +82,8 @@ class Row:
 
     def text(self, column: str, *, optional: bool = False) -> str:
         """A cell as text. It may be empty only if it is `optional`."""
+        if usual := self._usual(column):
+            return usual
         value = self.value(column)
         if isinstance(value, Mapping | list | bytes):
             raise BadRow(f"has a list, an object or bytes in column {column!r}, where text is needed.")
@@ -109,6 +113,20 @@ class Row:
                 f"names {str(path)[:300]}, which does not exist. Paths start at the table, or at data.media_folder."
             )
         return path
+
+    def _usual(self, column: str) -> str | None:
+        """A shortcut for most cells: good text, under the very name."""
+        cell = None if self.fault else self.cells.get(column)
+        if type(cell) is not str or len(cell) > MOST_CHARACTERS or not cell or cell.isspace():
+            return None
+        if not cell.isascii() and _HALF_A_CHARACTER.search(cell):
+            return None
+        self.read[column] = cell
+        return cell
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It goes to another process unread, and this way is quicker."""
+        return Row, (self.file, self.line, self.cells, self.fault, {}, {}, {}, self.media_folder)
 
     def _structured(self, cell: Any) -> Any:
         if isinstance(cell, dict | list):

@@ -29,7 +29,8 @@ class Peers:
 
 class Chunk(NamedTuple):
     examples: Examples
-    after: Any  # where the next chunk starts, as JSON. None at the end of an epoch
+    after: Any  # where the next chunk starts, as JSON
+    ends_epoch: bool
     done: tuple[float, float] = (0, 0)  # the shares of the epoch before it and up to its end, as far as is known
     faults: tuple[tuple[int, str], ...] = ()  # of each bad row: how many groups come before it, and what is wrong
 
@@ -43,7 +44,7 @@ class Chunked(Source):
 
     @abstractmethod
     def fetch(self, epoch: int, place: Any) -> Chunk:
-        """The same on all ranks. An epoch starts at the place None."""
+        """The same on all ranks. The first place is None."""
 
     def read(self, cursor: Cursor, groups: int) -> tuple[Examples, Cursor]:
         epoch, place, at, bad = cursor.get("epoch", 0), cursor.get("place"), cursor.get("at", 0), cursor.get("bad", 0)
@@ -57,7 +58,7 @@ class Chunked(Source):
             runs += [chunk.examples.take(list(range(at, end))).in_epoch(epoch)] if end > at else []
             groups -= end - at
             place, at = (place, end) if end < count else (chunk.after, 0)
-            if place is None and not at:
+            if end == count and chunk.ends_epoch:
                 epoch, done = epoch + 1, 0.0
             else:  # only the end of an epoch is a whole number
                 done = min(max(chunk.done[0] + (chunk.done[1] - chunk.done[0]) * end / max(count, 1), 1e-6), 1 - 1e-6)
@@ -91,7 +92,7 @@ class Chunked(Source):
     def sample(self) -> list[Chunk]:
         """The first chunks."""
         chunks = [self._chunk(0, None)]
-        while sum(len(c.examples.rows) + len(c.faults) for c in chunks) < SAMPLE and chunks[-1].after is not None:
+        while sum(len(c.examples.rows) + len(c.faults) for c in chunks) < SAMPLE and not chunks[-1].ends_epoch:
             chunks.append(self._chunk(0, chunks[-1].after))
         return chunks
 

@@ -40,6 +40,9 @@ class _Iteration:
     ahead: list[Any] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
+        self.state = _state_of(self.dataset)
+        if hasattr(self.dataset, "set_epoch"):
+            self.dataset.set_epoch(self.epoch)
         reseed(self.seed, Stream.EXAMPLE, self.epoch)
         self._rows: Iterator[Any] = iter(self.dataset)
         self._look()
@@ -58,8 +61,8 @@ class _Iteration:
             self._look()
 
     @property
-    def place(self) -> dict[str, Any] | None:
-        return {"row": self.row, "next": outline_of(self.ahead), "state": self.state} if self.ahead else None
+    def place(self) -> dict[str, Any]:
+        return {"row": self.row, "next": outline_of(self.ahead), "state": self.state}
 
 
 @dataclass(frozen=True)
@@ -96,7 +99,9 @@ class IteratedSource(Chunked):
             first + np.arange(len(items)), sizes, self.group, contents=objects([row for row, _ in items])
         )
         done = (first / self.count, running.row / self.count) if self.count else (0, 0)
-        return Chunk(examples, running.place, done, faults)
+        if ends_epoch := not running.ahead:
+            self._running[:] = [running := self._begun(running.epoch + 1)]
+        return Chunk(examples, running.place, ends_epoch, done, faults)
 
     def _at(self, epoch: int, place: dict[str, Any] | None) -> _Iteration:
         row, running = place["row"] if place else 0, self._running[0] if self._running else None
@@ -107,8 +112,6 @@ class IteratedSource(Chunked):
         return running
 
     def _begun(self, epoch: int, row: int = 0, state: str | None = None) -> _Iteration:
-        if hasattr(self.dataset, "set_epoch"):
-            self.dataset.set_epoch(epoch)
         _ = self._first_state
         if state:
             self.dataset.load_state_dict(torch.load(io.BytesIO(base64.b64decode(state)), weights_only=True))
@@ -127,7 +130,8 @@ class IteratedSource(Chunked):
                     log.info("The training dataset goes on from its saved state.")
                     return running
             earlier, cause = None, "does not come back to the same row from its saved state"
-        log.warning(f"The training dataset {cause}, so its first {row:,} rows are read again and skipped.")
+        if row:
+            log.warning(f"The training dataset {cause}, so its first {row:,} rows are read again and skipped.")
         running = earlier or self._begun(epoch, state=self._first_state)
         for _ in running.take(row - running.row):
             pass

@@ -41,6 +41,13 @@ class Streamed:
     load: Callable[[Stored, int], Example]
     rows_at_once: int
 
+    def some_examples(self) -> list[Encoded]:
+        with arrow.unpacking_for_now():
+            outcomes = (
+                encoded_or_bad(rows, self.encode) if (rows := list(itertools.islice(survey(self.data), 8))) else ()
+            )
+            return [example for outcome in outcomes if isinstance(outcome, list) for example in outcome]
+
 
 def survey(data: Data) -> Iterator[Row]:
     """Training rows from all over the files, for what a task has to know in advance, such as its labels."""
@@ -112,7 +119,7 @@ class FileStream(Chunked):
         if self.shuffle and count > len(good):  # or the pieces of a document would share a step
             examples = examples.take(self._windows.shuffled(count, epoch, *divmod(int(examples.rows[0]), 2**30), 0))
         after = reading.after and [reading.after.round, list(reading.after.taken), reading.after.start]
-        return Chunk(examples, after, reading.done, tuple(faults))
+        return Chunk(examples, after, after is None, reading.done, tuple(faults))
 
     def _examples(self, good: list[tuple[Group, _Measure]]) -> Examples:
         rows = [group.row + at % self.group for group, measure in good for at in range(len(measure.sizes))]
@@ -155,13 +162,13 @@ class FileStream(Chunked):
     def _of_group(self, group: Group, outcomes: list[tuple[Row, Outcome]]) -> _Measure | str:
         measure = _Measure([], Counter(), [])
         for row, outcome in outcomes:
+            if self.group > 1 and isinstance(outcome, list) and len(outcome) != 1:
+                raise Refusal("data.stream cannot take a task that makes its groups from one row. Turn it off.")
             if len(outcomes) < self.group:
                 outcome = BadRow(f"starts a group of {self.group}, but its file ends first.")
             if isinstance(outcome, BadRow):
                 return f"{self._windows.where(group.row, row)} {outcome}"
             if len(outcome) != 1:
-                if self.group > 1:
-                    raise Refusal("data.stream cannot take a task that makes its groups from one row. Turn it off.")
                 measure = measure._replace(several=outcome)
             for encoded in outcome:
                 measure.sizes.append(encoded.size)

@@ -1,11 +1,14 @@
 """Labels, numbers, media, bad rows, the holdout and the data report."""
 
+import hashlib
+import json
 import os
 import unicodedata
 from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 from PIL import Image
 
 from samestep.configs.errors import Refusal
@@ -203,3 +206,20 @@ def test_the_report_shows_what_the_rows_are_like(cases, capsys, monkeypatch):
         "1 rows of data.eval are in data.train too: eval.csv:3",
     ):
         assert line in output
+
+
+def test_rows_prepared_by_several_processes_are_those_of_one(cases, monkeypatch):
+    rows = [{"text": text, "label": "abc"[at % 3]} for at, text in enumerate(tiny.sentences(3000, 0))]
+    rows[1700]["text"] = ""
+    files = [tiny.write_table("a.jsonl", rows[:1000]), tiny.write_table("b.jsonl", rows[1000:])]
+    monkeypatch.setattr("samestep.data.processes._ALONE", 0)
+    monkeypatch.setattr("samestep.data.sources.prepare.cores", lambda: 3)
+    config = cases["classification"].config(f"data={{train: {files}, skip_bad: true}}")
+    dataset, good = create_task(config).dataset("train"), rows[:1700] + rows[1701:]
+    words = transformers.AutoTokenizer.from_pretrained(config.model.name)
+    assert [example["input_ids"].tolist() for example in map(dataset.__getitem__, range(len(dataset)))] == words(
+        [row["text"] for row in good]
+    )["input_ids"]
+    assert (dataset.facts["gaps"], dataset.facts["faults"]) == ([1700], ["b.jsonl:701 has nothing in column 'text'."])
+    content = "".join(json.dumps(row, sort_keys=True) for row in good)  # as released checkpoints have it
+    assert dataset.facts["fingerprint"] == hashlib.sha256(content.encode()).hexdigest()

@@ -1,6 +1,5 @@
 """Tasks that read rows from the user's files, and encode each once."""
 
-import contextlib
 import dataclasses
 import functools
 import os
@@ -12,6 +11,7 @@ from typing import Any
 from samestep.configs import Refusal, Split
 from samestep.data import cache, readers
 from samestep.data.readers.row import BadRow, Row
+from samestep.data.sources.by_reference import with_arrays, without_arrays
 from samestep.data.sources.encoded import Encoded
 from samestep.data.sources.prepare import prepare
 from samestep.data.sources.prepared import Example, Prepared, Stored
@@ -42,15 +42,18 @@ class TableTask(Task):
         if not data.paths(split):
             return None
         encode = functools.partial(self.encode, split=split)
+        is_light = data.stream and split != "train" and self.length_unit == "frames"  # no recording goes to the cache
 
         def load(stored: Stored, index: int) -> Example:
-            return self.load_example(stored, index, split)
+            whole = functools.partial(with_arrays, encode, data, stored) if is_light else stored
+            return self.load_example(whole, index, split)
 
         if self._is_streamed(split):
             return Streamed(data, encode, load, self.rows_at_once)
         group = self.config.batch.group if data.skip_bad and self.group == 1 else 1  # a video is whole groups
-        key = [self._key(split), self.cache_key()]
-        return Prepared(prepare(key, data, split, encode, self.rows_at_once, group, self.config.seed), load)
+        key = [self._key(split), self.cache_key(), is_light]
+        kept = functools.partial(without_arrays, encode) if is_light else encode
+        return Prepared(prepare(key, data, split, kept, self.rows_at_once, group, self.config.seed), load)
 
     def _is_streamed(self, split: Split) -> bool:
         return self.config.data.stream and split == "train"
@@ -79,8 +82,11 @@ class TableTask(Task):
         def scan() -> dict[str, int]:
             counts = Counter[str]()
             for row in self.rows(split):
-                with contextlib.suppress(BadRow):  # encoding names these rows later
-                    counts.update(read(row))
+                try:
+                    for value in read(row):
+                        counts[value] += 1
+                except BadRow:  # encoding names these rows later
+                    continue
             return dict(sorted(counts.items()))
 
         return dict(self.remember(split, key, scan))

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from typing import Any
 
 from torch import Tensor, nn
@@ -121,7 +121,7 @@ class DatasetGuard:
     def _outline(self) -> dict[str, Any]:
         members = getattr(self._dataset, "__dict__", {}).items()
         plain = {name: repr(value) if isinstance(value, int | float | str) else id(value) for name, value in members}
-        return plain | {"its length": len(self._dataset)}
+        return plain | {"its length": len(self._dataset) if isinstance(self._dataset, Sized) else None}
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

@@ -14,6 +14,7 @@ from torch import nn
 from samestep.configs import Config, Refusal
 from samestep.data.geometry import check_geometry
 from samestep.data.seeds import Stream, keeping_streams, reseed
+from samestep.data.sources.iterated import IteratedSource
 from samestep.trainer.checkpoint import state
 from samestep.trainer.checkpoint.optimizer_state import OptimizerState
 from samestep.trainer.run import resume
@@ -70,7 +71,8 @@ class OwnLoop:
         self._trainer.stepper.strategy.used = set()
         model.zero_grad()
         self._guards, self._roll_call = Guards(model, before, self._kept), RollCall(mesh)
-        self._dataset_guard = DatasetGuard(dataset, may_change=config.data.workers == 0)
+        is_iterated = isinstance(sources["train"], IteratedSource)  # by no worker
+        self._dataset_guard = DatasetGuard(dataset, may_change=config.data.workers == 0 or is_iterated)
         self._resources.callback(_last_wait, self._roll_call)
 
     @property

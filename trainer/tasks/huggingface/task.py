@@ -18,7 +18,7 @@ from samestep.configs import Refusal, Split, did_you_mean
 from samestep.data import cache
 from samestep.data.sources.stream import Streamed
 from samestep.trainer.tasks import nf4
-from samestep.trainer.tasks.huggingface import balancing, long_texts, lora, tokenizing, weights
+from samestep.trainer.tasks.huggingface import balancing, lora, quick_tokens, tokenizing, weights
 from samestep.trainer.tasks.huggingface.loading import Pretrained, download_bars_only
 from samestep.trainer.tasks.model import has_4_bits
 from samestep.trainer.tasks.table import TableTask
@@ -146,10 +146,15 @@ class HuggingFaceTask(TableTask):
 
     def dataset(self, split: Split) -> Any:
         dataset = super().dataset(split)
-        # A stream may yet bring any token.
-        if isinstance(dataset, Streamed) or (dataset is not None and dataset.facts["counts"].get(_ADDED)):
+        if dataset is not None and self._may_have_added_tokens(dataset):
             self._grow_vocabulary(split)
         return dataset
+
+    def _may_have_added_tokens(self, dataset: Any) -> bool:
+        """A stream may yet bring any token, if the task counts tokens at all."""
+        if not isinstance(dataset, Streamed):
+            return bool(dataset.facts["counts"].get(_ADDED))
+        return any(_ADDED in example.counts for example in dataset.some_examples())
 
     def _grow_vocabulary(self, split: Split) -> None:
         """Only where the data needs it. Some published tokenizers have a token more than their model, unused."""
@@ -188,35 +193,25 @@ class HuggingFaceTask(TableTask):
 
     def tokenize(self, most: int, **texts: list[str]) -> list[tuple[dict[str, Any], bool]]:
         """Each text, or pair, in at most `most` tokens, and whether it was truncated."""
-        rows = [list(row) for row in zip(*texts.values(), strict=True)]
-        if any(long_texts.is_long(max(column, key=len, default=""), most) for column in texts.values()):
-            rows = [long_texts.for_truncation(self.tokenizer, row, most) for row in rows]
-
-        def encode(chosen: list[list[str]], length: int) -> list[dict[str, Any]]:
-            columns = dict(zip(texts, map(list, zip(*chosen, strict=True)), strict=True))
-            encoded = self.tokenizer(**columns, truncation=True, max_length=length)
-            return [dict(zip(encoded, values, strict=True)) for values in zip(*encoded.values(), strict=True)]
-
-        # One token over the limit tells a text that is too long from one that just fits.
-        results = [(tokens, len(tokens["input_ids"]) > most) for tokens in encode(rows, most + 1)] if rows else []
-        if long := [at for at, (_, is_truncated) in enumerate(results) if is_truncated]:
-            for at, tokens in zip(long, encode([rows[at] for at in long], most), strict=True):
-                results[at] = tokens, True
-        return results
+        return quick_tokens.truncated(self.tokenizer, most, texts)
 
     def without_middle(self, text: str, most: int) -> str:
         """A text that is quick to tokenize, and has the same first and last `most` tokens."""
-        return long_texts.both_ends(self.tokenizer, text, most) if long_texts.is_long(text, 2 * most) else text
+        return quick_tokens.both_ends(self.tokenizer, text, most)
 
     def token_counts(self, ids: list[int], truncated: bool) -> dict[str, int]:
         """For `Encoded.counts`."""
-        added = max([*ids, self.tokenizer.pad_token_id]) >= self.known_tokens
+        added = self._pads_with_added or max(ids, default=0) >= self.known_tokens
         return {"truncated": truncated, "tokens": len(ids), "unknown": ids.count(self._unknown), _ADDED: added}
 
     @cached_property
     def known_tokens(self) -> int:
         """Tokens from this id on make the embeddings grow."""
         return int(getattr(self.pretrained_config.get_text_config(), "vocab_size", None) or len(self.tokenizer))
+
+    @cached_property
+    def _pads_with_added(self) -> bool:
+        return bool(self.tokenizer.pad_token_id >= self.known_tokens)
 
     @cached_property
     def _unknown(self) -> int:

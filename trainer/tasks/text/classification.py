@@ -42,8 +42,9 @@ class Classification(Classifier):
             texts["text_pair"] = [row.text(columns[1]) for row in rows]
         examples = []
         for row, (tokens, truncated) in zip(rows, self.tokenize(self.max_length, **texts), strict=True):
-            names, ids = tokens.keys() & {"input_ids", "token_type_ids"}, tokens["input_ids"]
-            fields: dict[str, Any] = {name: np.array(tokens[name], dtype=np.int32) for name in sorted(names)}
+            fields: dict[str, Any] = {"input_ids": np.array(ids := tokens["input_ids"], np.int32)}
+            if "token_type_ids" in tokens:
+                fields["token_type_ids"] = np.array(tokens["token_type_ids"], np.int32)
             target, terms = self.target_of(row, split, counts := self.token_counts(ids, truncated))
             examples.append([Encoded(fields | target, Size(len(ids), terms), counts)])
         return examples

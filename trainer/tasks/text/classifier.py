@@ -110,9 +110,9 @@ class Classifier(HuggingFaceTask):
 
     def _cell(self, row: Row, *, optional: bool = False) -> str:
         """A list is given as JSON, as a CSV file would hold it."""
-        if isinstance(row.value(self.target), list):
-            return json.dumps(row.value(self.target, parse_json=True), ensure_ascii=False)
-        return row.text(self.target, optional=optional).strip()
+        if isinstance(row.value(target := self.target), list):
+            return json.dumps(row.value(target, parse_json=True), ensure_ascii=False)
+        return row.text(target, optional=optional).strip()
 
     @cached_property
     def _cells(self) -> Callable[[Split], dict[str, int]]:

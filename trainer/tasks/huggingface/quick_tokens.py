@@ -1,0 +1,79 @@
+"""The tokenizer's own tokens, with less work: long texts are cut first, and no character offsets are computed."""
+
+from typing import Any
+
+import transformers
+
+Tokens = dict[str, Any]
+
+_MARGIN = 128  # tokens. Those near a cut may differ, and WordPiece makes up to 100 of one word
+_CHARACTERS = 6  # for each token, at the first try
+_OF_AN_ENCODING = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "attention_mask"}
+
+
+def truncated(tokenizer: Any, most: int, texts: dict[str, list[str]]) -> list[tuple[Tokens, bool]]:
+    """Each row in at most `most` tokens, and whether it had more. `texts` are columns, by the tokenizer's argument."""
+    names, rows = list(texts), list(zip(*texts.values(), strict=True))
+    if any(_is_long(max(column, key=len, default=""), most) for column in texts.values()):
+        rows = [_cut(tokenizer, row, most) for row in rows]
+    # One token over the limit tells a text that is too long from one that just fits.
+    results = [(tokens, len(tokens["input_ids"]) > most) for tokens in _encoded(tokenizer, names, rows, most + 1)]
+    long = [at for at, (_, is_truncated) in enumerate(results) if is_truncated]
+    for at, tokens in zip(long, _encoded(tokenizer, names, [rows[at] for at in long], most), strict=True):
+        results[at] = tokens, True
+    return results
+
+
+def _encoded(tokenizer: Any, names: list[str], rows: list[tuple[str, ...]], most: int) -> list[Tokens]:
+    def call(some: list[tuple[str, ...]]) -> Any:
+        columns = dict(zip(names, map(list, zip(*some, strict=True)), strict=True))
+        return tokenizer(**columns, truncation=True, max_length=most)
+
+    if not rows:
+        return []
+    if names[0] == "text" and _only_wraps_its_backend(type(tokenizer)):
+        wanted = [(name, _OF_AN_ENCODING[name]) for name in call(rows[:1])]  # the call sets the backend up, too
+        encodings = tokenizer.backend_tokenizer.encode_batch_fast(rows if names[1:] else [text for (text,) in rows])
+        return [{name: getattr(encoding, attribute) for name, attribute in wanted} for encoding in encodings]
+    encoded = call(rows)
+    return [dict(zip(encoded, values, strict=True)) for values in zip(*encoded.values(), strict=True)]
+
+
+def _only_wraps_its_backend(kind: type) -> bool:
+    base = transformers.PreTrainedTokenizerFast
+    return all(getattr(kind, name, None) is getattr(base, name) for name in ("__call__", "_encode_plus"))
+
+
+def both_ends(tokenizer: Any, text: str, tokens: int) -> str:
+    """`text` without its middle, so that well over `tokens` tokens stay on either side."""
+    if not _is_long(text, 2 * tokens):
+        return text
+    return min(text, _end(tokenizer, text, tokens, "left") + _end(tokenizer, text, tokens, "right"), key=len)
+
+
+def _is_long(text: str, tokens: int) -> bool:
+    return len(text) > 2 * _CHARACTERS * (tokens + _MARGIN)
+
+
+def _cut(tokenizer: Any, row: tuple[str, ...], tokens: int) -> tuple[str, ...]:
+    """Of a pair, the longer keeps more tokens than the other has, since truncation gives it the odd one."""
+    side, at = "left" if tokenizer.truncation_side == "right" else "right", row.index(max(row, key=len))
+    if not _is_long(row[at], tokens):
+        return row
+    others = [_count(tokenizer, text) for text in row[:at] + row[at + 1 :]]
+    return *row[:at], _end(tokenizer, row[at], max([tokens, *others]), side), *row[at + 1 :]
+
+
+def _end(tokenizer: Any, text: str, tokens: int, side: str) -> str:
+    """The left or the right end of `text`, with well over `tokens` tokens. All of it, if that saves little."""
+    size = _CHARACTERS * (tokens + _MARGIN)
+    while 2 * size < len(text):
+        end = text[:size] if side == "left" else text[-size:]
+        if _count(tokenizer, end) > tokens + _MARGIN:
+            return end
+        size *= 2
+    return text
+
+
+def _count(tokenizer: Any, text: str) -> int:
+    return len(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
