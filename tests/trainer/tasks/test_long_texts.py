@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 from samestep.trainer.tasks.huggingface import quick_tokens
 from support import tiny
 
-MOST = 32
+MOST = 256
 KINDS = {
     "WordPiece": (lambda: models.WordPiece(unk_token="?"), trainers.WordPieceTrainer, pre_tokenizers.Whitespace),
     "BPE": (models.BPE, trainers.BpeTrainer, pre_tokenizers.ByteLevel),
@@ -22,10 +22,10 @@ def document(words, seed, between=" "):
 
 
 TEXTS = [
-    *(document(words, words) for words in (1, 29, 30, 31, 700, 3000, 9000)),
-    document(4000, 1, ""),
-    document(300, 2, " " * 90),
-    " " * 5000 + document(2000, 3) + " " * 5000,
+    *(document(words, words) for words in (1, 253, 254, 255, 1200, 1300, 2200)),
+    document(1800, 1, ""),
+    document(70, 2, " " * 90),
+    " " * 2500 + document(500, 3) + " " * 2500,
 ]
 
 
@@ -43,7 +43,8 @@ def words(request):
 @pytest.mark.parametrize("side", ["right", "left"])
 def test_texts_and_pairs_are_truncated_as_by_the_tokenizer(words, side):
     words.truncation_side = side
-    for texts in {"text": TEXTS}, {"text_target": TEXTS}, {"text": TEXTS, "text_pair": TEXTS[1:] + TEXTS[:1]}:
+    pairs = ({"text": TEXTS, "text_pair": others} for others in (TEXTS, TEXTS[1:] + TEXTS[:1], TEXTS[-1:] + TEXTS[:-1]))
+    for texts in {"text": TEXTS}, {"text_target": TEXTS}, *pairs:
         expected, whole = words(**texts, truncation=True, max_length=MOST), words(**texts)["input_ids"]
         found = quick_tokens.truncated(words, MOST, texts)
         assert {name: [tokens[name] for tokens, _ in found] for name in expected} == dict(expected)
@@ -51,7 +52,7 @@ def test_texts_and_pairs_are_truncated_as_by_the_tokenizer(words, side):
 
 
 def test_without_its_middle_a_text_starts_and_ends_in_the_same_tokens(words):
-    for text in TEXTS:
+    for text in *TEXTS, document(9000, 4), document(4000, 5, ""):
         whole, ends = words([text, quick_tokens.both_ends(words, text, MOST)])["input_ids"]
         assert (ends[:MOST], ends[-MOST:]) == (whole[:MOST], whole[-MOST:])
-    assert len(quick_tokens.both_ends(words, document(90_000, 0), MOST)) < 5000
+    assert len(quick_tokens.both_ends(words, document(90_000, 0), MOST)) < 10_000

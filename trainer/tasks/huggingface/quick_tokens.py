@@ -1,5 +1,6 @@
 """The tokenizer's own tokens, with less work: long texts are cut first, and no character offsets are computed."""
 
+import functools
 from typing import Any
 
 import transformers
@@ -56,12 +57,19 @@ def _is_long(text: str, tokens: int) -> bool:
 
 
 def _cut(tokenizer: Any, row: tuple[str, ...], tokens: int) -> tuple[str, ...]:
-    """Of a pair, the longer keeps more tokens than the other has, since truncation gives it the odd one."""
-    side, at = "left" if tokenizer.truncation_side == "right" else "right", row.index(max(row, key=len))
-    if not _is_long(row[at], tokens):
+    """Of a pair, the text with more tokens still has more, since truncation gives it the odd one."""
+    end = functools.partial(_end, tokenizer, side="left" if tokenizer.truncation_side == "right" else "right")
+    if not _is_long(max(row, key=len), tokens):
         return row
-    others = [_count(tokenizer, text) for text in row[:at] + row[at + 1 :]]
-    return *row[:at], _end(tokenizer, row[at], max([tokens, *others]), side), *row[at + 1 :]
+    if len(row) == 1:
+        return (end(row[0], tokens),)
+    texts, (short, long) = list(row), sorted([0, 1], key=lambda at: len(row[at]))
+    of_short = _count(tokenizer, row[short])
+    if (_count(tokenizer, end(row[long], of_short)), long) < (of_short, short):  # in a tie, the second gets it
+        short, long = long, short
+    texts[short] = end(row[short], tokens)
+    texts[long] = end(row[long], max(tokens, _count(tokenizer, texts[short])))
+    return tuple(texts)
 
 
 def _end(tokenizer: Any, text: str, tokens: int, side: str) -> str:
