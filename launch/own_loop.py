@@ -36,7 +36,7 @@ class Loop(OwnLoop):
         self,
         model: nn.Module,
         dataset: Any,
-        batch_size: int,
+        batch_size: int | None,
         *,
         epochs: int | None = None,
         steps: int | None = None,

@@ -4,11 +4,15 @@ Never edit `format_1/`, `format_2/` or `release_0_1/`, and never remove or chang
 """
 
 import dataclasses
+import gzip
+import hashlib
 import inspect
+import json
 import runpy
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -18,10 +22,14 @@ from samestep import tasks as kit
 from samestep.configs.load import load, recipes
 from samestep.configs.schema import Config
 from samestep.configs.typed import leaves
+from samestep.data.sources.encoded import Encoded
+from samestep.data.sources.examples import Size
+from samestep.data.sources.stream import FileStream, Streamed
 from samestep.launch.cli import _parser
 from samestep.trainer import tasks
 from samestep.trainer.run.own_loop.loop import OwnLoop
 from samestep.trainer.run.own_loop.step import Step
+from support import tiny
 from support.ranks import lines, run_main, train
 
 HERE = Path(__file__).parent
@@ -117,3 +125,24 @@ def test_the_lint_rule_finds_a_private_member_in_a_task():
     Path("task.py").write_text("class Mine:\n    def _head(self):\n        return self._stored, self._mine\n")
     faults = runpy.run_path(str(HERE.parent / "tools/check_built_in_tasks.py"))["faults"]([Path("task.py")])
     assert [fault.split(" is ")[0] for fault in faults] == ["task.py:2: _head", "task.py:3: _stored"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "checksum"),
+    [("jsonl", "7a9ff8607db1"), ("csv", "89a493e42a8c"), ("jsonl.gz", "f1b5bb420a0b"), ("parquet", "587734150ffd")],
+)
+def test_a_stored_cursor_of_a_stream_leads_to_the_rows_that_it_did(ending, checksum):
+    """A checkpoint names a place in the order, so the order is a part of its format."""
+    rows, path = [{"text": f"{at} " + "word " * (at % 40)} for at in range(90_000)], Path(f"a.{ending}")
+    if ending == "parquet":
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path, use_dictionary=False)
+    else:
+        content = Path(tiny.write_table(f"a.{ending.removesuffix('.gz')}", rows)).read_bytes()
+        path.write_bytes(gzip.compress(content, 1) if ending.endswith(".gz") else content)
+    data = load({"data": {"train": str(path), "target": None}}).data
+    dataset = Streamed(
+        data, lambda rows: [[Encoded(dict(row.cells), Size())] for row in rows], lambda get, at: get(at), 9
+    )
+    source = FileStream(dataset, "train", 400, seed=3)
+    examples, _ = source.next({"epoch": 1, "place": [0, [], 30_000], "at": 7})
+    assert hashlib.sha256(json.dumps(source.load_all(examples)).encode()).hexdigest()[:12] == checksum
