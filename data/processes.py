@@ -23,34 +23,51 @@ _function: Callable[..., Any]  # within a forked process
 
 
 class Processes(Generic[T]):
-    """With a `count` of 0, the function runs in this process, as soon as it is submitted."""
-
     def __init__(self, function: Callable[..., T], count: int) -> None:
-        self._function, self._pool = function, None
-        if count:
-            self._pool = ProcessPoolExecutor(
-                count, multiprocessing.get_context("fork"), _begin, (function, os.getpid())
-            )
-            self._pool.submit(int).result()  # the first call forks them
+        self._pool = ProcessPoolExecutor(count, multiprocessing.get_context("fork"), _begin, (function, os.getpid()))
+        self._pool.submit(int).result()  # the first call forks them
 
     def submit(self, *arguments: Any) -> Future[T]:
-        if self._pool:
-            return self._pool.submit(_call, *arguments)
-        done = Future[T]()
-        done.set_result(self._function(*arguments))
-        return done
+        return self._pool.submit(_call, *arguments)
 
     def close(self) -> None:
-        if self._pool:
-            self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown(cancel_futures=True)
+
+
+class OneAhead(Generic[T]):
+    """Calls a function. Between `start` and `stop`, a process makes the call that is expected next in the meantime."""
+
+    def __init__(self, function: Callable[..., T], expected: Callable[[T], tuple[Any, ...] | None]) -> None:
+        self._function, self._expected = function, expected
+        self._process: Processes[T] | None = None
+        self._asked: dict[tuple[Any, ...], Future[T]] = {}
+
+    def start(self) -> None:
+        self._process = Processes(self._function, 1)
+
+    def stop(self) -> None:
+        if process := self._process:
+            self._process, self._asked = None, {}
+            process.close()
+
+    def __call__(self, *arguments: Any) -> T:
+        if not self._process:
+            return self._function(*arguments)
+        result = (self._asked.pop(arguments, None) or self._process.submit(*arguments)).result()
+        if following := self._expected(result):
+            self._asked = {following: self._process.submit(*following)}
+        return result
 
 
 def in_parallel(function: Callable[..., T], calls: Iterator[tuple[Any, ...]], count: int) -> Generator[T, None, None]:
-    """The results, in order. This process begins alone: a short job needs no others, and they inherit what it loads."""
-    began = time.monotonic()
+    """The results, in order. This process begins alone: a short job needs no others, and they inherit what it loads.
+
+    It stays alone if the function uses a GPU, which a forked process cannot do.
+    """
+    began, allocations, may_fork = time.monotonic(), _gpu_allocations(), count > 1 and sys.platform == "linux"
     for call in calls:
         yield function(*call)
-        if count > 1 and sys.platform == "linux" and time.monotonic() - began > _ALONE:
+        if may_fork and time.monotonic() - began > _ALONE and _gpu_allocations() == allocations:
             break
     else:
         return
@@ -62,6 +79,12 @@ def in_parallel(function: Callable[..., T], calls: Iterator[tuple[Any, ...]], co
                 yield running.popleft().result()
         while running:
             yield running.popleft().result()
+
+
+def _gpu_allocations() -> int:
+    import torch
+
+    return int(torch.cuda.memory_stats().get("allocation.all.allocated", 0))  # noqa: TID251 (only a real one minds a fork)
 
 
 def cores() -> int:

@@ -24,7 +24,7 @@ from samestep.configs.schema import Config
 from samestep.configs.typed import leaves
 from samestep.data.sources.encoded import Encoded
 from samestep.data.sources.examples import Size
-from samestep.data.sources.stream import FileStream, Streamed
+from samestep.data.sources.stream import FileStream, StreamedTable
 from samestep.launch.cli import _parser
 from samestep.trainer import tasks
 from samestep.trainer.run.own_loop.loop import OwnLoop
@@ -140,7 +140,7 @@ def test_a_stored_cursor_of_a_stream_leads_to_the_rows_that_it_did(ending, check
         content = Path(tiny.write_table(f"a.{ending.removesuffix('.gz')}", rows)).read_bytes()
         path.write_bytes(gzip.compress(content, 1) if ending.endswith(".gz") else content)
     data = load({"data": {"train": str(path), "target": None}}).data
-    dataset = Streamed(
+    dataset = StreamedTable(
         data, lambda rows: [[Encoded(dict(row.cells), Size())] for row in rows], lambda get, at: get(at), 9
     )
     source = FileStream(dataset, "train", 400, seed=3)

@@ -18,26 +18,34 @@ from samestep.data import cache, hub
 from samestep.data.readers.row import Row
 from samestep.data.readers.table_file import HUB, TableFile
 
-_BATCH = 256
+_BATCH, _BATCH_BYTES = 256, 2**18  # at most. A row keeps all of its batch in memory
 
 _scratch = ContextVar[Path | None]("scratch", default=None)
 
 
 def parquet_rows(table: TableFile, start: int = 0, end: int | None = None) -> Iterator[Row]:
     with _parquet(table) as file:
-        counts = [file.metadata.row_group(at).num_rows for at in range(file.num_row_groups)]
+        counts, sizes = zip(*_row_groups(file) or [(0, 0)], strict=True)
         edges = [0, *itertools.accumulate(counts)]
         wanted = [at for at in range(len(counts)) if edges[at + 1] > start and (end is None or edges[at] < end)]
         if wanted:  # no threads, since a forked process may go on reading
-            batches = file.iter_batches(_BATCH, wanted, use_threads=False)
+            batches = file.iter_batches(_batch(edges[-1], sum(sizes)), wanted, use_threads=False)
             yield from _rows(table, file.schema_arrow, batches, edges[wanted[0]], range(start, end or edges[-1]))
 
 
 def row_groups(table: TableFile) -> list[tuple[int, int]]:
     """The rows and the bytes of each."""
     with _parquet(table) as file:
-        groups = map(file.metadata.row_group, range(file.num_row_groups))
-        return [(group.num_rows, group.total_byte_size) for group in groups]
+        return _row_groups(file)
+
+
+def _row_groups(file: Any) -> list[tuple[int, int]]:
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    return [(group.num_rows, group.total_byte_size) for group in groups]
+
+
+def _batch(rows: int, size: int) -> int:
+    return min(max(_BATCH_BYTES * rows // max(size, 1), 1), _BATCH)
 
 
 @contextlib.contextmanager
@@ -55,10 +63,12 @@ def dataset_rows(table: TableFile) -> Iterator[Row]:
     return rows_of(table, dataset(table))
 
 
-def rows_of(table: TableFile, found: Any, before: int = 0) -> Iterator[Row]:
-    """Of a `datasets.Dataset`, which starts `before` rows into the table."""
-    batches = found.with_format("arrow").iter(_BATCH)
-    return _rows(table, found.features.arrow_schema, batches, before, range(before, before + len(found)))
+def rows_of(table: TableFile, found: Any, start: int = 0, end: int | None = None) -> Iterator[Row]:
+    """Of a `datasets.Dataset`."""
+    wanted, size = range(start, len(found) if end is None else end), _batch(len(found), found.data.nbytes)
+    in_arrow = found.with_format("arrow")
+    batches = (in_arrow[at : at + size] for at in wanted[::size])
+    return _rows(table, found.features.arrow_schema, batches, start, wanted)
 
 
 def dataset(table: TableFile) -> Any:
@@ -88,7 +98,10 @@ def _rows(table: TableFile, schema: Any, batches: Iterable[Any], before: int, wa
 
 
 def _column(batch: Any, name: str) -> list[Any]:
-    return list(batch.column(name).to_pylist())
+    try:
+        return list(batch.column(name).to_pylist())
+    except OverflowError:  # dates beyond Python's, which databases use for "never"
+        return list(batch.column(name).cast("string").to_pylist())
 
 
 @dataclass

@@ -15,12 +15,16 @@ from typing import Any
 
 from samestep.configs.schema import Data
 from samestep.data import cache, readers
-from samestep.data.readers import arrow, delimited, json_rows
+from samestep.data.readers import arrow, delimited, image_folder, json_rows
 from samestep.data.readers.row import Row, place
 from samestep.data.readers.table_file import SAMPLE, TableFile
 
 BLOCK = 2**16  # bytes of text in a piece
-_LEAST_RANGE, _MOST_RANGES = 2**19, 32  # bytes in a piece of a Parquet row group, and pieces in one
+_RANGE = 2**19  # bytes in a piece of an Arrow table, if its format allows so few
+_PAGE = 1024  # rows that a Parquet file may keep in one page, which is unpacked whole
+_OPEN_PAGES = 2**28  # bytes in the pages of all open pieces
+_LANES = 16
+_IMAGES = 256  # in a piece of a folder
 _LEAST_SAMPLE = 2**18  # bytes of each file from which its encoding is detected
 _LINE, _ROW = 64, 256  # what holding a line or a row counts for, in bytes, besides its content
 _SEGMENT = 2**24  # bytes whose lines are counted at once
@@ -45,7 +49,7 @@ class Pieces(ABC):
     @property
     def lanes(self) -> int:
         """How many such pieces are worth having open at once."""
-        return 16
+        return _LANES
 
     def parse(self, item: Any) -> Row:
         return Row(item.file, item.line, item.cells, item.fault, media_folder=self.table.data.media_folder or "")
@@ -68,10 +72,21 @@ def of_training(data: Data, group: int) -> list[Pieces]:
     return files
 
 
+def count_rows(files: list[Pieces]) -> int:
+    total = 0
+    for file in files:
+        with readers.reading(file.table):
+            readers.announce_pass(file.table, "to count its rows, since run.steps is not set")
+            total += file.count_rows()
+    return total
+
+
 def _of(table: TableFile, group: int) -> Pieces:
     reader, is_compressed = readers.reader(table), table.path.lower().endswith(".gz")
     if reader is arrow.dataset_rows:
         return OfDataset(table, group)
+    if reader is image_folder.rows:
+        return OfImages(table, group)
     if reader is arrow.parquet_rows and not is_compressed:
         return OfParquet(table, group)
     if reader in (delimited.rows, json_rows.rows) and not is_compressed:
@@ -184,7 +199,7 @@ class Indexed(Pieces):
     def _index(self) -> dict[str, Any]:
         table, data = self.table, self.table.data
         reading = [table.encoding, data.separator, data.quotes, data.columns, data.inputs, data.target, self.group]
-        file = [os.path.abspath(table.path), readers.sketch([table]), cache.stamp(table.path)]
+        file = [os.path.abspath(table.path), cache.stamp(table.path)]
         return dict(cache.remember(["pieces", file, reading], self._scan))
 
     def _scan(self) -> dict[str, Any]:
@@ -220,22 +235,21 @@ class Indexed(Pieces):
 
 
 class _Ranges(Pieces):
-    """Runs of rows of an Arrow table."""
+    """Runs of rows of a table that knows its size."""
 
     @property
     @abstractmethod
-    def _row_groups(self) -> list[tuple[int, int]]:
-        """The rows and the bytes of each part that has to be decoded from its start."""
+    def _parts(self) -> list[tuple[int, int, int]]:
+        """The rows and the bytes of each part of the table, and how many pieces it makes."""
 
     @abstractmethod
-    def _rows(self, start: int, end: int) -> Iterator[Row]: ...
+    def _rows(self, start: int, end: int) -> Iterable[Row]: ...
 
     @cached_property
     def _edges(self) -> list[int]:
         edges, before = {self.count_rows()}, 0
-        for rows, size in self._row_groups:
-            parts = min(max(size // _LEAST_RANGE, 1), _MOST_RANGES)
-            edges |= {(before + rows * part // parts) // self.group * self.group for part in range(parts)}
+        for rows, _, count in self._parts:
+            edges |= {(before + rows * at // max(count, 1)) // self.group * self.group for at in range(max(count, 1))}
             before += rows
         return sorted(edges)
 
@@ -244,22 +258,29 @@ class _Ranges(Pieces):
         return len(self._edges) - 1
 
     def count_rows(self) -> int:
-        return sum(rows for rows, _ in self._row_groups)
+        return sum(rows for rows, _, _ in self._parts)
 
     def items(self, piece: int, skip: int = 0) -> Iterator[Item]:
         return ((self._weight, row) for row in self._rows(self._edges[piece] + skip, self._edges[piece + 1]))
 
     @cached_property
     def _weight(self) -> int:
-        return sum(size for _, size in self._row_groups) // self.count_rows() + _ROW
+        return sum(size for _, size, _ in self._parts) // self.count_rows() + _ROW
 
 
 class OfParquet(_Ranges):
-    @cached_property
-    def _row_groups(self) -> list[tuple[int, int]]:
-        return arrow.row_groups(self.table)
+    """A row group can only be decoded from its start, so it makes few pieces, and no two share a page."""
 
-    def _rows(self, start: int, end: int) -> Iterator[Row]:
+    @cached_property
+    def _parts(self) -> list[tuple[int, int, int]]:
+        return [(rows, size, min(size // _RANGE, rows // _PAGE, _LANES)) for rows, size in arrow.row_groups(self.table)]
+
+    @property
+    def lanes(self) -> int:
+        page = max((size * min(rows, _PAGE) // rows for rows, size, _ in self._parts if rows), default=0)
+        return min(max(_OPEN_PAGES // max(page, 1), 2), _LANES)
+
+    def _rows(self, start: int, end: int) -> Iterable[Row]:
         return arrow.parquet_rows(self.table, start, end)
 
 
@@ -269,10 +290,24 @@ class OfDataset(_Ranges):
         return arrow.dataset(self.table)
 
     @cached_property
-    def _row_groups(self) -> list[tuple[int, int]]:
+    def _parts(self) -> list[tuple[int, int, int]]:
         rows, size = len(self._dataset), self._dataset.data.nbytes
-        parts = max(size // (_LEAST_RANGE * _MOST_RANGES), 1)
-        return [(rows * (part + 1) // parts - rows * part // parts, size // parts) for part in range(parts)]
+        return [(rows, size, min(size // _RANGE, rows))]
 
-    def _rows(self, start: int, end: int) -> Iterator[Row]:
-        return arrow.rows_of(self.table, self._dataset.select(range(start, end)), start) if start < end else iter(())
+    def _rows(self, start: int, end: int) -> Iterable[Row]:
+        return arrow.rows_of(self.table, self._dataset, start, end)
+
+
+class OfImages(_Ranges):
+    lanes = 128
+
+    @cached_property
+    def _all(self) -> list[Row]:
+        return list(image_folder.rows(self.table))
+
+    @cached_property
+    def _parts(self) -> list[tuple[int, int, int]]:
+        return [(len(self._all), 0, len(self._all) // _IMAGES)]
+
+    def _rows(self, start: int, end: int) -> Iterable[Row]:
+        return self._all[start:end]

@@ -6,12 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 
-from samestep.configs.schema import Data
+from samestep.configs.schema import Data, Split
+from samestep.data import readers
+from samestep.data.readers import arrow
 from samestep.data.readers.row import Row
 from samestep.data.sources.encoded import Encode, Encoded
 from samestep.data.sources.prepared import Example, Stored
 
 _ROW = "row to encode"
+
+
+def is_by_reference(data: Data, split: Split) -> bool:
+    """Beside a stream. Arrow tables may embed their recordings, which then have no file to refer to."""
+    if not data.stream or split == "train":
+        return False
+    return not {arrow.parquet_rows, arrow.dataset_rows} & set(map(readers.reader, readers.tables(data, split)))
 
 
 def without_arrays(encode: Encode, rows: list[Row]) -> list[list[Encoded]]:

@@ -21,6 +21,9 @@ class DatasetSource(Source):
     def count(self) -> int:
         return len(self.dataset)
 
+    def __len__(self) -> int:
+        return self.count
+
     @property
     def _groups(self) -> int:
         return len(self) // self.group

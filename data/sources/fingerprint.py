@@ -3,6 +3,7 @@
 import glob
 import hashlib
 import os
+import pickle
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -87,6 +88,12 @@ def _values(sample: list[Any]) -> Fingerprint:
     values = np.nan_to_num(np.concatenate(floats), posinf=0, neginf=0)
     weights = np.sin(np.arange(len(values)))
     return {"exact": exact.hexdigest(), "floats": [float(values @ weights), float(np.linalg.norm(values))]}
+
+
+def checksum_of(example: Any) -> str:
+    """Of all its content. Unlike the outline, it may differ between machines."""
+    leaves = [leaf.cpu().double().numpy(force=True) if torch.is_tensor(leaf) else leaf for leaf in tree_leaves(example)]
+    return hashlib.sha256(pickle.dumps(leaves)).hexdigest()[:16]
 
 
 def outline_of(example: Any) -> str:

@@ -2,13 +2,14 @@
 
 import base64
 import contextlib
+import copy
 import io
 import itertools
 import logging
 import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,9 +17,9 @@ import torch
 
 from samestep.configs import Refusal
 from samestep.data.seeds import Stream, keeping_streams, reseed
-from samestep.data.sources.chunked import Chunk, Chunked
+from samestep.data.sources.chunked import Chunk, Chunked, Fault
 from samestep.data.sources.examples import Examples, Size, objects
-from samestep.data.sources.fingerprint import outline_of
+from samestep.data.sources.fingerprint import checksum_of, outline_of
 from samestep.data.sources.source import Halt
 from samestep.wording import IMPORTANT
 
@@ -40,7 +41,7 @@ class _Iteration:
     ahead: list[Any] = field(default_factory=list, init=False)
 
     def __post_init__(self) -> None:
-        self.state = _state_of(self.dataset)
+        self.state = _as_text(_state_of(self.dataset))
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(self.epoch)
         reseed(self.seed, Stream.EXAMPLE, self.epoch)
@@ -57,12 +58,12 @@ class _Iteration:
                 return
             yield self.ahead[0]
             self.row += 1
-            self.state = None if left else _state_of(self.dataset)
+            self.state = None if left else _as_text(_state_of(self.dataset))
             self._look()
 
     @property
     def place(self) -> dict[str, Any]:
-        return {"row": self.row, "next": outline_of(self.ahead), "state": self.state}
+        return {"row": self.row, "next": outline_of(self.ahead), "state": self.state, "exact": checksum_of(self.ahead)}
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,8 @@ class IteratedSource(Chunked):
             )
         whole = len(items) // self.group
         fault = f"row {first + whole * self.group} starts a group of {self.group}, but the dataset ends first."
-        faults, items = ((whole, fault),) if len(items) % self.group else (), items[: whole * self.group]
+        faults = (Fault(whole, first + whole * self.group, partial(str, fault)),) if len(items) % self.group else ()
+        items = items[: whole * self.group]
         sizes = np.array([size for _, size in items], dtype=np.int64).reshape(-1, 3)
         examples = Examples(
             first + np.arange(len(items)), sizes, self.group, contents=objects([row for row, _ in items])
@@ -111,22 +113,23 @@ class IteratedSource(Chunked):
         self._running[:] = [running]
         return running
 
-    def _begun(self, epoch: int, row: int = 0, state: str | None = None) -> _Iteration:
+    def _begun(self, epoch: int, row: int = 0, state: Any = None) -> _Iteration:
         _ = self._first_state
-        if state:
-            self.dataset.load_state_dict(torch.load(io.BytesIO(base64.b64decode(state)), weights_only=True))
+        if state is not None:
+            self.dataset.load_state_dict(copy.deepcopy(state))
         return _Iteration(self.dataset, self.seed, epoch, row, self.most)
 
     @cached_property
-    def _first_state(self) -> str | None:
-        return _state_of(self.dataset)
+    def _first_state(self) -> Any:
+        return copy.deepcopy(_state_of(self.dataset))
 
     def _resumed(self, epoch: int, place: dict[str, Any], earlier: _Iteration | None) -> _Iteration:
         """A state is trusted only if it leads to the right row. That of `datasets` loses its shuffle buffer."""
         row, cause = place["row"], "has no state that can be saved (state_dict)"
         if place["state"]:
             with contextlib.suppress(Exception):
-                if outline_of((running := self._begun(epoch, row, place["state"])).ahead) == place["next"]:
+                running = self._begun(epoch, row, _from_text(place["state"]))
+                if checksum_of(running.ahead) == place["exact"]:
                     log.info("The training dataset goes on from its saved state.")
                     return running
             earlier, cause = None, "does not come back to the same row from its saved state"
@@ -153,9 +156,18 @@ class IteratedSource(Chunked):
         return min(len(self.dataset), self.most or 2**62) if hasattr(self.dataset, "__len__") else None
 
 
-def _state_of(dataset: Any) -> str | None:
-    """As text, since a cursor is JSON."""
-    if not (hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict")):
+def _state_of(dataset: Any) -> Any:
+    return dataset.state_dict() if hasattr(dataset, "state_dict") and hasattr(dataset, "load_state_dict") else None
+
+
+def _as_text(state: Any) -> str | None:
+    """A cursor is JSON."""
+    if state is None:
         return None
-    torch.save(dataset.state_dict(), saved := io.BytesIO())
+    torch.save(state, saved := io.BytesIO())
     return base64.b64encode(saved.getvalue()).decode()
+
+
+def _from_text(state: str) -> Any:
+    """Tensors and plain values alone, so that opening a checkpoint runs no code."""
+    return torch.load(io.BytesIO(base64.b64decode(state)), weights_only=True)

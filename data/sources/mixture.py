@@ -3,15 +3,21 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from fractions import Fraction
 from functools import cached_property
+from pathlib import PurePath
 from typing import Any, ClassVar
 
 import numpy as np
 
+from samestep.configs import Refusal
+from samestep.configs.schema import Data
+from samestep.data import cache
 from samestep.data.sources.examples import Examples, Ints, joined
+from samestep.data.sources.prepared import TableSource
 from samestep.data.sources.source import Cursor, Notes, Source
+from samestep.data.sources.stream import FileStream
 
 
 def interleave(weights: Sequence[int], taken: Sequence[int], count: int) -> list[int]:
@@ -85,10 +91,9 @@ class Mixture(Source):
 
     @property
     def count(self) -> int | None:
-        if None in [part.count for part in self._parts]:
+        weights, groups = self._whole_weights, [(part.count or 0) // self.group for part in self._parts]
+        if not all(groups):
             return None
-        weights = self._whole_weights
-        groups = [len(part) // self.group for part in self._parts]
         return max(-(-each * sum(weights) // weight) for each, weight in zip(groups, weights, strict=True)) * self.group
 
     @cached_property
@@ -129,3 +134,33 @@ class Mixture(Source):
     @property
     def part_names(self) -> list[str]:
         return list(self.parts)
+
+
+def mixture_of(whole: Source, data: Data) -> Mixture:
+    """Each entry of `data.train` as a source by itself, with a seed of its own."""
+    entries = data.paths("train")
+    seeds = np.random.SeedSequence(whole.seed).generate_state(len(entries)).tolist()
+    parts: list[Source]
+    if isinstance(whole, TableSource):
+        parts = [replace(whole.of_entry(at), seed=seed) for at, seed in enumerate(seeds)]
+        notes = replace(whole.notes, fingerprint=cache.key_of(whole.notes.fingerprint, [part.count for part in parts]))
+    elif isinstance(whole, FileStream):
+        datasets = [replace(whole.dataset, data=each) for each in data.mixed()]
+        parts = [replace(whole, dataset=dataset, seed=seed) for dataset, seed in zip(datasets, seeds, strict=True)]
+        notes = Notes.of_parts([part.notes for part in parts], cache.key_of([part.notes.fingerprint for part in parts]))
+    else:
+        raise Refusal("data.weights mixes files that samestep reads, but this task has a `dataset` of its own.")
+    for entry, part in zip(entries, parts, strict=True):
+        if part.count == 0:
+            raise Refusal(f"{entry} has no rows to train on. Remove it from data.train, with its weight.")
+        if part.count and part.count % part.group:
+            raise Refusal(f"{entry} has {part.count} rows, which would cut a group of {part.group} (batch.group).")
+    common = {field.name: getattr(whole, field.name) for field in fields(Source)}
+    return Mixture(**common, parts=dict(zip(_names(entries), parts, strict=True)), weights=data.weights, found=notes)
+
+
+def _names(entries: list[str]) -> list[str]:
+    """For the log: the shortest kind that tells them apart."""
+    kinds = [[PurePath(entry).name for entry in entries], entries]
+    numbered = [f"{at}:{entry}" for at, entry in enumerate(entries, 1)]
+    return next((names for names in kinds if len(set(names)) == len(names)), numbered)

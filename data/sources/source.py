@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 import numpy as np
 
 from samestep.configs import Refusal, Split
-from samestep.configs.schema import Run
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.wording import listed
 
@@ -34,6 +33,17 @@ class Notes:
     truncated: int = 0
     classes: Counter[str] = field(default_factory=Counter)  # rows by class
     input_hashes: Ints = field(default_factory=lambda: np.zeros(0, dtype=np.int64))
+
+    @staticmethod
+    def of_parts(parts: "list[Notes]", fingerprint: str) -> "Notes":
+        """What adds up over the parts of a stream's sample."""
+        return Notes(
+            fingerprint=fingerprint,
+            encodings={file: name for each in parts for file, name in each.encodings.items()},
+            counts=sum((each.counts for each in parts), Counter[str]()),
+            truncated=sum(each.truncated for each in parts),
+            classes=sum((each.classes for each in parts), Counter[str]()),
+        )
 
 
 @dataclass(frozen=True)
@@ -142,10 +152,6 @@ class Source(ABC):
         """The rows of an epoch. A stream may not know."""
         return None
 
-    def __len__(self) -> int:
-        """The rows of an epoch or, without that count, the known ones."""
-        return self.count or len(self.known.rows)
-
     @property
     def is_sampled(self) -> bool:
         """Only some of the examples are `known`."""
@@ -158,19 +164,6 @@ class Source(ABC):
 
     def steps_in(self, epochs: int) -> int | None:
         return self.steps_per_epoch and self.steps_per_epoch * epochs
-
-    def total_steps(self, run: Run) -> int:
-        if steps := run.steps or self.steps_in(run.epochs):
-            return steps
-        cause = "its steps are measured in tokens" if self.tokens else "its rows are not known in advance"
-        raise Refusal(f"The steps in an epoch of this data cannot be counted, since {cause}. Set run.steps.")
-
-    def ends_epoch(self, step: int, cursor: Cursor) -> bool:
-        is_exact = self.steps_per_epoch or self.ends_step_with_epoch
-        return bool(is_exact) and self.epochs_done(step, cursor).is_integer()
-
-    def epochs_done(self, step: int, cursor: Cursor) -> float:
-        return step / self.steps_per_epoch if self.steps_per_epoch else self.epochs_at(cursor)
 
     @property
     def training(self) -> bool:

@@ -6,9 +6,8 @@ is then dealt a row encodes it again, which costs less than to send it.
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -17,23 +16,22 @@ import numpy as np
 from samestep.configs import Refusal
 from samestep.configs.schema import Data
 from samestep.data import cache, readers
-from samestep.data.processes import Processes
-from samestep.data.readers import arrow, pieces
-from samestep.data.readers.row import BadRow, Row
+from samestep.data.processes import OneAhead
+from samestep.data.readers import arrow, checksums, pieces
+from samestep.data.readers.row import BadRow
 from samestep.data.seeds import Stream, reseed
-from samestep.data.sources.chunked import SAMPLE, Chunk, Chunked
+from samestep.data.sources.chunked import SAMPLE_ROWS, Chunk, Chunked, Fault
 from samestep.data.sources.encoded import Encode, Encoded, Outcome, encoded_or_bad
 from samestep.data.sources.examples import Examples, Size, joined, objects
 from samestep.data.sources.prepared import Example, Stored
 from samestep.data.sources.source import Halt, Notes
 from samestep.data.sources.stretch import stretched
+from samestep.data.sources.survey import survey
 from samestep.data.sources.windows import Group, Place, Windows
-
-_SURVEYED_ROWS, _SURVEYED_WINDOWS = 200_000, 4
 
 
 @dataclass(frozen=True)
-class Streamed:
+class StreamedTable:
     """What a table task gives in place of a training dataset, if `data.stream` is set."""
 
     data: Data
@@ -43,18 +41,9 @@ class Streamed:
 
     def some_examples(self) -> list[Encoded]:
         with arrow.unpacking_for_now():
-            outcomes = (
-                encoded_or_bad(rows, self.encode) if (rows := list(itertools.islice(survey(self.data), 8))) else ()
-            )
+            rows = list(itertools.islice(survey(self.data), 8))
+            outcomes = encoded_or_bad(rows, self.encode) if rows else ()
             return [example for outcome in outcomes if isinstance(outcome, list) for example in outcome]
-
-
-def survey(data: Data) -> Iterator[Row]:
-    """Training rows from all over the files, for what a task has to know in advance, such as its labels."""
-    for entry in data.mixed():
-        windows = Windows(pieces.of_training(entry, 1), 1, seed=0, shuffle=True)
-        groups = itertools.islice(windows.first(_SURVEYED_WINDOWS), _SURVEYED_ROWS)
-        yield from (windows.parse(group.row, group.items[0]) for group in groups)
 
 
 class _Measure(NamedTuple):
@@ -66,38 +55,44 @@ class _Measure(NamedTuple):
     several: list[Encoded] | None = None  # the examples of a row that makes several. They are sent, not made again
 
 
+class _Bad(NamedTuple):
+    nth: int  # row of its group
+    fault: str
+
+
 class _Reading(NamedTuple):
+    epoch: int
     groups: list[Group]
     after: Place | None
     done: tuple[float, float]
-    own: list[_Measure | str]  # this rank's part. A string says what is wrong with a group
+    own: list[_Measure | _Bad]  # this rank's part
 
 
-@dataclass
-class _Ahead:
-    process: Processes[_Reading | Refusal] | None = None
-    asked: dict[tuple[int, Place], Future[_Reading | Refusal]] = field(default_factory=dict)
+def _following(reading: _Reading | Refusal) -> tuple[int, Place] | None:
+    if isinstance(reading, Refusal):
+        return None
+    return (reading.epoch, reading.after) if reading.after else (reading.epoch + 1, Place())
 
 
 @dataclass(frozen=True)
 class FileStream(Chunked):
-    dataset: Streamed
+    dataset: StreamedTable
     is_counted: bool = False  # the rows are counted in advance, which takes a pass over the files
-    _ahead: _Ahead = field(default_factory=_Ahead, init=False)
-    _found: list[_Measure] = field(default_factory=list, init=False)  # in the first chunk
 
     @cached_property
     def _windows(self) -> Windows:
         return Windows(pieces.of_training(self.dataset.data, self.group), self.group, self.seed, self.shuffle)
 
+    @cached_property
+    def _reading(self) -> OneAhead[_Reading | Refusal]:
+        return OneAhead(self._read_own, _following)
+
     def start(self, in_background: bool) -> None:
         if in_background:
-            self._ahead.process = Processes(self._read_own, 1)
+            self._reading.start()
 
     def stop(self) -> None:
-        if process := self._ahead.process:
-            self._ahead.process, self._ahead.asked = None, {}
-            process.close()
+        self._reading.stop()
 
     def fetch(self, epoch: int, place: Any) -> Chunk:
         reading = self._reading(epoch, Place(place[0], tuple(place[1]), place[2]) if place else Place())
@@ -108,18 +103,23 @@ class FileStream(Chunked):
         good: list[tuple[Group, _Measure]] = []
         faults, count = [], 0
         for at, group in enumerate(reading.groups):
-            if isinstance(outcome := parts[at % len(parts)][at // len(parts)], str):
-                faults.append((count, outcome))
+            if isinstance(outcome := parts[at % len(parts)][at // len(parts)], _Bad):
+                faults.append(Fault(count, group.row, partial(self._describe, group, outcome)))
+            elif self.is_counted and len(outcome.sizes) > self.group:
+                fault = _Bad(0, "makes several examples, so the steps of an epoch cannot be counted. Set run.steps.")
+                raise Halt(self._describe(group, fault))
             else:
                 good.append((group, outcome))
                 count += len(outcome.sizes) // self.group
-        if not self._found:
-            self._found.extend(measure for _, measure in good)
         examples = self._examples(good)
         if self.shuffle and count > len(good):  # or the pieces of a document would share a step
-            examples = examples.take(self._windows.shuffled(count, epoch, *divmod(int(examples.rows[0]), 2**30), 0))
+            examples = examples.take(self._windows.shuffled_from(int(examples.rows[0]), count, epoch))
         after = reading.after and [reading.after.round, list(reading.after.taken), reading.after.start]
-        return Chunk(examples, after, after is None, reading.done, tuple(faults))
+        notes = _notes([measure for _, measure in good])
+        return Chunk(examples, after, after is None, reading.done, tuple(faults), notes)
+
+    def _describe(self, group: Group, bad: _Bad) -> str:
+        return f"{self._windows.where(group.row, group.items[bad.nth])} {bad.fault}"
 
     def _examples(self, good: list[tuple[Group, _Measure]]) -> Examples:
         rows = [group.row + at % self.group for group, measure in good for at in range(len(measure.sizes))]
@@ -129,45 +129,35 @@ class FileStream(Chunked):
         ]
         return Examples(np.array(rows, dtype=np.int64), sizes, self.group, contents=objects(contents))
 
-    def _reading(self, epoch: int, place: Place) -> _Reading | Refusal:
-        """With a process of its own, the next chunk is read while this one is trained on."""
-        if not (process := self._ahead.process):
-            return self._read_own(epoch, place)
-        reading = (self._ahead.asked.get((epoch, place)) or process.submit(epoch, place)).result()
-        if isinstance(reading, _Reading):
-            following = (epoch, reading.after) if reading.after else (epoch + 1, Place())
-            self._ahead.asked = {following: process.submit(*following)}
-        return reading
-
     def _read_own(self, epoch: int, place: Place) -> _Reading | Refusal:
-        windows, rows = self._windows, max(SAMPLE, self.tokens // 128 if self.tokens else self.batch_size)
+        windows, rows = self._windows, max(SAMPLE_ROWS, self.tokens // 128 if self.tokens else self.batch_size)
         try:
             before = windows.done(epoch, place)
             groups, after = windows.read(epoch, place, -(-rows // self.group))
             own = self._measure(groups[self.peers.rank :: self.peers.ranks])
-            return _Reading(groups, after, (before, windows.done(epoch, after) if after else 1), own)
+            return _Reading(epoch, groups, after, (before, windows.done(epoch, after) if after else 1), own)
         except Refusal as refusal:  # the other ranks are waiting for this one's part
             return refusal
 
-    def _measure(self, groups: list[Group]) -> list[_Measure | str]:
+    def _measure(self, groups: list[Group]) -> list[_Measure | _Bad]:
         """A few rows at a time, since an encoded recording is large."""
         measures, at_once = [], max(self.dataset.rows_at_once // self.group, 1)
         for some in (groups[start : start + at_once] for start in range(0, len(groups), at_once)):
             rows = [self._windows.parse(group.row, item) for group in some for item in group.items]
             with arrow.unpacking_for_now():
-                outcomes = zip(rows, list(encoded_or_bad(rows, self.dataset.encode)), strict=True)
-            measures += [self._of_group(group, list(itertools.islice(outcomes, len(group.items)))) for group in some]
+                outcomes = iter(list(encoded_or_bad(rows, self.dataset.encode)))
+            measures += [self._of_group(list(itertools.islice(outcomes, len(group.items)))) for group in some]
         return measures
 
-    def _of_group(self, group: Group, outcomes: list[tuple[Row, Outcome]]) -> _Measure | str:
+    def _of_group(self, outcomes: list[Outcome]) -> _Measure | _Bad:
         measure = _Measure([], Counter(), [])
-        for row, outcome in outcomes:
+        for nth, outcome in enumerate(outcomes):
             if self.group > 1 and isinstance(outcome, list) and len(outcome) != 1:
                 raise Refusal("data.stream cannot take a task that makes its groups from one row. Turn it off.")
             if len(outcomes) < self.group:
                 outcome = BadRow(f"starts a group of {self.group}, but its file ends first.")
             if isinstance(outcome, BadRow):
-                return f"{self._windows.where(group.row, row)} {outcome}"
+                return _Bad(nth, str(outcome))
             if len(outcome) != 1:
                 measure = measure._replace(several=outcome)
             for encoded in outcome:
@@ -191,17 +181,12 @@ class FileStream(Chunked):
     @cached_property
     def worst(self) -> Examples:
         """A step of the sample's longest group, with its text repeated up to `data.max_length` if the task allows."""
-        longest, data = self.known.longest(1), self.dataset.data
+        longest = self.known.longest(1)
         assert longest.contents is not None
-        can_grow = self.unit == "tokens" and not isinstance(longest.contents[0], Encoded)
-        for columns in ([*data.inputs, data.target or ""], data.inputs) if can_grow else ():
-            with arrow.unpacking_for_now():
-                rows = map(self._windows.parse, longest.rows.tolist(), longest.contents)
-                group = Group(int(longest.rows[0]), [stretched(row, columns, data.max_length) for row in rows])
-                outcomes = list(encoded_or_bad(group.items, self.dataset.encode))
-            if len(sizes := [each[0].size for each in outcomes if isinstance(each, list)]) == self.group:
-                longest = self._examples([(group, _Measure(sizes, Counter(), []))])
-                break
+        if self.unit == "tokens" and not isinstance(longest.contents[0], Encoded):
+            rows = list(map(self._windows.parse, longest.rows.tolist(), longest.contents))
+            if grown := stretched(rows, self.dataset.data, self.dataset.encode):
+                longest = replace(longest, contents=objects(grown[0]), sizes=np.array(grown[1], dtype=np.int64))
         copies = self.tokens // int(self.costs(longest)[0]) + 1 if self.tokens else self.usual_groups
         return joined([longest.take([0] * copies), self.known])
 
@@ -213,40 +198,34 @@ class FileStream(Chunked):
 
     @cached_property
     def count(self) -> int | None:
-        if not self.is_counted or (self.sample and any(measure.several is not None for measure in self._found)):
+        if not self.is_counted:
             return None
-        data, files = self.dataset.data, self._windows.files
-
-        def count_rows() -> int:
-            total = 0
-            for file in files:
-                with readers.reading(file.table):
-                    readers.announce_pass(file.table, "to count its rows, since run.steps is not set")
-                    total += file.count_rows()
-            return total
-
-        stamps = [cache.stamp(file.table.path) for file in files]
-        return int(cache.remember(["rows", self._sketch, stamps, data], count_rows))
+        files = self._windows.files
+        key = ["rows", [(file.table.path, cache.stamp(file.table.path)) for file in files], self.dataset.data]
+        return int(cache.remember([key, self._sketch], partial(pieces.count_rows, files)))
 
     @cached_property
     def _sketch(self) -> str:
-        return readers.sketch(list(readers.tables(self.dataset.data, "train")))
+        return checksums.sketch(list(readers.tables(self.dataset.data, "train")))
 
     @cached_property
     def notes(self) -> Notes:
-        """Of the sample."""
-        measures = self._found if self.sample else []
-        counts = sum((measure.counts for measure in measures), Counter[str]())
-        return Notes(
-            fingerprint=cache.key_of(self._sketch, self.dataset.data.max_rows.train),
-            encodings=readers.encodings_of(file.table for file in self._windows.files[:16]),
-            truncated=counts.pop("truncated", 0),
-            counts=counts,
-            classes=Counter(name for measure in measures for name in measure.classes),
-        )
+        """Of the sample. The fingerprint has all that decides which rows there are."""
+        data, encodings = self.dataset.data, readers.encodings_of(file.table for file in self._windows.files[:16])
+        reading = [data.max_rows.train, data.separator, data.quotes, data.columns, data.inputs, data.target]
+        fingerprint = cache.key_of(self._sketch, reading, list(encodings.values()))
+        return replace(Notes.of_parts([chunk.notes for chunk in self.sample], fingerprint), encodings=encodings)
 
     def where(self, row: int) -> str:
         return self._windows.where(row)
+
+
+def _notes(measures: list[_Measure]) -> Notes:
+    counts = Counter[str]()
+    for measure in measures:
+        counts.update(measure.counts)
+    classes = Counter(name for measure in measures for name in measure.classes)
+    return Notes(truncated=counts.pop("truncated", 0), counts=+counts, classes=classes)
 
 
 def _stored(own: int, fields: Example, row: int) -> Example:

@@ -5,12 +5,27 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from samestep.configs.schema import Data
+from samestep.data.readers import arrow
 from samestep.data.readers.row import Row, plain_name
+from samestep.data.sources.encoded import Encode, encoded_or_bad
+from samestep.data.sources.examples import Size
 
 _OF_A_MESSAGE = ("content", "text", "value")
 
 
-def stretched(row: Row, columns: list[str], words: int) -> Row:
+def stretched(rows: list[Row], data: Data, encode: Encode) -> tuple[list[Row], list[Size]] | None:
+    """The rows with long inputs and, if the task takes them, long targets. And their sizes."""
+    for columns in [*data.inputs, data.target or ""], data.inputs:
+        with arrow.unpacking_for_now():
+            long = [_stretched(row, columns, data.max_length) for row in rows]
+            sizes = [each[0].size for each in encoded_or_bad(long, encode) if isinstance(each, list) and each]
+        if len(sizes) == len(rows):
+            return long, sizes
+    return None
+
+
+def _stretched(row: Row, columns: list[str], words: int) -> Row:
     """With each text or list of words in `columns` repeated until it has so many words."""
     names = {plain_name(name) for column in columns for name in (column, *column.split("."))}
 

@@ -86,14 +86,6 @@ class Windows:
             place = window.after
         return groups, None
 
-    def first(self, count: int) -> Iterator[Group]:
-        """Those of the first `count` windows."""
-        place = Place()
-        for _ in range(count):
-            if place.round * self._lanes < self._firsts[-1]:
-                groups, place = self._at(0, place)
-                yield from groups
-
     def done(self, epoch: int, place: Place) -> float:
         """The share of the epoch before `place`. A piece counts only once its last window has been read."""
         if place == Place():
@@ -107,10 +99,14 @@ class Windows:
         if not self.shuffle:
             return [round]
         if self._order is None or self._order[0] != epoch:
-            self._order = epoch, self.shuffled(self._firsts[-1], epoch)
+            self._order = epoch, self._shuffled(self._firsts[-1], epoch)
         return list(self._order[1][round * self._lanes :][: self._lanes].tolist())
 
-    def shuffled(self, count: int, *position: int) -> Ints:
+    def shuffled_from(self, row: int, count: int, epoch: int) -> Ints:
+        """An order for `count` examples, the first of which comes from `row`."""
+        return self._shuffled(count, epoch, *divmod(row, _PIECE), 0)
+
+    def _shuffled(self, count: int, *position: int) -> Ints:
         seed = np.random.SeedSequence([self.seed, len(position), *position]).generate_state(4)
         return np.random.RandomState(seed).permutation(count)  # numpy never changes this generator
 
@@ -131,7 +127,7 @@ class Windows:
                 room -= sum(weight for weight, _ in items)
             has_more |= room <= 0
         if self.shuffle:
-            groups = [groups[at] for at in self.shuffled(len(groups), epoch, place.round, sum(place.taken)).tolist()]
+            groups = [groups[at] for at in self._shuffled(len(groups), epoch, place.round, sum(place.taken)).tolist()]
         after = Place(place.round, tuple(taken)) if has_more else Place(place.round + 1)
         self._window = (epoch, place), _Window(groups, after)
         return self._window[1]
@@ -154,7 +150,7 @@ class Windows:
     def parse(self, row: int, item: Any) -> Row:
         return self.files[self._find(row // (_PIECE * self.group))[0]].parse(item)
 
-    def where(self, row: int, parsed: Row | None = None) -> str:
+    def where(self, row: int, item: Any = None) -> str:
         piece, nth = divmod(row, _PIECE * self.group)
         at, own = self._find(piece)
-        return self.files[at].place(own, parsed or self.parse(row, next(self._items(piece, nth))[1]))
+        return self.files[at].place(own, self.parse(row, item or next(self._items(piece, nth))[1]))

@@ -1,8 +1,10 @@
 """The order, the shares and the cursor of streams and mixtures, with no model and with simulated ranks."""
 
+import functools
 import gzip
 import itertools
 import json
+import pickle
 import random
 from collections import Counter
 from dataclasses import replace
@@ -18,6 +20,7 @@ from torch.utils.data import DistributedSampler
 
 from samestep import Refusal
 from samestep.configs.load import load
+from samestep.data import readers
 from samestep.data.cut import Limits, cut
 from samestep.data.readers import pieces
 from samestep.data.sources import windows
@@ -27,7 +30,8 @@ from samestep.data.sources.encoded import Encoded
 from samestep.data.sources.examples import Size
 from samestep.data.sources.mixture import Mixture, interleave
 from samestep.data.sources.source import Halt
-from samestep.data.sources.stream import FileStream, Streamed
+from samestep.data.sources.stream import FileStream, StreamedTable
+from samestep.data.sources.survey import survey
 from support import tiny
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
@@ -38,7 +42,9 @@ with_files = settings(max_examples=12, suppress_health_check=[HealthCheck.functi
 def small_pieces(monkeypatch):
     """So that a few thousand rows make many pieces, rounds and windows."""
     monkeypatch.setattr(pieces, "BLOCK", 200)
-    monkeypatch.setattr(pieces, "_LEAST_RANGE", 200)
+    monkeypatch.setattr(pieces, "_RANGE", 200)
+    monkeypatch.setattr(pieces, "_PAGE", 8)
+    monkeypatch.setattr(pieces, "_IMAGES", 4)
     monkeypatch.setattr(windows, "WINDOW", 50_000)
 
 
@@ -53,7 +59,7 @@ def encode(rows):
 
 def stream(train, encode=encode, data=None, **more):
     data = load({"data": {"train": train, "target": None} | (data or {})}).data
-    dataset = Streamed(data, encode, lambda stored, row: stored(row)["text"], 64)
+    dataset = StreamedTable(data, encode, lambda stored, row: stored(row)["text"], 64)
     return FileStream(dataset, "train", **{"batch_size": 50} | more)
 
 
@@ -194,32 +200,113 @@ def test_a_resume_reads_only_the_pieces_at_its_cursor(monkeypatch):
     assert len(read) <= 4 * 128 < Path(file).stat().st_size / 200 / 10
 
 
-@with_files
-@given(ranks=st.sampled_from([2, 3, 7, 64, 1024]), seed=st.integers(0, 99), tokens=st.integers(500, 9000))
-def test_any_number_of_ranks_divides_the_encoding_and_takes_the_step_of_one(ranks, seed, tokens):
-    file, encoded = write("a.jsonl", texts(400)), Counter()
-    alone = stream(file, seed=seed, tokens=tokens)
+def together(ranks, make, cursor, count):
+    """The steps of the first and the last rank, and how many rows each rank has encoded to measure them."""
+    encoded, first = Counter(), make()
 
-    def as_rank(rank, gather):
+    def as_rank(rank, gather=None):
         def counting(rows):
             encoded[rank] += len(rows)
             return encode(rows)
 
-        source = replace(alone, dataset=replace(alone.dataset, encode=counting), peers=Peers(rank, ranks, gather))
-        vars(source).update(_windows=alone._windows, known=alone.known)  # the same on every rank, and slow 1,024 times
+        source = replace(first, dataset=replace(first.dataset, encode=counting), peers=Peers(rank, ranks, gather))
+        vars(source).update(_windows=first._windows, known=first.known)  # the same on every rank, and slow 1,024 times
         return source
 
-    parts = [as_rank(rank, None)._read_own(0, windows.Place()).own for rank in range(ranks)]
-    assert encoded.total() == 256
-    assert max(encoded.values()) == -(-256 // ranks)
-    expected = alone.fetch(0, None)
-    for rank in {0, ranks // 2, ranks - 1}:
-        chunk = as_rank(rank, lambda _: parts).fetch(0, None)
-        assert (chunk.examples.rows.tolist(), chunk.after) == (expected.examples.rows.tolist(), expected.after)
-        assert (chunk.examples.sizes == expected.examples.sizes).all()
-    step = alone.next({})[0]
-    dealt = [piece for share in cut(step.shapes, ranks, Limits(300, 8, 10)) for piece in share]
-    assert sorted(np.concatenate(dealt)) == list(range(len(step.rows)))
+    @functools.cache
+    def parts(*place):
+        return [as_rank(rank)._read_own(*place) for rank in range(ranks)]
+
+    def steps_of(rank):
+        asked, at = [], cursor
+        source = as_rank(rank, lambda _: [part.own for part in parts(*asked[-1])])
+        vars(source)["_reading"] = lambda *place: asked.append(place) or parts(*place)[rank]
+        for _ in range(count):
+            examples, at = source.next(at)
+            yield examples, json.loads(json.dumps(at))
+
+    return list(steps_of(0)), list(steps_of(ranks - 1)), encoded
+
+
+RANKS = st.sampled_from([2, 3, 7, 64, 1024])
+
+
+@with_files
+@given(before=RANKS, after=RANKS, seed=st.integers(0, 99), tokens=st.integers(500, 4000), pause=st.integers(1, 5))
+def test_any_number_of_ranks_divides_the_encoding_and_takes_the_steps_of_one(before, after, seed, tokens, pause):
+    file, cursor = write("a.jsonl", texts(400)), {}
+    make = functools.partial(stream, file, seed=seed, tokens=tokens)
+    alone = steps(make())
+    for ranks, count in (before, pause), (after, 6 - pause):
+        first, last, encoded = together(ranks, make, cursor, count)
+        assert max(encoded.values()) <= encoded.total() / ranks + 4
+        for (step, cursor), (of_last, cursor_of_last) in zip(first, last, strict=True):
+            assert (make().load_all(step), cursor) == next(alone)
+            assert (of_last.rows.tolist(), cursor_of_last) == (step.rows.tolist(), cursor)
+            assert (of_last.sizes == step.sizes).all()
+        dealt = [piece for share in cut(step.shapes, ranks, Limits(300, 8, 10)) for piece in share]
+        assert sorted(np.concatenate(dealt)) == list(range(len(step.rows)))
+
+
+def test_only_the_bad_rows_that_are_shown_have_their_lines_counted(monkeypatch):
+    source = stream(write("a.jsonl", [text if at % 5 else "" for at, text in enumerate(texts(900))]), skip_bad=True)
+    placed, place = [], pieces.Lines.place
+    monkeypatch.setattr(pieces.Lines, "place", lambda *arguments: placed.append(1) or place(*arguments))
+    assert (len(epoch(source)), len(placed)) == (720, 10)
+
+
+def test_counted_rows_halt_at_one_that_makes_several_examples():
+    def splitting(rows):
+        return [
+            each * (2 if row.text("text").startswith("row700") else 1)
+            for row, each in zip(rows, encode(rows), strict=True)
+        ]
+
+    with pytest.raises(Halt, match=r"a\.jsonl:701 makes several examples.*Set run\.steps"):
+        epoch(stream(write("a.jsonl", texts(900)), splitting, shuffle=False, is_counted=True))
+
+
+@pytest.mark.parametrize("ending", ["parquet", "jsonl.gz", "csv"])
+def test_the_survey_sees_each_file_and_all_of_a_small_one(ending):
+    values = [f"{file}-{row}" for file in range(200) for row in range(3)]
+    files = [write(f"{file}.{ending}", values[3 * file : 3 * file + 3]) for file in range(200)]
+    assert sorted(row.text("text") for row in survey(stream(files).dataset.data)) == sorted(values)
+
+
+def test_large_rows_of_parquet_are_unpacked_once(monkeypatch):
+    monkeypatch.setattr(pieces, "_PAGE", 1024)
+    rng, values = random.Random(0), texts(300)
+    table = pa.table({"text": values, "blob": [rng.randbytes(2**15) for _ in values]})
+    pyarrow.parquet.write_table(table, "a.parquet")
+    before, source = pa.total_allocated_bytes(), stream("a.parquet")
+    source.next({})
+    assert pa.total_allocated_bytes() - before < 4 * table.nbytes
+
+
+def test_a_date_that_python_lacks_does_not_keep_a_row_from_another_process():
+    table = pa.table({"text": ["a"], "until": pa.array([2**62], pa.timestamp("us"))})
+    pyarrow.parquet.write_table(table, "a.parquet")
+    (row,) = readers.rows(stream("a.parquet").dataset.data, "train")
+    assert pickle.loads(pickle.dumps(row)).text("text") == "a"
+
+
+def test_a_folder_of_images_is_mixed_and_keeps_its_order_when_it_moves():
+    for at in range(2000):
+        (path := Path("a", "xy"[at // 1000], f"{at}.png")).parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    before = [Path(text).parts[-2:] for text in epoch(stream("a"))]
+    Path("a").rename(moved := "a much longer name than before")
+    assert [Path(text).parts[-2:] for text in epoch(stream(moved))] == before
+    assert len(set(before)) == 2000
+    assert 60 < [label for label, _ in before[:200]].count("x") < 140
+
+
+@pytest.mark.parametrize("setting", [{"quotes": False}, {"columns": ["text"]}])
+def test_a_setting_that_changes_the_rows_changes_the_fingerprint(setting):
+    file = write("a.csv", texts(20))
+    assert (
+        stream(file).notes.fingerprint == stream(file).notes.fingerprint != stream(file, data=setting).notes.fingerprint
+    )
 
 
 @given(st.lists(st.integers(1, 1000), min_size=1, max_size=12), st.integers(0, 400), st.integers(1, 400))

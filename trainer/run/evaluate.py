@@ -48,7 +48,7 @@ def evaluate_split(
         return _Evaluated(_floats(named_sums(value)), None, _as_lists(guesses))
 
     source, mesh = loader.source, stepper.mesh
-    totals, all_terms, predictions = Counter[str](), 0, [None] * len(source)
+    totals, all_terms, predictions = Counter[str](), 0, [None] * (source.count or 0)
     for results in _results(stepper, loader, journal, stop, evaluate):
         all_terms += (terms := sum(terms for _, terms, _ in results))
         if source.is_coupled:
@@ -60,7 +60,7 @@ def evaluate_split(
                 for row, prediction in _by_row(rows, result.predictions, source):
                     predictions[row] = prediction if mesh.leads or row < _SAMPLES else None
 
-    metrics = {name: total / max(all_terms, 1) for name, total in totals.items()} | {"count": len(source)}
+    metrics = {name: total / max(all_terms, 1) for name, total in totals.items()} | {"count": len(predictions)}
     if "perplexity" in (task.metric_names or ()):
         metrics["perplexity"] = math.exp(min(metrics["loss"], 700))
     mesh.activity.mark("the computing of metrics", patient=True)
@@ -122,7 +122,7 @@ def _results(
     stepper: Stepper, loader: Loader, journal: Journal, stop: StopRequest, function: Callable[[Any, Any], T]
 ) -> Iterator[list[tuple[list[int], int, T]]]:
     """For each global batch: the rows, the loss terms and the output of every rank's micro-batches."""
-    source, batches = loader.source, -(-len(loader.source) // loader.source.batch_size)
+    source, batches = loader.source, loader.source.steps_per_epoch or 0
     broadcast_buffers(stepper.model, stepper.mesh)
     shares = stepper.shares(loader, {}, range(batches))
     with in_eval_mode(stepper.model):

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from samestep.configs import Stopped
+from samestep.data.sources.epochs import ends_epoch
 from samestep.trainer.run.average import MovingAverage
 from samestep.trainer.run.evaluate import evaluate_split
 from samestep.trainer.run.export import export
@@ -53,7 +54,7 @@ def _evaluation_is_due(trainer: Trainer) -> bool:
     if step == 0:
         return config.at_start
     source = trainer.loaders["train"].source
-    is_due = step % config.every == 0 if config.every else source.ends_epoch(step, trainer.progress.cursor)
+    is_due = step % config.every == 0 if config.every else ends_epoch(source, step, trainer.progress.cursor)
     return trainer.progress.eval_step < step and (is_due or step == trainer.steps)
 
 

@@ -107,7 +107,7 @@ def _untrained(task: "HuggingFaceTask", source: Source, mesh: Mesh) -> "HuggingF
 
 def _computed(task: "HuggingFaceTask", source: Source, mesh: Mesh, stop: StopRequest) -> list[Any]:
     assert task.precompute is not None
-    log.info("Running the untrained model once over the %d %s rows.", len(source), source.split)
+    log.info("Running the untrained model once over the %d %s rows.", source.count, source.split)
     source = replace(source, split="eval", batch_size=task.config.batch.size_of("eval"), tokens=None)
     with contextlib.ExitStack() as stack:
         planning = Planning(task, partial(build_model, task), {"eval": source}, mesh, None)
@@ -120,7 +120,7 @@ def _computed(task: "HuggingFaceTask", source: Source, mesh: Mesh, stop: StopReq
         raise Refusal(f"The untrained model's output for {source.where(row)} is not finite. Try precision=fp32.")
     del stepper
     gc.collect()
-    return [values[row] for row in range(len(source))]
+    return [values[row] for row in range(source.count or 0)]
 
 
 def _is_finite(value: Any) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from samestep.configs import Config, Refusal
 from samestep.configs.script import LOOP
 from samestep.configs.typed import dotted
+from samestep.data.sources.epochs import total_steps
 from samestep.data.sources.fingerprint import Fingerprint, changed_files, fingerprint, is_same
 from samestep.trainer.checkpoint import manifest, weights
 from samestep.trainer.checkpoint.disk import free_name, writing
@@ -87,7 +88,7 @@ def find_start(task: Task, sources: Sources, mesh: Mesh) -> Start:
     own: dict[str, Any] = {
         "config": dataclasses.asdict(config),
         "data": {split: fingerprint(source, config) for split, source in sources.items() if split != "test"},
-        "steps": sources["train"].total_steps(config.run),
+        "steps": total_steps(sources["train"], config.run),
         "source": _code_checksum(task),
     }
     found = newest_whole(run, mesh)

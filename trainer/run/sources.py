@@ -10,11 +10,13 @@ from samestep.configs.script import LOOP
 from samestep.data import hub
 from samestep.data.geometry import check_geometry
 from samestep.data.sources.dataset import DatasetSource
+from samestep.data.sources.epochs import total_steps
 from samestep.data.sources.fingerprint import Fingerprint, changed_files, named_files
+from samestep.data.sources.mixture import mixture_of
 from samestep.data.sources.source import Source
 from samestep.trainer.run.logs.data_report import show_data
 from samestep.trainer.run.logs.tables import hardware, title
-from samestep.trainer.run.source_of import ALL_SPLITS, mixture_of, source_of
+from samestep.trainer.run.source_of import ALL_SPLITS, source_of
 from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.precision import choose_precision
@@ -91,7 +93,7 @@ def _check_steps(task: Task, train: Source) -> None:
             f"batch.tokens is {train.tokens}, but {'a group' if train.group > 1 else 'a row'} has up to {most} "
             f"{train.unit}. One that is over the budget makes a step by itself."
         )
-    train.total_steps(task.config.run)
+    total_steps(train, task.config.run)
 
 
 def best_is_a_named_sum(task: Task) -> bool:

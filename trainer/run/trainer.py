@@ -117,6 +117,8 @@ class Trainer:
         """This rank's share of each step that is left."""
         self._window.begin_step()
         left = range(self.progress.step, self.steps)
+        if self.progress.step:  # a stream may have to read its way back to the cursor
+            self.mesh.activity.mark("the loading of rows", patient=True)
         try:
             for share in self.stepper.shares(self.loaders["train"], self.progress.cursor, left):
                 self._window.loaded()

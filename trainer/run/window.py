@@ -9,6 +9,7 @@ from typing import Any
 
 from samestep.configs import Refusal
 from samestep.data.loader import Share
+from samestep.data.sources.epochs import epochs_done
 from samestep.data.sources.source import Source
 from samestep.trainer.run.progress import Progress, Report
 from samestep.trainer.step.stepper import Result, Stepper
@@ -61,7 +62,7 @@ class Window:
         return f"{self._totals['tokens'] / self._totals['seconds']:,.0f} {self.source.unit}/s"
 
     def position(self, last: Report) -> dict[str, Any]:
-        return {"step": last.step, "train/epoch": self.source.epochs_done(last.step, self.progress.cursor)}
+        return {"step": last.step, "train/epoch": epochs_done(self.source, last.step, self.progress.cursor)}
 
     def close(self, last: Report) -> dict[str, Any]:
         """The record. All ranks call it together, because their waits are averaged."""

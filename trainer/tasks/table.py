@@ -10,12 +10,14 @@ from typing import Any
 
 from samestep.configs import Refusal, Split
 from samestep.data import cache, readers
+from samestep.data.readers import checksums
 from samestep.data.readers.row import BadRow, Row
-from samestep.data.sources.by_reference import with_arrays, without_arrays
+from samestep.data.sources.by_reference import is_by_reference, with_arrays, without_arrays
 from samestep.data.sources.encoded import Encoded
 from samestep.data.sources.prepare import prepare
 from samestep.data.sources.prepared import Example, Prepared, Stored
-from samestep.data.sources.stream import Streamed, survey
+from samestep.data.sources.stream import StreamedTable
+from samestep.data.sources.survey import survey
 from samestep.trainer.tasks.task import Task, is_built_in
 from samestep.trainer.tasks.user_code import code_checksum
 
@@ -42,14 +44,14 @@ class TableTask(Task):
         if not data.paths(split):
             return None
         encode = functools.partial(self.encode, split=split)
-        is_light = data.stream and split != "train" and self.length_unit == "frames"  # no recording goes to the cache
+        is_light = self.length_unit == "frames" and is_by_reference(data, split)  # no recording goes to the cache
 
         def load(stored: Stored, index: int) -> Example:
             whole = functools.partial(with_arrays, encode, data, stored) if is_light else stored
             return self.load_example(whole, index, split)
 
         if self._is_streamed(split):
-            return Streamed(data, encode, load, self.rows_at_once)
+            return StreamedTable(data, encode, load, self.rows_at_once)
         group = self.config.batch.group if data.skip_bad and self.group == 1 else 1  # a video is whole groups
         key = [self._key(split), self.cache_key(), is_light]
         kept = functools.partial(without_arrays, encode) if is_light else encode
@@ -96,8 +98,8 @@ class TableTask(Task):
         def digest(split: Split) -> list[str]:
             if self._is_streamed(split):
                 tables = list(readers.tables(self.config.data, split))
-                return [readers.sketch(tables), *(os.path.abspath(table.path) for table in tables)]
-            return readers.digest(self.config.data, split)
+                return [checksums.sketch(tables), *(os.path.abspath(table.path) for table in tables)]
+            return checksums.digest(self.config.data, split)
 
         return functools.cache(digest)
 
@@ -116,5 +118,5 @@ class TableTask(Task):
         if is_built_in(self):
             return type(self).__qualname__
         kinds = [kind for kind in type(self).__mro__ if issubclass(kind, Task) and not is_built_in(kind)]
-        checksums = [code_checksum(kind) or secrets.token_hex() for kind in kinds]
-        return [type(self).__qualname__, checksums, self.config.model, self.config.seed]
+        of_code = [code_checksum(kind) or secrets.token_hex() for kind in kinds]
+        return [type(self).__qualname__, of_code, self.config.model, self.config.seed]

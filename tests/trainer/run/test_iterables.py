@@ -5,14 +5,18 @@ import logging
 import os
 import random
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import IterableDataset
 
 import samestep
 from samestep import Refusal
 from samestep.data.sources.iterated import IteratedSource
+from samestep.trainer.run.source_of import source_of
 from support.ranks import on_ranks
+from support.toy import Toy, toy
 
 ROWS = 700
 
@@ -41,6 +45,13 @@ class Stateful(IterableDataset):
         self.at = int(state["at"])
 
 
+class WithAnArray(Stateful):
+    """A state that a checkpoint cannot be trusted with."""
+
+    def state_dict(self):
+        return {"at": np.array(self.at)}
+
+
 def of_datasets(shuffled):
     datasets = pytest.importorskip("datasets")
     stream = datasets.Dataset.from_dict({"row": list(range(ROWS))}).to_iterable_dataset(7)
@@ -60,6 +71,7 @@ def steps(dataset, cursor, count):
     [
         (Plain, "has no state that can be saved (state_dict), so its first 500 rows are read again"),
         (Stateful, "goes on from its saved state"),
+        (WithAnArray, "does not come back to the same row from its saved state"),
         (lambda: of_datasets(False), "goes on from its saved state"),
         (lambda: of_datasets(True), "does not come back to the same row from its saved state"),
     ],
@@ -75,6 +87,58 @@ def test_a_resume_uses_a_state_that_works_and_else_skips(make, said, caplog, mon
         assert [rows for rows, _ in resumed] == [rows for rows, _ in whole[at + 1 :]]
     assert said in caplog.text
     assert "is not the one" not in caplog.text
+
+
+def test_a_state_that_loses_rows_is_found_out_whatever_they_hold():
+    def pictures(cursor, count):
+        source = IteratedSource(
+            of_datasets(True).map(lambda row: {"row": Image.new("I", (1, 1), row["row"])}), "train", 100
+        )
+        for _ in range(count):
+            examples, cursor = source.next(cursor)
+            yield [example["row"].getpixel((0, 0)) for example in source.load_all(examples)], cursor
+
+    first = list(pictures({}, 3))
+    assert sorted(row for rows, _ in [*first, *pictures(first[-1][1], 4)] for row in rows) == list(range(ROWS))
+
+
+def test_a_data_loader_is_not_taken_for_a_dataset():
+    class Batched(Toy):
+        def dataset(self, split):
+            return torch.utils.data.DataLoader(super().dataset(split), 4)
+
+    with pytest.raises(Refusal, match="makes the batches itself"):
+        source_of(Batched(toy()), "train")
+
+
+def test_a_loop_takes_steps_in_tokens():
+    rows, model = [torch.ones(at % 7 + 1) for at in range(60)], torch.nn.Linear(1, 1)
+    settings, seen = {"wandb.mode": "disabled", "device": "cpu", "batch.tokens": 20}, []
+    loop = samestep.Loop(
+        model,
+        rows,
+        None,
+        epochs=1,
+        shuffle=False,
+        dir="run",
+        collate=list,
+        size=lambda row: samestep.Size(len(row)),
+        settings=settings,
+    )
+
+    def loss(model, batch):
+        seen[-1] = list(map(len, batch))
+        return sum(model(row[:, None]).mean() for row in batch)
+
+    for step in loop:
+        seen.append([])
+        step.backward(loss)
+        model.zero_grad()
+    expected = [[]]
+    for row in rows:
+        expected += [[]] * (sum(expected[-1]) + len(row) > 20)
+        expected[-1].append(len(row))
+    assert list(map(sorted, seen)) == list(map(sorted, expected))
 
 
 def fit(dataset, count):

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import re
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
@@ -51,7 +52,7 @@ class Journal(contextlib.ExitStack):
             parts.append(f"lr {record['train/lr']:.2e}")
         waits = [f"{share:.0%} {on} wait" for on in ("data", "rank") if (share := record[f"train/{on}_wait"]) > 0.01]
         log.log(logging.DEBUG if self._bar.visible else logging.INFO, "  ".join([*parts, self._pace, *waits]))
-        for name in (key[5:-7] for key in record if key.startswith("data/") and key.endswith("/epochs")):
+        for name in (found[1] for key in record if (found := re.fullmatch("data/(.+)/epochs", key))):
             loss = f"  loss {record[key]:.4f}" if (key := f"data/{name}/loss") in record else ""
             seen = f"{record[f'data/{name}/rows']:,} rows  {record[f'data/{name}/epochs']:.2f} epochs"
             log.log(logging.DEBUG if self._bar.visible else logging.INFO, "  %s: %s%s", name, seen, loss)

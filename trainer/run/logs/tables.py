@@ -5,6 +5,7 @@ from typing import Any
 
 from samestep.configs import Config, Split
 from samestep.data.cut import cut
+from samestep.data.sources.epochs import total_steps
 from samestep.data.sources.source import Source
 from samestep.trainer.memory.estimate import Estimate
 from samestep.trainer.memory.planner import Planner
@@ -26,15 +27,15 @@ def hardware(config: Config, mesh: Mesh) -> str:
 def geometry_facts(config: Config, source: Source, mesh: Mesh, plan: Plan) -> dict[str, Any]:
     """Lengths decide the micro-batches anew for each step, and with `batch.tokens` the rows too. These are typical."""
     share = source.usual_groups / mesh.ranks
-    is_cut_short = source.count and source.steps_per_epoch and source.ends_step_with_epoch
+    is_cut_short = source.steps_per_epoch and source.ends_step_with_epoch
     size = source.usual_groups * source.group
     return {
         "rows": source.count,
         "global_batch": size,
         "share_per_rank": (math.floor(share) * source.group, math.ceil(share) * source.group),
         "micro_batches": max(map(len, cut(source.typical.shapes, mesh.ranks, plan.limits(source, mesh)))),
-        "last_batch": len(source) % size or size if is_cut_short else None,
-        "steps": source.total_steps(config.run) if source.training else source.steps_per_epoch,
+        "last_batch": source.count % size or size if source.count and is_cut_short else None,
+        "steps": total_steps(source, config.run) if source.training else source.steps_per_epoch,
     }
 
 

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader
 
 from samestep.configs import Config, Refusal, Split
 from samestep.trainer.step.loss import Loss, Sums
@@ -30,10 +29,6 @@ class ScriptTask(Task):
         vars(self).update({name: method for name, method in methods.items() if method})
 
     def dataset(self, split: Split) -> Any:
-        if isinstance(self.datasets.get(split), DataLoader):
-            raise Refusal(
-                "A Loop makes the batches itself. Give it the DataLoader's dataset, and its collate_fn as collate=."
-            )
         return self.datasets.get(split)
 
     def use(self, loss: Loss | None, outputs: Callable[[Any, Any], Outputs] | None = None) -> None:

@@ -236,7 +236,7 @@ class OwnLoop:
             if (source := source_of(task, "eval", self._mesh)) is None:
                 raise Refusal("loop.evaluate takes a dataset, not None.")
             # Rows that the ranks do not divide leave some of them idle for a moment, which is no reason to refuse.
-            check_geometry(self._config.batch, 1, {"eval": len(source)})
+            check_geometry(self._config.batch, 1, {"eval": source.count or 0})
             agreement.check_data(task, {"eval": source}, self._mesh)
             plan = trainer.stepper.plan  # which knew no eval rows. They need less memory than training rows
             trainer.stepper.plan = dataclasses.replace(plan, eval_budget=plan.eval_budget or plan.budget)

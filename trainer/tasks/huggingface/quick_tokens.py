@@ -42,7 +42,7 @@ def _encoded(tokenizer: Any, names: list[str], rows: list[tuple[str, ...]], most
 
 def _only_wraps_its_backend(kind: type) -> bool:
     base = transformers.PreTrainedTokenizerFast
-    return all(getattr(kind, name, None) is getattr(base, name) for name in ("__call__", "_encode_plus"))
+    return all(getattr(kind, name, None) is getattr(base, name, False) for name in ("__call__", "_encode_plus"))
 
 
 def both_ends(tokenizer: Any, text: str, tokens: int) -> str:

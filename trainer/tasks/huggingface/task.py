@@ -16,7 +16,7 @@ from transformers.activations import NewGELUActivation
 
 from samestep.configs import Refusal, Split, did_you_mean
 from samestep.data import cache
-from samestep.data.sources.stream import Streamed
+from samestep.data.sources.stream import StreamedTable
 from samestep.trainer.tasks import nf4
 from samestep.trainer.tasks.huggingface import balancing, lora, quick_tokens, tokenizing, weights
 from samestep.trainer.tasks.huggingface.loading import Pretrained, download_bars_only
@@ -152,7 +152,7 @@ class HuggingFaceTask(TableTask):
 
     def _may_have_added_tokens(self, dataset: Any) -> bool:
         """A stream may yet bring any token, if the task counts tokens at all."""
-        if not isinstance(dataset, Streamed):
+        if not isinstance(dataset, StreamedTable):
             return bool(dataset.facts["counts"].get(_ADDED))
         return any(_ADDED in example.counts for example in dataset.some_examples())
 

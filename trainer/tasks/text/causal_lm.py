@@ -49,6 +49,12 @@ class CausalLM(GenerativeTask):
             tokenizer.chat_template = template_of(given)
         return tokenizer
 
+    def dataset(self, split: Split) -> Any:
+        is_split = getattr(self.options, "split_long", False)
+        if is_split and split == "train" and self.config.data.stream and not self.config.run.steps:
+            raise Refusal("The steps in an epoch of a stream cannot be counted with options.split_long. Set run.steps.")
+        return super().dataset(split)
+
     @cached_property
     def chat(self) -> Chat:
         return Chat(self.tokenizer)

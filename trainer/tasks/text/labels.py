@@ -94,7 +94,7 @@ class Classes:
     def find(self, label: str, counts: dict[str, int]) -> int:
         """The index of a row's label. Another spelling of a class is noted in `counts`."""
         if (index := self.index(label)) is None:
-            hint = did_you_mean(label[:80], self.names.values())
+            hint = did_you_mean(label[:80], self.names.values()) or " To have it, list all labels in options.labels."
             raise BadRow(f"has the label {label[:80]!r}, which is not a training label.{hint}")
         if label != self.names[index]:
             counts[f"labelled {label!r} count as {self.names[index]!r}"] = 1

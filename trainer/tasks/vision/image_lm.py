@@ -173,11 +173,14 @@ class ImageLM(CausalLM):
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         columns = [*self.config.data.inputs, *([] if split == "test" else [self.target])]
         paths = [row.path(cell) for row in rows for cell in _cells(row, columns) if _names_image(cell)]
-        self._encode_images([path for path in dict.fromkeys(paths) if path not in self._seen])
+        if is_streamed := self.config.data.stream and split == "train":  # so loader workers run this, without end
+            self._seen.clear()
+        new = [path for path in dict.fromkeys(paths) if path not in self._seen]
+        self._encode_images(new, may_use_gpu=self.config.device != "cpu" and not is_streamed)
         return [[self._example(row, split)] for row in rows]
 
-    def _encode_images(self, paths: list[Path]) -> None:
-        found = encode_all(self.codec, map(read_image, paths), self.config.device != "cpu")
+    def _encode_images(self, paths: list[Path], may_use_gpu: bool) -> None:
+        found = encode_all(self.codec, map(read_image, paths), may_use_gpu)
         for path, codes in zip(paths, (np.array(each, dtype=np.int32).reshape(-1) for each in found), strict=True):
             if len(codes) != self.codec.length or codes.min() < 0 or codes.max() >= self.codec.vocab_size:
                 raise Refusal(f"options.tokenizer must give `length` codes below `vocab_size`, and did not for {path}.")
