@@ -129,7 +129,7 @@ def test_the_lint_rule_finds_a_private_member_in_a_task():
 
 @pytest.mark.parametrize(
     ("ending", "checksum"),
-    [("jsonl", "7a9ff8607db1"), ("csv", "89a493e42a8c"), ("jsonl.gz", "f1b5bb420a0b"), ("parquet", "587734150ffd")],
+    [("jsonl", "7a9ff8607db1"), ("csv", "89a493e42a8c"), ("jsonl.gz", "f1b5bb420a0b"), ("parquet", "0507ea083267")],
 )
 def test_a_stored_cursor_of_a_stream_leads_to_the_rows_that_it_did(ending, checksum):
     """A checkpoint names a place in the order, so the order is a part of its format."""

@@ -134,7 +134,7 @@ def test_a_resume_prepares_no_row_again_and_takes_the_model_from_anywhere(cases,
     case = cases["answers"]
     train(own_copy(case, "run.steps=1"))
     Path("given").rename("moved")
-    monkeypatch.setattr("samestep.data.sources.prepare._Writer", None)
+    monkeypatch.setattr("samestep.data.sources.prepare.Writer", None)
     assert len(train(case.config("model.name=given", "run.steps=2"))) == 1
     assert case.error() < 1e-5
     assert len(train(case.config("model.name=moved", "run.steps=3"))) == 1
