@@ -74,7 +74,7 @@ class Data:
     max_length: int = option(512, "Most tokens in an input. The model's own limit applies too.", low=4)
     max_target_length: int = option(128, "Most tokens in a generated answer or a seq2seq target.", low=2)
     max_rows: MaxRows = MaxRows()
-    skip_bad: bool = option(False, "Skip and count bad rows. Otherwise they stop the run before it starts.")
+    skip_bad: bool = option(False, "Skip and count bad rows. Otherwise they stop the run.")
     encoding: str | None = option(None, "Of all text files, such as `cp1252`. Default: detected for each file.")
     separator: str | None = option(None, "Between the cells of a line. Default: the one that the header has.")
     quotes: bool | Auto = option("auto", "Whether quotes enclose cells. If false, they are just text.")

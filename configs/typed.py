@@ -76,6 +76,8 @@ def describe(kind: Any) -> str:
         return " or ".join(map(describe, args))
     if origin is list and args and get_origin(args[0]) is Literal:
         return f"a list of {describe(args[0])}"
+    if origin is list and args == (float,):
+        return "a list of numbers"
     return _NAMES.get(origin) or {list: "a list", tuple: "a list", dict: "a mapping"}.get(origin, str(kind))
 
 

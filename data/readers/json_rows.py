@@ -74,7 +74,7 @@ def _decoded(text: str) -> tuple[Any, str | None]:
     try:
         value = _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        return None, f"is not JSON: {error.msg} at column {error.colno}."
+        return None, f"is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
     except RecursionError:
         return None, _TOO_DEEP
     return value, _depth_fault(value, text)
@@ -93,7 +93,9 @@ def _values(table: TableFile) -> Iterator[tuple[int, Any, str | None]]:
         try:
             value, at = _DECODER.raw_decode(text, at)
         except json.JSONDecodeError as error:
-            raise Refusal(f"{table.path}:{error.lineno} is not JSON: {error.msg} at column {error.colno}.") from None
+            raise Refusal(
+                f"{table.path}:{error.lineno} is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
+            ) from None
         except RecursionError:
             raise Refusal(f"{table.path}:{line} {_TOO_DEEP}") from None
         yield line, value, _depth_fault(value, text[counted:at])

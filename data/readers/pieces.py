@@ -51,6 +51,11 @@ class Pieces(ABC):
         """How many such pieces are worth having open at once."""
         return _LANES
 
+    @property
+    def is_whole(self) -> bool:
+        """All rows are in the first piece."""
+        return False
+
     def parse(self, item: Any) -> Row:
         return Row(item.file, item.line, item.cells, item.fault, media_folder=self.table.data.media_folder or "")
 
@@ -119,7 +124,7 @@ class Whole(Pieces):
     """What can only be read from its start is one piece."""
 
     rows: Callable[[], Iterator[Row]]
-    count = 1
+    count, is_whole = 1, True
 
     def items(self, piece: int, skip: int = 0) -> Iterator[Item]:
         return _weighed(self.rows(), skip)
@@ -138,6 +143,10 @@ class Lines(Pieces):
     def _instead(self) -> Whole | None:
         """Of many files, each is only looked into when its turn comes."""
         return None if _can_seek(self.table) else _whole(self.table, self.group)
+
+    @property
+    def is_whole(self) -> bool:
+        return self._instead is not None
 
     @cached_property
     def _row_of(self) -> Callable[[TableFile, int, str], Row]:
@@ -170,7 +179,8 @@ class Lines(Pieces):
         try:
             return super().parse(self._row_of(table, number, line.decode(table.encoding).removeprefix("\ufeff")))
         except UnicodeError:
-            return Row(table.path, number, {}, f"is not text in {table.encoding}. Mend it, or set data.encoding.")
+            name = codecs.lookup(table.encoding).name.removesuffix("-sig")
+            return Row(table.path, number, {}, f"is not text in {name}. Mend it, or set data.encoding.")
 
     def place(self, piece: int, row: Row) -> str:
         """The lines before a piece are only counted when a row has to be named."""

@@ -102,6 +102,11 @@ class IteratedSource(Chunked):
         )
         done = (first / self.count, running.row / self.count) if self.count else (0, 0)
         if ends_epoch := not running.ahead:
+            if self.count not in (None, running.row):
+                IMPORTANT.warning(
+                    f"The training dataset gave {running.row:,} rows in an epoch, not the {self.count:,} of its len(), "
+                    "by which run.epochs counts. Mend its __len__, and do not split it by rank."
+                )
             self._running[:] = [running := self._begun(running.epoch + 1)]
         return Chunk(examples, running.place, ends_epoch, done, faults)
 

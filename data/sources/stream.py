@@ -41,7 +41,7 @@ class StreamedTable:
 
     def some_examples(self) -> list[Encoded]:
         with arrow.unpacking_for_now():
-            rows = list(itertools.islice(survey(self.data), 8))
+            rows = list(itertools.islice(survey(self.data, most_files=1), 8))
             outcomes = encoded_or_bad(rows, self.encode) if rows else ()
             return [example for outcome in outcomes if isinstance(outcome, list) for example in outcome]
 

@@ -171,7 +171,7 @@ def _check_same(task: Task, stored: Manifest, own: dict[str, Any]) -> None:
     # The eval rows matter only if they choose the best model.
     for split in ("train", "eval") if task.config.eval.best else ("train",):
         then, present = stored["data"].get(split), own["data"].get(split)
-        if then and not is_same(then, present):
+        if then and "data.stream" not in changed and not is_same(then, present):
             where = ", ".join(changed_files(then, present)) or f"data.{split}"
             rows = f" ({then['rows']} rows then, {present['rows']} now)" if then["rows"] and present["rows"] else ""
             changes.append(f"{where}: other content{rows}")

@@ -221,7 +221,7 @@ class Trainer:
         self.save()
         self.store.wait()
         exported = export_run(self.config, self.mesh, self.progress, export)
-        self.journal.finished(self.progress, self.steps, exported)
+        self.journal.finished(self.progress, self.steps, exported, self._window.source.figures(self.progress.cursor))
 
     def stop(self) -> NoReturn:
         self.save()

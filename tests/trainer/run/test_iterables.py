@@ -193,3 +193,9 @@ def test_a_generator_serves_one_epoch_and_then_the_run_is_saved():
 def test_without_a_length_the_steps_have_to_be_stated():
     with pytest.raises(Refusal, match=r"run\.steps"):
         fit(Plain(), None)
+
+
+@pytest.mark.parametrize("claimed", [ROWS, 2 * ROWS])
+def test_a_wrong_length_is_named(claimed, caplog):
+    list(steps(type("Sized", (Plain,), {"__len__": lambda _: claimed})(), {}, 7))
+    assert ("gave 700 rows in an epoch, not the 1,400" in caplog.text) == (claimed != ROWS)

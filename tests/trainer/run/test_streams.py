@@ -12,6 +12,7 @@ import transformers
 
 from samestep import Refusal
 from samestep.data import cache
+from samestep.launch.check import check
 from samestep.trainer.checkpoint import manifest
 from samestep.trainer.run import commands
 from samestep.trainer.run.sources import open_sources
@@ -122,7 +123,7 @@ def test_a_file_that_changed_is_refused_and_one_that_moved_is_not(mixture):
 
 
 @pytest.mark.parametrize(("ranks", "workers"), first_then_long([(2, 1), (1, 0)]))
-def test_a_bad_row_in_mid_run_ends_it_after_a_save_and_can_be_skipped(mixture, ranks, workers):
+def test_a_bad_row_in_mid_run_ends_it_after_a_save_and_can_be_skipped(mixture, ranks, workers, capfd):
     case, _, rows = mixture
     tiny.write_table("a.jsonl", [*rows[:330], {"text": "", "label": "a"}, *rows[330:400]])
     data = f"data={{train: a.jsonl, eval: null, test: null, stream: true, shuffle: false, workers: {workers}}}"
@@ -132,6 +133,7 @@ def test_a_bad_row_in_mid_run_ends_it_after_a_save_and_can_be_skipped(mixture, r
     assert [report.step for report in train(case.config(*settings, "data.skip_bad=true"), ranks)] == [9, 10]
     assert case.error(expected=plain(case, [rows[at : at + 40] for at in range(0, 400, 40)], 0.05)[0]) < 1e-5
     assert [record["data/bad_rows"] for record in lines("run/metrics.jsonl")[-2:]] == [1, 1]
+    assert "skipped      1 bad row of data.train" in capfd.readouterr().out
 
 
 STREAMED = ["ctc_layer_norm", *(name for name in CASES if name not in ("ctc_layer_norm", "audio_visual", "preference"))]
@@ -153,6 +155,14 @@ def test_each_task_takes_the_plain_step_on_a_stream_and_no_recording_is_cached(c
     if name.startswith(("ctc", "whisper")):
         clips = sum(path.stat().st_size for path in Path(case.settings["data"]["eval"]).parent.rglob("*.wav"))
         assert sum(path.stat().st_size for path in cache.root().rglob("*") if path.is_file()) < clips / 10
+
+
+def test_the_outputs_of_a_frozen_encoder_are_not_cached_for_a_stream(cases, monkeypatch):
+    monkeypatch.setenv("SAMESTEP_CACHE", str(Path("cache").absolute()))
+    for is_streamed in True, False:
+        settings = f"data.stream={is_streamed}", f"run={{dir: {is_streamed}-run, steps: 1}}", "data.eval=null"
+        train(cases["ctc_layer_norm"].config(*settings, "model.train_only=[lm_head]"))
+        assert any(cache.root().glob("frozen/*/*")) != is_streamed
 
 
 @pytest.mark.parametrize("name", ["preference", pytest.param("audio_visual", marks=pytest.mark.long)])
@@ -208,3 +218,8 @@ def test_check_says_that_it_saw_a_sample_and_plans_for_the_longest_rows(mixture)
     done = cli("check", case.file(*settings, "data.max_length=111"), "--gpus", "3")
     assert done.returncode == 0, done.stderr
     assert "are of a sample. The memory plan assumes rows of 111 tokens." in " ".join(done.stdout.split())
+
+
+def test_check_does_not_claim_that_no_eval_row_is_in_a_stream(mixture):
+    case, settings, _ = mixture
+    assert check(case.config(*settings, "data.eval=small.csv"), 1, 1)["data"]["eval"]["also_in_train"] is None

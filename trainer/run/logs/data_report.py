@@ -59,7 +59,7 @@ def _facts(data: Data, source: Source, train: Source | None) -> dict[str, Any]:
         "truncated": notes.truncated,
         "skipped": len(notes.gaps) if data.paths(source.split) else 0,
         "encodings": notes.encodings,
-        "also_in_train": len(_also_in_train(source, train)),
+        "also_in_train": None if train and train.is_sampled else len(_also_in_train(source, train)),
         "labels": dict(notes.classes.most_common()),
     }
 

@@ -71,13 +71,15 @@ class Journal(contextlib.ExitStack):
         finally:
             self._bar.remove(name)
 
-    def finished(self, progress: Progress, steps: int, exported_step: int) -> None:
+    def finished(self, progress: Progress, steps: int, exported_step: int, of_data: dict[str, float]) -> None:
         folder, best = self.config.run.folder, self.config.eval.best
         self._bar.remove("train")
         early = f", early: {best} had stopped improving" if best and progress.step < steps else ""
         lines = [f"Done at step {progress.step} after {show_seconds(time.monotonic() - self._began)}{early}."]
         if progress.skipped:
             lines.append(f"  skipped      {counted(progress.skipped, 'step')} whose loss or gradient was not finite")
+        if bad := sum(count for name, count in of_data.items() if name.rpartition("/")[2] == "bad_rows"):
+            lines.append(f"  skipped      {counted(int(bad), 'bad row')} of data.train")
         if progress.metrics:
             lines.append(f"  last eval    {_listed(progress.metrics)}")
         why = f", best {best} {progress.best_value:.4f}" if exported_step == progress.best_step else ""

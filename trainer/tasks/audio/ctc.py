@@ -39,7 +39,8 @@ class CTC(HuggingFaceTask):
         language: str | None = option(None, "For MMS: the code, such as `fra`, of the vocabulary and adapter to use.")
         cache_encoder: bool | Literal["auto"] = option(
             "auto",
-            "Run frozen parts once per clip. `auto`: where exact. `true`: also turn off their dropout and masks.",
+            "Run frozen parts once per clip. `auto`: where exact, but not for a stream. "
+            "`true`: also turn off their dropout and masks.",
         )
 
     @property
@@ -262,8 +263,8 @@ class CTC(HuggingFaceTask):
         return text_scores.error_rates(list(map(self.spell, predictions)), dataset.column("reference"))
 
     def _logits(self, model: Any, batch: Any) -> Tensor:
-        asked = self.options.cache_encoder
-        return acoustic.logits_of(model, batch, asked is True if self.plain_path else asked)
+        asked, is_streamed = self.options.cache_encoder, self.config.data.stream  # its outputs would fill the disk
+        return acoustic.logits_of(model, batch, asked is True if self.plain_path or is_streamed else asked)
 
     def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
         clips = zip(self._logits(model, batch), batch["frames"], strict=True)

@@ -43,6 +43,11 @@ class AudioVisual(TableTask):
     def blocks(self, model: Any) -> list[nn.Module]:
         return [model.see, model.hear] if isinstance(model, SyncModel) else super().blocks(model)
 
+    def dataset(self, split: Split) -> Any:
+        if self.config.data.stream:
+            raise Refusal("Task audio_visual makes its examples from whole videos, so it cannot take data.stream.")
+        return super().dataset(split)
+
     def load_example(self, stored: Any, index: int, split: Split) -> dict[str, Any]:
         """With the sound of another time in the same video. Sound from other rows would make the cut matter."""
         example: dict[str, Any] = stored(index)
