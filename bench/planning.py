@@ -11,6 +11,7 @@ from statistics import median
 import numpy as np
 
 from samestep.data.cut import Limits, cut
+from samestep.data.sources.examples import Examples
 
 EXAMPLES, RANKS = 8192, 1024
 
@@ -20,8 +21,9 @@ if __name__ == "__main__":
         for seed in range(9):
             lengths = np.random.default_rng(seed).lognormal(4.8, 0.8, EXAMPLES).clip(4, 512).astype(np.int64)
             shapes = np.stack([lengths, 0 * lengths], axis=1)
+            examples = Examples(np.arange(EXAMPLES), np.insert(shapes, 1, 1, axis=1))
             began = time.perf_counter()
-            shares = cut(shapes, RANKS, Limits(65_536, EXAMPLES, overhead))
+            shares = cut(examples, RANKS, Limits(65_536, EXAMPLES, overhead))
             times.append(time.perf_counter() - began)
             slowest = max(
                 sum(overhead + len(micro) * shapes[micro].max(initial=0) for micro in share) for share in shares

@@ -22,7 +22,6 @@ import torch
 
 from samestep.data.processes import cores
 from samestep.launch.process import quieten_libraries
-from samestep.trainer.step.cpu_kernels import fast_cpu_kernels
 
 from tables import Result, best_trainer, chart, tables  # isort: skip
 from workloads import WORKLOADS, stage  # isort: skip
@@ -94,7 +93,7 @@ def measure(name: str, spec: Spec, args: argparse.Namespace, folder: Path, first
 
 
 def matmul_peak(args: argparse.Namespace) -> float:
-    """FLOP/s of all ranks: the best of PyTorch's kernel and samestep's, on large matrices."""
+    """FLOP/s of all ranks, on large matrices."""
     cuda = args.device == "cuda"
     torch.set_num_threads(max(cores() // args.ranks, 1))
     a = torch.randn(size := 8192 if cuda else 2048, size, device=args.device).to(
@@ -106,9 +105,7 @@ def matmul_peak(args: argparse.Namespace) -> float:
         (a @ a)[0, 0].item()
         return 2 * size**3 / (time.perf_counter() - began)
 
-    usual = max(rate() for _ in range(4))
-    with fast_cpu_kernels():
-        return float(args.ranks * max(usual, *(rate() for _ in range(4))))
+    return float(args.ranks * max(rate() for _ in range(8)))
 
 
 def run_workload(name: str, args: argparse.Namespace, results: list[Result], folder: Path) -> None:

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 NEWS_EVERY = 5  # seconds
 
 # Raise this whenever the same settings would now prepare something else.
-_VERSION = 8
+_VERSION = 9
 _LARGE = 2**26  # bytes
 _CHECKSUMS = "checksums.json"
 

@@ -1,7 +1,7 @@
 """Cutting one step into shares and micro-batches, so that the slowest rank is done soonest.
 
-The step is sorted by length and cut into runs of like length, weighing padding against the fixed
-cost of one more pass. The runs are then dealt out, each piece to the rank with the least work.
+Where micro-batches are padded, the step is sorted by length and cut into runs of like length, weighing padding against
+the fixed cost of one more pass. The runs are then dealt out, each piece to the rank with the least work.
 The cut is a pure function of its arguments, so every rank computes the same one.
 """
 
@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samestep.data.sources.examples import Ints
+from samestep.data.packed_cut import packed_cut
+from samestep.data.sources.examples import Examples, Ints
 
 Piece = tuple[int, int]  # start and end in the sorted step
 
@@ -26,18 +27,28 @@ class Limits:
     overhead: float  # the fixed cost of a micro-batch, in tokens
     lockstep: bool = False  # all ranks must make equally many passes
     apart: bool = False  # even the rows of a group go alone
+    packs: bool = False  # a micro-batch's rows are laid end to end, so the budget counts no padding
+    shares: bool = False  # and the tokens that they begin alike with are laid once
 
 
-def cut(shapes: Ints, ranks: int, limits: Limits) -> list[list[Ints]]:
-    """For each rank its micro-batches, as indices into `shapes` (groups x 2 lengths).
+def cut(examples: Examples, ranks: int, limits: Limits) -> list[list[Ints]]:
+    """For each rank its micro-batches, as the positions of their groups.
 
     Every rank gets at least one. An empty one stands for filler: a pass that must not count.
     """
+    if limits.packs and len(examples.rows):
+        shares = packed_cut(examples, ranks, limits.budget, limits.groups, limits.shares)
+    else:
+        shares = _sorted_cut(examples.shapes, ranks, limits)
+    passes = max(map(len, shares)) if limits.lockstep else 1
+    return [_at_least(share, passes) for share in shares]
+
+
+def _sorted_cut(shapes: Ints, ranks: int, limits: Limits) -> list[list[Ints]]:
     order = np.argsort(-shapes.sum(axis=1), kind="stable")
     ordered = shapes[order]
     shares = _balance(ordered, _runs(ordered, limits), ranks, limits)
-    passes = max(map(len, shares)) if limits.lockstep else 1
-    return [[order[start:end] for start, end in _at_least(share, passes)] for share in shares]
+    return [[order[start:end] for start, end in share] for share in shares]
 
 
 def _runs(ordered: Ints, limits: Limits) -> list[Piece]:
@@ -103,12 +114,11 @@ def _deal(
     return max(loads)[0], shares
 
 
-def _at_least(share: list[Piece], passes: int) -> list[Piece]:
+def _at_least(share: list[Ints], passes: int) -> list[Ints]:
     """Halve the fullest micro-batch until there are enough, and add filler when none can be halved."""
     while len(share) < passes:
-        start, end = max(share, key=lambda piece: piece[1] - piece[0], default=(0, 0))
-        if end - start < 2:
-            return share + [(0, 0)] * (passes - len(share))
-        at, middle = share.index((start, end)), (start + end) // 2
-        share = [*share[:at], (start, middle), (middle, end), *share[at + 1 :]]
+        at = max(range(len(share)), key=lambda at: len(share[at]), default=None)
+        if at is None or len(share[at]) < 2:
+            return share + [np.zeros(0, dtype=np.int64)] * (passes - len(share))
+        share = [*share[:at], *np.split(share[at], [len(share[at]) // 2]), *share[at + 1 :]]
     return share

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from samestep.configs import STOP_SIGNALS
 from samestep.data.batches import map_tensors
 from samestep.data.cut import Limits, cut
+from samestep.data.packed_cut import packed_tokens
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.data.sources.source import Cursor, Halt, Source
 
@@ -28,7 +29,7 @@ if hasattr(os, "register_at_fork"):
 class Micro:
     rows: Ints
     batch: Any
-    tokens: int  # padding included
+    tokens: int  # that it takes of the budget
     terms: int  # of the loss, counted on the examples as they were loaded
     filler: bool  # a real example that only keeps this rank in step with the others
 
@@ -59,6 +60,7 @@ class Loader:
     workers: int = 0
     pin: bool = False
     apart_every: int = 0  # in every such step, a micro-batch has rows of only one of a mixture's sources
+    pack: Callable[[list[Any], float], Any] | None = None  # in place of `collate`, where the limits say so
     _ahead: DataLoader[Share] | None = field(default=None, init=False)
     _wanted: tuple[Cursor, range, Limits | None] = field(default=({}, range(0), None), init=False)
     _read: dict[int, Share] = field(default_factory=dict, init=False)  # ahead. A stream may not be able to go back
@@ -98,7 +100,7 @@ class Loader:
             parts = self.source.part_of(examples.rows[:: examples.group])[groups]
             sets = [groups[parts == part] for part in np.unique(parts)]
         # Each set starts at another rank, so that the small ones do not all land on the first.
-        cuts = [cut(examples.shapes[each], ranks, limits)[(rank + at) % ranks] for at, each in enumerate(sets)]
+        cuts = [cut(examples.take(each), ranks, limits)[(rank + at) % ranks] for at, each in enumerate(sets)]
         pieces = [each[piece] for each, own in zip(sets, cuts, strict=True) for piece in own]
         return pieces if limits.lockstep else [piece for piece in pieces if len(piece)] or pieces[:1]
 
@@ -106,16 +108,18 @@ class Loader:
         """An empty piece is filled with the shortest group."""
         micros, shortest = [], [int(share.examples.shapes.sum(axis=1).argmin())]
         for piece in pieces:
-            micros += self.load(share.examples.take(piece if len(piece) else shortest), limits.apart, not len(piece))
+            micros += self.load(share.examples.take(piece if len(piece) else shortest), limits, not len(piece))
         return replace(share, pieces=pieces, micros=micros)
 
-    def load(self, examples: Examples, apart: bool, filler: bool = False) -> list[Micro]:
-        """As one micro-batch or, if they go `apart`, as one for each row."""
+    def load(self, examples: Examples, limits: Limits, filler: bool = False) -> list[Micro]:
+        """As one micro-batch or, if they go apart, as one for each row."""
         size, ungrouped, micros = self.source.size, replace(examples, group=1), []
-        for part in [ungrouped.take([at]) for at in range(len(examples.rows))] if apart else [examples]:
+        tokens = packed_tokens(examples, limits.shares) if limits.packs else examples.padded
+        for part in [ungrouped.take([at]) for at in range(len(examples.rows))] if limits.apart else [examples]:
             loaded = self.source.load_all(part)  # just before `collate`, whose random numbers follow from it
             terms = [Size(*size(each)).terms for each in loaded] if size else part.terms
-            micros.append(Micro(part.rows, self.collate(loaded), examples.padded, int(sum(terms)), filler))
+            batch = self.pack(loaded, float(limits.shares)) if self.pack and limits.packs else self.collate(loaded)
+            micros.append(Micro(part.rows, batch, tokens, int(sum(terms)), filler))
         return micros
 
     def start(self) -> None:

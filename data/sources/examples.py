@@ -28,11 +28,12 @@ class Examples:
     group: int = 1
     epochs: Ints | None = None  # of each row. None is the first
     contents: NDArray[Any] | None = None  # of each row, if its source cannot find it again by its number
+    openings: NDArray[Any] | None = None  # of each row, bytes that begin alike where the rows' tokens do
 
     def take(self, groups: Ints | list[int]) -> "Examples":
         at = (np.asarray(groups, dtype=np.int64)[:, None] * self.group + np.arange(self.group)).reshape(-1)
-        epochs, contents = (None if values is None else values[at] for values in (self.epochs, self.contents))
-        return Examples(self.rows[at], self.sizes[at], self.group, epochs, contents)
+        further = (None if values is None else values[at] for values in (self.epochs, self.contents, self.openings))
+        return Examples(self.rows[at], self.sizes[at], self.group, *further)
 
     def first(self, count: int) -> "Examples":
         """So many rows, whatever their groups."""
@@ -80,14 +81,15 @@ class Examples:
 
 
 def joined(runs: list[Examples]) -> Examples:
-    """Of examples that all have epochs or all have none, and likewise contents."""
+    """They have epochs, contents and openings if all of the runs do."""
 
     def column(name: str) -> Any:
-        return None if getattr(runs[0], name) is None else np.concatenate([getattr(run, name) for run in runs])
+        parts = [getattr(run, name) for run in runs]
+        return None if any(part is None for part in parts) else np.concatenate(parts)
 
-    return Examples(column("rows"), column("sizes"), runs[0].group, column("epochs"), column("contents"))
+    return Examples(column("rows"), column("sizes"), runs[0].group, *map(column, ("epochs", "contents", "openings")))
 
 
 def objects(values: list[Any]) -> NDArray[Any]:
-    """For `Examples.contents`."""
+    """For `Examples.contents` and `Examples.openings`."""
     return np.fromiter(values, dtype=object, count=len(values))

@@ -17,8 +17,8 @@ from samestep.data import cache
 from samestep.data.cache_limit import hold
 from samestep.data.readers.row import WHOLE_FILE, place
 from samestep.data.sources.dataset import DatasetSource
-from samestep.data.sources.examples import Examples, Ints
-from samestep.data.sources.source import Notes
+from samestep.data.sources.examples import Examples, Ints, objects
+from samestep.data.sources.source import Cursor, Notes
 
 Example = dict[str, Any]
 Stored = Callable[[int], Example]
@@ -35,6 +35,12 @@ class TableSource(DatasetSource):
     @cached_property
     def known(self) -> Examples:
         return Examples(np.arange(len(self)), self.dataset.index[:, :FILE], self.group)
+
+    def read(self, cursor: Cursor, groups: int) -> tuple[Examples, Cursor]:
+        examples, after = super().read(cursor, groups)
+        if "opening" not in self.dataset.fields:
+            return examples, after
+        return replace(examples, openings=objects([self.dataset.cell(row, "opening") for row in examples.rows])), after
 
     def where(self, row: int) -> str:
         file, line = self.dataset.index[row, [FILE, LINE]]
@@ -86,10 +92,13 @@ class Prepared:
     def __getitem__(self, row: int) -> Example:
         return self._load(self._stored, row)
 
-    def _stored(self, row: int) -> Example:
+    def cell(self, row: int, name: str) -> Any:
         stored = self._rows[row]
         at = int(self._starts.searchsorted(stored, side="right")) - 1
-        example = {name: self._chunks[at][name][stored - self._starts[at]].as_py() for name in self.fields}
+        return self._chunks[at][name][stored - self._starts[at]].as_py()
+
+    def _stored(self, row: int) -> Example:
+        example = {name: self.cell(row, name) for name in self.fields}
         for name, (dtype, shape) in self.facts["arrays"].items():
             example[name] = np.frombuffer(example[name], dtype).reshape(-1, *shape)
         return example | {name: values[row] for name, values in self._added.items()}

@@ -52,6 +52,7 @@ class _Measure(NamedTuple):
     sizes: list[Size]
     counts: Counter[str]
     classes: list[str]
+    openings: list[bytes]
     several: list[Encoded] | None = None  # the examples of a row that makes several. They are sent, not made again
 
 
@@ -127,7 +128,8 @@ class FileStream(Chunked):
         contents = [
             item for group, measure in good for item in (group.items if measure.several is None else measure.several)
         ]
-        return Examples(np.array(rows, dtype=np.int64), sizes, self.group, contents=objects(contents))
+        openings = objects([opening for _, measure in good for opening in measure.openings])
+        return Examples(np.array(rows, dtype=np.int64), sizes, self.group, None, objects(contents), openings)
 
     def _read_own(self, epoch: int, place: Place) -> _Reading | Refusal:
         windows, rows = self._windows, max(SAMPLE_ROWS, self.tokens // 128 if self.tokens else self.batch_size)
@@ -150,7 +152,7 @@ class FileStream(Chunked):
         return measures
 
     def _of_group(self, outcomes: list[Outcome]) -> _Measure | _Bad:
-        measure = _Measure([], Counter(), [])
+        measure = _Measure([], Counter(), [], [])
         for nth, outcome in enumerate(outcomes):
             if self.group > 1 and isinstance(outcome, list) and len(outcome) != 1:
                 raise Refusal("data.stream cannot take a task that makes its groups from one row. Turn it off.")
@@ -162,6 +164,7 @@ class FileStream(Chunked):
                 measure = measure._replace(several=outcome)
             for encoded in outcome:
                 measure.sizes.append(encoded.size)
+                measure.openings.append(encoded.fields.get("opening", b""))
                 measure.counts.update(encoded.counts)
                 measure.classes.extend([str(encoded.fields["class"])] if "class" in encoded.fields else [])
         return measure

@@ -8,13 +8,17 @@ from torch.utils.data import DistributedSampler
 from samestep.data.cut import Limits, cut
 from samestep.data.loader import Loader
 from samestep.data.sources.dataset import DatasetSource
-from samestep.data.sources.examples import Size
+from samestep.data.sources.examples import Examples, Size
 
 RANKS = st.one_of(st.integers(1, 8), st.integers(1, 1024))
 
 
 def padded(shapes):
     return len(shapes) * shapes.max(axis=0, initial=0).sum()
+
+
+def sized(shapes):
+    return Examples(np.arange(len(shapes)), np.insert(shapes, 1, 1, axis=1))
 
 
 def lengths(count, seed=0, targets=False):
@@ -26,7 +30,7 @@ def lengths(count, seed=0, targets=False):
 @given(st.integers(1, 3000), RANKS, st.integers(1, 6000), st.integers(1, 64), st.booleans(), st.booleans())
 def test_every_group_is_in_one_micro_batch_within_the_limits(count, ranks, budget, most, lockstep, targets):
     shapes = lengths(count, count, targets)
-    shares = cut(shapes, ranks, Limits(budget, most, 64, lockstep))
+    shares = cut(sized(shapes), ranks, Limits(budget, most, 64, lockstep))
     micros = [micro for share in shares for micro in share]
     assert sorted(np.concatenate(micros)) == list(range(count))
     assert all(len(micro) <= most and (len(micro) <= 1 or padded(shapes[micro]) <= budget) for micro in micros)
@@ -37,14 +41,14 @@ def test_every_group_is_in_one_micro_batch_within_the_limits(count, ranks, budge
 
 def test_the_cut_wastes_little_padding_and_balances_the_ranks():
     shapes = lengths(256)
-    costs = [sum(padded(shapes[micro]) for micro in share) for share in cut(shapes, 4, Limits(4096, 256, 64))]
+    costs = [sum(padded(shapes[micro]) for micro in share) for share in cut(sized(shapes), 4, Limits(4096, 256, 64))]
     assert sum(costs) < 1.1 * shapes.sum()
     assert max(costs) < 1.05 * np.mean(costs)
 
 
 def test_equal_lengths_are_shared_equally_in_the_fewest_passes():
     for ranks, passes in (1, 4), (2, 2), (4, 1):
-        shares = cut(np.tile([10, 0], (8, 1)), ranks, Limits(4096, 2, 64))
+        shares = cut(sized(np.tile([10, 0], (8, 1))), ranks, Limits(4096, 2, 64))
         assert [[len(micro) for micro in share] for share in shares] == [[2] * passes] * ranks
 
 

@@ -244,7 +244,7 @@ def test_any_number_of_ranks_divides_the_encoding_and_takes_the_steps_of_one(bef
             assert (make().load_all(step), cursor) == next(alone)
             assert (of_last.rows.tolist(), cursor_of_last) == (step.rows.tolist(), cursor)
             assert (of_last.sizes == step.sizes).all()
-        dealt = [piece for share in cut(step.shapes, ranks, Limits(300, 8, 10)) for piece in share]
+        dealt = [piece for share in cut(step, ranks, Limits(300, 8, 10)) for piece in share]
         assert sorted(np.concatenate(dealt)) == list(range(len(step.rows)))
 
 

@@ -50,7 +50,6 @@ def base_plan(task: Workload, mesh: Mesh) -> Plan:
         frozen_dtype=frozen,
         micro=None if config.batch.micro == "auto" else config.batch.micro,
         rows_alone=task.one_at_a_time,
-        cpu_kernels=not config.run.compile,
     )
 
 

@@ -141,10 +141,9 @@ class _Kernels(TorchFunctionMode):
         if func is F.ctc_loss:  # it keeps a table of frames x (2 labels + 1) for each clip
             scores, labels = args[:2]
             return scores.sum(-1, keepdim=True).expand(-1, -1, 2 * labels.shape[1] + 1).exp().sum() + scores.exp().sum()
-        if self.cuda and func is F.scaled_dot_product_attention and len(args) == 3:
-            kwargs = kwargs | {"dropout_p": 0.0}  # then the CPU also fuses it, and keeps no length x length matrix
-        if func is F.scaled_dot_product_attention and not self.cuda and not torch.is_autocast_enabled("cpu"):
-            return attention(*args, **kwargs)
+        if self.cuda and func in (F.scaled_dot_product_attention, attention) and len(args) == 3:
+            # Without dropout the CPU also fuses it, and keeps no length x length matrix.
+            return F.scaled_dot_product_attention(*args, **kwargs | {"dropout_p": 0.0})
         if self.cuda and func is F.dropout and kwargs.get("training") and kwargs.get("p"):
             return torch.native_dropout(args[0], kwargs["p"], True)[0]  # a mask of bytes, not of floats
         if self.cuda and func in (F.layer_norm, F.group_norm, F.softmax):

@@ -25,7 +25,7 @@ from samestep.trainer.step.parallel.replicated import Replicated
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.hub_kernels import without_hub_kernels
-from samestep.trainer.tasks.model import is_hugging_face
+from samestep.trainer.tasks.model import is_hugging_face, pack_of
 
 
 @contextlib.contextmanager
@@ -66,7 +66,7 @@ def start_loader(task: Task, source: Source, mesh: Mesh) -> Loader:
     # A stream's ranks exchange lengths as they load ahead, so all must load equally far ahead.
     workers = min(mesh.gather(_worker_count(task.config, mesh)))
     apart_every = task.config.log.every if source.part_names and not source.is_coupled else 0
-    loader = Loader(source, task.collate, mesh.rank, mesh.ranks, workers, mesh.on_gpu, apart_every)
+    loader = Loader(source, task.collate, mesh.rank, mesh.ranks, workers, mesh.on_gpu, apart_every, pack_of(task))
     loader.start()
     return loader
 

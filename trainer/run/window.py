@@ -9,6 +9,7 @@ from typing import Any
 
 from samestep.configs import Refusal
 from samestep.data.loader import Share
+from samestep.data.packing import saved_in
 from samestep.data.sources.epochs import epochs_done
 from samestep.data.sources.source import Source
 from samestep.trainer.run.progress import Progress, Report
@@ -24,7 +25,7 @@ class Window:
     progress: Progress
     stepper: Stepper
     source: Source
-    _totals: Any = field(default_factory=Counter)  # of steps, rows, tokens, seconds, and seconds of loading
+    _totals: Any = field(default_factory=Counter)  # of steps, rows, tokens (all, saved) and seconds (all, loading)
     _began: float = 0.0
     _by_part: Mapping[str, float] = field(default_factory=dict)  # the losses of a mixture's sources in the last step
 
@@ -37,7 +38,8 @@ class Window:
     def add(self, share: Share, result: Result, lr: float) -> Report:
         progress, seconds = self.progress, time.perf_counter() - self._began
         rows, tokens = share.examples.rows.tolist(), int(share.examples.lengths.sum())
-        self._totals.update(steps=1, rows=len(rows), tokens=tokens, seconds=seconds)
+        saved = sum(saved_in(micro.batch) for micro in share.micros if not micro.filler)
+        self._totals.update(steps=1, rows=len(rows), tokens=tokens, seconds=seconds, saved=saved)
         if taken := result.sums.keys() & _TAKEN:
             raise Refusal(
                 f"The loss function returns a sum named {min(taken)!r}, which samestep logs itself. Rename it."
@@ -67,7 +69,8 @@ class Window:
     def close(self, last: Report) -> dict[str, Any]:
         """The record. All ranks call it together, because their waits are averaged."""
         progress, totals, seconds = self.progress, self._totals, self._totals["seconds"]
-        waits = self.stepper.mesh.gather((totals["loading"], self.stepper.waits.take(), seconds))
+        own = (totals["loading"], self.stepper.waits.take(), seconds), totals["saved"]
+        waits, saved = zip(*self.stepper.mesh.gather(own), strict=True)
         means = {name: total / progress.loss_terms for name, total in progress.sums.items() if progress.loss_terms}
         figures = {
             "loss": math.nan,
@@ -83,6 +86,8 @@ class Window:
         }
         if math.isnan(last.lr):  # a script need not show its optimizer
             del figures["lr"]
+        if self.stepper.plan.shares:
+            figures["tokens_saved"] = sum(saved) / totals["tokens"]
         if self.stepper.plan.precision == "fp16":
             figures["loss_scale"] = progress.scale.value
         progress.sums, progress.loss_terms, self._totals = {}, 0, Counter()

@@ -12,12 +12,15 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
+from torch.overrides import wrap_torch_function
 
 _TILE = 2**17  # scores at a time
 
 
+@wrap_torch_function(lambda query, *_, **__: (query,))  # so that a memory trace for a GPU can replace it
 def attention(
     query: Tensor,
     key: Tensor,
@@ -38,14 +41,14 @@ def attention(
         if bias is None or is_fake(bias) or bias.amax(dim=-1).isfinite().all():  # every query sees some key
             scaled = query * (query.shape[-1] ** -0.5 if scale is None else scale)
             return _Attention.apply(scaled, key, value, bias, dropout_p)  # type: ignore[no-any-return, no-untyped-call]
-    return torch.ops.aten.scaled_dot_product_attention.default.decompose(  # type: ignore[no-any-return]
+    return F.scaled_dot_product_attention(
         query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
     )
 
 
-def fast_bits(generator: torch.Generator | None = None) -> np.random.BitGenerator:
+def fast_bits() -> np.random.BitGenerator:
     """numpy's fastest generator, seeded by torch's own."""
-    return np.random.SFC64(int(torch.randint(2**62, (), generator=generator)))
+    return np.random.SFC64(int(torch.randint(2**62, ())))
 
 
 class _Attention(torch.autograd.Function):

@@ -106,6 +106,11 @@ def seeded(device: torch.device, value: int) -> Iterator[None]:
         _api(device).set_rng_state(before, device)
 
 
+def random_state(device: torch.device) -> torch.Tensor:
+    """Of the host's stream and the device's."""
+    return torch.cat([torch.get_rng_state(), *([_api(device).get_rng_state(device)] if is_gpu(device) else [])])
+
+
 def allocated_bytes(device: torch.device) -> int:
     return int(_api(device).memory_allocated(device))
 

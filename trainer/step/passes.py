@@ -13,7 +13,6 @@ from samestep.data.loader import Micro
 from samestep.data.seeds import Stream, reseed
 from samestep.data.sources.source import Source
 from samestep.trainer.step import devices
-from samestep.trainer.step.cpu_kernels import fast_cpu_kernels
 from samestep.trainer.step.plan import Plan
 
 _SIGNS = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
@@ -32,10 +31,9 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 @contextlib.contextmanager
-def seeded_pass(device: torch.device, cpu_kernels: bool, seed: int, *position: int) -> Iterator[None]:
+def seeded_pass(device: torch.device, seed: int, *position: int) -> Iterator[None]:
     """Dropout follows from the pass's position in the run, so a pass can be repeated and a run resumed."""
-    kernels = fast_cpu_kernels() if cpu_kernels and not devices.is_gpu(device) else contextlib.nullcontext()
-    with devices.seeded(device, reseed(seed, Stream.PASS, *position)), kernels:
+    with devices.seeded(device, reseed(seed, Stream.PASS, *position)):
         yield
 
 

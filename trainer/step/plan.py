@@ -19,11 +19,12 @@ class Plan:
     precision: str = "fp32"
     frozen_dtype: str = "fp32"  # of the matrices that do not train
     gather_to_generate: bool = False  # under `full`, the weights stay gathered from one generated token to the next
-    budget: int = 1  # most padded tokens in a train micro-batch. A single group may exceed it
+    budget: int = 1  # most tokens in a train micro-batch, padding included. A single group may exceed it
     eval_budget: int = 1
     micro: int | None = None  # most rows in a micro-batch
     rows_alone: bool = False  # the model cannot take a padded batch
-    cpu_kernels: bool = True  # whether passes on the CPU may use samestep's kernels
+    packs: bool = False  # it is exact with its rows laid end to end
+    shares: bool = False  # and with their common prefixes laid once
 
     @property
     def placement(self) -> dict[str, str | bool]:
@@ -48,8 +49,8 @@ class Plan:
     def limits(self, source: Source, mesh: Mesh) -> Limits:
         rows = min(self.micro or source.most_rows, source.most_rows)
         groups = 1 if self.rows_alone else rows // source.group
-        overhead = _OVERHEAD[mesh.device_type]
-        return Limits(self.budget_for(source), groups, overhead, self.uses_fsdp(mesh), self.rows_alone)
+        overhead, ways = _OVERHEAD[mesh.device_type], (self.rows_alone, self.packs, self.shares)
+        return Limits(self.budget_for(source), groups, overhead, self.uses_fsdp(mesh), *ways)
 
     def __str__(self) -> str:
         shard = f"{self.shard} within each node" if self.within_node else self.shard

@@ -206,7 +206,7 @@ class Stepper:
     def _pass(self, source: Source, micro: Micro, position: Position, run: Callable[[Any], None]) -> None:
         mesh = self.mesh
         mesh.activity.mark(f"a pass over {source.split} rows")
-        with seeded_pass(mesh.device, self.plan.cpu_kernels, source.seed, mesh.rank, *position):
+        with seeded_pass(mesh.device, source.seed, mesh.rank, *position):
             fitted = fits(lambda: run(to_device(micro.batch, mesh.device)), source, micro)
         mesh.activity.mark("the exchange of results, or the loading of rows")
         if not fitted:

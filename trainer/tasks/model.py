@@ -1,9 +1,9 @@
 """The task's model, made ready to train."""
 
 import fnmatch
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import nn
@@ -76,6 +76,12 @@ def weight_count(model: nn.Module) -> int:
 def is_hugging_face(task: Task) -> TypeGuard["HuggingFaceTask"]:
     """Without importing transformers, which is slow."""
     return any(kind.__name__ == "HuggingFaceTask" for kind in type(task).__mro__)
+
+
+def pack_of(task: Task) -> Callable[[list[Any], float], Any] | None:
+    """A `pack` that was inherited would go round a subclass's own `collate`."""
+    nearest = next(kind for kind in type(task).__mro__ if vars(kind).keys() & {"pack", "collate"})
+    return task.pack if is_hugging_face(task) and "pack" in vars(nearest) else None
 
 
 def batch_norm_mode(task: Task) -> str:

@@ -10,7 +10,6 @@ import transformers
 
 from samestep.trainer.memory.trace import Tracker
 from samestep.trainer.step import cpu_attention
-from samestep.trainer.step.cpu_kernels import fast_cpu_kernels
 from samestep.trainer.tasks.huggingface.token_loss import IGNORE, token_loss, token_targets
 from support.cases import vector
 from support.faults import Faulty
@@ -34,8 +33,7 @@ def test_attention_with_dropout_and_its_gradients(monkeypatch, kind, tile):
 
     def ours(value):
         torch.manual_seed(1)
-        with fast_cpu_kernels():
-            return F.scaled_dot_product_attention(query, key, value, dropout_p=0.3, **options)
+        return cpu_attention.attention(query, key, value, dropout_p=0.3, **options)
 
     identity = torch.eye(7).expand(3, 2, 7, 7)  # as values, it shows the weights
     kept, weights = ours(identity) != 0, F.scaled_dot_product_attention(query, key, identity, **options)
@@ -48,9 +46,8 @@ def test_attention_with_dropout_and_its_gradients(monkeypatch, kind, tile):
 
 def test_attention_drops_at_its_rate_and_leaves_a_blind_query_to_pytorch():
     ones, blind = torch.ones(2, 2, 300, 4), torch.zeros(300, 300, dtype=torch.bool)
-    with fast_cpu_kernels():
-        weights = F.scaled_dot_product_attention(ones, ones, torch.eye(300).expand(2, 2, -1, -1), dropout_p=0.1)
-        assert not F.scaled_dot_product_attention(ones, ones, ones, blind, 0.1).any()
+    weights = cpu_attention.attention(ones, ones, torch.eye(300).expand(2, 2, -1, -1), dropout_p=0.1)
+    assert not cpu_attention.attention(ones, ones, ones, blind, 0.1).any()
     assert (weights == 0).float().mean() == pytest.approx(0.1, abs=0.002)
 
 

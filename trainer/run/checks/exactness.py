@@ -5,7 +5,9 @@ import dataclasses
 import logging
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -23,7 +25,7 @@ from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.passes import is_out_of_memory
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task, is_built_in, overrides
-from samestep.trainer.tasks.model import batch_norm_mode, batch_norms
+from samestep.trainer.tasks.model import batch_norm_mode, batch_norms, is_hugging_face, pack_of
 from samestep.trainer.tasks.user_code import code_checksum
 from samestep.wording import IMPORTANT, listed
 
@@ -41,22 +43,28 @@ class Verdict:
     unchecked: str | None = None  # why nothing was compared
     unreached: list[str] = dataclasses.field(default_factory=list)  # parameters that get no gradient
     means: list[str] = dataclasses.field(default_factory=list)  # named sums, besides the loss, that are means
+    packs: bool = False  # whether rows may be laid end to end
+    shares: bool = False  # and their common prefixes once
+    libraries: list[Any] = dataclasses.field(default_factory=list)  # the versions with which that was found
 
 
 def check_model(task: Task, source: Source, stepper: Stepper, stored: dict[str, Any] | None = None) -> Verdict:
     """Try the model unless the verdict is known, say what was found, and switch to the plain path if that is needed."""
     mesh, groups = stepper.mesh, choose_groups(source, 3 if task.has_plain_path else 4)
-    libraries = version("torch"), task.has_plain_path and version("transformers")
+    libraries = [version("torch"), (task.has_plain_path or is_hugging_face(task)) and version("transformers")]
     # Rows of one length show nothing about padding, and even ones nothing about odd ones.
     shapes = groups.shapes // source.group
     padded = sorted({(int(side), int(shapes[row, side] % 2)) for row, side in np.argwhere(shapes < shapes.max(axis=0))})
     code = None if is_built_in(task) else code_checksum(type(task))
     key = [task.model_key(), code, task.config.model.batch_norm, source.split, mesh.device_type, libraries, padded]
     stored = stored if is_built_in(task) else None  # a user's loss may have been edited
+    if stored and stored.get("packs") and stored["libraries"] != libraries:
+        stored = None
     if known := mesh.broadcast((stored or cache.recall(key)) if task.model_key() else None):
         verdict = Verdict(**known)
     else:
         verdict = mesh.broadcast(examine(Probe(task, stepper.strategy, mesh), source, groups))
+        verdict = dataclasses.replace(verdict, libraries=libraries)
         if mesh.leads and task.model_key() and not verdict.unchecked:
             cache.remember(key, lambda: dataclasses.asdict(verdict))
     if source.training and stepper.plan.limits(source, mesh).groups == 1:  # only a mean within a group can matter
@@ -65,13 +73,16 @@ def check_model(task: Task, source: Source, stepper: Stepper, stored: dict[str, 
             verdict, fault=verdict.fault if is_wrong else None, is_mean=bool(is_wrong), unchecked=None
         )
     task.plain_path = bool(verdict.plain)
-    if verdict.plain:
-        stepper.plan = dataclasses.replace(stepper.plan, rows_alone=True, cpu_kernels=False)
+    rows_alone = stepper.plan.rows_alone or task.plain_path
+    stepper.plan = dataclasses.replace(stepper.plan, rows_alone=rows_alone, packs=verdict.packs, shares=verdict.shares)
     announce(verdict)
     return verdict
 
 
 def announce(verdict: Verdict) -> None:
+    if verdict.packs:
+        sharing = ", and a prefix that they have in common is computed once" if verdict.shares else ""
+        log.info("Rows are packed, without padding%s.", sharing)
     if verdict.plain:
         log.warning("%s So each row goes alone through the model's own forward pass: exact, but slower.", verdict.plain)
     if verdict.fault:
@@ -125,8 +136,8 @@ def examine(probe: Probe, source: Source, chosen: Examples) -> Verdict:
     groups, is_users = _load(source, chosen), task.config.task == LOOP or not is_built_in(task)
     with probe.steady():
         if not source.training:
-            return _of_outputs(probe, groups)
-        verdict = _of_gradients(probe, groups)
+            return _of_packing(probe, groups, source) or _of_outputs(probe, groups)
+        verdict = _of_packing(probe, groups, source) or _of_gradients(probe, groups)
         task.plain_path = bool(verdict.plain)
         unreached = _unreached(probe, groups) if probe.reached or task.one_at_a_time else []
         means = [name for name in probe.means(groups) if name != "loss"] if len(probe.names) > 1 and is_users else []
@@ -145,6 +156,41 @@ def check_eval_sums(task: Task, source: Source, stepper: Stepper) -> None:
 
 def _load(source: Source, chosen: Examples) -> list[Group]:
     return [source.load_all(chosen.take([at])) for at in range(len(chosen.shapes))]
+
+
+def _of_packing(probe: Probe, groups: list[Group], source: Source) -> Verdict | None:
+    """None unless packed rows give what each does alone. Many families let one row leak into the next."""
+    task, pack = probe.task, pack_of(probe.task)
+    if not pack or task.one_at_a_time or source.split == "test" or len(groups) < 2:
+        return None
+    counts_tokens = is_hugging_face(task) and task.balances_experts  # each row's, whether they are shared or not
+    for shares in (False,) if counts_tokens else (True, False):
+        # To try sharing, each row comes twice, and shares its first half.
+        with probe.collating(partial(_packed, pack, shares / 2)):
+            difference = _difference_if_exact(probe, groups, source.training, shares)
+        if difference is not None:
+            return Verdict(difference, packs=True, shares=shares)
+    return None
+
+
+def _packed(pack: Callable[[Group, float], Any], share: float, rows: Group) -> Any:
+    return pack(rows, share)
+
+
+def _difference_if_exact(probe: Probe, groups: list[Group], training: bool, shares: bool) -> float | None:
+    try:
+        if not training:
+            difference = probe.output_difference(groups, 1 + shares)
+            return difference if difference <= _OUTPUT_TOLERANCE else None
+        if shares and probe.is_random(groups[0]):  # rows would share their dropout too
+            return None
+        norm, difference = probe.gradient_difference(groups, 1 + shares)
+    except Ending:
+        raise
+    except Exception as error:
+        log.debug("packing fails on this model: %r", error)
+        return None
+    return difference / norm if 0 < norm < math.inf and agree(norm, difference) else None
 
 
 def _of_gradients(probe: Probe, groups: list[Group]) -> Verdict:

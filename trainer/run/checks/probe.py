@@ -46,6 +46,7 @@ class Probe:
     def __init__(self, task: Task, strategy: Strategy, mesh: Mesh) -> None:
         self.task, self.strategy, self.mesh, self._passes = task, strategy, mesh, 0
         self.trained, self._loss = strategy.trained, objective_of(task)
+        self._collate: Callable[[Group], Any] = task.collate  # for all passes but the plain ones
         self.names: set[str] = set()  # of the sums that the loss has returned
         self.reached: set[str] = set()  # the parameters that have had a gradient
         self._training = {module for module in strategy.model.modules() if module.training}
@@ -64,31 +65,54 @@ class Probe:
             self.set_mode(training=False)
             yield
 
+    @contextlib.contextmanager
+    def collating(self, collate: Callable[[Group], Any]) -> Iterator[None]:
+        before, self._collate = self._collate, collate
+        try:
+            yield
+        finally:
+            self._collate = before
+
+    def is_random(self, group: Group) -> bool:
+        """Whether a training pass draws random numbers, as dropout does."""
+
+        def draws(model: nn.Module, batch: Any) -> bool:
+            before = devices.random_state(self.mesh.device)
+            self._loss(model, batch)
+            return not torch.equal(before, devices.random_state(self.mesh.device))
+
+        self.set_mode(training=True)
+        try:
+            return bool(self._pass([group], False, draws, self.strategy.infer))
+        finally:
+            self.set_mode(training=False)
+
     def set_mode(self, training: bool) -> None:
         for module in self.strategy.model.train(training).modules():
             module.training = module in (self._training if training else self.norms.values())
 
-    def gradient_difference(self, groups: list[Group]) -> tuple[float, float]:
+    def gradient_difference(self, groups: list[Group], copies: int = 1) -> tuple[float, float]:
         """The norms of the gradient as a run takes it, and of its difference from that of each example alone.
 
         The second is subtracted in place, so this takes no more memory than a step.
         """
         self.strategy.clear_gradients()
-        self._backward(groups, 1.0, plain=False)
+        self._backward(groups * copies, 1 / copies, plain=False)
         self._note_reached()
         norm = self._norm()
         for group in self.smallest_parts(groups):
             self._backward([group], -1.0, plain=True)
         return norm, self._norm()
 
-    def output_difference(self, groups: list[Group]) -> float:
+    def output_difference(self, groups: list[Group], copies: int = 1) -> float:
         """The same for a model that only evaluates or predicts. Relative."""
 
         def outputs(micro: list[Group], plain: bool) -> list[Tensor]:
             return self._pass(micro, plain, self.task.raw_outputs, self.strategy.infer)
 
         alone = zip(*(outputs([group], True) for group in self.smallest_parts(groups)), strict=True)
-        pairs = zip(outputs(groups, False), (torch.stack(parts).sum(dim=0) for parts in alone), strict=True)
+        wanted = (torch.stack(parts).sum(dim=0) * copies for parts in alone)
+        pairs = zip(outputs(groups * copies, False), wanted, strict=True)
         return max(float((got - want).nan_to_num().norm() / want.nan_to_num(0, 0, 0).norm()) for got, want in pairs)
 
     def smallest_parts(self, groups: list[Group]) -> list[Group]:
@@ -164,8 +188,9 @@ class Probe:
         device, before = self.mesh.device, self.task.plain_path
         self.task.plain_path = plain and self.task.has_plain_path
         try:
-            with seeded_pass(device, not plain, 0, self._passes), torch.compiler.set_stance("force_eager"):
-                batch = to_device(self.task.collate([row for group in groups for row in group]), device)
+            with seeded_pass(device, 0, self._passes), torch.compiler.set_stance("force_eager"):
+                collate = self.task.collate if plain else self._collate
+                batch = to_device(collate([row for group in groups for row in group]), device)
                 return run(lambda model: method(model, batch))
         except Exception:
             self.strategy.recover()

@@ -1,6 +1,7 @@
 """The worst micro-batches, run for real before step 1, so that what is going to fail does so at once."""
 
 import contextlib
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from samestep.trainer.run.planning import Planning
 from samestep.trainer.run.sources import try_evaluating
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.passes import OutOfMemory
+from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.objective import objective_of
@@ -23,7 +25,7 @@ _PROBES = 8
 
 def try_worst(planning: Planning, stepper: Stepper, loaders: dict[Split, Loader]) -> None:
     """Leaves no trace: gradients and statistics are put back, and each real pass seeds its own streams."""
-    task, mark, plan, train = planning.task, _mark(planning), stepper.plan, loaders["train"]
+    task, mark, plan, train = planning.task, _mark(planning, stepper.plan), stepper.plan, loaders["train"]
     if all(stepper.mesh.gather(mark is not None and mark.exists())):
         return
     with leaving_no_trace(task, stepper.strategy):
@@ -31,7 +33,8 @@ def try_worst(planning: Planning, stepper: Stepper, loaders: dict[Split, Loader]
         if stepper.strategy.lockstep and not task.model_key():
             # A user's model may skip blocks for some rows, which the sharded modes have to refuse.
             for group in np.unique(np.linspace(0, len(train.source.known.shapes) - 1, _PROBES).astype(np.int64)):
-                _try(task, stepper, train, train.load(train.source.known.take([group]), plan.rows_alone)[0])
+                one = train.source.known.take([group])
+                _try(task, stepper, train, train.load(one, plan.limits(train.source, stepper.mesh))[0])
         if "eval" in loaders:
             with in_eval_mode(stepper.model):
                 _until_it_fits(task, stepper, loaders["eval"])
@@ -40,14 +43,16 @@ def try_worst(planning: Planning, stepper: Stepper, loaders: dict[Split, Loader]
             mark.touch()
 
 
-def _mark(planning: Planning) -> Path | None:
+def _mark(planning: Planning, plan: Plan) -> Path | None:
     """A file that says that this very trial has passed. On CPU it takes as long as a step, so it is not repeated."""
     task, limit = planning.task, planning.limit
     if planning.mesh.on_gpu or not task.model_key():
         return None
     worst = [source.worst.longest(64).sizes.tolist() for source in planning.sources.values()]
     room = limit // 2**30 if limit > 2**32 else limit
-    key = cache.key_of(planning.record(), task.config.optim, task.config.run.compile, worst, room, task.plain_path)
+    key = cache.key_of(
+        planning.record(), task.config.optim, task.config.run.compile, worst, room, plan.rows_alone, plan.packs
+    )
     return cache.root() / f"{key}.tried"
 
 
@@ -83,5 +88,5 @@ def _try(task: Task, stepper: Stepper, loader: Loader, micro: Micro) -> None:
 
 
 def worst_micro(stepper: Stepper, loader: Loader, budget: int) -> Micro:
-    most = stepper.plan.limits(loader.source, stepper.mesh).groups
-    return loader.load(loader.source.worst.longest(most, budget), stepper.plan.rows_alone)[0]
+    limits = replace(stepper.plan.limits(loader.source, stepper.mesh), shares=False)
+    return loader.load(loader.source.worst.longest(limits.groups, budget), limits)[0]

@@ -51,7 +51,8 @@ class Journal(contextlib.ExitStack):
         if "train/lr" in record:
             parts.append(f"lr {record['train/lr']:.2e}")
         waits = [f"{share:.0%} {on} wait" for on in ("data", "rank") if (share := record[f"train/{on}_wait"]) > 0.01]
-        log.log(logging.DEBUG if self._bar.visible else logging.INFO, "  ".join([*parts, self._pace, *waits]))
+        saved = [f"{share:.0%} of tokens saved"] if (share := record.get("train/tokens_saved", 0)) > 0.01 else []
+        log.log(logging.DEBUG if self._bar.visible else logging.INFO, "  ".join([*parts, self._pace, *saved, *waits]))
         for name in (found[1] for key in record if (found := re.fullmatch("data/(.+)/epochs", key))):
             loss = f"  loss {record[key]:.4f}" if (key := f"data/{name}/loss") in record else ""
             seen = f"{record[f'data/{name}/rows']:,} rows  {record[f'data/{name}/epochs']:.2f} epochs"

@@ -33,7 +33,7 @@ def geometry_facts(config: Config, source: Source, mesh: Mesh, plan: Plan) -> di
         "rows": source.count,
         "global_batch": size,
         "share_per_rank": (math.floor(share) * source.group, math.ceil(share) * source.group),
-        "micro_batches": max(map(len, cut(source.typical.shapes, mesh.ranks, plan.limits(source, mesh)))),
+        "micro_batches": max(map(len, cut(source.typical, mesh.ranks, plan.limits(source, mesh)))),
         "last_batch": source.count % size or size if source.count and is_cut_short else None,
         "steps": total_steps(source, config.run) if source.training else source.steps_per_epoch,
     }

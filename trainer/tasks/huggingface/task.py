@@ -1,5 +1,6 @@
 """Tasks whose model and tokenizer come from transformers."""
 
+import contextlib
 import copy
 import json
 import logging
@@ -17,8 +18,9 @@ from transformers.activations import NewGELUActivation
 from samestep.configs import Refusal, Split, did_you_mean
 from samestep.data import cache
 from samestep.data.sources.stream import StreamedTable
+from samestep.trainer.step.cpu_dropout import QuickDropout
 from samestep.trainer.tasks import nf4
-from samestep.trainer.tasks.huggingface import balancing, lora, quick_tokens, tokenizing, weights
+from samestep.trainer.tasks.huggingface import attention, balancing, lora, packed, quick_tokens, tokenizing, weights
 from samestep.trainer.tasks.huggingface.loading import Pretrained, download_bars_only
 from samestep.trainer.tasks.model import has_4_bits
 from samestep.trainer.tasks.table import TableTask
@@ -44,6 +46,8 @@ class HuggingFaceTask(TableTask):
     config_keys: tuple[str, ...] = ()  # that `model.config` may hold although the model's config lacks them
     #: A method (model, batch) that gives a value for each row from the untrained model, for `example["precomputed"]`.
     precompute: Callable[[Any, Any], Any] | None = None
+    #: A method (examples, share) that gives what `collate` does, but with the model's inputs `packed`.
+    pack: Callable[[list[Any], float], Any] | None = None
     _fresh: Sequence[str] = ()  # the parameters that the pretrained checkpoint lacks
 
     @property
@@ -172,9 +176,16 @@ class HuggingFaceTask(TableTask):
         """The longest sequence that the model takes."""
         config = self.pretrained_config.get_text_config()
         stated = getattr(config, "max_position_embeddings", None) or 0
-        if any(family in config.model_type for family in ("roberta", "camembert", "mpnet", "longformer")):
-            stated -= config.pad_token_id + 1  # they number positions from after the padding index
+        if self._unnumbered is not None:
+            stated -= self._unnumbered + 1
         return stated if stated > 0 else 2**30
+
+    @cached_property
+    def _unnumbered(self) -> int | None:
+        """The padding token of a model that numbers its positions from after it."""
+        config = self.pretrained_config.get_text_config()
+        counts_on = any(family in config.model_type for family in ("roberta", "camembert", "mpnet", "longformer"))
+        return config.pad_token_id if counts_on else None
 
     @cached_property
     def max_length(self) -> int:
@@ -235,15 +246,22 @@ class HuggingFaceTask(TableTask):
         for name, module in list(model.named_modules()):
             if type(module) is NewGELUActivation:  # the same function as one kernel, not eight
                 model.set_submodule(name, nn.GELU("tanh"))
+            elif type(module) is nn.Dropout and is_built_in(self):
+                model.set_submodule(name, QuickDropout(module.p))
         if settings.rank and not hasattr(model, "peft_wrapper"):
             lora.attach(model, settings, self.trained_in_full(model), self._stored)
         if self._stored is not None:
             weights.conform(model, self._stored)
-        return model.train()  # type: ignore[no-any-return]
+        return self._with_attention(model).train()
 
     def forward(self, model: Any, inputs: dict[str, Any]) -> Any:
         """The model's output, with no cache of keys and values."""
-        return model(**inputs, **({"use_cache": False} if getattr(model.config, "use_cache", False) else {}))
+        with packed.packed_backbone(model, inputs["packing"]) if "packing" in inputs else contextlib.nullcontext():
+            return model(**inputs, **({"use_cache": False} if getattr(model.config, "use_cache", False) else {}))
+
+    def packed(self, inputs: dict[str, Any], share: float) -> dict[str, Any]:
+        """For `pack`: inputs that are padded on the right, marked so that `forward` and `token_loss` pack them."""
+        return packed.with_packing(inputs, share, self._unnumbered)
 
     def without_weights(self) -> nn.Module:
         config = copy.deepcopy(self.model_config)
@@ -319,7 +337,11 @@ class HuggingFaceTask(TableTask):
                 f"The adapter in {folder} was trained on other weights than {self.files.root.name} has now. "
                 "Restore those weights, or the run's checkpoints/ and base/."
             )
-        return self.load_pretrained(self.files, self.model_config)
+        return self._with_attention(self.load_pretrained(self.files, self.model_config))
+
+    def _with_attention(self, model: nn.Module) -> nn.Module:
+        attention.choose_for_each_pass(model, lambda: is_built_in(self) and not self.plain_path)
+        return model
 
     def export(self, model: Any, folder: Path) -> None:
         settings = self.config.model.lora

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from samestep.trainer.step.dtypes import is_sliced
 from samestep.trainer.step.precision import loss_factor
+from samestep.trainer.tasks.huggingface.packed import end_to_end
 
 IGNORE = -100
 
@@ -60,9 +61,12 @@ def _before_projection(
 ) -> tuple[Any, Tensor, Finish, bool]:
     """The output layer, its input at the targets, what follows it, and whether that has a trained parameter."""
     head, tail, states = model.get_output_embeddings(), _Tail(), []
+    at = targets["at"]
+    if "packing" in inputs:
+        at, inputs = inputs["packing"].places.flatten().index_select(0, at), end_to_end(model, inputs)
 
     def take_states(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
-        states.append(arguments[0].flatten(0, 1).index_select(0, targets["at"]))
+        states.append(arguments[0].flatten(0, 1).index_select(0, at))
         return arguments[0][:1, :1]
 
     with contextlib.ExitStack() as stack:

@@ -17,6 +17,7 @@ from samestep import tasks as kit
 from samestep.tasks import BadRow, Encoded, GenerativeTask, Refusal, Row, Size, Split, option
 from samestep.trainer.tasks.text import conversation
 from samestep.trainer.tasks.text.chat import Chat
+from samestep.trainer.tasks.text.openings import opening_of
 
 IGNORE = -100
 _UNSET_TARGET = "label"  # the default of data.target
@@ -138,7 +139,7 @@ class CausalLM(GenerativeTask):
         if not terms:
             raise BadRow(f"has nothing to learn from in its first {self.max_length} tokens (data.max_length).")
         labels = np.pad(labels, (0, int(self.takes_last_token)), constant_values=IGNORE)
-        fields = {"ids": tokens[: len(labels)], "labels": labels}
+        fields = {"ids": tokens[: len(labels)], "labels": labels, "opening": opening_of(tokens[: len(labels)])}
         return Encoded(fields, Size(len(labels), terms), self.token_counts(ids, truncated))
 
     def answered(self, prompt: list[int], answers: list[list[int]], split: Split) -> list[Encoded]:
@@ -230,6 +231,10 @@ class CausalLM(GenerativeTask):
             return kit.padded_inputs(ids, pad_id, left=True)
         labels = kit.pad([example["labels"] for example in examples], IGNORE)
         return kit.padded_inputs(ids, pad_id), kit.token_targets(labels)
+
+    def pack(self, examples: list[Any], share: float) -> Any:
+        inputs, targets = CausalLM.collate(self, examples)
+        return self.packed(inputs, share), targets
 
     def loss(self, model: Any, batch: Any) -> Tensor:
         return self.plain_loss(model, *batch) if self.plain_path else kit.token_loss(model, *batch)

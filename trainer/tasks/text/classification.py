@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from samestep import tasks as kit
 from samestep.tasks import Encoded, Refusal, Row, Size, Split
 from samestep.trainer.tasks.text.classifier import Classifier, TargetOptions
+from samestep.trainer.tasks.text.openings import opening_of
 
 _READ_THE_FIRST_TOKEN = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 
@@ -26,12 +27,24 @@ class Classification(Classifier):
     def model(self) -> nn.Module:
         model: Any = super().model()
         if self.model_config.model_type in _READ_THE_FIRST_TOKEN:
-            # After the last attention no token sees another, so the rest of that layer serves one token only.
-            last = model.base_model.encoder.layer[-1].attention.output
-            last.register_forward_pre_hook(
-                lambda _, states: None if self.plain_path else tuple(s[:, :1] for s in states)
-            )
+            self._keep_first_tokens(model.base_model.encoder.layer[-1].attention)
         return model  # type: ignore[no-any-return]
+
+    def _keep_first_tokens(self, attention: Any) -> None:
+        """After the last attention no token sees another, so the rest of that layer serves one token of each row."""
+        given: dict[str, Any] = {}
+
+        def note(_: Any, __: Any, options: dict[str, Any]) -> None:
+            given["packing"] = options.get("packing")
+
+        def firsts(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            packing = given.pop("packing")
+            if self.plain_path:
+                return inputs
+            return tuple(packing.firsts(states) if packing else states[:, :1] for states in inputs)
+
+        attention.register_forward_pre_hook(note, with_kwargs=True)
+        attention.output.register_forward_pre_hook(firsts)
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         columns = self.config.data.inputs
@@ -43,6 +56,7 @@ class Classification(Classifier):
         examples = []
         for row, (tokens, truncated) in zip(rows, self.tokenize(self.max_length, **texts), strict=True):
             fields: dict[str, Any] = {"input_ids": np.array(ids := tokens["input_ids"], np.int32)}
+            fields["opening"] = opening_of(fields["input_ids"])
             if "token_type_ids" in tokens:
                 fields["token_type_ids"] = np.array(tokens["token_type_ids"], np.int32)
             target, terms = self.target_of(row, split, counts := self.token_counts(ids, truncated))
@@ -55,6 +69,10 @@ class Classification(Classifier):
         if "token_type_ids" in examples[0]:
             inputs["token_type_ids"] = kit.pad([e["token_type_ids"] for e in examples], 0, left=left)
         return inputs, self.labels_of(examples)
+
+    def pack(self, examples: list[Any], share: float) -> Any:
+        inputs, labels = self.collate(examples)
+        return self.packed(inputs, share), labels
 
     def show_example(self, example: Any) -> list[tuple[str, bool]]:
         return [(self.tokenizer.decode(example["input_ids"]), False), (str(self.kind.shown(example["label"])), True)]

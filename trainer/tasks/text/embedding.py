@@ -129,9 +129,16 @@ class Embedding(HuggingFaceTask):
         inputs = [kit.padded_inputs(ids, self.tokenizer.pad_token_id) for ids in columns]
         return inputs, torch.tensor([example["keys"] for example in examples])
 
+    def pack(self, examples: list[Any], share: float) -> Any:
+        """All columns in one pass."""
+        texts = [ids for column in zip(*(example["ids"] for example in examples), strict=True) for ids in column]
+        inputs = self.packed(kit.padded_inputs(texts, self.tokenizer.pad_token_id), share)
+        return [inputs], torch.tensor([example["keys"] for example in examples])
+
     def outputs(self, model: Any, batch: Any) -> tuple[Tensor, Tensor]:
         """Rows x columns x width, and the texts' keys."""
-        return torch.stack([self._embedded(model, inputs) for inputs in batch[0]], dim=1), batch[1]
+        vectors, keys = torch.cat([self._embedded(model, inputs) for inputs in batch[0]]), batch[1]
+        return vectors.unflatten(0, (-1, len(keys))).transpose(0, 1), keys
 
     def _embedded(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
         states = self.forward(model, inputs).last_hidden_state

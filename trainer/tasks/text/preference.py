@@ -1,6 +1,7 @@
 """Direct preference optimisation (Rafailov et al., 2023): one answer to a prompt is to gain on another."""
 
 import itertools
+import os
 from collections import Counter
 from dataclasses import dataclass
 from typing import Any
@@ -64,7 +65,8 @@ class Preference(CausalLM):
 
     def _pair(self, chosen: Encoded, rejected: Encoded) -> Encoded:
         sides = zip(_SIDES, (chosen, rejected), strict=True)
-        fields = {f"{side}_{name}": value for side, example in sides for name, value in example.fields.items()}
+        fields = {f"{side}_{name}": example.fields[name] for side, example in sides for name in ("ids", "labels")}
+        fields["opening"] = os.path.commonprefix([chosen.fields["opening"], rejected.fields["opening"]])
         counts = Counter(chosen.counts) | Counter(rejected.counts)
         if all(np.array_equal(value, rejected.fields[name]) for name, value in chosen.fields.items()):
             counts["warning: both answers are the same within data.max_length, so nothing is learnt."] = 1
@@ -74,12 +76,16 @@ class Preference(CausalLM):
         if "ids" in examples[0]:  # prompts to answer
             return super().collate(examples)
         sides = [CausalLM.collate(self, [_side(example, side) for example in examples]) for side in _SIDES]
-        reference = [example.get("precomputed", [0.0, 0.0]) for example in examples]
-        return sides, torch.tensor(reference, dtype=torch.float64)
+        return sides, _reference(examples)
+
+    def pack(self, examples: list[Any], share: float) -> Any:
+        """Both sides in one pass, so that they can share their prompt."""
+        both = [_side(example, side) for side in _SIDES for example in examples]
+        return [super().pack(both, share)], _reference(examples)
 
     def precompute(self, model: Any, batch: Any) -> Tensor:
         """Rows x 2: the log-probabilities of the chosen and the rejected answer."""
-        return torch.stack([self._log_probs(model, *side) for side in batch[0]], dim=1)
+        return torch.cat([self._log_probs(model, *side) for side in batch[0]]).view(2, -1).T
 
     def _log_probs(self, model: Any, inputs: dict[str, Tensor], wanted: dict[str, Tensor]) -> Tensor:
         if self.plain_path:
@@ -119,6 +125,10 @@ class Preference(CausalLM):
 
 def _side(example: dict[str, Any], side: str) -> dict[str, Any]:
     return {name: example[f"{side}_{name}"] for name in ("ids", "labels")}
+
+
+def _reference(examples: list[Any]) -> Tensor:
+    return torch.tensor([example.get("precomputed", [0.0, 0.0]) for example in examples], dtype=torch.float64)
 
 
 def _shared_turns(chosen: Any, rejected: Any) -> list[Any]:

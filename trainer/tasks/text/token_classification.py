@@ -105,6 +105,10 @@ class TokenClassification(HuggingFaceTask):
         tags = torch.tensor([tag for e in examples for tag in e["tags"]]) if "tags" in examples[0] else None
         return {"inputs": inputs, "words": words, "tags": tags, "lengths": [len(e["words"]) for e in examples]}
 
+    def pack(self, examples: list[Any], share: float) -> Any:
+        batch = self.collate(examples)
+        return batch | {"inputs": self.packed(batch["inputs"], share)}
+
     def _logits(self, model: Any, batch: Any) -> Tensor:
         """Words x tags."""
         logits: Tensor = self.forward(model, batch["inputs"]).logits

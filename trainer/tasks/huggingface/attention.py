@@ -1,0 +1,86 @@
+"""The attention functions that samestep registers with transformers, and which of them a pass goes through.
+
+Both compute what transformers' own `sdpa` does, with the model's own masks. One takes padded rows, and the other
+packed ones, which it keeps apart.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from samestep.data.packing import Packing
+from samestep.trainer.step import cpu_attention, devices
+from samestep.trainer.tasks.huggingface import varlen
+from samestep.trainer.tasks.huggingface.layout import Layout, Pattern
+
+_PADDED, _PACKED = "samestep", "samestep_packed"
+
+
+def choose_for_each_pass(model: nn.Module, takes_shortcuts: Callable[[], bool]) -> None:
+    """Generation and the plain path keep transformers' own function."""
+    for part in model.modules():
+        if isinstance(part, transformers.PreTrainedModel) and _is_open(part):
+            part.register_forward_pre_hook(partial(_choose, takes_shortcuts), with_kwargs=True)
+
+
+def _is_open(model: Any) -> bool:
+    return model.config._attn_implementation == "sdpa" and bool(model._can_set_attn_implementation())
+
+
+def _choose(takes_shortcuts: Callable[[], bool], model: Any, _: Any, inputs: dict[str, Any]) -> None:
+    """The choice outlasts the call, because backward may run the blocks again."""
+    name = _PACKED if "packing" in inputs else _PADDED if torch.is_grad_enabled() and takes_shortcuts() else "sdpa"
+    model.config._attn_implementation = {"": name}  # under "", so that its parts keep their own
+
+
+def _padded_mask(**asked: Any) -> Any:
+    """To learn that no row is padded, transformers would wait for the GPU. That pays only for one long causal row."""
+    if devices.is_gpu(torch.device(asked["device"])) and asked.get("attention_mask") is not None:
+        asked["allow_is_causal_skip"] = asked.get("allow_is_causal_skip", True) and asked["batch_size"] == 1
+        asked["allow_is_bidirectional_skip"] = False
+    return sdpa_mask(**asked)
+
+
+class _QuickDropout(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (cpu_attention.attention if func is F.scaled_dot_product_attention else func)(*args, **kwargs or {})
+
+
+def _attend(module: nn.Module, query: Tensor, *others: Any, **options: Any) -> Any:
+    if not options.get("dropout") or not query.is_cpu or torch.compiler.is_compiling():
+        return sdpa_attention_forward(module, query, *others, **options)
+    with _QuickDropout():
+        return sdpa_attention_forward(module, query, *others, **options)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attend_packed(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Pattern, **options: Any
+) -> tuple[Tensor, None]:
+    """It stays out of compiled graphs, which would each serve only one set of lengths."""
+    packing: Packing = options.pop("packing")
+    pattern, stated = attention_mask, options.get("is_causal")
+    is_causal = getattr(module, "is_causal", True) if stated is None else stated
+    if packing.saved and not (is_causal and pattern.is_causal):
+        raise ValueError("only causal attention can share a prefix")
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))  # tokens x heads x width
+    if pattern.is_whole(packing, is_causal) and not options.get("dropout") and varlen.serves(query, value, is_causal):
+        rows = pattern.once(varlen.rows_of, packing)
+        return varlen.attention(query, key, value, rows, is_causal, options.get("scaling"))[None], None
+    layout = pattern.once(Layout, packing, pattern)
+    calls = zip(layout.queries(query), layout.keys(key), layout.keys(value), layout.masks, strict=True)
+    return layout.joined([_attend(module, *call, **options)[0] for call in calls])[None], None
+
+
+transformers.AttentionInterface.register(_PADDED, _attend)
+transformers.AttentionMaskInterface.register(_PADDED, _padded_mask)
+transformers.AttentionInterface.register(_PACKED, _attend_packed)
+transformers.AttentionMaskInterface.register(_PACKED, Pattern)

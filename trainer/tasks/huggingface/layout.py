@@ -1,0 +1,115 @@
+"""Packed rows as calls of sdpa: one for each row on a CPU, and one for all rows of like length on a GPU."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.masking_utils import sdpa_mask
+
+from samestep.data.packing import Packing
+from samestep.data.sources.examples import Ints
+from samestep.trainer.step import devices
+from samestep.trainer.step.mesh import T
+
+
+class Pattern:
+    """What a model has asked its mask to be: causal or not, with a window or without. It takes the mask's place."""
+
+    def __init__(self, **asked: Any) -> None:
+        self._asked, self._made = asked, dict[Any, Any]()
+        self.is_causal = bool(asked.get("allow_is_causal_skip"))
+
+    def once(self, make: Callable[..., T], *arguments: Any) -> T:
+        """What the pass's first layer with this pattern makes, the others use too."""
+        if make not in self._made:
+            self._made[make] = make(*arguments)
+        return self._made[make]  # type: ignore[no-any-return]
+
+    def is_whole(self, packing: Packing, is_causal: bool) -> bool:
+        """Whether all that it says of these rows is `is_causal`."""
+        return self.needs_no_mask(packing.places.shape[1]) and is_causal == self.is_causal
+
+    def needs_no_mask(self, length: int) -> bool:
+        is_usual = self.is_causal or self._asked.get("allow_is_bidirectional_skip", False)
+        return is_usual and length < (self._asked.get("local_size") or length + 1)
+
+    def mask(self, length: int) -> Tensor:
+        """Length x length, for a row alone."""
+        alone = {"batch_size": 1, "q_length": length, "kv_length": length, "attention_mask": None}
+        always = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        whole: Tensor = sdpa_mask(**self._asked | alone | always)
+        return whole[0, 0]
+
+
+class Layout:
+    """Within a call, a shorter row is padded with its own last token, which is masked as a key."""
+
+    def __init__(self, packing: Packing, pattern: Pattern) -> None:
+        self._packing, self._device = packing, packing.places.device
+        self._calls = _calls(packing.runs, together=devices.is_gpu(self._device))
+        self._of_queries = [_positions(runs[:, 1], runs[:, 2]) for runs in self._calls]
+        self._of_keys = [_positions(0 * runs[:, 1], runs[:, 2]) for runs in self._calls]
+        queries, keys = self._places(self._of_queries), self._places(self._of_keys)
+        self._queries, self._keys = self._index(queries), self._index(keys)
+        self._back = None if self._queries is None else self._index(np.unique(queries, return_index=True)[1], True)
+        longest = functools.cache(lambda: pattern.mask(packing.places.shape[1]))
+        self.masks = [
+            None if _is_plain(runs, pattern) else self._mask(runs, queries, longest())
+            for runs, queries in zip(self._calls, self._of_queries, strict=True)
+        ]
+
+    def queries(self, states: Tensor) -> list[Tensor]:
+        """From tokens x heads x width, rows x heads x length x width for each call."""
+        return _parted(states, self._queries, self._of_queries)
+
+    def keys(self, states: Tensor) -> list[Tensor]:
+        return _parted(states, self._keys, self._of_keys)
+
+    def joined(self, outputs: list[Tensor]) -> Tensor:
+        whole = torch.cat([output.flatten(0, 1) for output in outputs])
+        return whole if self._back is None else whole.index_select(0, self._back)
+
+    def _places(self, positions: list[Ints]) -> Ints:
+        places = self._packing.host_places
+        return np.concatenate(
+            [places[runs[:, :1], at].ravel() for runs, at in zip(self._calls, positions, strict=True)]
+        )
+
+    def _index(self, places: Ints, always: bool = False) -> Tensor | None:
+        """None if the tokens are in that order already."""
+        is_same = np.array_equal(places, np.arange(len(places)))
+        return None if is_same and not always else sent(places, self._device)
+
+    def _mask(self, runs: Ints, queries: Ints, of_longest: Tensor) -> Tensor:
+        width = runs[:, 2].max()
+        is_real = sent(np.arange(width) < runs[:, 2:], self._device)
+        return (of_longest[:, :width][sent(queries, self._device)] & is_real[:, None])[:, None]
+
+
+def _is_plain(runs: Ints, pattern: Pattern) -> bool:
+    return len(set(runs[:, 2])) == 1 and not runs[:, 1].any() and pattern.needs_no_mask(int(runs[0, 2]))
+
+
+def sent(values: Any, device: torch.device) -> Tensor:
+    return torch.from_numpy(values).to(device, non_blocking=True)
+
+
+def _calls(runs: Ints, together: bool) -> list[Ints]:
+    """A call costs a GPU more than padding does, so there it takes rows whose lengths are within a factor of two."""
+    calls = defaultdict(list)
+    for row, shared, length in runs.tolist():
+        calls[((length - shared).bit_length(), length.bit_length()) if together else row].append((row, shared, length))
+    return list(map(np.array, calls.values()))
+
+
+def _positions(starts: Ints, ends: Ints) -> Ints:
+    return np.asarray(np.minimum(starts[:, None] + np.arange((ends - starts).max()), ends[:, None] - 1))
+
+
+def _parted(states: Tensor, index: Tensor | None, positions: list[Ints]) -> list[Tensor]:
+    parts = (states if index is None else states.index_select(0, index)).split([at.size for at in positions])
+    return [part.unflatten(0, at.shape).transpose(1, 2) for part, at in zip(parts, positions, strict=True)]
