@@ -25,6 +25,7 @@ TEXTS = [
 class Job:
     layout = "<s> $A </s>"  # of its tokenizer
     options = None
+    texts = TEXTS
 
     def __init__(self, family, own_head=False):
         torch.manual_seed(0)
@@ -43,7 +44,7 @@ class Job:
     def prepared(self, model):
         self.words = tiny.tokenizer(self.layout)
         self.words.save_pretrained("given")
-        return [self.row(at, *texts) for at, texts in enumerate(TEXTS)]
+        return [self.row(at, *texts) for at, texts in enumerate(self.texts)]
 
     def row(self, at, first, second):
         return {"text": first, "label": second}
@@ -96,7 +97,7 @@ class Preference(CausalLM):
         return config_of("causal_lm", family)
 
     def row(self, at, first, second):
-        return {"text": first, "chosen": second, "rejected": TEXTS[at - 1][1]}
+        return {"text": first, "chosen": second, "rejected": self.texts[at - 1][1]}
 
     def row_loss(self, model, text, chosen, rejected):
         def preference(model):

@@ -12,4 +12,4 @@ def install():
     torch.distributed.Backend.default_device_backend_map["gpu"] = "gloo"
     torch.accelerator.empty_cache = api.empty_cache  # its own needs an allocator written in C++
 
-    from standin import attention, autocast, operators, storage  # noqa: F401  (importing them registers their kernels)
+    from standin import attention, autocast, operators, storage, varlen  # noqa: F401  (they register their kernels)

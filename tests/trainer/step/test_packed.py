@@ -1,0 +1,101 @@
+"""Packed rows and shared prefixes take the step that plain transformers takes on each row alone."""
+
+import pytest
+import torch
+import transformers
+
+import samestep
+from samestep.configs.load import load
+from samestep.trainer.tasks.text.causal_lm import CausalLM
+from support.families import PLAIN, TRIED
+from support.prefixed import error_of_one_step, prefixed
+from support.ranks import first_then_long, lines, train
+
+PACKED, SHARED = "Rows are packed", "computed once"
+
+
+def saved():
+    return lines("run/metrics.jsonl")[-1].get("train/tokens_saved")
+
+
+USUAL = [("causal_lm", "gemma3_text"), ("classification", "roberta"), ("preference", "llama")]
+DECODERS = ("llama", "gpt2", "mistral", "qwen3", "qwen3_moe", "gemma2", "gemma3_text")
+ENCODERS = ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta")
+TASKS = ("causal_lm", "preference", "classification", "token_classification", "embedding")
+PAIRS = [(task, family) for task, family in TRIED if task in TASKS and family not in PLAIN[task]]
+
+
+def marks_of(pair):
+    is_common = pair[1] in (DECODERS if pair[0] == "causal_lm" else (*ENCODERS, "qwen3"))
+    return [] if pair in USUAL else pytest.mark.long if is_common else pytest.mark.exhaustive
+
+
+@pytest.mark.parametrize(("task", "family"), [pytest.param(*pair, marks=marks_of(pair)) for pair in PAIRS])
+def test_rows_that_are_longer_than_those_of_the_check(task, family, capsys, monkeypatch):
+    monkeypatch.setattr("samestep.trainer.memory.estimate.trace", lambda *_: (0, False))
+    assert error_of_one_step(prefixed(task, family), samestep.train) < 1e-4
+    said = capsys.readouterr().out
+    print("FOUND", task, family, PACKED in said, SHARED in said, file=open("/tmp/found.txt", "a"))
+    assert (SHARED in said) == (saved() is not None)
+    if family in DECODERS + ENCODERS:
+        assert PACKED in said
+    if family in DECODERS and task in ("causal_lm", "preference"):
+        assert saved() > 0.15
+
+
+@pytest.mark.parametrize(
+    ("ranks", "setting"),
+    first_then_long([(2, "memory={shard: full, recompute: true}"), (3, "batch.micro=2"), (2, "data.stream=true")]),
+)
+def test_on_several_ranks(ranks, setting):
+    job = prefixed("causal_lm", "mistral")
+    assert error_of_one_step(job, lambda settings: train(load(settings, [setting]), ranks)) < 1e-5
+    assert saved() > 0
+
+
+def test_the_model_sees_each_common_token_once_and_the_log_says_so(monkeypatch):
+    job, seen = prefixed("causal_lm", "llama"), []
+    job.lr, rows = 0.1, [f"\0{row['text']}\n{row['label']}" for row in job.rows]  # a token for each character
+    forward = transformers.models.llama.modeling_llama.LlamaMLP.forward
+    target = "transformers.models.llama.modeling_llama.LlamaMLP.forward"
+    monkeypatch.setattr(target, lambda self, states: seen.append(states.shape[:2]) or forward(self, states))
+    samestep.train(job.settings(), "data.eval=null", "log.every=1")
+    beginnings = {(row[:17], row[: end + 1]) for row in rows for end in range(len(row))}
+    assert seen[-2] == (1, len(beginnings))
+    assert saved() == pytest.approx(1 - len(beginnings) / sum(map(len, rows)))
+
+
+def test_a_model_that_leaks_when_packed_is_padded(monkeypatch, capsys):
+    """Each token gets a little of the one before it, as in a short convolution. Padding on the right does no harm."""
+    norm = transformers.models.llama.modeling_llama.LlamaRMSNorm
+    forward = norm.forward
+
+    def leaking(self, states):
+        return forward(self, states + 0.01 * torch.nn.functional.pad(states, (0, 0, 1, -1)))
+
+    monkeypatch.setattr(norm, "forward", leaking)
+    monkeypatch.setenv("SAMESTEP_CACHE", "cache")
+    assert error_of_one_step(prefixed("causal_lm", "llama"), samestep.train) < 1e-5
+    said = capsys.readouterr().out
+    assert PACKED not in said
+    assert "each row goes alone" not in said
+
+
+@pytest.mark.parametrize("dropout", first_then_long(["model.config.attention_dropout=0.1", "model.lora.dropout=0.1"]))
+def test_rows_do_not_share_their_dropout(dropout, capsys):
+    job = prefixed("causal_lm", "llama")
+    job.lr = 0.1
+    samestep.train(job.settings(lora={"rank": 2}), "data.eval=null", "log.every=1", dropout)
+    said = capsys.readouterr().out
+    assert (PACKED in said, SHARED in said, saved()) == (True, False, None)
+
+
+def test_a_subclass_keeps_its_own_collate(capsys):
+    class Own(CausalLM):
+        def collate(self, examples):
+            return super().collate(examples)
+
+    job = prefixed("causal_lm", "llama")
+    job.lr = 0.1
+    samestep.train(job.settings(), "data.eval=null", task=Own)
+    assert PACKED not in capsys.readouterr().out
