@@ -3,11 +3,14 @@
 A peer gets its rows already encoded, in the steps that samestep takes, and a fused optimizer.
 """
 
+import itertools
 import json
+import math
 import os
 import resource
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -47,6 +50,9 @@ class Peer:
     def staged(self) -> Any:
         return torch.load(self.folder / "peers.pt", weights_only=False)
 
+    def length(self, row: dict[str, Any]) -> int:
+        return int(row.get("length") or len(row[self.input]))
+
     def create_model(self) -> Any:
         workload = self.workload
         more = workload.overrides | ({"num_labels": self.staged["labels"]} if workload.task == "classification" else {})
@@ -79,18 +85,23 @@ class Peer:
         """group_by_length is played at its best: all the timed rows sorted together."""
         rows, first = self.staged["rows"], 0 if self.workload.head_only else self.workload.batch
         if self.spec["order"] == "group_by_length":
-            return [*rows[:first], *sorted(rows[first:], key=lambda row: -len(row[self.input]))]
-        return list(rows)
+            return [*rows[:first], *sorted(rows[first:], key=self.length, reverse=True)]
+        return self._dealt(rows) if self.spec["order"] == "dealt" else list(rows)
+
+    def _dealt(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Each step is sorted by length, and its micro-batches are dealt back and forth to even out the ranks."""
+        micro, dealt = self.spec["micro"], []
+        for start in range(0, len(rows), self.workload.batch):
+            step = sorted(rows[start : start + self.workload.batch], key=self.length, reverse=True)
+            for turn, rank in itertools.product(range(self.accumulation), range(self.ranks)):
+                at = (turn * self.ranks + (self.ranks - 1 - rank if turn % 2 else rank)) * micro
+                dealt += step[at : at + micro]
+        return dealt
 
     def own_share(self) -> list[dict[str, torch.Tensor]]:
-        """This rank's micro-batches. Each step is sorted by length and dealt back and forth, to even out the ranks."""
-        rows, micro, batches = self.ordered_rows(), self.spec["micro"], []
-        for start in range(0, len(rows), self.workload.batch):
-            step = sorted(rows[start : start + self.workload.batch], key=lambda row: -len(row[self.input]))
-            for turn in range(self.accumulation):
-                at = (turn * self.ranks + (self.ranks - 1 - self.rank if turn % 2 else self.rank)) * micro
-                batches.append(self.collate(step[at : at + micro]))
-        return batches
+        """This rank's micro-batches."""
+        rows, micro = self.ordered_rows(), self.spec["micro"]
+        return [self.collate(rows[at : at + micro]) for at in range(self.rank * micro, len(rows), self.ranks * micro)]
 
     def start_clock(self) -> None:
         self.began = time.perf_counter()
@@ -108,48 +119,62 @@ class Peer:
             print(f"step {len(self.seconds)}/", flush=True)
 
 
-def trainer(peer: Peer) -> None:
-    made = create_trainer(peer)
+class Ticks(transformers.TrainerCallback):  # type: ignore[misc]
+    """It stops the run once its steps have taken `most_seconds`."""
+
+    def __init__(self, peer: Peer, most_seconds: float = math.inf) -> None:
+        self.peer, self.most_seconds = peer, most_seconds
+
+    def on_train_begin(self, *_: Any, **__: Any) -> None:
+        self.peer.start_clock()
+
+    def on_step_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
+        self.peer.tick()
+        control.should_training_stop |= sum(self.peer.seconds[1:]) > self.most_seconds
+
+
+def in_given_order(kind: Any, peer: Peer) -> Any:
+    """A subclass of that Trainer which does not shuffle."""
+
+    def sampler(trainer: Any, *_: Any) -> Any:
+        if peer.spec["order"] != "batch_rebalance":
+            return torch.utils.data.SequentialSampler(trainer.train_dataset)
+        lengths, rebalance = map(peer.length, peer.ordered_rows()), transformers.trainer_pt_utils.BatchRebalanceSampler
+        return rebalance([*lengths], peer.workload.batch, peer.ranks, peer.accumulation, shuffle=False, rank=peer.rank)
+
+    return type(kind.__name__, (kind,), {"_get_train_sampler": sampler})
+
+
+def trainer_arguments(peer: Peer) -> dict[str, Any]:
+    return {
+        "output_dir": str(peer.folder / "run"),
+        "per_device_train_batch_size": peer.spec["micro"],
+        "gradient_accumulation_steps": peer.accumulation,
+        "num_train_epochs": peer.workload.epochs,
+        "train_sampling_strategy": "batch_rebalance" if peer.spec["order"] == "batch_rebalance" else "sequential",
+        "ddp_find_unused_parameters": False if peer.spec.get("tuned") and peer.workload.task != "ctc" else None,
+        "gradient_checkpointing": False,
+        "use_cpu": not peer.cuda,
+        "ddp_backend": None if peer.ranks == 1 else "nccl" if peer.cuda else "gloo",
+        "bf16": peer.cuda,
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+
+
+def create_trainer(peer: Peer, most_seconds: float = math.inf, **arguments: Any) -> Any:
+    settings = transformers.TrainingArguments(**trainer_arguments(peer), remove_unused_columns=False, **arguments)
+    kind, ticks = in_given_order(transformers.Trainer, peer), Ticks(peer, most_seconds)
+    return kind(peer.create_model(), settings, peer.collate, peer.ordered_rows(), callbacks=[ticks])
+
+
+def train_and_save(made: Any) -> None:
     made.train()
     made.save_model()
 
 
-def create_trainer(peer: Peer, most_seconds: float = float("inf"), **arguments: Any) -> Any:
-    """It stops early once its steps have taken `most_seconds`."""
-    rows, workload, rebalance = peer.ordered_rows(), peer.workload, peer.spec["order"] == "batch_rebalance"
-
-    class Ticks(transformers.TrainerCallback):  # type: ignore[misc]
-        def on_train_begin(self, *_: Any, **__: Any) -> None:
-            peer.start_clock()
-
-        def on_step_end(self, _: Any, __: Any, control: Any, **___: Any) -> None:
-            peer.tick()
-            control.should_training_stop |= sum(peer.seconds[1:]) > most_seconds
-
-    class InFileOrder(transformers.Trainer):  # type: ignore[misc]
-        def _get_train_sampler(self, *_: Any) -> Any:
-            if not rebalance:
-                return torch.utils.data.SequentialSampler(rows)
-            lengths = [len(row[peer.input]) for row in rows]
-            sampler = transformers.trainer_pt_utils.BatchRebalanceSampler
-            return sampler(lengths, workload.batch, peer.ranks, peer.accumulation, shuffle=False, rank=peer.rank)
-
-    settings = transformers.TrainingArguments(
-        str(peer.folder / "run"),
-        per_device_train_batch_size=peer.spec["micro"],
-        gradient_accumulation_steps=peer.accumulation,
-        num_train_epochs=workload.epochs,
-        train_sampling_strategy="batch_rebalance" if rebalance else "sequential",
-        ddp_find_unused_parameters=False if peer.spec.get("tuned") and workload.task != "ctc" else None,
-        use_cpu=not peer.cuda,
-        ddp_backend=None if peer.ranks == 1 else "nccl" if peer.cuda else "gloo",
-        bf16=peer.cuda,
-        report_to=[],
-        disable_tqdm=True,
-        remove_unused_columns=False,
-        **arguments,
-    )
-    return InFileOrder(peer.create_model(), settings, peer.collate, rows, callbacks=[Ticks()])
+def trainer(peer: Peer) -> None:
+    train_and_save(create_trainer(peer))
 
 
 def optimizer_of(model: Any) -> torch.optim.Optimizer:
@@ -216,10 +241,11 @@ def bare(peer: Peer) -> None:
     dist.destroy_process_group()
 
 
-def main(folder: Path, spec: dict[str, Any]) -> None:
+def main(*kinds: Callable[[Peer], None]) -> None:
+    folder, spec = Path(sys.argv[1]), json.loads(sys.argv[2])
     peer = Peer(WORKLOADS[spec["workload"]], folder, spec, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
-    {"trainer": trainer, "lightning": lightning, "bare": bare}[spec["peer"]](peer)
+    {kind.__name__: kind for kind in kinds}[spec["peer"]](peer)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), json.loads(sys.argv[2]))
+    main(trainer, lightning, bare)

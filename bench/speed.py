@@ -2,7 +2,7 @@
 
 Usage: python bench/speed.py DATA_FOLDER [--device cuda] [--quick] [--only WORKLOAD ...]
 
-The first round tries every setting of the Trainer, and later rounds keep the fastest. Each run is added to
+The first round tries every setting of each peer, and later rounds keep the fastest. Each run is added to
 the results file as it ends, and a run that is already there is not repeated. docs/benchmarks.md has the method.
 """
 
@@ -14,60 +14,40 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from samestep.data.processes import cores
 from samestep.launch.process import quieten_libraries
 
-from tables import Result, best_trainer, chart, tables  # isort: skip
+from ablations import ABLATIONS  # isort: skip
+from contenders import Result, Spec, contenders  # isort: skip
+from tables import chart, tables  # isort: skip
 from workloads import WORKLOADS, stage  # isort: skip
 
-Spec = dict[str, Any]
-
-HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # samestep sets it for itself, and a tuned peer gets it too
-
-
-def trainer_settings(name: str, share: int, cuda: bool) -> Iterator[Spec]:
-    micros = [micro for micro in ((4, 8, 16) if cuda else (1, 2, 4)) if micro < share] + [share] * cuda
-    yield from ({"order": "batch_rebalance", "micro": micro} for micro in micros)
-    yield {"order": "group_by_length", "micro": micros[-1] if cuda else min(2, share)}
-    if WORKLOADS[name].task == "causal_lm":
-        yield {"order": "sequential", "micro": micros[-1], "packed": True}
-
-
-def contenders(name: str, turn: int, args: argparse.Namespace, results: list[Result]) -> Iterator[tuple[str, Spec]]:
-    """One round. It reads `results` as they come, for Lightning takes the micro-batch that suited the Trainer."""
-    share = WORKLOADS[name].batch // args.ranks
-    yield "samestep", {"micro": share} if name == "equal-micro" else {}
-    if name == "equal-length":
-        yield "bare DDP", {"peer": "bare", "order": "sequential", "micro": share, "tuned": True}
-        return
-    yield "Trainer, defaults", {"peer": "trainer", "order": "sequential", "micro": min(share, 8)}
-    if name == "equal-micro":
-        return
-    # The speech workloads make the same passes, so one search serves both.
-    searched = "speech" if name == "speech-head" and best_trainer(results, "speech") else name
-    known = best_trainer(results, searched) if searched != name or turn else None
-    for spec in [known] if known else trainer_settings(name, share, args.device == "cuda"):
-        yield "Trainer, best", {"peer": "trainer", "tuned": True} | spec
-    micro = (best_trainer(results, name) or {"micro": share})["micro"]
-    yield "Lightning", {"peer": "lightning", "order": "sequential", "micro": micro, "tuned": True}
+_HERE = Path(__file__).parent
+_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # samestep's launcher sets it, and a tuned peer gets it too
 
 
 def command_of(name: str, spec: Spec, args: argparse.Namespace, folder: Path) -> list[str]:
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={args.ranks}", "--standalone"]
+    torchrun += ["--local-addr=127.0.0.1"]
     if "peer" in spec:
-        torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={args.ranks}", "--standalone"]
-        given = json.dumps(spec | {"workload": name, "device": args.device})
-        return [*torchrun, "--local-addr=127.0.0.1", str(Path(__file__).with_name("peers.py")), str(folder), given]
+        script = "peers.py" if spec["peer"] in ("trainer", "lightning", "bare") else "task_peers.py"
+        return [
+            *torchrun,
+            str(_HERE / script),
+            str(folder),
+            json.dumps(spec | {"workload": name, "device": args.device}),
+        ]
     (folder / "ours.yaml").write_text(json.dumps(WORKLOADS[name].settings(args.data)))
-    overrides = [f"data.train={folder / 'train.jsonl'}", f"run.dir={folder / 'run'}", f"device={args.device}"]
-    overrides += ["data.shuffle=false", "log.every=1", f"run.epochs={WORKLOADS[name].epochs}"]
-    overrides += [f"batch.micro={spec.get('micro', 'auto')}", "precision=bf16" if args.device == "cuda" else "seed=0"]
-    return [sys.executable, "-m", "samestep", "train", str(folder / "ours.yaml"), *overrides, f"--gpus={args.ranks}"]
+    words = [str(folder / "ours.yaml"), f"data.train={folder / 'train.jsonl'}", f"run.dir={folder / 'run'}"]
+    words += [f"device={args.device}", "data.shuffle=false", "log.every=1", f"run.epochs={WORKLOADS[name].epochs}"]
+    words += [f"batch.micro={spec.get('micro', 'auto')}", "precision=bf16" if args.device == "cuda" else "seed=0"]
+    if "without" in spec:
+        return [*torchrun, str(_HERE / "ablations.py"), spec["without"], *words]
+    return [sys.executable, "-m", "samestep", "train", *words, f"--gpus={args.ranks}"]
 
 
 def measure(name: str, spec: Spec, args: argparse.Namespace, folder: Path, first_step_only: bool = False) -> Result:
@@ -75,7 +55,8 @@ def measure(name: str, spec: Spec, args: argparse.Namespace, folder: Path, first
         shutil.rmtree(stale, ignore_errors=True)
     (folder / "peaks.jsonl").write_text("")
     env = os.environ | {"OMP_NUM_THREADS": str(max(cores() // args.ranks, 1)), "SAMESTEP_CACHE": str(folder / "cache")}
-    env |= {"GLOO_SOCKET_IFNAME": "lo"} | (HUGE_PAGES if spec.get("tuned") else {})
+    env |= {"GLOO_SOCKET_IFNAME": "lo"} | (_HUGE_PAGES if spec.get("tuned") else {})
+    env |= _HUGE_PAGES | ABLATIONS[spec["without"]].variables if "without" in spec else {}
     command = command_of(name, spec, args, folder) + ["run.steps=1"] * first_step_only
     began, ends, output = time.perf_counter(), [], []
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
@@ -109,10 +90,12 @@ def matmul_peak(args: argparse.Namespace) -> float:
 
 
 def run_workload(name: str, args: argparse.Namespace, results: list[Result], folder: Path) -> None:
-    work = stage(WORKLOADS[name], args.data, args.steps, folder) | {"peak_flops": matmul_peak(args)}
+    cuda, workload = args.device == "cuda", WORKLOADS[name]
+    steps = args.steps or (50 if cuda else 5 if workload.task == "ctc" else 10)
+    work = stage(workload, args.data, steps, folder) | {"peak_flops": matmul_peak(args)}
     work["cold"] = measure(name, {}, args, folder, first_step_only=True)["first"]  # and now the caches are warm
     for turn in range(args.rounds):
-        for contender, spec in contenders(name, turn, args, results):
+        for contender, spec in contenders(name, turn, args.ranks, cuda, results):
             run = {"workload": name, "contender": contender, "spec": spec, "round": turn}
             if contender in args.without or any(run.items() <= result.items() for result in results):
                 continue
@@ -127,16 +110,15 @@ def main() -> None:
     parser.add_argument("data", type=lambda text: Path(text).absolute())
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--ranks", type=int, default=min(torch.cuda.device_count() or 2, 2))
-    parser.add_argument("--steps", type=int, help="timed steps (default: 2 on CPU, 50 on GPUs)")
+    parser.add_argument("--steps", type=int, help="timed steps (default: 50 on GPUs; on CPU 10, and 5 for speech)")
     parser.add_argument("--rounds", type=int, default=3, help="0 only shows the results so far")
     parser.add_argument("--quick", action="store_true", help="one round of classification")
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--without", nargs="+", default=[], metavar="CONTENDER")
     parser.add_argument("--results", type=Path, default=Path("runs/bench/results.jsonl"))
     args = parser.parse_args()
-    args.steps = args.steps or (50 if args.device == "cuda" else 2)
     if args.quick:
-        args.only, args.rounds = ["classification"], 1
+        args.only, args.rounds, args.steps = ["classification"], 1, args.steps or 2
     quieten_libraries()
     args.results.parent.mkdir(parents=True, exist_ok=True)
     results = [json.loads(line) for line in args.results.read_text().splitlines()] if args.results.exists() else []

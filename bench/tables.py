@@ -2,67 +2,79 @@
 
 from pathlib import Path
 from statistics import geometric_mean, median
-from typing import Any
 
-Result = dict[str, Any]
+from contenders import DEFAULTS, OURS, WITHOUT, Result, best_setting  # isort: skip
+from workloads import WORKLOADS  # isort: skip
 
-_MAIN = ("classification", "instructions", "summaries", "speech")
-_CONTENDERS = ("samestep", "Trainer, best", "Lightning", "Trainer, defaults", "bare DDP")
+Runs = dict[str, list[Result]]  # of one workload, by contender
 
-
-def best_trainer(results: list[Result], name: str) -> dict[str, Any] | None:
-    """The setting that won the first round."""
-    tried = [r for r in results if (r["workload"], r["contender"], r["round"]) == (name, "Trainer, best", 0)]
-    return min(tried, key=lambda result: result["seconds"])["spec"] if tried else None
+_MAIN = ("classification", "instructions", "summaries", "speech", "lora", "lora-prompt", "dpo", "embeddings")
 
 
-def _grouped(results: list[Result]) -> dict[str, dict[str, list[Result]]]:
-    groups: dict[str, dict[str, list[Result]]] = {result["workload"]: {} for result in results}
-    for result in sorted(results, key=lambda result: _CONTENDERS.index(result["contender"])):
-        if result["contender"] != "Trainer, best" or result["spec"] == best_trainer(results, result["workload"]):
+def _grouped(results: list[Result]) -> dict[str, Runs]:
+    """Each contender at its best setting."""
+    groups: dict[str, Runs] = {name: {} for name in WORKLOADS}
+    for result in results:
+        if result["spec"] == best_setting(results, result["workload"], result["contender"]):
             groups[result["workload"]].setdefault(result["contender"], []).append(result)
-    return groups
+    return {name: group for name, group in groups.items() if OURS in group}
 
 
 def _median(runs: list[Result], key: str) -> float:
     return float(median(run[key] for run in runs))
 
 
-def _row(name: str, contender: str, runs: list[Result]) -> list[str]:
-    first, rates = runs[0], sorted(run["amount"] / run["seconds"] for run in runs)
-    low, rate, high = (f"{r:,.0f}" if r >= 100 else f"{r:.2f}" for r in (rates[0], median(rates), rates[-1]))
-    setting = f" ({first['spec']['order']}, {first['spec']['micro']})" if contender == "Trainer, best" else ""
-    cold = f" ({first['cold']:.1f} cold)" * (contender == "samestep")
-    share = first["flops"] / _median(runs, "seconds") / first["peak_flops"]
+def _leads(group: Runs, contender: str) -> list[float]:
+    """How many times as fast samestep was, in each round."""
+    return [theirs["seconds"] / ours["seconds"] for ours, theirs in zip(group[OURS], group[contender], strict=False)]
+
+
+def _ranged(values: list[float], form: str = ".2f") -> str:
+    return f"{median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
+
+
+def _best_peer(group: Runs) -> str:
+    peers = [contender for contender in group if contender != OURS and not contender.startswith(WITHOUT)]
+    return min(peers, key=lambda contender: median(_leads(group, contender)))
+
+
+def _row(name: str, contender: str, group: Runs) -> list[str]:
+    runs, first = group[contender], group[contender][0]
+    rates, spec = [run["amount"] / run["seconds"] for run in runs], first["spec"]
+    setting = "packed" if spec.get("packed") else spec.get("order")
+    setting = f"{spec['tokens']} tokens" if "tokens" in spec else setting and f"{setting}, {spec['micro']}"
     return [
-        name,
-        contender + setting,
-        f"{rate} ({low} to {high})",
-        f"{_median(runs, 'job'):.0f}",
-        f"{_median(runs, 'first'):.1f}{cold}",
+        name * (contender == OURS),
+        contender + (f" ({setting})" if setting and contender != DEFAULTS else ""),
+        _ranged(rates, ",.0f" if min(rates) >= 100 else ".1f"),
+        "" if contender == OURS else _ranged(_leads(group, contender)),
+        f"{_median(runs, 'first'):.1f}" + f" ({first['cold']:.1f} cold)" * (contender == OURS),
         f"{_median(runs, 'peak') / 2**30:.2f}",
-        f"{share:.0%}",
+        f"{first['flops'] / _median(runs, 'seconds') / first['peak_flops']:.0%}",
     ]
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
 def tables(results: list[Result]) -> str:
     groups = _grouped(results)
-    rows = [
-        ["Workload", "Contender", "Tokens or audio s per s", "Job, s", "First step, s", "Peak, GiB", "Of matmul peak"]
+    pairs = [(name, contender) for name, group in groups.items() for contender in group]
+    header = ["Workload", "Contender", "Tokens or audio s per s", "samestep's lead", "First step, s", "Peak, GiB"]
+    peers = [_row(name, contender, groups[name]) for name, contender in pairs if not contender.startswith(WITHOUT)]
+    gains = [
+        [contender.removeprefix(WITHOUT), name, _ranged(_leads(groups[name], contender))]
+        for name, contender in pairs
+        if contender.startswith(WITHOUT)
     ]
-    rows += [["---"] * 7, *(_row(name, *both) for name, group in groups.items() for both in group.items())]
-    lines = [*(f"| {' | '.join(row)} |" for row in rows), ""]
-    ratios: dict[str, list[float]] = {"the best peer": [], "the Trainer's defaults": []}
-    for name, group in groups.items():
-        key = {"speech-head": "job", "equal-micro": "peak"}.get(name, "seconds")
-        peers = {contender: _median(runs, key) / _median(group["samestep"], key) for contender, runs in group.items()}
-        del peers["samestep"]
-        lines.append(f"{name}, {key} over samestep's: " + "; ".join(f"{c} {r:.2f}" for c, r in peers.items()))
-        if name in _MAIN and "Trainer, defaults" in peers:
-            ratios["the best peer"].append(min(peers.values()))
-            ratios["the Trainer's defaults"].append(peers["Trainer, defaults"])
-    lines += [f"Geometric mean against {peer}: {geometric_mean(found):.2f}" for peer, found in ratios.items() if found]
-    return "\n".join(lines)
+    parts = [_table([*header, "Of matmul peak"], peers), _table(["Speed-up", "Workload", "Gain"], sorted(gains))]
+    main = [group for name, group in groups.items() if name in _MAIN]
+    best = [median(_leads(group, _best_peer(group))) for group in main]
+    defaults = [median(_leads(group, DEFAULTS)) for group in main if DEFAULTS in group]
+    for peer, leads in {"the best peer": best, DEFAULTS: defaults}.items():
+        parts += [f"Against {peer}, geometric mean of {len(leads)}: {geometric_mean(leads):.2f}"] if leads else []
+    return "\n\n".join(parts)
 
 
 def chart(results: list[Result], path: Path) -> None:
@@ -70,18 +82,13 @@ def chart(results: list[Result], path: Path) -> None:
     from matplotlib.figure import Figure
 
     groups = {name: group for name, group in _grouped(results).items() if name in _MAIN}
+    leads = [median(_leads(group, _best_peer(group))) for group in groups.values()]
+    labels = [f"{name}, against {_best_peer(group)}" for name, group in groups.items()]
     rcParams["svg.fonttype"] = "none"
     axes = (figure := Figure((7.5, 3), layout="constrained")).subplots()
-    for at, (contender, colour) in enumerate(
-        zip(_CONTENDERS, ["#0b6e4f", "#5b7c99", "#9db4c8", "#cccccc"], strict=False)
-    ):
-        speeds = {
-            x + 0.2 * (at - 1.5): _median(group["samestep"], "seconds") / _median(group[contender], "seconds")
-            for x, group in enumerate(groups.values())
-            if contender in group
-        }
-        axes.bar_label(axes.bar(list(speeds), list(speeds.values()), 0.19, color=colour, label=contender), fmt="%.2f")
-    axes.set(xticks=range(len(groups)), xticklabels=list(groups), ylabel="speed, samestep = 1", ylim=(0, 1.15))
+    axes.bar_label(axes.barh(labels, leads, color="#0b6e4f"), fmt="%.2f", padding=3)
+    axes.axvline(1, color="#888888", linewidth=1)
+    axes.set(xlabel="samestep's speed, with the best peer at 1")
+    axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=4, frameon=False)
     figure.savefig(path, metadata={"Date": None})

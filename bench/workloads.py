@@ -14,6 +14,7 @@ AUTO_CLASSES = {
     "causal_lm": transformers.AutoModelForCausalLM,
     "seq2seq": transformers.AutoModelForSeq2SeqLM,
     "ctc": transformers.AutoModelForCTC,
+    "preference": transformers.AutoModelForCausalLM,
 }
 
 
@@ -23,7 +24,7 @@ class Workload:
     model: str
     file: str  # within the data folder
     inputs: tuple[str, ...]
-    target: str
+    target: str | None
     batch: int
     prefix: str = ""
     head_only: bool = False
@@ -43,7 +44,7 @@ class Workload:
     def settings(self, data: Path) -> dict[str, Any]:
         """As a samestep config."""
         trained = ["lm_head"] if self.head_only else ["lm_head", ".encoder.", "feature_projection", "masked_spec"]
-        columns = {"input": list(self.inputs), "target": self.target, "prefix": self.prefix}
+        columns = {"input": list(self.inputs), "prefix": self.prefix} | ({"target": self.target} if self.target else {})
         model = {"name": self.model, "config": self.overrides, "lora": {"rank": self.lora}}
         return {
             "task": self.task,
@@ -60,6 +61,8 @@ _POSTS = Workload(
     "classification", "sentence-transformers/all-MiniLM-L6-v2", "stackexchange-en/train.csv", ("text",), "label", 32
 )
 _DOLLY = Workload("causal_lm", "distilbert/distilgpt2", "dolly/train.jsonl", ("instruction", "context"), "response", 16)
+_LORA = replace(_DOLLY, model="HuggingFaceTB/SmolLM2-135M-Instruct", lora=16)
+_SYSTEM = "Answer briefly and stay on topic.\n" * 32  # 256 tokens
 WORKLOADS = {
     "classification": _POSTS,
     "instructions": _DOLLY,
@@ -67,6 +70,12 @@ WORKLOADS = {
         "seq2seq", "google-t5/t5-small", "scitldr/train.csv", ("text",), "summary", 16, "summarize: "
     ),
     "speech": _SPEECH,
+    "lora": _LORA,
+    "lora-prompt": replace(_LORA, prefix=_SYSTEM, max_length=256 + 512),
+    "dpo": replace(_LORA, task="preference", inputs=("prompt",), target=None, batch=8),
+    "embeddings": replace(
+        _POSTS, task="embedding", file="scitldr/train.csv", inputs=("summary", "text"), target=None, max_length=256
+    ),
     "speech-head": replace(_SPEECH, head_only=True),
     "equal-length": replace(_POSTS, max_length=128, equal=True),
     "equal-micro": replace(_DOLLY, batch=6, equal=True),
@@ -85,31 +94,53 @@ def stage(workload: Workload, data: Path, steps: int, folder: Path) -> dict[str,
     from samestep.trainer.tasks import create_task
     from samestep.trainer.tasks.model import create_model
 
-    task: Any = create_task(load(workload.settings(data)))
+    file = _write_pairs(data / workload.file, folder) if workload.task == "preference" else data / workload.file
+    task: Any = create_task(load(workload.settings(data), [f"data.train={file}"]))
     examples, rows = task.dataset("train"), list(task.rows("train"))
     sizes = examples.index[:, :3]
-    lengths = sizes[:, 0]
-    pool = np.flatnonzero(lengths >= (workload.max_length - 1) * workload.equal).tolist()
+    lengths, is_full = sizes[:, 0] + sizes[:, 2], sizes[:, [0, 2]].max(axis=1) >= workload.max_length - 1
+    is_used = is_full if workload.equal else ~is_full | (workload.task != "preference")  # TRL truncates in another way
+    pool = np.flatnonzero(is_used).tolist()
     timed = random.Random(0).sample(pool, min(steps, len(pool) // workload.batch) * workload.batch)
     first = [] if workload.head_only else sorted(pool, key=lambda row: lengths[row])[: workload.batch]
-    with (folder / "train.jsonl").open("w") as file:
+    with (folder / "train.jsonl").open("w") as staged:
         for row in (rows[at] for at in first + timed):
             audio = {"audio": str(row.path(row.text("audio")))} if workload.task == "ctc" else {}
-            file.write(json.dumps(dict(row.cells) | audio) + "\n")
-    encoded = [_for_peers(workload, task, examples[at]) for at in first + timed]
+            staged.write(json.dumps(dict(row.cells) | audio) + "\n")
+    encoded = [_for_peers(workload, task, examples[at], dict(rows[at].cells)) for at in first + timed]
     torch.save({"rows": encoded, "labels": task.model_config.num_labels}, folder / "peers.pt")
 
     speech = workload.task == "ctc"
     amount = sum(len(examples[at]["audio"]) / 16_000 if speech else sizes[at, [0, 2]].sum() for at in timed)
+    matrices = skeleton(lambda: create_model(task))
     return {
+        "steps": len(timed) // workload.batch * workload.epochs,
         "tokens": int(sizes[timed][:, [0, 2]].sum()) * workload.epochs,
         "amount": float(amount) * workload.epochs,
-        "flops": _flops(skeleton(lambda: create_model(task)), sizes[timed], bool(workload.lora)) * workload.epochs,
+        "flops": _flops(matrices, [_counts(workload, examples[at], sizes[at]) for at in timed]) * workload.epochs,
     }
 
 
-def _for_peers(workload: Workload, task: Any, example: dict[str, Any]) -> dict[str, Any]:
-    """The same tokens, under the names that transformers' collators take."""
+def _write_pairs(dolly: Path, folder: Path) -> Path:
+    """The rejected answer is that of the next row of the same category."""
+    rows = [json.loads(line) for line in dolly.read_text("utf-8").split("\n") if line]
+    with (path := folder / "pairs.jsonl").open("w") as file:
+        for at, row in enumerate(rows):
+            other = next(each for each in rows[at + 1 :] + rows if each["category"] == row["category"])
+            prompt = f"{row['instruction']}\n{row['context']}".strip()
+            print(json.dumps({"prompt": prompt, "chosen": row["response"], "rejected": other["response"]}), file=file)
+    return path
+
+
+def _for_peers(workload: Workload, task: Any, example: dict[str, Any], cells: dict[str, Any]) -> dict[str, Any]:
+    """The same tokens, under the names that transformers' collators take. Peers that take only text get that."""
+    if workload.task == "preference":
+        return cells | {
+            "prompt": cells["prompt"] + "\n",
+            "length": len(example["chosen_ids"]) + len(example["rejected_ids"]),
+        }
+    if workload.task == "embedding":
+        return {name: cells[name] for name in workload.inputs} | {"length": sum(map(len, example["ids"]))}
     if workload.task == "classification":
         return {"input_ids": example["input_ids"].tolist(), "labels": example["label"]}
     labels = example["labels"].tolist()
@@ -120,13 +151,21 @@ def _for_peers(workload: Workload, task: Any, example: dict[str, Any]) -> dict[s
     return {"input_ids": [*example["ids"].tolist(), labels[-1]], "labels": [-100, *labels]}
 
 
-def _flops(model: Any, sizes: Any, lora: bool) -> float:
+def _counts(workload: Workload, example: dict[str, Any], size: Any) -> tuple[int, int, int]:
+    """An example's positions in the encoder or the only stack, at the head, and in a separate decoder."""
+    length, terms, second = map(int, size)
+    if workload.task == "preference":
+        return length + second, sum(int((example[f"{side}_labels"] >= 0).sum()) for side in ("chosen", "rejected")), 0
+    return (length + second, 0, 0) if workload.task == "embedding" else (length, terms, second)
+
+
+def _flops(model: Any, counts: list[tuple[int, int, int]]) -> float:
     """Of the weight matrices, on real tokens and real targets. Attention's own products are left out."""
-    inputs, terms, targets = (int(total) for total in sizes.sum(axis=0))
+    inputs, terms, targets = map(sum, zip(*counts, strict=True))
     strides = list(getattr(model.config, "conv_stride", []))
-    total = 0.0
+    total, lora = 0.0, hasattr(model, "peft_wrapper")
     for name, module in model.named_modules():
-        weight: Any = getattr(module, "weight", None)
+        weight: Any = dict(module.named_parameters(recurse=False)).get("weight")
         if getattr(weight, "ndim", 0) < 2 or "Embedding" in type(module).__name__:
             continue
         positions: float = inputs

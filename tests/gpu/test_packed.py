@@ -5,11 +5,9 @@ import torch
 
 from samestep.configs.load import load
 from samestep.trainer.run import commands
+from support.gpu import NEAR, waits_of_three_steps
 from support.prefixed import error_of_one_step, prefixed
 from support.ranks import first_then_long
-
-from .test_passes import waits_of_three_steps
-from .test_reference import NEAR
 
 
 @pytest.mark.parametrize(

@@ -13,20 +13,13 @@ from torch import nn
 import samestep
 from samestep.trainer.run import commands
 from support.cases import assert_is_reference
+from support.gpu import waits_of_three_steps
 from support.ranks import first_then_long, train
 from support.toy import Net, Toy, distance, toy
 
 ON_GPU = "device=cuda", "precision=fp32"
 SGD = "optim={name: sgd, lr: 0.2}"
 OURS = re.compile(r"/samestep/(configs|data|launch|trainer)/")
-
-
-def waits_of_three_steps(config, place):
-    """Where the host waited, from the end of step 2 to that of step 5."""
-    from standin import card
-
-    seen = [card.waits.copy() for _ in commands.train(config, place)]
-    return seen[4] - seen[1]
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import pytest
 from torch.utils._pytree import tree_leaves
 
 from support.cases import assert_is_reference
+from support.gpu import NEAR
 from support.ranks import first_then_long, predict
 from support.toy import Toy, distance, toy
 
@@ -18,8 +19,6 @@ MODES = {
     "sharded": (2, "memory={shard: full, recompute: true}"),
     "offloaded": (1, "memory.offload=true"),
 }
-# bf16 keeps 8 bits of each number and fp16 11. The update may be off by about 25 times their rounding error.
-NEAR = {"bf16": 0.1, "fp16": 0.0125}
 
 
 def grid():

@@ -20,6 +20,8 @@ from support import ranks
 
 STAND_IN = Path(__file__).parents[1] / "standin"
 _MODELS = ("bert", "gpt2", "llama", "t5", "wav2vec2")
+# bf16 keeps 8 bits of each number and fp16 11. The update may be off by about 25 times their rounding error.
+NEAR = {"bf16": 0.1, "fp16": 0.0125}
 
 
 class Gpus:
@@ -92,3 +94,11 @@ def _evaluate(config, task, place):
 
 def _predict(config, task, place):
     return commands.predict(config, place, task)
+
+
+def waits_of_three_steps(config, place):
+    """Where the host waited, from the end of step 2 to that of step 5."""
+    from standin import card
+
+    seen = [card.waits.copy() for _ in commands.train(config, place)]
+    return seen[4] - seen[1]

@@ -9,10 +9,10 @@ POSITIONS, WINDOW = 96, 36  # the rows that the check before step 1 takes are al
 _SYSTEM = "answer the user, and be brief. "
 TEXTS = [
     *jobs.TEXTS,
-    ("no", "go"),
+    ("hi", "me"),
     ("yes sir", "go on"),
-    (_SYSTEM + "red cat", "sits"),
-    (_SYSTEM + "red cat", "sings here"),
+    (_SYSTEM + "red cat", "sat"),
+    (_SYSTEM + "red cats", "sing here"),
     (_SYSTEM + "here is an example of it: one", "two"),
     (_SYSTEM + "here is an example of it: three", "and then four"),
     ("quite another way to begin a row: a", "b"),

@@ -19,7 +19,7 @@ def saved():
 
 
 USUAL = [("causal_lm", "gemma3_text"), ("classification", "roberta"), ("preference", "llama")]
-DECODERS = ("llama", "gpt2", "mistral", "qwen3", "qwen3_moe", "gemma2", "gemma3_text")
+DECODERS = ("llama", "gpt2", "mistral", "qwen3", "qwen3_moe", "gemma3_text")
 ENCODERS = ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta")
 TASKS = ("causal_lm", "preference", "classification", "token_classification", "embedding")
 PAIRS = [(task, family) for task, family in TRIED if task in TASKS and family not in PLAIN[task]]

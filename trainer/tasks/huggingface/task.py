@@ -250,6 +250,10 @@ class HuggingFaceTask(TableTask):
                 model.set_submodule(name, QuickDropout(module.p))
         if settings.rank and not hasattr(model, "peft_wrapper"):
             lora.attach(model, settings, self.trained_in_full(model), self._stored)
+        if settings.rank and is_built_in(self):
+            from samestep.trainer.tasks.huggingface import lora_linear  # which imports peft
+
+            lora_linear.use_in(model)
         if self._stored is not None:
             weights.conform(model, self._stored)
         return self._with_attention(model).train()
