@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 import samestep
+from samestep.data.cut import Limits
 from samestep.data.loader import Loader
 from samestep.data.sources.dataset import DatasetSource
 from samestep.trainer.run import commands
@@ -102,7 +103,7 @@ def test_a_datasets_own_attributes_do_not_choose_its_source():
 
 def test_the_rows_of_a_group_that_go_apart_are_collated_with_the_same_random_numbers():
     source = DatasetSource(range(3), "train", 3, group=3)
-    micros = Loader(source, lambda _: torch.rand(()).item()).load(source.known, apart=True)
+    micros = Loader(source, lambda _: torch.rand(()).item()).load(source.known, Limits(3, 1, 0, apart=True))
     assert [micro.rows.tolist() for micro in micros] == [[0], [1], [2]]
     assert len({micro.batch for micro in micros}) == 1
 

@@ -101,7 +101,8 @@ class Trainer:
         trained = sum(parameter.numel() for parameter in self.stepper.strategy.trained.values())
         total = weight_count(self.model)
         log.info(f"Training {trained:,} of {total:,} parameters ({trained / total:.1%})")
-        self._verdict = check_model(self.task, self.loaders["train"].source, self.stepper, self._stored.get("verdict"))
+        stored = self._stored.get("verdict", {}) if self.resumed else None
+        self._verdict = check_model(self.task, self.loaders["train"].source, self.stepper, stored)
         announce_batch_norm(self.model, self.task, self._verdict)
         if self.progress.step < self.steps:
             try_worst(self.planning, self.stepper, self.loaders)

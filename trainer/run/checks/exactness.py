@@ -49,7 +49,11 @@ class Verdict:
 
 
 def check_model(task: Task, source: Source, stepper: Stepper, stored: dict[str, Any] | None = None) -> Verdict:
-    """Try the model unless the verdict is known, say what was found, and switch to the plain path if that is needed."""
+    """Try the model unless the verdict is known, say what was found, and switch to the plain path if that is needed.
+
+    `stored` is the verdict of a run that resumes. One that was not packed stays so, to draw the same dropout.
+    """
+    may_pack = stored is None or bool(stored.get("packs"))
     mesh, groups = stepper.mesh, choose_groups(source, 3 if task.has_plain_path else 4)
     libraries = [version("torch"), (task.has_plain_path or is_hugging_face(task)) and version("transformers")]
     # Rows of one length show nothing about padding, and even ones nothing about odd ones.
@@ -72,6 +76,8 @@ def check_model(task: Task, source: Source, stepper: Stepper, stored: dict[str, 
         verdict = dataclasses.replace(
             verdict, fault=verdict.fault if is_wrong else None, is_mean=bool(is_wrong), unchecked=None
         )
+    if not may_pack:
+        verdict = dataclasses.replace(verdict, packs=False, shares=False)
     task.plain_path = bool(verdict.plain)
     rows_alone = stepper.plan.rows_alone or task.plain_path
     stepper.plan = dataclasses.replace(stepper.plan, rows_alone=rows_alone, packs=verdict.packs, shares=verdict.shares)

@@ -71,7 +71,7 @@ def _works(device: torch.device, dtype: torch.dtype, width: int, is_causal: bool
         return F.scaled_dot_product_attention(query, key, value, is_causal=is_causal)[0, :, shared:].transpose(0, 1)
 
     def with_gradient(output: Tensor) -> Tensor:
-        return torch.cat([output[None], *torch.autograd.grad(output.float().sin().sum(), inputs)]).float()
+        return torch.cat([output[None].detach(), *torch.autograd.grad(output.float().sin().sum(), inputs)]).float()
 
     try:
         # The hooks hide these tensors from a block that is to be recomputed.
