@@ -17,7 +17,7 @@ from support.ranks import first_then_long
             ("causal_lm", "gemma3_text", "bf16"),
             ("causal_lm", "gemma3_text", "fp32"),
             ("preference", "llama", "fp16"),
-            ("classification", "roberta", "bf16"),
+            ("token_classification", "roberta", "fp16"),
             ("classification", "modernbert", "fp32"),
         ]
     ),

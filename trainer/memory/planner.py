@@ -16,7 +16,7 @@ from samestep.wording import show_bytes
 # Padded tokens in a micro-batch. Below the first a device starts to idle. Past the second a pass gets
 # no faster, and only takes more memory.
 _BUSY = {"cuda": 2048, "cpu": 512}
-_AMPLE = {"cuda": 65_536, "cpu": 1536}
+_AMPLE = {"cuda": 65_536, "cpu": 3072}
 _BUSY_ROWS = 8  # for a task that gives no lengths
 
 
@@ -141,7 +141,8 @@ class Planner(Estimator):
     def _useful_groups(self, source: Source, plan: Plan) -> int:
         """How many of the longest groups a micro-batch has any use for."""
         share = math.ceil(source.most_rows // source.group / self.mesh.ranks)
-        ample = _AMPLE[self.mesh.device_type] // max(_tokens(source, 1), 1)
+        # Under a loss over the whole step, every micro-batch but one goes forward twice.
+        ample = _AMPLE[self.mesh.device_type] * (2 if source.is_coupled else 1) // max(_tokens(source, 1), 1)
         return max(min(share, len(source.known.shapes), plan.limits(source, self.mesh).groups, ample), 1)
 
     def _keeps_busy(self, plan: Plan) -> bool:

@@ -35,7 +35,6 @@ def test_rows_that_are_longer_than_those_of_the_check(task, family, capsys, monk
     monkeypatch.setattr("samestep.trainer.memory.estimate.trace", lambda *_: (0, False))
     assert error_of_one_step(prefixed(task, family), samestep.train) < 1e-4
     said = capsys.readouterr().out
-    print("FOUND", task, family, PACKED in said, SHARED in said, file=open("/tmp/found.txt", "a"))
     assert (SHARED in said) == (saved() is not None)
     if family in DECODERS + ENCODERS:
         assert PACKED in said

@@ -16,7 +16,8 @@ class Linear(lora.Linear):  # type: ignore[misc]
             return super().forward(states, *others, **options)
         down, up, flat = self.lora_A["default"], self.lora_B["default"].weight, states.reshape(-1, states.shape[-1])
         low, output = down(self.lora_dropout["default"](flat)), self.base_layer(flat)
-        return torch.addmm(output, low, up.T, alpha=self.scaling["default"]).view(*states.shape[:-1], -1)
+        output.addmm_(low.to(output.dtype), up.T.to(output.dtype), alpha=self.scaling["default"])
+        return output.view(*states.shape[:-1], -1)
 
 
 def use_in(model: nn.Module) -> None:
