@@ -20,7 +20,7 @@ def best_setting(results: list[Result], name: str, contender: str) -> Spec | Non
 
 def settings_to_try(name: str, share: int, cuda: bool) -> dict[str, list[Spec]]:
     task = WORKLOADS[name].task
-    micros = [micro for micro in ((4, 8, 16) if cuda else (1, 2, 4)) if micro < share] + [share] * cuda
+    micros = sorted({min(micro, share) for micro in ((4, 8, 16, share) if cuda else (1, 2, 4, 8))})
     if task == "preference":
         return {"TRL": [{"peer": "dpo", "order": "dealt", "micro": micro} for micro in micros]}
     if task == "embedding":
@@ -28,14 +28,14 @@ def settings_to_try(name: str, share: int, cuda: bool) -> dict[str, list[Spec]]:
         common = {"peer": "sentence_transformers", "order": "sequential", "micro": share}
         return {"sentence-transformers, cached": [common | spec for spec in cached], "sentence-transformers": [common]}
     specs: list[Spec] = [{"order": "batch_rebalance", "micro": micro} for micro in micros]
-    specs += [{"order": "group_by_length", "micro": micros[-1] if cuda else min(2, share)}]
+    specs += [{"order": "group_by_length", "micro": micro} for micro in micros[1:]]
     if task != "causal_lm":
         return {"Trainer": [{"peer": "trainer"} | spec for spec in specs]}
     packed = {"order": "sequential", "packed": True}
     return {
-        "Trainer": [{"peer": "trainer"} | spec for spec in (*specs, packed | {"micro": micros[-1]})],
+        "Trainer": [{"peer": "trainer"} | spec for spec in (*specs, packed | {"micro": micros[-2]})],
         "TRL": [{"peer": "sft"} | spec for spec in specs],
-        "TRL, packing": [{"peer": "sft", "micro": micros[0]} | packed],
+        "TRL, packing": [{"peer": "sft", "micro": micro} | packed for micro in micros[:2]],
     }
 
 

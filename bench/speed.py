@@ -89,6 +89,11 @@ def matmul_peak(args: argparse.Namespace) -> float:
     return float(args.ranks * max(rate() for _ in range(8)))
 
 
+def setup_of(args: argparse.Namespace) -> list[object]:
+    """Only runs that have the same are compared."""
+    return [args.device, args.ranks, args.steps]
+
+
 def run_workload(name: str, args: argparse.Namespace, results: list[Result], folder: Path) -> None:
     cuda, workload = args.device == "cuda", WORKLOADS[name]
     steps = args.steps or (50 if cuda else 5 if workload.task == "ctc" else 10)
@@ -96,7 +101,7 @@ def run_workload(name: str, args: argparse.Namespace, results: list[Result], fol
     work["cold"] = measure(name, {}, args, folder, first_step_only=True)["first"]  # and now the caches are warm
     for turn in range(args.rounds):
         for contender, spec in contenders(name, turn, args.ranks, cuda, results):
-            run = {"workload": name, "contender": contender, "spec": spec, "round": turn}
+            run = {"workload": name, "contender": contender, "spec": spec, "round": turn, "setup": setup_of(args)}
             if contender in args.without or any(run.items() <= result.items() for result in results):
                 continue
             results.append(result := run | work | measure(name, spec, args, folder))
@@ -122,6 +127,7 @@ def main() -> None:
     quieten_libraries()
     args.results.parent.mkdir(parents=True, exist_ok=True)
     results = [json.loads(line) for line in args.results.read_text().splitlines()] if args.results.exists() else []
+    results = [result for result in results if result["setup"] == setup_of(args)]
     for name in args.only if args.rounds else ():
         with tempfile.TemporaryDirectory() as folder:
             run_workload(name, args, results, Path(folder))

@@ -9,6 +9,7 @@ from workloads import WORKLOADS  # isort: skip
 Runs = dict[str, list[Result]]  # of one workload, by contender
 
 _MAIN = ("classification", "instructions", "summaries", "speech", "lora", "lora-prompt", "dpo", "embeddings")
+_SPARING = ("lora-prompt", "dpo", "speech-head")  # samestep does less of the arithmetic that is counted as useful
 
 
 def _grouped(results: list[Result]) -> dict[str, Runs]:
@@ -50,7 +51,7 @@ def _row(name: str, contender: str, group: Runs) -> list[str]:
         "" if contender == OURS else _ranged(_leads(group, contender)),
         f"{_median(runs, 'first'):.1f}" + f" ({first['cold']:.1f} cold)" * (contender == OURS),
         f"{_median(runs, 'peak') / 2**30:.2f}",
-        f"{first['flops'] / _median(runs, 'seconds') / first['peak_flops']:.0%}",
+        f"{first['flops'] / _median(runs, 'seconds') / first['peak_flops']:.0%}" * (name not in _SPARING),
     ]
 
 

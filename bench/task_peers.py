@@ -47,7 +47,9 @@ def dpo(peer: Peer) -> None:
     import trl
 
     settings = trl.DPOConfig(**trainer_arguments(peer), precompute_ref_log_probs=True)
-    _with_trl(trl.DPOTrainer, peer, settings, _dataset(peer.ordered_rows()))
+    rows = _dataset(peer.ordered_rows()).to_list()  # TRL's ranks exchange them by a file beside the dataset's own
+    stored = datasets.Dataset.from_generator(lambda: iter(rows), cache_dir=str(peer.folder / "datasets"))
+    _with_trl(trl.DPOTrainer, peer, settings, stored)
 
 
 def sentence_transformers(peer: Peer) -> None:
