@@ -15,6 +15,7 @@ from samestep.data.packing import LEAST_SHARED, common_length
 from samestep.data.sources.examples import Examples, Ints
 
 _SHARED_COST = 1 / 8  # of a token. Each row that shares it still attends to it, and holds a copy of its key and value
+_MOST_PADDED = 8  # budgets. The last states are padded again for pooling, which takes the memory of about one block
 
 Rows = list[int]  # places in the order of the openings, ascending
 
@@ -34,6 +35,7 @@ class Costs:
             twice = [_worth_sharing(len(opening)) for opening in examples.openings] * (examples.lengths[:, 1] > 0)
             alone -= twice * (1 - _SHARED_COST)
         self._alone: list[float] = alone[self.order].tolist()
+        self._widths: list[int] = examples.shapes.sum(axis=1)[self.order].tolist()
 
     def _saved(self, before: int, row: int) -> float:
         return min(self._alike[before + 1 : row + 1]) * (1 - _SHARED_COST)
@@ -41,6 +43,10 @@ class Costs:
     def of(self, rows: Rows) -> float:
         """In one pass."""
         return sum(self._alone[row] for row in rows) - sum(itertools.starmap(self._saved, itertools.pairwise(rows)))
+
+    def fit(self, rows: Rows, budget: int, groups: int) -> bool:
+        padded = len(rows) * max(self._widths[row] for row in rows)
+        return len(rows) == 1 or (len(rows) <= groups and self.of(rows) <= budget and padded <= _MOST_PADDED * budget)
 
     def common(self, rows: Rows) -> float:
         """What every pass over some of them pays once."""
@@ -87,12 +93,12 @@ def packed_cut(examples: Examples, ranks: int, budget: int, groups: int, shares:
 
 
 def _passes(costs: Costs, rows: Rows, budget: int, groups: int) -> list[Rows]:
-    if len(rows) < 2 or (costs.of(rows) <= budget and len(rows) <= groups):
+    if not rows or costs.fit(rows, budget, groups):
         return [rows] if rows else []
     count = max(math.ceil(costs.of(rows) / max(budget, 1)), math.ceil(len(rows) / groups))
     while count < len(rows):
         heaps = [heap for heap in costs.deal(rows, count, groups) if heap]
-        if all(len(heap) == 1 or (costs.of(heap) <= budget and len(heap) <= groups) for heap in heaps):
+        if all(costs.fit(heap, budget, groups) for heap in heaps):
             return sorted(heaps, key=costs.of, reverse=True)
         count += 1 + count // 16
     return [[row] for row in rows]

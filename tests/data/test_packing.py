@@ -66,3 +66,9 @@ def test_rows_that_begin_alike_go_to_the_same_rank():
     rows = rows_behind([300, 300], 16, seed=0, longest=40)
     by_rank = cut(examples_of(rows), 2, Limits(65_536, 16, 32, packs=True, shares=True))
     assert sorted(sorted(micro.tolist()) for (micro,) in by_rank) == [list(range(0, 16, 2)), list(range(1, 16, 2))]
+
+
+def test_short_rows_are_not_padded_for_pooling_far_beyond_the_budget():
+    rows = [np.full(length, at) for at, length in enumerate([4000] + [2] * 63)]
+    (micros,) = cut(examples_of(rows), 1, Limits(4200, 64, 64, packs=True))
+    assert max(len(micro) * max(len(rows[at]) for at in micro) for micro in micros) <= 8 * 4200

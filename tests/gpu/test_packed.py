@@ -1,10 +1,14 @@
 """Packed rows on a GPU: the step, the kernel, and how many passes, waits and graphs they take."""
 
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 
 from samestep.configs.load import load
 from samestep.trainer.run import commands
+from samestep.trainer.tasks.huggingface.layout import sent
 from support.gpu import NEAR, waits_of_three_steps
 from support.prefixed import error_of_one_step, prefixed
 from support.ranks import first_then_long
@@ -66,3 +70,15 @@ def test_new_lengths_are_not_compiled_again(gpus, cases, name):
     (counts,) = gpus.run(1, graphs_after_each_step, cases[name].config(*settings), seconds=200)
     assert counts[0] > 0
     assert counts[-1] == counts[0], counts
+
+
+def waits_to_send_an_index(place):
+    from standin import card
+
+    before = card.waits.total()
+    sent(np.arange(65_536), replace(place, device_type="cuda").device)
+    return card.waits.total() - before
+
+
+def test_the_index_of_a_full_pass_is_sent_without_a_wait(stand_ins):
+    assert stand_ins.run(1, waits_to_send_an_index) == [0]

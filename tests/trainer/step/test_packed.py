@@ -1,14 +1,18 @@
 """Packed rows and shared prefixes take the step that plain transformers takes on each row alone."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
+from torch._subclasses.fake_tensor import is_fake
 
 import samestep
 from samestep.configs.load import load
 from samestep.trainer.tasks.text.causal_lm import CausalLM
+from samestep.trainer.tasks.text.embedding import Embedding
 from support.families import PLAIN, TRIED
-from support.prefixed import error_of_one_step, prefixed
+from support.prefixed import POSITIONS, error_of_one_step, prefixed
 from support.ranks import first_then_long, lines, train
 
 PACKED, SHARED = "Rows are packed", "computed once"
@@ -98,3 +102,48 @@ def test_a_subclass_keeps_its_own_collate(capsys):
     job.lr = 0.1
     samestep.train(job.settings(), "data.eval=null", task=Own)
     assert PACKED not in capsys.readouterr().out
+
+
+def test_a_long_row_does_not_change_the_frequencies_of_a_short_one():
+    factors = {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "original_max_position_embeddings": 32}
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "factor": POSITIONS / 32} | factors
+    job = prefixed("causal_lm", "llama", head_dim=8, rope_parameters=rope)
+    assert error_of_one_step(job, samestep.train) < 1e-5
+
+
+def test_a_check_that_ran_out_of_memory_is_made_again_in_the_next_run(monkeypatch, capsys):
+    monkeypatch.setenv("SAMESTEP_CACHE", "cache")
+    job = prefixed("causal_lm", "llama")
+    job.lr = 0.1
+    with mock.patch.object(CausalLM, "pack", side_effect=torch.OutOfMemoryError):
+        samestep.train(job.settings(), "data.eval=null")
+    assert PACKED not in capsys.readouterr().out
+    samestep.train(job.settings(), "data.eval=null", "run.dir=next")
+    assert PACKED in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("family", "dropout", "setting"),
+    first_then_long(
+        [
+            ("t5", "dropout_rate", "seed=0"),
+            ("bert", "attention_probs_dropout_prob", "seed=0"),
+            ("bert", "hidden_dropout_prob", "run.compile=true"),
+        ]
+    ),
+)
+def test_both_passes_of_an_embedding_draw_the_same_dropout(family, dropout, setting, monkeypatch):
+    job, outputs, seen = prefixed("embedding", family, **{dropout: 0.3}), Embedding.outputs, {False: {}, True: {}}
+    job.lr = 0.1
+
+    def watched(self, model, batch):
+        vectors, keys = outputs(self, model, batch)
+        if model.training and not is_fake(vectors):
+            seen[torch.is_grad_enabled()][tuple(keys.flatten().tolist())] = vectors.detach()
+        return vectors, keys
+
+    monkeypatch.setattr(Embedding, "outputs", watched)
+    samestep.train(job.settings(), "data.eval=null", "batch.micro=3", setting)
+    twice = seen[False].keys() & seen[True].keys()
+    assert len(twice) > 1
+    torch.testing.assert_close(*({rows: each[rows] for rows in twice} for each in seen.values()))

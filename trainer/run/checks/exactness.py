@@ -67,9 +67,10 @@ def check_model(task: Task, source: Source, stepper: Stepper, stored: dict[str, 
     if known := mesh.broadcast((stored or cache.recall(key)) if task.model_key() else None):
         verdict = Verdict(**known)
     else:
-        verdict = mesh.broadcast(examine(Probe(task, stepper.strategy, mesh), source, groups))
+        probe = Probe(task, stepper.strategy, mesh)
+        verdict = mesh.broadcast(examine(probe, source, groups))
         verdict = dataclasses.replace(verdict, libraries=libraries)
-        if mesh.leads and task.model_key() and not verdict.unchecked:
+        if mesh.leads and task.model_key() and not verdict.unchecked and not probe.lacked_memory:
             cache.remember(key, lambda: dataclasses.asdict(verdict))
     if source.training and stepper.plan.limits(source, mesh).groups == 1:  # only a mean within a group can matter
         is_wrong = verdict.is_mean and source.known.terms.max() > 1
@@ -195,6 +196,7 @@ def _difference_if_exact(probe: Probe, groups: list[Group], training: bool, shar
         raise
     except Exception as error:
         log.debug("packing fails on this model: %r", error)
+        probe.lacked_memory |= is_out_of_memory(error)
         return None
     return difference / norm if 0 < norm < math.inf and agree(norm, difference) else None
 

@@ -49,6 +49,7 @@ class Probe:
         self._collate: Callable[[Group], Any] = task.collate  # for all passes but the plain ones
         self.names: set[str] = set()  # of the sums that the loss has returned
         self.reached: set[str] = set()  # the parameters that have had a gradient
+        self.lacked_memory = False  # for a shortcut, which may well work in another run
         self._training = {module for module in strategy.model.modules() if module.training}
         #: Batch norm stays as it is in training, since it mixes rows there, unless the user has accepted that.
         self.norms = batch_norms(strategy.model) if batch_norm_mode(task) == "auto" else {}

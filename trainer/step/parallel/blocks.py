@@ -53,8 +53,10 @@ def compile_each(blocks: list[nn.Module]) -> None:
     options: Any = {"fallback_random": True}  # or dropout would draw other masks with a graph than without one
     for block in blocks:
         compiled = torch.compile(block.forward, dynamic=True, options=options)
-        block.forward = partial(_when_training, compiled, block.forward)
+        block.forward = partial(_when_training, block, compiled, block.forward)
 
 
-def _when_training(compiled: Callable[..., Any], plain: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    return (compiled if torch.is_grad_enabled() else plain)(*arguments, **options)
+def _when_training(
+    block: nn.Module, compiled: Callable[..., Any], plain: Callable[..., Any], *arguments: Any, **options: Any
+) -> Any:
+    return (compiled if block.training or torch.is_grad_enabled() else plain)(*arguments, **options)

@@ -32,12 +32,15 @@ def choose_for_each_pass(model: nn.Module, takes_shortcuts: Callable[[], bool]) 
 
 
 def _is_open(model: Any) -> bool:
+    if model.config.model_type.startswith("minimax_m3"):  # its attention is sparse only under transformers' own names
+        return False
     return model.config._attn_implementation == "sdpa" and bool(model._can_set_attn_implementation())
 
 
 def _choose(takes_shortcuts: Callable[[], bool], model: Any, _: Any, inputs: dict[str, Any]) -> None:
     """The choice outlasts the call, because backward may run the blocks again."""
-    name = _PACKED if "packing" in inputs else _PADDED if torch.is_grad_enabled() and takes_shortcuts() else "sdpa"
+    trains = model.training or torch.is_grad_enabled()  # a loss over the whole step begins with passes without a graph
+    name = _PACKED if "packing" in inputs else _PADDED if trains and takes_shortcuts() else "sdpa"
     model.config._attn_implementation = {"": name}  # under "", so that its parts keep their own
 
 

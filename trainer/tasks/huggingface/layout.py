@@ -95,7 +95,14 @@ def _is_plain(runs: Ints, pattern: Pattern) -> bool:
 
 
 def sent(values: Any, device: torch.device) -> Tensor:
-    return torch.from_numpy(values).to(device, non_blocking=True)
+    """Without a wait for the device."""
+    tensor = torch.from_numpy(values)
+    return (tensor.pin_memory() if devices.is_gpu(device) else tensor).to(device, non_blocking=True)
+
+
+def taken(states: Tensor, index: Tensor | None) -> Tensor:
+    """Through fp32, in which backward then adds up the gradients of a token that many rows share."""
+    return states if index is None else states.float().index_select(0, index).to(states.dtype)
 
 
 def _calls(runs: Ints, together: bool) -> list[Ints]:
@@ -111,5 +118,5 @@ def _positions(starts: Ints, ends: Ints) -> Ints:
 
 
 def _parted(states: Tensor, index: Tensor | None, positions: list[Ints]) -> list[Tensor]:
-    parts = (states if index is None else states.index_select(0, index)).split([at.size for at in positions])
+    parts = taken(states, index).split([at.size for at in positions])
     return [part.unflatten(0, at.shape).transpose(1, 2) for part, at in zip(parts, positions, strict=True)]

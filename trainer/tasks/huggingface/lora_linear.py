@@ -17,7 +17,7 @@ class Linear(lora.Linear):  # type: ignore[misc]
         down, up, flat = self.lora_A["default"], self.lora_B["default"].weight, states.reshape(-1, states.shape[-1])
         low, output = down(self.lora_dropout["default"](flat)), self.base_layer(flat)
         output.addmm_(low.to(output.dtype), up.T.to(output.dtype), alpha=self.scaling["default"])
-        return output.view(*states.shape[:-1], -1)
+        return output.view(*states.shape[:-1], len(up))
 
 
 def use_in(model: nn.Module) -> None:

@@ -54,6 +54,12 @@ class HuggingFaceTask(TableTask):
     def narrows_frozen(self) -> bool:  # type: ignore[override]
         return not overrides(self, "after_step")
 
+    @cached_property
+    def one_at_a_time(self) -> bool:  # type: ignore[override]
+        """LongRoPE changes its frequencies for a whole pass when one row of it is long."""
+        rope = getattr(self.pretrained_config.get_text_config(), "rope_parameters", None) or {}
+        return rope.get("rope_type") == "longrope" and self.max_length > rope["original_max_position_embeddings"]
+
     def configure(self, config: Any) -> None:
         """Fit the model's config to the data. Not called for a config that a run has saved."""
 

@@ -15,7 +15,7 @@ from samestep.data.batches import to_device
 from samestep.data.packing import Packing, packing_of
 from samestep.trainer.step import devices
 from samestep.trainer.step.passes import is_out_of_memory
-from samestep.trainer.tasks.huggingface.layout import sent
+from samestep.trainer.tasks.huggingface.layout import sent, taken
 
 _TOLERANCE = 0.03  # relative. bf16 has 8 bits
 
@@ -47,15 +47,15 @@ def attention(query: Tensor, key: Tensor, value: Tensor, rows: Rows, is_causal: 
     """All are tokens x heads x width. A row that shares a prefix has more keys than queries."""
     from torch.nn.attention.varlen import varlen_attn
 
-    dtype, keys = torch.get_autocast_dtype(query.device.type), rows.keys
+    dtype = torch.get_autocast_dtype(query.device.type)
 
     def for_each_query(states: Tensor) -> Tensor:
-        states = states.to(dtype) if keys is None else states.to(dtype).index_select(0, keys)
+        states = taken(states, rows.keys).to(dtype)
         return states[:, :, None].expand(-1, -1, query.shape[1] // states.shape[1], -1).flatten(1, 2).contiguous()
 
-    inputs = query.to(dtype).contiguous(), for_each_query(key), for_each_query(value)
+    query, key, value = query.to(dtype).contiguous(), for_each_query(key), for_each_query(value)
     bounds = rows.query_ends, rows.key_ends, rows.most_queries, rows.most_keys
-    return cast(Tensor, varlen_attn(*inputs, *bounds, scale=scale, window_size=(-1, 0 if is_causal else -1)))
+    return cast(Tensor, varlen_attn(query, key, value, *bounds, scale=scale, window_size=(-1, 0 if is_causal else -1)))
 
 
 @functools.cache
