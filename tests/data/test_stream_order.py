@@ -231,6 +231,7 @@ def together(ranks, make, cursor, count):
 RANKS = st.sampled_from([2, 3, 7, 64, 1024])
 
 
+@pytest.mark.long
 @with_files
 @given(before=RANKS, after=RANKS, seed=st.integers(0, 99), tokens=st.integers(500, 4000), pause=st.integers(1, 5))
 def test_any_number_of_ranks_divides_the_encoding_and_takes_the_steps_of_one(before, after, seed, tokens, pause):
