@@ -56,6 +56,13 @@ def test_on_several_ranks(ranks, setting):
     assert saved() > 0
 
 
+@pytest.mark.parametrize(("task", "family"), first_then_long([("preference", "llama"), ("embedding", "bert")]))
+def test_sharded_ranks_check_a_task_whose_padded_rows_take_two_calls_of_the_model(task, family, monkeypatch):
+    monkeypatch.setenv("SAMESTEP_CACHE", "cache")  # a verdict that is remembered spares the check
+    job = prefixed(task, family)
+    assert error_of_one_step(job, lambda settings: train(load(settings, ["memory.shard=full"]), 2)) < 1e-5
+
+
 def test_the_model_sees_each_common_token_once_and_the_log_says_so(monkeypatch):
     job, seen = prefixed("causal_lm", "llama"), []
     job.lr, rows = 0.1, [f"\0{row['text']}\n{row['label']}" for row in job.rows]  # a token for each character

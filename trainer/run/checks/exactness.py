@@ -79,7 +79,7 @@ def check_model(task: Task, source: Source, stepper: Stepper, stored: dict[str, 
         )
     if not may_pack:
         verdict = dataclasses.replace(verdict, packs=False, shares=False)
-    task.plain_path = bool(verdict.plain)
+    task.plain_path, stepper.strategy.packs = bool(verdict.plain), verdict.packs
     rows_alone = stepper.plan.rows_alone or task.plain_path
     stepper.plan = dataclasses.replace(stepper.plan, rows_alone=rows_alone, packs=verdict.packs, shares=verdict.shares)
     announce(verdict)

@@ -186,18 +186,18 @@ class Probe:
     def _pass(self, groups: list[Group], plain: bool, method: Callable[[Any, Any], Any], run: Callable[[Any], T]) -> T:
         self._passes += 1
         self.mesh.activity.mark("the checks before step 1", patient=True)
-        device, before = self.mesh.device, self.task.plain_path
-        self.task.plain_path = plain and self.task.has_plain_path
+        device, collate = self.mesh.device, self.task.collate if plain else self._collate
+        before = self.task.plain_path, self.strategy.packs
+        self.task.plain_path, self.strategy.packs = plain and self.task.has_plain_path, collate != self.task.collate
         try:
             with seeded_pass(device, 0, self._passes), torch.compiler.set_stance("force_eager"):
-                collate = self.task.collate if plain else self._collate
                 batch = to_device(collate([row for group in groups for row in group]), device)
                 return run(lambda model: method(model, batch))
         except Exception:
             self.strategy.recover()
             raise
         finally:
-            self.task.plain_path = before
+            self.task.plain_path, self.strategy.packs = before
 
     def _gather(self, part: T) -> list[T]:
         """Unsharded ranks do not talk here, so one of them can run out of memory without the others."""

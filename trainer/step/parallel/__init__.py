@@ -22,6 +22,9 @@ class Strategy(ABC):
         self._has_halves = any(parameter.dtype in HALF for parameter in model.parameters())
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.used: set[str] | None = None  # if it is set, the names of those that this rank's passes have reached
+        self.packs = (
+            False  # whether the passes are of packed rows, which may call the model less often than padded ones
+        )
 
     @abstractmethod
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> None:

@@ -63,7 +63,7 @@ class Sharded(Strategy):
         self._keeps_weights = plan.shard != "full"
         self._gathered_to_generate = blocks if plan.gather_to_generate and not self._keeps_weights else []
         self._names = {module: name for name, module in model.named_modules()}
-        self._usual_orders: dict[bool, list[nn.Module]] = {}  # in train mode and in eval mode
+        self._usual_orders: dict[tuple[bool, bool], list[nn.Module]] = {}  # for each kind of pass
         self._order: list[nn.Module] | None = None  # of the training pass that is under way
         self._gathered: dict[Tensor, str] = {}  # the whole parameters of the pass under way, with their names
         _drop_layers_in_lockstep(model, blocks)
@@ -101,9 +101,9 @@ class Sharded(Strategy):
         self._order = []
         value: Tensor = self._root(loss)
         order, self._order = self._order, None
-        if (usual := self._usual_orders.get(self.model.training, order)) != order:
+        if (usual := self._usual_orders.get(self._kind_of_pass, order)) != order:
             self._refuse(usual[min(len(order), len(usual) - 1)])
-        self._usual_orders[self.model.training] = order
+        self._usual_orders[self._kind_of_pass] = order
         # FSDP exchanges only the gradients that exist, and another rank may have used what this one did not.
         reached = leaves(value)
         for parameter, name in self._gathered.items():
@@ -162,10 +162,14 @@ class Sharded(Strategy):
             named = self.model.named_parameters() if unit is self._root else unit.named_parameters(self._names[unit])
             self._gathered |= {p: name for name, p in named if p.requires_grad and not hasattr(p, "to_local")}
 
+    @property
+    def _kind_of_pass(self) -> tuple[bool, bool]:
+        return self.model.training, self.packs
+
     def _check_order(self, block: nn.Module, _: Any) -> None:
         if self._order is None:
             return
-        at, usual = len(self._order), self._usual_orders.get(self.model.training)
+        at, usual = len(self._order), self._usual_orders.get(self._kind_of_pass)
         if usual is not None and usual[at : at + 1] != [block]:
             self._refuse(block)
         self._order.append(block)

@@ -27,7 +27,11 @@ _PADDED, _PACKED = "samestep", "samestep_packed"
 def choose_for_each_pass(model: nn.Module, takes_shortcuts: Callable[[], bool]) -> None:
     """Generation and the plain path keep transformers' own function."""
     for part in model.modules():
-        if isinstance(part, transformers.PreTrainedModel) and _is_open(part):
+        if not isinstance(part, transformers.PreTrainedModel):
+            continue
+        if not _is_open(part) or _has_convolution(part) or _has_linear_attention(part):
+            part.register_forward_pre_hook(_refuse_packed_rows, with_kwargs=True)
+        if _is_open(part):
             part.register_forward_pre_hook(partial(_choose, takes_shortcuts), with_kwargs=True)
 
 
@@ -35,6 +39,22 @@ def _is_open(model: Any) -> bool:
     if model.config.model_type.startswith("minimax_m3"):  # its attention is sparse only under transformers' own names
         return False
     return model.config._attn_implementation == "sdpa" and bool(model._can_set_attn_implementation())
+
+
+def _has_convolution(module: nn.Module) -> bool:
+    """Models within it aside, such as an audio tower. Recurrent layers have one too."""
+    own = (child for child in module.children() if not isinstance(child, transformers.PreTrainedModel))
+    return isinstance(module, nn.Conv1d) or any(map(_has_convolution, own))
+
+
+def _has_linear_attention(model: Any) -> bool:
+    return "linear_attention" in (getattr(model.config, "layer_types", None) or ())
+
+
+def _refuse_packed_rows(model: Any, _: Any, inputs: dict[str, Any]) -> None:
+    """A leak can be too faint on a few short rows for the check before step 1 to see it."""
+    if "packing" in inputs:
+        raise ValueError("the model mixes tokens outside the attention that keeps packed rows apart")
 
 
 def _choose(takes_shortcuts: Callable[[], bool], model: Any, _: Any, inputs: dict[str, Any]) -> None:
