@@ -76,6 +76,12 @@ def _in_own_folder(tmp_path, monkeypatch):
         sys.modules["wandb"].teardown()
 
 
+@pytest.fixture
+def untraced(monkeypatch):
+    """For tests that are not about memory. Tracing a tiny model for its plan would take a third of their time."""
+    monkeypatch.setattr("samestep.trainer.memory.estimate.Estimator._activations", lambda *_: (0, False))
+
+
 @pytest.fixture(scope="session")
 def cases(tmp_path_factory):
     from support.cases import Cases

@@ -97,7 +97,7 @@ def write(name, values):
 FORMATS = ["jsonl", "csv", "txt", "parquet", "jsonl.gz", "csv.gz", "json", "saved"]
 
 
-@pytest.mark.parametrize("group", [1, 2])
+@pytest.mark.parametrize("group", [pytest.param(1, marks=pytest.mark.long), 2])
 @pytest.mark.parametrize("ending", FORMATS)
 def test_each_row_comes_once_an_epoch_and_a_new_source_goes_on_from_any_cursor(ending, group):
     values = texts(1500)

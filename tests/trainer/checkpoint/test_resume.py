@@ -18,6 +18,8 @@ from support.ranks import first_then_long, lines, on_ranks, run_main, stop_at, t
 from support.toy import Toy, distance, toy, weights
 from support.wandb_files import history, offline_files
 
+pytestmark = pytest.mark.usefixtures("untraced")
+
 
 def records(run="run"):
     timed = ("train/rows_per_s", "train/tokens_per_s", "train/seconds_per_step", "train/data_wait", "train/rank_wait")

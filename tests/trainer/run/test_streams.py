@@ -22,6 +22,8 @@ from support import tiny
 from support.cases import BATCH, CASES, TRAIN, next_token_loss
 from support.ranks import cli, first_then_long, lines, on_ranks, stop_at, train
 
+pytestmark = pytest.mark.usefixtures("untraced")
+
 STEPS, TOKENS = 12, 1500
 
 

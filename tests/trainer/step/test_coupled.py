@@ -18,6 +18,8 @@ from support.ranks import first_then_long, train
 from support.scripts import assert_exported, before_and_after, run_script, under_torchrun
 from support.toy import toy
 
+pytestmark = pytest.mark.usefixtures("untraced")
+
 ROWS = torch.randn(14, 2, 6, generator=torch.Generator().manual_seed(0))
 
 

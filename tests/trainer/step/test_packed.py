@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from torch._subclasses.fake_tensor import is_fake
 
 import samestep
 from samestep.configs.load import load
@@ -14,6 +13,8 @@ from samestep.trainer.tasks.text.embedding import Embedding
 from support.families import PLAIN, TRIED
 from support.prefixed import POSITIONS, error_of_one_step, prefixed
 from support.ranks import first_then_long, lines, train
+
+pytestmark = pytest.mark.usefixtures("untraced")
 
 PACKED, SHARED = "Rows are packed", "computed once"
 
@@ -35,8 +36,7 @@ def marks_of(pair):
 
 
 @pytest.mark.parametrize(("task", "family"), [pytest.param(*pair, marks=marks_of(pair)) for pair in PAIRS])
-def test_rows_that_are_longer_than_those_of_the_check(task, family, capsys, monkeypatch):
-    monkeypatch.setattr("samestep.trainer.memory.estimate.trace", lambda *_: (0, False))
+def test_rows_that_are_longer_than_those_of_the_check(task, family, capsys):
     assert error_of_one_step(prefixed(task, family), samestep.train) < 1e-4
     said = capsys.readouterr().out
     assert (SHARED in said) == (saved() is not None)
@@ -145,7 +145,7 @@ def test_both_passes_of_an_embedding_draw_the_same_dropout(family, dropout, sett
 
     def watched(self, model, batch):
         vectors, keys = outputs(self, model, batch)
-        if model.training and not is_fake(vectors):
+        if model.training:
             seen[torch.is_grad_enabled()][tuple(keys.flatten().tolist())] = vectors.detach()
         return vectors, keys
 

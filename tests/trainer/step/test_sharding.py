@@ -12,6 +12,8 @@ from support.cases import assert_is_reference, vector
 from support.ranks import first_then_long, on_ranks, predict, train
 from support.toy import Net, Toy, distance, toy
 
+pytestmark = pytest.mark.usefixtures("untraced")
+
 TASKS = ["classification", "answers", "t5", "ctc_group_norm", "image_lm", "audio_visual"]
 MORE_TASKS = ["balanced_experts", "embedding", "preference", "token_classification", "image_classification"]
 MORE_TASKS += ["whisper", "vision_lm"]

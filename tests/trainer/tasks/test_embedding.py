@@ -13,6 +13,8 @@ from support import tiny
 from support.cases import vector
 from support.ranks import evaluate, first_then_long, predict, train
 
+pytestmark = pytest.mark.usefixtures("untraced")
+
 library = pytest.importorskip("sentence_transformers")
 evaluation, losses, modules = (
     pytest.importorskip(f"sentence_transformers.sentence_transformer.{name}")

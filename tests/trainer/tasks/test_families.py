@@ -59,9 +59,9 @@ def marks_of(pair):
 
 
 @pytest.mark.parametrize(("task", "family"), [pytest.param(*pair, marks=marks_of(pair)) for pair in TRIED])
-def test_a_family_is_exact_or_refused_before_step_1(task, family, capsys, monkeypatch):
-    if (task, family) not in COMMON:  # the trace only estimates memory, and may fail. It would take a third of the time
-        monkeypatch.setattr("samestep.trainer.memory.estimate.trace", lambda *_: (0, False))
+def test_a_family_is_exact_or_refused_before_step_1(task, family, capsys, request):
+    if (task, family) not in COMMON:
+        request.getfixturevalue("untraced")
     job = JOBS[task](family)
     if (task, family) not in REFUSED:
         check(job)
@@ -82,17 +82,17 @@ def usually(*pairs):
 @pytest.mark.parametrize(
     ("task", "family"), [pair for pair in usually(("seq2seq", "mt5")) if pair.values[0] in ("causal_lm", "seq2seq")]
 )
-def test_with_a_head_of_its_own(task, family):
+def test_with_a_head_of_its_own(task, family, untraced):
     check(JOBS[task](family, own_head=True))
 
 
 @pytest.mark.parametrize(("task", "family"), usually(("seq2seq", "pegasus")))
-def test_with_frozen_parts(task, family):
+def test_with_frozen_parts(task, family, untraced):
     check(JOBS[task](family), only="decoder." if task == "seq2seq" else ".1.")
 
 
 @pytest.mark.parametrize(("task", "family"), usually(("causal_lm", "qwen3_moe"), ("causal_lm", "gemma3")))
-def test_with_lora(task, family):
+def test_with_lora(task, family, untraced):
     """A step at rate 0 exports the adapter as it starts. From there, peft takes the reference's step."""
     import peft
 

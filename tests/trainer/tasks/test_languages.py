@@ -15,6 +15,8 @@ from samestep.trainer.tasks import create_task
 from support import tiny
 from support.ranks import first_then_long, predict, train
 
+pytestmark = pytest.mark.usefixtures("untraced")
+
 ROWS = [{"en": "a b c", "de": "d e"}, {"en": "c a", "de": "e f d"}]
 PIECES = [f"\u2581{letter}" for letter in "abcdef"]
 STILL = {"device": "cpu", "optim": {"lr": 0}, "run": {"dir": "run", "steps": 1}, "wandb": {"mode": "disabled"}}

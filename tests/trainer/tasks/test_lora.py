@@ -10,6 +10,8 @@ from samestep.configs.errors import Refusal
 from support.cases import vector
 from support.ranks import cli, evaluate, first_then_long, train
 
+pytestmark = pytest.mark.usefixtures("untraced")
+
 TASKS = ["classification", "answers", "t5", "ctc_group_norm", "image_lm", "preference", "token_classification"]
 TASKS += ["image_classification", "whisper", "vision_lm", "balanced_experts"]
 

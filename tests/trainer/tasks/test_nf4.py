@@ -17,6 +17,8 @@ from samestep.trainer.tasks import nf4
 from support.cases import BATCH
 from support.ranks import evaluate, first_then_long, run_main, stop_at, train
 
+pytestmark = pytest.mark.usefixtures("untraced")
+
 ADAPTER = "model.lora={rank: 2, merge: false}"
 NF4 = "model.frozen_dtype=nf4"
 

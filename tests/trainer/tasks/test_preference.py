@@ -12,6 +12,8 @@ from support import tiny
 from support.cases import next_token_loss
 from support.ranks import evaluate, first_then_long, predict, train
 
+pytestmark = pytest.mark.usefixtures("untraced")
+
 ASKED = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Who sings?"}]
 GOOD, BAD = ([{"role": "assistant", "content": text}] for text in ("A bird", "No idea at all"))
 FORMS = {

@@ -7,6 +7,8 @@ from samestep.trainer.tasks.text.overlap import overlap
 from support import tiny
 from support.ranks import evaluate, first_then_long, predict, train
 
+pytestmark = pytest.mark.usefixtures("untraced")
+
 
 @pytest.mark.parametrize(("name", "beams"), first_then_long([("t5", 1), ("t5", 3), ("bart", 2)]))
 def test_generation_is_that_of_each_row_alone_on_any_ranks(cases, name, beams):

@@ -15,6 +15,8 @@ from support import tiny
 from support.cases import next_token_loss
 from support.ranks import evaluate, lines, predict, train
 
+pytestmark = pytest.mark.usefixtures("untraced")
+
 
 def labelled(name, labels):
     return tiny.write_table(name, [{"text": f"cat {at}", "label": label} for at, label in enumerate(labels)])
