@@ -1,11 +1,21 @@
-"""One rank of samestep with a speed-up turned off. speed.py starts it under torchrun.
+"""What each speed-up gives on the CPU: the same steps with it and without it.
 
-Usage: ablations.py SPEED_UP CONFIG [OVERRIDE ...]
+Usage: python bench/ablations.py DATA_FOLDER [--only SPEED_UP ...] [--on WORKLOAD ...]
+
+A shared machine's speed drifts by more than most of these gains. So the two runs take each step at the same time on the
+same core, where the drift slows both alike, and their CPU times are compared. "nothing" shows the error that is left.
 """
 
+import argparse
 import contextlib
-import sys
+import multiprocessing
+import os
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from threading import Barrier
 from typing import Any
 from unittest import mock
 
@@ -14,8 +24,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import samestep
+from samestep.launch.process import quieten_libraries
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.tasks.huggingface.packed import end_to_end
+
+from workloads import WORKLOADS, Workload, stage  # isort: skip
+
+_SPAWN = multiprocessing.get_context("spawn")
 
 
 @dataclass(frozen=True)
@@ -45,12 +60,16 @@ def _from_all_logits(model: Any, inputs: dict[str, Any], targets: dict[str, Tens
 
 
 ABLATIONS = {
+    "nothing": Ablation(("classification", "lora")),
     "packing": Ablation(("classification", "lora", "embeddings"), _limited(packs=False, shares=False)),
     "shared prefixes": Ablation(("lora-prompt", "dpo"), _limited(shares=False)),
     "the sorted cut": Ablation(("summaries",), {"data.cut._sorted_cut": _unsorted}),
     "the loss at targets only": Ablation(("instructions",), {"tasks.token_loss": _from_all_logits}),
     "first tokens only": Ablation(("classification",), {"trainer.tasks.text.classification._READ_THE_FIRST_TOKEN": ()}),
     "the frozen encoder's cache": Ablation(("speech-head",), overrides=("options.cache_encoder=false",)),
+    "one projection for a frozen head": Ablation(
+        ("dpo",), {"trainer.tasks.huggingface.token_loss._is_one_product": lambda *_: False}
+    ),
     "LoRA's single addition": Ablation(("lora",), {"trainer.tasks.huggingface.lora_linear.use_in": lambda _: None}),
     "GELU as one kernel": Ablation(("instructions",), {"trainer.tasks.huggingface.task.NewGELUActivation": None}),
     "attention in tiles": Ablation(
@@ -64,11 +83,59 @@ ABLATIONS = {
 }
 
 
-def main(speed_up: str, config: str, *overrides: str) -> None:
-    for name, value in ABLATIONS[speed_up].replaced.items():
-        mock.patch(f"samestep.{name}", value).start()
-    samestep.train(config, *overrides, *ABLATIONS[speed_up].overrides)
+def cpu_seconds(speed_up: str, name: str, data: Path, folder: Path, together: Barrier) -> list[float]:
+    """Of each step but the first."""
+    ablation = ABLATIONS[speed_up]
+    for target, value in ablation.replaced.items():
+        mock.patch(f"samestep.{target}", value).start()
+    workload, seconds = _one_share(name), []
+    words = [f"data.train={folder / 'train.jsonl'}", f"run.dir={folder / str(os.getpid())}", "device=cpu"]
+    words += ["data.shuffle=false", "data.workers=0", f"run.epochs={workload.epochs}", *ablation.overrides]
+    began = time.process_time()
+    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
+        for _ in samestep.steps(workload.settings(data), *words):
+            seconds.append(time.process_time() - began)
+            together.wait()
+            began = time.process_time()
+    return seconds[1:]
+
+
+def _one_share(name: str) -> Workload:
+    """What each of two ranks has to do."""
+    return replace(WORKLOADS[name], batch=WORKLOADS[name].batch // 2)
+
+
+def compare(speed_up: str, name: str, data: Path) -> str:
+    workload = _one_share(name)
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        os.environ["SAMESTEP_CACHE"] = str(folder / "cache")
+        stage(workload, data, workload.steps, folder)
+        together, runs = stack.enter_context(_SPAWN.Manager()).Barrier(2), []
+        for without in ("nothing", speed_up):
+            pool = stack.enter_context(ProcessPoolExecutor(1, _SPAWN))
+            with mock.patch.dict(os.environ, ABLATIONS[without].variables):
+                runs.append(pool.submit(cpu_seconds, without, name, data, folder, together))
+            runs[-1].add_done_callback(lambda run: run.exception() and together.abort())
+        on, off = (np.array(run.result()) for run in runs)
+    low, high = np.percentile(off / on, [25, 75])
+    return f"| {speed_up} | {name} | {off.sum() / on.sum():.2f} | {low:.2f} to {high:.2f} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=lambda text: Path(text).absolute())
+    parser.add_argument("--only", nargs="+", choices=list(ABLATIONS), default=list(ABLATIONS))
+    parser.add_argument("--on", nargs="+", choices=list(WORKLOADS), help="default: where it should gain most")
+    args = parser.parse_args()
+    quieten_libraries()
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    os.environ.update(OMP_NUM_THREADS="1", THP_MEM_ALLOC_ENABLE="1")
+    print("| Speed-up | Workload | Gain | Middle half of the steps |\n| --- | --- | --- | --- |")
+    for speed_up in args.only:
+        for name in args.on or ABLATIONS[speed_up].workloads:
+            print(compare(speed_up, name, args.data), flush=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

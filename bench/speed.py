@@ -21,7 +21,6 @@ import torch
 from samestep.data.processes import cores
 from samestep.launch.process import quieten_libraries
 
-from ablations import ABLATIONS  # isort: skip
 from contenders import Result, Spec, contenders  # isort: skip
 from tables import chart, tables  # isort: skip
 from workloads import WORKLOADS, stage  # isort: skip
@@ -45,8 +44,6 @@ def command_of(name: str, spec: Spec, args: argparse.Namespace, folder: Path) ->
     words = [str(folder / "ours.yaml"), f"data.train={folder / 'train.jsonl'}", f"run.dir={folder / 'run'}"]
     words += [f"device={args.device}", "data.shuffle=false", "log.every=1", f"run.epochs={WORKLOADS[name].epochs}"]
     words += [f"batch.micro={spec.get('micro', 'auto')}", "precision=bf16" if args.device == "cuda" else "seed=0"]
-    if "without" in spec:
-        return [*torchrun, str(_HERE / "ablations.py"), spec["without"], *words]
     return [sys.executable, "-m", "samestep", "train", *words, f"--gpus={args.ranks}"]
 
 
@@ -56,7 +53,6 @@ def measure(name: str, spec: Spec, args: argparse.Namespace, folder: Path, first
     (folder / "peaks.jsonl").write_text("")
     env = os.environ | {"OMP_NUM_THREADS": str(max(cores() // args.ranks, 1)), "SAMESTEP_CACHE": str(folder / "cache")}
     env |= {"GLOO_SOCKET_IFNAME": "lo"} | (_HUGE_PAGES if spec.get("tuned") else {})
-    env |= _HUGE_PAGES | ABLATIONS[spec["without"]].variables if "without" in spec else {}
     command = command_of(name, spec, args, folder) + ["run.steps=1"] * first_step_only
     began, ends, output = time.perf_counter(), [], []
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
@@ -89,6 +85,10 @@ def matmul_peak(args: argparse.Namespace) -> float:
     return float(args.ranks * max(rate() for _ in range(8)))
 
 
+def hardware(cuda: bool) -> str:
+    return str(torch.cuda.get_device_name() if cuda else torch.cpu.get_capabilities()["cpu_name"])
+
+
 def setup_of(args: argparse.Namespace) -> list[object]:
     """Only runs that have the same are compared."""
     return [args.device, args.ranks, args.steps]
@@ -96,8 +96,8 @@ def setup_of(args: argparse.Namespace) -> list[object]:
 
 def run_workload(name: str, args: argparse.Namespace, results: list[Result], folder: Path) -> None:
     cuda, workload = args.device == "cuda", WORKLOADS[name]
-    steps = args.steps or (50 if cuda else 5 if workload.task == "ctc" else 10)
-    work = stage(workload, args.data, steps, folder) | {"peak_flops": matmul_peak(args)}
+    steps = args.steps or (50 if cuda else workload.steps)
+    work = stage(workload, args.data, steps, folder) | {"peak_flops": matmul_peak(args), "on": hardware(cuda)}
     work["cold"] = measure(name, {}, args, folder, first_step_only=True)["first"]  # and now the caches are warm
     for turn in range(args.rounds):
         for contender, spec in contenders(name, turn, args.ranks, cuda, results):

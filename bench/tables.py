@@ -3,11 +3,20 @@
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from contenders import DEFAULTS, OURS, WITHOUT, Result, best_setting  # isort: skip
+from contenders import DEFAULTS, OURS, Result, tried  # isort: skip
 from workloads import WORKLOADS  # isort: skip
 
 Runs = dict[str, list[Result]]  # of one workload, by contender
 
+_HEADER = [
+    "Workload",
+    "Contender",
+    "Tokens or audio s per s",
+    "samestep's lead",
+    "First step, s",
+    "Peak, GiB",
+    "Of matmul peak",
+]
 _MAIN = ("classification", "instructions", "summaries", "speech", "lora", "lora-prompt", "dpo", "embeddings")
 _SPARING = ("lora-prompt", "dpo", "speech-head")  # samestep does less of the arithmetic that is counted as useful
 
@@ -16,7 +25,7 @@ def _grouped(results: list[Result]) -> dict[str, Runs]:
     """Each contender at its best setting."""
     groups: dict[str, Runs] = {name: {} for name in WORKLOADS}
     for result in results:
-        if result["spec"] == best_setting(results, result["workload"], result["contender"]):
+        if result["spec"] == tried(results, result["workload"], result["contender"])[0]:
             groups[result["workload"]].setdefault(result["contender"], []).append(result)
     return {name: group for name, group in groups.items() if OURS in group}
 
@@ -35,7 +44,7 @@ def _ranged(values: list[float], form: str = ".2f") -> str:
 
 
 def _best_peer(group: Runs) -> str:
-    peers = [contender for contender in group if contender != OURS and not contender.startswith(WITHOUT)]
+    peers = [contender for contender in group if contender != OURS]
     return min(peers, key=lambda contender: median(_leads(group, contender)))
 
 
@@ -55,21 +64,10 @@ def _row(name: str, contender: str, group: Runs) -> list[str]:
     ]
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
-
-
 def tables(results: list[Result]) -> str:
     groups = _grouped(results)
-    pairs = [(name, contender) for name, group in groups.items() for contender in group]
-    header = ["Workload", "Contender", "Tokens or audio s per s", "samestep's lead", "First step, s", "Peak, GiB"]
-    peers = [_row(name, contender, groups[name]) for name, contender in pairs if not contender.startswith(WITHOUT)]
-    gains = [
-        [contender.removeprefix(WITHOUT), name, _ranged(_leads(groups[name], contender))]
-        for name, contender in pairs
-        if contender.startswith(WITHOUT)
-    ]
-    parts = [_table([*header, "Of matmul peak"], peers), _table(["Speed-up", "Workload", "Gain"], sorted(gains))]
+    rows = [_row(name, contender, group) for name, group in groups.items() for contender in group]
+    parts = ["\n".join(f"| {' | '.join(row)} |" for row in (_HEADER, ["---"] * len(_HEADER), *rows))]
     main = [group for name, group in groups.items() if name in _MAIN]
     best = [median(_leads(group, _best_peer(group))) for group in main]
     defaults = [median(_leads(group, DEFAULTS)) for group in main if DEFAULTS in group]

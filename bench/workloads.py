@@ -33,6 +33,11 @@ class Workload:
     lora: int | None = None  # the rank
 
     @property
+    def steps(self) -> int:
+        """That are timed on a CPU, in each epoch."""
+        return 5 if self.task == "ctc" else 10
+
+    @property
     def epochs(self) -> int:
         return 5 if self.head_only else 1
 

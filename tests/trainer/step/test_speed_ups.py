@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from torch.utils.flop_counter import FlopCounterMode
 
 from samestep.trainer.memory.trace import Tracker
 from samestep.trainer.step import cpu_attention
-from samestep.trainer.tasks.huggingface.token_loss import IGNORE, token_loss, token_targets
+from samestep.trainer.tasks.huggingface.token_loss import IGNORE, token_log_probs, token_loss, token_targets
 from support.cases import vector
 from support.faults import Faulty
 from support.ranks import first_then_long, lines, train
@@ -80,6 +81,25 @@ def test_the_chunked_loss_keeps_what_a_model_does_to_its_logits(tail):
         got = gradients(token_loss(model, {"ids": ids}, token_targets(labels)))
     torch.testing.assert_close(got, want)
     assert tail == "learnt" or tracker.peak < 600 * 3000 * 4 / 2
+
+
+@pytest.mark.parametrize("tail", ["plain", "capped", "learnt"])
+@pytest.mark.parametrize("head_trains", [False, True])
+def test_log_probabilities_take_any_weights_and_a_frozen_head_projects_once(tail, head_trains):
+    torch.manual_seed(0)
+    model, (ids, labels), weights = Speaker(TAILS[tail], tied=False), torch.randint(3000, (2, 2, 20)), torch.randn(40)
+    model.head.requires_grad_(head_trains)
+
+    def gradients(log_probs):
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return [log_probs, *torch.autograd.grad(log_probs @ weights / 40, trained, materialize_grads=True)]
+
+    with FlopCounterMode(display=False) as plain:
+        want = gradients(-F.cross_entropy(model(ids).logits.flatten(0, 1), labels.flatten(), reduction="none"))
+    with FlopCounterMode(display=False) as ours:
+        got = gradients(token_log_probs(model, {"ids": ids}, token_targets(labels)))
+    torch.testing.assert_close(got, want)
+    assert head_trains or tail == "learnt" or ours.get_total_flops() < 1.1 * plain.get_total_flops()
 
 
 def frozen_files():

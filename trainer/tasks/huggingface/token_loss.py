@@ -35,19 +35,16 @@ def token_targets(labels: Tensor) -> dict[str, Tensor]:
 def token_loss(model: Any, inputs: dict[str, Any], targets: dict[str, Tensor]) -> Tensor:
     """The sum over targets."""
     head, hidden, finish, finish_learns = _before_projection(model, inputs, targets)
-    if (
-        type(head) is not nn.Linear
-        or finish_learns
-        or (is_sliced(head) and not torch.is_autocast_enabled(hidden.device.type))
-    ):
+    if finish_learns or not _is_one_product(head, hidden):
         return _cross_entropy(finish, head(hidden), targets["ids"])
-    arguments = hidden, head.weight, head.bias, targets["ids"], finish, torch.is_grad_enabled()
-    return _Chunked.apply(*arguments)  # type: ignore[no-any-return, no-untyped-call]
+    return _in_chunks(head, hidden, targets["ids"], finish, "sum")
 
 
 def token_log_probs(model: Any, inputs: dict[str, Any], targets: dict[str, Tensor]) -> Tensor:
-    """Of each target. Their weights in the loss are not known yet, so backward projects each chunk again."""
-    head, hidden, finish, _ = _before_projection(model, inputs, targets)
+    """Of each target. Their weights in the loss come later, so an output layer that trains projects twice."""
+    head, hidden, finish, finish_learns = _before_projection(model, inputs, targets)
+    if _is_one_product(head, hidden) and not (finish_learns or any(p.requires_grad for p in head.parameters())):
+        return -_in_chunks(head, hidden, targets["ids"], finish, "none")
 
     def of_chunk(states: Tensor, ids: Tensor) -> Tensor:
         return -_cross_entropy(finish, head(states), ids, "none")
@@ -75,6 +72,15 @@ def _before_projection(
         logits = model(**inputs, use_cache=False).logits
     (hidden,) = states
     return head, hidden, tail.finish_of(logits), tail.learns
+
+
+def _is_one_product(head: Any, hidden: Tensor) -> bool:
+    return type(head) is nn.Linear and (not is_sliced(head) or torch.is_autocast_enabled(hidden.device.type))
+
+
+def _in_chunks(head: nn.Linear, hidden: Tensor, ids: Tensor, finish: Finish, reduction: str) -> Tensor:
+    arguments = hidden, head.weight, head.bias, ids, finish, reduction, torch.is_grad_enabled()
+    return _Chunked.apply(*arguments)  # type: ignore[no-any-return, no-untyped-call]
 
 
 def _chunk_size(hidden: Tensor) -> int:
@@ -123,15 +129,24 @@ class _Tail(TorchFunctionMode):
 
 
 class _Chunked(torch.autograd.Function):
+    """Without a reduction, only `hidden` may need a gradient: each of its rows is scaled by its own target's weight."""
+
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, finish: Finish, training: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        ids: Tensor,
+        finish: Finish,
+        reduction: str,
+        training: bool,
     ) -> Tensor:
         inputs = zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
         wanted = (x if needed and training else None for x, needed in inputs)
         ctx.gradients = [None if x is None else torch.zeros_like(x, dtype=torch.float32) for x in wanted]
         d_hidden, d_weight, d_bias = ctx.gradients
-        total, ctx.factor = hidden.new_zeros((), dtype=torch.float32), loss_factor.get()
+        losses, ctx.factor = hidden.new_zeros(len(ids), dtype=torch.float32), loss_factor.get()
         if torch.is_autocast_enabled(weight.device.type):  # once, where autocast would cast for every product
             dtype = torch.get_autocast_dtype(weight.device.type)
             hidden, weight = hidden.to(dtype), weight.to(dtype)
@@ -140,8 +155,8 @@ class _Chunked(torch.autograd.Function):
         for chunk in (slice(start, start + step) for start in range(0, count, step)):
             projected = F.linear(hidden[chunk], weight, bias).requires_grad_(training)
             with torch.set_grad_enabled(training):
-                loss = _cross_entropy(finish, projected, ids[chunk])
-            total += loss
+                loss = _cross_entropy(finish, projected, ids[chunk], "none")
+            losses[chunk] = loss
             if not training:
                 continue
             (slope,) = torch.autograd.grad(loss, projected, torch.full_like(loss, ctx.factor))
@@ -154,9 +169,9 @@ class _Chunked(torch.autograd.Function):
             if d_bias is not None:
                 d_bias += slope.sum(dim=0)
             del projected, slope
-        return total
+        return losses.sum() if reduction == "sum" else losses
 
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
-        gradients, ctx.gradients, weight = ctx.gradients, None, weight / ctx.factor
-        return *(None if gradient is None else gradient.mul_(weight) for gradient in gradients), None, None, None
+        gradients, ctx.gradients, weight = ctx.gradients, None, weight[..., None] / ctx.factor
+        return *(None if gradient is None else gradient.mul_(weight) for gradient in gradients), *[None] * 4
