@@ -38,7 +38,6 @@ class Ablation:
     workloads: tuple[str, ...]
     replaced: dict[str, Any] = field(default_factory=dict)  # by their names within samestep
     overrides: tuple[str, ...] = ()
-    variables: dict[str, str] = field(default_factory=dict)
 
 
 def _limited(**changes: bool) -> dict[str, Any]:
@@ -60,10 +59,12 @@ def _from_all_logits(model: Any, inputs: dict[str, Any], targets: dict[str, Tens
 
 
 ABLATIONS = {
-    "nothing": Ablation(("classification", "lora")),
+    "nothing": Ablation(("classification",)),
     "packing": Ablation(("classification", "lora", "embeddings"), _limited(packs=False, shares=False)),
     "shared prefixes": Ablation(("lora-prompt", "dpo"), _limited(shares=False)),
-    "the sorted cut": Ablation(("summaries",), {"data.cut._sorted_cut": _unsorted}),
+    "packing and the sorted cut": Ablation(
+        ("classification", "summaries"), _limited(packs=False, shares=False) | {"data.cut._sorted_cut": _unsorted}
+    ),
     "the loss at targets only": Ablation(("instructions",), {"tasks.token_loss": _from_all_logits}),
     "first tokens only": Ablation(("classification",), {"trainer.tasks.text.classification._READ_THE_FIRST_TOKEN": ()}),
     "the frozen encoder's cache": Ablation(("speech-head",), overrides=("options.cache_encoder=false",)),
@@ -75,11 +76,9 @@ ABLATIONS = {
     "attention in tiles": Ablation(
         ("classification",), {"trainer.step.cpu_attention.attention": F.scaled_dot_product_attention}
     ),
-    "quick dropout": Ablation(("summaries",), {"trainer.tasks.huggingface.task.QuickDropout": nn.Dropout}),
-    "sparse embedding gradients": Ablation(
-        ("summaries",), {"trainer.step.parallel.replicated.Replicated._sparse_embeddings": contextlib.nullcontext}
+    "quick dropout": Ablation(
+        ("summaries", "classification"), {"trainer.tasks.huggingface.task.QuickDropout": nn.Dropout}
     ),
-    "huge pages": Ablation(("speech",), variables={"THP_MEM_ALLOC_ENABLE": "0"}),
 }
 
 
@@ -114,12 +113,10 @@ def compare(speed_up: str, name: str, data: Path) -> str:
         together, runs = stack.enter_context(_SPAWN.Manager()).Barrier(2), []
         for without in ("nothing", speed_up):
             pool = stack.enter_context(ProcessPoolExecutor(1, _SPAWN))
-            with mock.patch.dict(os.environ, ABLATIONS[without].variables):
-                runs.append(pool.submit(cpu_seconds, without, name, data, folder, together))
+            runs.append(pool.submit(cpu_seconds, without, name, data, folder, together))
             runs[-1].add_done_callback(lambda run: run.exception() and together.abort())
-        on, off = (np.array(run.result()) for run in runs)
-    low, high = np.percentile(off / on, [25, 75])
-    return f"| {speed_up} | {name} | {off.sum() / on.sum():.2f} | {low:.2f} to {high:.2f} |"
+        on, off = (sum(run.result()) for run in runs)
+    return f"| {speed_up} | {name} | {off / on:.2f} |"
 
 
 def main() -> None:
@@ -130,8 +127,8 @@ def main() -> None:
     args = parser.parse_args()
     quieten_libraries()
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    os.environ.update(OMP_NUM_THREADS="1", THP_MEM_ALLOC_ENABLE="1")
-    print("| Speed-up | Workload | Gain | Middle half of the steps |\n| --- | --- | --- | --- |")
+    os.environ["OMP_NUM_THREADS"] = "1"
+    print("| Speed-up | Workload | Gain |\n| --- | --- | --- |")
     for speed_up in args.only:
         for name in args.on or ABLATIONS[speed_up].workloads:
             print(compare(speed_up, name, args.data), flush=True)

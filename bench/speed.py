@@ -26,7 +26,6 @@ from tables import chart, tables  # isort: skip
 from workloads import WORKLOADS, stage  # isort: skip
 
 _HERE = Path(__file__).parent
-_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # samestep's launcher sets it, and a tuned peer gets it too
 
 
 def command_of(name: str, spec: Spec, args: argparse.Namespace, folder: Path) -> list[str]:
@@ -52,7 +51,7 @@ def measure(name: str, spec: Spec, args: argparse.Namespace, folder: Path, first
         shutil.rmtree(stale, ignore_errors=True)
     (folder / "peaks.jsonl").write_text("")
     env = os.environ | {"OMP_NUM_THREADS": str(max(cores() // args.ranks, 1)), "SAMESTEP_CACHE": str(folder / "cache")}
-    env |= {"GLOO_SOCKET_IFNAME": "lo"} | (_HUGE_PAGES if spec.get("tuned") else {})
+    env |= {"GLOO_SOCKET_IFNAME": "lo"}
     command = command_of(name, spec, args, folder) + ["run.steps=1"] * first_step_only
     began, ends, output = time.perf_counter(), [], []
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:

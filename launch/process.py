@@ -18,12 +18,6 @@ def die_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def use_huge_pages() -> None:
-    """Otherwise every pass on the CPU takes its large tensors 4 KiB at a time. torch reads this when it is imported."""
-    if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-
-
 def import_quickly(*modules: str) -> None:
     """Importing torch and transformers makes a million objects that all stay. The collector need not visit them."""
     gc.disable()

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from samestep.configs import Config, Ending, Restart, Stopped
 from samestep.launch.mailbox import INTERRUPTED, Mailbox, Outcome
-from samestep.launch.process import die_with_parent, import_quickly, libraries_of, use_huge_pages
+from samestep.launch.process import die_with_parent, import_quickly, libraries_of
 from samestep.launch.script import Script, pass_on_stop
 from samestep.trainer.run.logs.terminal import say
 from samestep.trainer.run.signals import StopRequest
@@ -39,7 +39,6 @@ def work_on_script(script: Script, config: Config, place: Mesh) -> int:
         mailbox.at_work.touch()
     stop, stopped = stop_request(place), Outcome(Stopped.status, f"{script.path} was stopped by a signal.")
     pass_on_stop(stop.requested, end=lambda: leave(stopped, place))
-    use_huge_pages()
     outcome = _attempt(script.run, place)
     if stop.requested() and outcome.kind == "echo":  # another rank has stopped
         leave(stopped, place)
@@ -92,7 +91,6 @@ def leave(outcome: Outcome, place: Mesh) -> NoReturn:
 
 
 def _run(command: str, config: Config, place: Mesh, stop: StopRequest) -> None:
-    use_huge_pages()
     import_quickly("samestep.trainer.run.commands", *libraries_of(config))
     from samestep.trainer.run import commands
 

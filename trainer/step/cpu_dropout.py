@@ -1,4 +1,7 @@
-"""Dropout on the CPU, where PyTorch draws its masks slowly."""
+"""Dropout on the CPU, where PyTorch draws its masks slowly.
+
+It gains only a few percent, but stored runs depend on its masks to resume to the weights that they would have reached.
+"""
 
 import numpy as np
 import torch

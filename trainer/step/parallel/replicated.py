@@ -3,7 +3,7 @@
 import contextlib
 import inspect
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -33,10 +33,8 @@ class Replicated(Strategy):
         super().__init__(hold(model, plan.frozen_dtype, mesh.device, values).to(mesh.device), plan.precision in MIXED)
         self.copies, self.can_retry = mesh.ranks, True
         self._caller: Any = Caller(model)
-        embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-        for embedding in embeddings:
+        for embedding in (module for module in model.modules() if isinstance(module, nn.Embedding)):
             embedding.sparse = False  # or DDP would expect a gradient that stays sparse
-        self._embeddings = [] if mesh.on_gpu else [each for each in embeddings if not each.scale_grad_by_freq]
         self._bucket_views: dict[nn.Parameter, Tensor | None] = {}
         if mesh.ranks > 1 and self.trained:
             self._wrap()
@@ -58,11 +56,7 @@ class Replicated(Strategy):
         super().clear_gradients()
 
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> None:
-        with (
-            contextlib.nullcontext() if last or self.copies == 1 else self._caller.no_sync(),
-            self._sparse_embeddings(),
-            self._widening(),
-        ):
+        with contextlib.nullcontext() if last or self.copies == 1 else self._caller.no_sync(), self._widening():
             value: Tensor = self._caller(loss)
             if self.used is not None:
                 reached = leaves(value)
@@ -70,17 +64,6 @@ class Replicated(Strategy):
             self.can_retry = not last or self.copies == 1
             (value * (weight * self.copies)).backward()  # DDP takes the mean over ranks
             self.can_retry = True
-
-    @contextlib.contextmanager
-    def _sparse_embeddings(self) -> Iterator[None]:
-        """On the CPU, a pass adds its few rows to the dense gradient, instead of filling a whole matrix with zeros."""
-        for embedding in self._embeddings:
-            embedding.sparse = True
-        try:
-            yield
-        finally:
-            for embedding in self._embeddings:
-                embedding.sparse = False
 
     def infer(self, function: Callable[[nn.Module], T]) -> T:
         with torch.no_grad(), self._widening():
