@@ -83,7 +83,7 @@ ABLATIONS = {
 
 
 def cpu_seconds(speed_up: str, name: str, data: Path, folder: Path, together: Barrier) -> list[float]:
-    """Of each step but the first."""
+    """Of each step but the first. A frozen encoder's cache is filled from the start, so there all of it counts."""
     ablation = ABLATIONS[speed_up]
     for target, value in ablation.replaced.items():
         mock.patch(f"samestep.{target}", value).start()
@@ -96,7 +96,7 @@ def cpu_seconds(speed_up: str, name: str, data: Path, folder: Path, together: Ba
             seconds.append(time.process_time() - began)
             together.wait()
             began = time.process_time()
-    return seconds[1:]
+    return seconds if workload.head_only else seconds[1:]
 
 
 def _one_share(name: str) -> Workload:
@@ -114,7 +114,7 @@ def compare(speed_up: str, name: str, data: Path) -> str:
         for without in ("nothing", speed_up):
             pool = stack.enter_context(ProcessPoolExecutor(1, _SPAWN))
             runs.append(pool.submit(cpu_seconds, without, name, data, folder, together))
-            runs[-1].add_done_callback(lambda run: run.exception() and together.abort())
+            runs[-1].add_done_callback(lambda run: together.abort() if run.exception() else None)
         on, off = (sum(run.result()) for run in runs)
     return f"| {speed_up} | {name} | {off / on:.2f} |"
 

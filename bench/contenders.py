@@ -19,9 +19,17 @@ def tried(results: list[Result], name: str, contender: str) -> list[Spec]:
 
 def settings_to_try(name: str, share: int, cuda: bool, results: list[Result]) -> Iterator[tuple[str, list[Spec]]]:
     task = WORKLOADS[name].task
-    micros = sorted({min(micro, share) for micro in ((4, 8, 16, share) if cuda else (1, 2, 4, 8))})
+    on_cpu = (1, 2, 4) if WORKLOADS[name].lora else (1, 2, 4, 8)  # 8 of SmolLM2's longest rows take over 10 GB
+    micros = sorted({min(micro, share) for micro in ((4, 8, 16, share) if cuda else on_cpu)})
     if task == "preference":
-        yield "TRL", [{"peer": "dpo", "order": "dealt", "micro": micro} for micro in micros]
+        yield (
+            "TRL",
+            [
+                {"peer": "dpo", "order": order, "micro": micro}
+                for order in ("dealt", "group_by_length")
+                for micro in micros
+            ],
+        )
     elif task == "embedding":
         common = {"peer": "sentence_transformers", "order": "sequential", "micro": share}
         yield "sentence-transformers", [common]
@@ -31,9 +39,10 @@ def settings_to_try(name: str, share: int, cuda: bool, results: list[Result]) ->
         )
     else:
         packed = {"order": "sequential", "packed": True}
-        specs: list[Spec] = [{"order": "batch_rebalance", "micro": micro} for micro in micros]
-        specs += [{"order": "group_by_length", "micro": micro} for micro in micros[1:]]
-        specs += [packed | {"micro": micros[-2]}] if task == "causal_lm" else []
+        specs: list[Spec] = [
+            {"order": order, "micro": micro} for order in ("batch_rebalance", "group_by_length") for micro in micros
+        ]
+        specs += [packed | {"micro": micros[:3][-1]}] if task == "causal_lm" else []
         yield "Trainer", [{"peer": "trainer"} | spec for spec in specs]
         if task == "causal_lm":  # TRL's trainer is a subclass of the Trainer
             padded = [spec for spec in tried(results, name, "Trainer") if "packed" not in spec]

@@ -1,6 +1,6 @@
 """One rank of a peer: the Hugging Face Trainer, Lightning, or a bare DDP loop. speed.py starts it under torchrun.
 
-A peer gets its rows already encoded, in the steps that samestep takes, and a fused optimizer.
+A peer gets its rows already encoded and a fused optimizer.
 """
 
 import itertools
@@ -242,6 +242,7 @@ def bare(peer: Peer) -> None:
 
 
 def main(*kinds: Callable[[Peer], None]) -> None:
+    transformers.set_seed(0)  # TRL's cache of the reference's log-probabilities goes by all weights, LoRA's too
     folder, spec = Path(sys.argv[1]), json.loads(sys.argv[2])
     peer = Peer(WORKLOADS[spec["workload"]], folder, spec, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
     {kind.__name__: kind for kind in kinds}[spec["peer"]](peer)

@@ -71,7 +71,7 @@ def measure(name: str, spec: Spec, args: argparse.Namespace, folder: Path, first
 def matmul_peak(args: argparse.Namespace) -> float:
     """FLOP/s of all ranks, on large matrices."""
     cuda = args.device == "cuda"
-    torch.set_num_threads(max(cores() // args.ranks, 1))
+    torch.set_num_threads(max(cores() // args.ranks, 1) * args.ranks)
     a = torch.randn(size := 8192 if cuda else 2048, size, device=args.device).to(
         torch.bfloat16 if cuda else torch.float
     )
@@ -81,7 +81,7 @@ def matmul_peak(args: argparse.Namespace) -> float:
         (a @ a)[0, 0].item()
         return 2 * size**3 / (time.perf_counter() - began)
 
-    return float(args.ranks * max(rate() for _ in range(8)))
+    return float(max(rate() for _ in range(8)) * (args.ranks if cuda else 1))
 
 
 def hardware(cuda: bool) -> str:
@@ -96,14 +96,14 @@ def setup_of(args: argparse.Namespace) -> list[object]:
 def run_workload(name: str, args: argparse.Namespace, results: list[Result], folder: Path) -> None:
     cuda, workload = args.device == "cuda", WORKLOADS[name]
     steps = args.steps or (50 if cuda else workload.steps)
-    work = stage(workload, args.data, steps, folder) | {"peak_flops": matmul_peak(args), "on": hardware(cuda)}
+    work = stage(workload, args.data, steps, folder) | {"on": hardware(cuda)}
     work["cold"] = measure(name, {}, args, folder, first_step_only=True)["first"]  # and now the caches are warm
     for turn in range(args.rounds):
         for contender, spec in contenders(name, turn, args.ranks, cuda, results):
             run = {"workload": name, "contender": contender, "spec": spec, "round": turn, "setup": setup_of(args)}
             if contender in args.without or any(run.items() <= result.items() for result in results):
                 continue
-            results.append(result := run | work | measure(name, spec, args, folder))
+            results.append(result := run | work | {"peak_flops": matmul_peak(args)} | measure(name, spec, args, folder))
             with args.results.open("a") as file:
                 file.write(json.dumps(result) + "\n")
             print(f"{name}, {contender} {spec}: {result['seconds']:.1f} s of {result['job']:.1f} s", file=sys.stderr)

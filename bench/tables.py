@@ -18,7 +18,8 @@ _HEADER = [
     "Of matmul peak",
 ]
 _MAIN = ("classification", "instructions", "summaries", "speech", "lora", "lora-prompt", "dpo", "embeddings")
-_SPARING = ("lora-prompt", "dpo", "speech-head")  # samestep does less of the arithmetic that is counted as useful
+# In these, samestep skips some of the arithmetic that is counted as useful.
+_SPARING = ("classification", "equal-length", "lora-prompt", "dpo", "speech-head")
 
 
 def _grouped(results: list[Result]) -> dict[str, Runs]:
@@ -27,7 +28,7 @@ def _grouped(results: list[Result]) -> dict[str, Runs]:
     for result in results:
         if result["spec"] == tried(results, result["workload"], result["contender"])[0]:
             groups[result["workload"]].setdefault(result["contender"], []).append(result)
-    return {name: group for name, group in groups.items() if OURS in group}
+    return {name: group for name, group in groups.items() if len(group) > 1}
 
 
 def _median(runs: list[Result], key: str) -> float:
@@ -60,7 +61,7 @@ def _row(name: str, contender: str, group: Runs) -> list[str]:
         "" if contender == OURS else _ranged(_leads(group, contender)),
         f"{_median(runs, 'first'):.1f}" + f" ({first['cold']:.1f} cold)" * (contender == OURS),
         f"{_median(runs, 'peak') / 2**30:.2f}",
-        f"{first['flops'] / _median(runs, 'seconds') / first['peak_flops']:.0%}" * (name not in _SPARING),
+        f"{median(run['flops'] / run['seconds'] / run['peak_flops'] for run in runs):.0%}" * (name not in _SPARING),
     ]
 
 
@@ -68,6 +69,8 @@ def tables(results: list[Result]) -> str:
     groups = _grouped(results)
     rows = [_row(name, contender, group) for name, group in groups.items() for contender in group]
     parts = ["\n".join(f"| {' | '.join(row)} |" for row in (_HEADER, ["---"] * len(_HEADER), *rows))]
+    for hardware in dict.fromkeys(result["on"] for result in results):
+        parts += [f"On {hardware}: {', '.join(dict.fromkeys(r['workload'] for r in results if r['on'] == hardware))}"]
     main = [group for name, group in groups.items() if name in _MAIN]
     best = [median(_leads(group, _best_peer(group))) for group in main]
     defaults = [median(_leads(group, DEFAULTS)) for group in main if DEFAULTS in group]

@@ -15,6 +15,9 @@ def _dataset(rows: list[dict[str, Any]]) -> Any:
 
 
 def _with_trl(kind: Any, peer: Peer, settings: Any, dataset: Any) -> None:
+    from trl.trainer import utils
+
+    utils._use_triton = lambda _: True  # as on a GPU, it then projects only the positions that have a target
     tokenizer, ticks = transformers.AutoTokenizer.from_pretrained(peer.workload.model), [Ticks(peer)]
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     given = {"args": settings, "train_dataset": dataset, "processing_class": tokenizer, "callbacks": ticks}

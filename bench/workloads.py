@@ -142,7 +142,7 @@ def _for_peers(workload: Workload, task: Any, example: dict[str, Any], cells: di
     if workload.task == "preference":
         return cells | {
             "prompt": cells["prompt"] + "\n",
-            "length": len(example["chosen_ids"]) + len(example["rejected_ids"]),
+            "length": max(len(example["chosen_ids"]), len(example["rejected_ids"])),
         }
     if workload.task == "embedding":
         return {name: cells[name] for name in workload.inputs} | {"length": sum(map(len, example["ids"]))}

@@ -72,6 +72,15 @@ def test_precision_lora_and_freezing_work_as_without_sharding(cases, setting, mo
 
 
 @pytest.mark.long
+@pytest.mark.parametrize(("precision", "error"), [("fp32", 1e-4), ("fp16", 2e-2)])
+def test_preferences_through_a_frozen_head_work_as_without_sharding(cases, precision, error):
+    case = cases["preference"]
+    train(case.config("model.lora.rank=2", "run.dir=plain"))
+    train(case.config("model.lora.rank=2", f"precision={precision}", MODES["everything"]), ranks=2)
+    assert case.error(expected=case.load("plain/model")) < error
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["answers", "t5"])
 def test_generation_and_tied_weights_survive_full_sharding(cases, name):
     case = cases[name]
