@@ -6,9 +6,11 @@ import torch
 import transformers
 
 from samestep import Refusal
+from samestep.configs.load import load
 from samestep.trainer.tasks import create_task
 from support import tiny
 from support.cases import assert_is_reference
+from support.jobs import JOBS
 from support.ranks import lines, predict, train
 
 
@@ -33,6 +35,16 @@ def test_a_folder_for_each_class_is_a_table_and_the_export_is_a_pipeline(cases):
     pipeline = transformers.pipeline("image-classification", "run/model", device="cpu")
     assert predict(config) == [found[0]["label"] for found in pipeline(photos)]
     assert [record["file"] for record in lines("run/predictions.jsonl")] == photos
+
+
+def test_a_model_that_stores_its_count_of_classes_gets_a_head_for_the_datas():
+    job = JOBS["image_classification"]("pvt")
+    job.lr = 0.1
+    config = transformers.AutoConfig.from_pretrained("given", id2label={at: f"class {at}" for at in range(1000)})
+    config.save_pretrained("given")
+    train(load(job.settings(), ["data.eval=null"]))
+    exported = job.load("run/model")
+    assert exported.classifier.out_features == len(exported.config.id2label) == 3
 
 
 def test_stray_and_broken_images_are_named_and_a_new_image_is_seen(cases):

@@ -69,7 +69,8 @@ class Classifier(HuggingFaceTask):
                 raise Refusal(f"Each target has a 0 or a 1 for {len(flags)} classes. Name as many in options.labels.")
             config.problem_type = _MULTI_LABEL
         elif not asked.labels and self._is_regression(has_head and config.num_labels == 1):
-            config.id2label, config.label2id, config.problem_type = {0: "value"}, {"value": 0}, "regression"
+            labels.name_outputs(config, ["value"])
+            config.problem_type = "regression"
         else:
             labels.fit_head(config, asked.labels, labels.class_names(self._cells("train")), has_head)
             if config.num_labels == 1:

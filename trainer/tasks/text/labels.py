@@ -57,14 +57,18 @@ def has_head(config: Any, auto_class: Any) -> bool:
 def fit_head(config: Any, given: list[str], found: list[str], is_trained: bool) -> None:
     """The `given` classes, else those of a trained head if they cover the ones `found` in the data, else those."""
     if given or not (is_trained and config.num_labels > 1 and covers(config.id2label, found)):
-        config.id2label = dict(enumerate(given or found or ["0", "1"]))  # with no label, encoding says what is wrong
-        config.label2id = {name: index for index, name in config.id2label.items()}
+        name_outputs(config, given or found or ["0", "1"])  # with no label, encoding says what is wrong
+
+
+def name_outputs(config: Any, names: list[str]) -> None:
+    config.id2label, config.label2id = dict(enumerate(names)), {name: index for index, name in enumerate(names)}
+    config.num_labels = len(names)  # PVT stores the count, where other models derive it
 
 
 def reorder_head(model: Any, trained: Mapping[int, str]) -> Any:
     """If the model's classes are those that its head was `trained` on, in another order, each keeps its weights."""
     old = {plain(name): index for index, name in trained.items()}
-    order = [old.get(plain(model.config.id2label[index]), -1) for index in range(model.config.num_labels)]
+    order = [old.get(plain(name), -1) for _, name in sorted(model.config.id2label.items())]
     if sorted(order) == list(range(len(trained))) != order:
         *_, head = (layer for layer in model.modules() if getattr(layer, "out_features", None) == len(order))
         for parameter in head.parameters():
