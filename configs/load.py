@@ -25,6 +25,12 @@ def recipes() -> list[str]:
     return sorted(path.stem for path in RECIPES.glob("*.yaml"))
 
 
+def leftover_samples(config: Config) -> list[Split]:
+    """The splits that are still a recipe's sample, although the training data is not."""
+    samples = [s for s in get_args(Split) if any(RECIPES in Path(path).parents for path in config.data.paths(s))]
+    return [] if "train" in samples else samples
+
+
 def load(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
     """`source` is a YAML file, the name of a recipe, or the settings themselves."""
     name, values, lines = ("run", dict(source), {}) if isinstance(source, Mapping) else _read(str(source))

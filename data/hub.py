@@ -41,7 +41,7 @@ _CAUSES = {
     "HFValidationError": "is no folder, and no name of the form OWNER/MODEL.",
 }
 _UNREACHABLE = (
-    "is not on this machine in full, and the hub cannot be reached: check the spelling, or run "
+    "is not on this machine in full, and the hub cannot be reached or refuses it: check the spelling, or run "
     "`hf download` for it on a machine with internet that shares this one's HF_HOME."
 )
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from samestep.configs.errors import Refusal
-from samestep.configs.load import dump, load, recipes
+from samestep.configs.load import dump, leftover_samples, load, recipes
 
 
 def from_text(text, *overrides):
@@ -67,6 +67,12 @@ def test_a_recipe_finds_its_samples_and_survives_saving(name):
     config = load(name)
     assert Path(config.data.train).exists()
     assert from_text(dump(config)) == config
+
+
+def test_a_sample_that_is_left_beside_a_users_own_data_is_found():
+    assert leftover_samples(load("classification")) == []
+    assert leftover_samples(load("classification", ["data.train=mine.csv"])) == ["eval", "test"]
+    assert leftover_samples(load("classification", ["data={train: mine.csv, eval: more.csv, test: null}"])) == []
 
 
 def test_help_imports_nothing_heavy():

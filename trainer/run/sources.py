@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from samestep.configs import Refusal, Split, did_you_mean
+from samestep.configs.load import leftover_samples
 from samestep.configs.script import LOOP
 from samestep.data import hub
 from samestep.data.geometry import check_geometry
@@ -50,6 +51,8 @@ def preflight(task: Task, mesh: Mesh, splits: Sequence[Split] = ALL_SPLITS) -> S
             log.info("Not every GPU has bf16, so all ranks use fp16.")
         elif precision in ("bf16", "tf32"):
             log.warning("Not every GPU has %s in hardware, so it brings no speed. Try precision=auto.", precision)
+    for split in (split for split in leftover_samples(config) if split in sources):
+        log.warning("data.%s is still the recipe's sample. Set it to a file of your own, or to null.", split)
     for warning in task.startup_warnings(precision):
         log.warning(warning)
     if mesh.leads:

@@ -87,9 +87,10 @@ def check_model(task: Task, source: Source, stepper: Stepper, stored: dict[str, 
 
 
 def announce(verdict: Verdict) -> None:
-    if verdict.packs:
-        sharing = ", and a prefix that they have in common is computed once" if verdict.shares else ""
-        log.info("Rows are packed, without padding%s.", sharing)
+    if verdict.shares:
+        log.info("Rows are packed, without padding, and a prefix that they have in common is computed once.")
+    elif verdict.packs:
+        log.info("Rows are packed, without padding. They share no prefix, which needs causal attention and no dropout.")
     if verdict.plain:
         log.warning("%s So each row goes alone through the model's own forward pass: exact, but slower.", verdict.plain)
     if verdict.fault:
