@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
@@ -128,6 +129,10 @@ def test_the_speech_example():
     under_torchrun(2, lambda: bool(run_script(after, model, table)), "batch.micro=3")
     assert_exported("runs/train", run_script(before, model, table)["model"])
     assert "DEPENDS" not in Path("runs/train/logs/rank-0.log").read_text()
+    untrained = run_script(before.replace("range(3)", "range(0)"), model, table)["model"].lm_head
+    pretrained = transformers.Wav2Vec2ForCTC.from_pretrained(model).lm_head
+    assert untrained.out_features > pretrained.out_features
+    assert torch.equal(untrained.weight[: pretrained.out_features], pretrained.weight)
 
 
 def test_the_frames_example_scores_one_clip_at_a_time_on_four_ranks():
