@@ -85,7 +85,9 @@ def matmul_peak(args: argparse.Namespace) -> float:
 
 
 def hardware(cuda: bool) -> str:
-    return str(torch.cuda.get_device_name() if cuda else torch.cpu.get_capabilities()["cpu_name"])
+    if cuda:
+        return str(torch.cuda.get_device_name())
+    return f"{torch.cpu.get_capabilities()['cpu_name']} with {torch.backends.cpu.get_cpu_capability()}"
 
 
 def setup_of(args: argparse.Namespace) -> list[object]:

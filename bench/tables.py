@@ -52,6 +52,7 @@ def _best_peer(group: Runs) -> str:
 def _row(name: str, contender: str, group: Runs) -> list[str]:
     runs, first = group[contender], group[contender][0]
     rates, spec = [run["amount"] / run["seconds"] for run in runs], first["spec"]
+    peak = max(run["peak_flops"] for others in group.values() for run in others)  # a busy host only lowers it
     setting = "packed" if spec.get("packed") else spec.get("order")
     setting = f"{spec['tokens']} tokens" if "tokens" in spec else setting and f"{setting}, {spec['micro']}"
     return [
@@ -61,7 +62,7 @@ def _row(name: str, contender: str, group: Runs) -> list[str]:
         "" if contender == OURS else _ranged(_leads(group, contender)),
         f"{_median(runs, 'first'):.1f}" + f" ({first['cold']:.1f} cold)" * (contender == OURS),
         f"{_median(runs, 'peak') / 2**30:.2f}",
-        f"{median(run['flops'] / run['seconds'] / run['peak_flops'] for run in runs):.0%}" * (name not in _SPARING),
+        f"{median(run['flops'] / run['seconds'] for run in runs) / peak:.0%}" * (name not in _SPARING),
     ]
 
 
