@@ -18,8 +18,10 @@ def tried(results: list[Result], name: str, contender: str) -> list[Spec]:
 
 
 def settings_to_try(name: str, share: int, cuda: bool, results: list[Result]) -> Iterator[tuple[str, list[Spec]]]:
-    task = WORKLOADS[name].task
-    on_cpu = (1, 2, 4) if WORKLOADS[name].lora else (1, 2, 4, 8)  # 8 of SmolLM2's longest rows take over 10 GB
+    workload = WORKLOADS[name]
+    task, longest = workload.task, workload.max_length * (2 if workload.task == "preference" else 1)
+    # 2,048 tokens of SmolLM2 take 7 GiB a rank, and two ranks have to fit in the benchmark machine's memory.
+    on_cpu = [micro for micro in (1, 2, 4, 8) if not workload.lora or micro * longest <= 2048]
     micros = sorted({min(micro, share) for micro in ((4, 8, 16, share) if cuda else on_cpu)})
     if task == "preference":
         yield (
