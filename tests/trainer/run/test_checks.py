@@ -107,6 +107,30 @@ def test_verify_passes_what_keeps_the_promise(named, cases):
     )
 
 
+def waves(gain, leak=0.0):
+    """A task that amplifies rounding by `gain`, and whose inputs are rounded differently beside other rows."""
+
+    class Waves(Sequences):
+        def model(self):
+            return nn.Linear(4, 256)
+
+        def loss(self, model, batch):
+            points = batch.sum(dim=1) * (1 + 2**-23 * (len(batch) > 1))
+            return (gain * model(points)).sin().sum() * (1 + leak * (len(batch) > 1))
+
+    return Waves
+
+
+def test_rounding_that_a_model_amplifies_is_no_fault(named):
+    assert 1e-4 < verified(named(waves(gain=3000))) < 3e-3
+
+
+@pytest.mark.parametrize("task", [waves(gain=1, leak=3e-4), waves(gain=300, leak=2e-3), waves(gain=1e6)])
+def test_a_difference_beyond_the_models_rounding_is_one_and_so_is_any_large_one(named, task):
+    with pytest.raises(Refusal, match="the gradient changes"):
+        verified(named(task))
+
+
 def test_verify_reports_no_success_where_it_compared_nothing(named, cases, capsys):
     assert verified(cases["ctc_unpadded"].config()) is None
     assert "Verified" not in capsys.readouterr().out

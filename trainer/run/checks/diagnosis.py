@@ -6,12 +6,18 @@ from samestep.trainer.run.checks.probe import Group, Probe
 
 MEAN = "The loss is a mean, but has to be a sum: an example twice gives the same loss as once. Use reduction='sum'."
 FOLD = "If the model needs consecutive rows together, set batch.group (or the task's `group`) to their number."
-_TOLERANCE = 1e-4  # relative. fp32 noise in a deep pretrained model stays below this
+_TOLERANCE = 1e-4  # relative. fp32 noise in a deep pretrained model mostly stays below this
+_MOST_ROUNDING = 3e-3  # relative. More is a fault, however noisy the model is
 _FLOOR = 2e-5  # absolute. Where the loss is near 0, rounding is a larger share of the gradient
 
 
 def agree(norm: float, difference: float) -> bool:
     return difference <= max(_TOLERANCE * norm, min(_FLOOR, norm / 100))
+
+
+def is_rounding(probe: Probe, groups: list[Group], norm: float, difference: float) -> bool:
+    """Some models amplify rounding past the tolerance, such as wav2vec2-base-960h to 4e-4."""
+    return difference <= _MOST_ROUNDING * norm and difference <= 3 * probe.rounding_noise(groups)
 
 
 def cause(probe: Probe, groups: list[Group]) -> str:

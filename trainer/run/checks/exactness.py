@@ -19,7 +19,7 @@ from samestep.configs.script import LOOP
 from samestep.data import cache
 from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
-from samestep.trainer.run.checks.diagnosis import FOLD, MEAN, agree, cause
+from samestep.trainer.run.checks.diagnosis import FOLD, MEAN, agree, cause, is_rounding
 from samestep.trainer.run.checks.probe import Group, Probe
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.passes import is_out_of_memory
@@ -217,7 +217,7 @@ def _of_gradients(probe: Probe, groups: list[Group]) -> Verdict:
         norm, difference = 1, math.inf  # batch norm rejects a single row
     if not norm or not math.isfinite(norm):
         return Verdict(unchecked=f"the gradient of the rows that were tried is {norm:g}.")
-    if agree(norm, difference):
+    if agree(norm, difference) or is_rounding(probe, groups, norm, difference):
         return Verdict(difference / norm)
     if has_plain_path:
         return Verdict(plain=f"Padding or a shortcut changes this model's gradient, by {difference / norm:.1e}.")

@@ -40,6 +40,13 @@ def leaving_no_trace(task: Task, strategy: Strategy) -> Iterator[None]:
     strategy.clear_gradients()
 
 
+def _nudge(tensor: Tensor) -> Tensor:
+    """Whole numbers stay, since they may be masks or labels."""
+    if tensor.dtype != torch.float32:
+        return tensor
+    return torch.where(tensor == tensor.round(), tensor, tensor.nextafter(torch.zeros_like(tensor)))
+
+
 class Probe:
     """All ranks make the same passes, because sharded weights need them all."""
 
@@ -104,6 +111,18 @@ class Probe:
         for group in self.smallest_parts(groups):
             self._backward([group], -1.0, plain=True)
         return norm, self._norm()
+
+    def rounding_noise(self, groups: list[Group]) -> float:
+        """The norm by which the gradient of each example alone moves when its inputs change in their last bit."""
+
+        def nudged(model: nn.Module, batch: Any) -> Any:
+            return self._loss(model, map_tensors(_nudge, batch))
+
+        self.strategy.clear_gradients()
+        for group in self.smallest_parts(groups):
+            self._backward([group], 1.0, plain=True)
+            self._backward([group], -1.0, plain=True, of=nudged)
+        return self._norm()
 
     def output_difference(self, groups: list[Group], copies: int = 1) -> float:
         """The same for a model that only evaluates or predicts. Relative."""
