@@ -107,26 +107,43 @@ def test_verify_passes_what_keeps_the_promise(named, cases):
     )
 
 
-def waves(gain, leak=0.0):
+def waves(gain, leak=0.0, factor=lambda batch: 1):
     """A task that amplifies rounding by `gain`, and whose inputs are rounded differently beside other rows."""
 
     class Waves(Sequences):
+        def dataset(self, split):
+            rows = [F.pad(row[:, 1:], (1, 0), value=0.5) for row in super().dataset(split)]
+            return rows if split == "train" else None
+
         def model(self):
             return nn.Linear(4, 256)
 
         def loss(self, model, batch):
             points = batch.sum(dim=1) * (1 + 2**-23 * (len(batch) > 1))
-            return (gain * model(points)).sin().sum() * (1 + leak * (len(batch) > 1))
+            return (gain * model(points)).sin().sum() * (1 + leak * (len(batch) > 1)) * factor(batch)
 
     return Waves
 
 
-def test_rounding_that_a_model_amplifies_is_no_fault(named):
-    assert 1e-4 < verified(named(waves(gain=3000))) < 3e-3
+@pytest.mark.parametrize(("ranks", "setting"), [(1, "batch.group=1"), (2, "memory.shard=full")])
+def test_rounding_that_a_model_amplifies_is_no_fault_and_the_log_gives_it(ranks, setting):
+    train(toy("run.steps=1", setting), ranks, waves(gain=3000))
+    log = Path("run/logs/rank-0.log").read_text()
+    assert ("This model amplifies rounding" in log, "THE STEP DEPENDS" in log) == (True, False)
 
 
-@pytest.mark.parametrize("task", [waves(gain=1, leak=3e-4), waves(gain=300, leak=2e-3), waves(gain=1e6)])
-def test_a_difference_beyond_the_models_rounding_is_one_and_so_is_any_large_one(named, task):
+@pytest.mark.parametrize(
+    "task",
+    [
+        pytest.param(waves(gain=1, leak=3e-4), id="a leak"),
+        pytest.param(waves(gain=300, leak=5e-4), id="a leak in a noisy model"),
+        pytest.param(waves(gain=1e5), id="too much noise"),
+        pytest.param(waves(gain=1, factor=lambda _: 1 + 1e-3 * torch.rand(())), id="randomness"),
+        pytest.param(waves(gain=1, leak=3e-4, factor=lambda batch: batch[0, 0, 0] >= 0.5), id="a threshold"),
+        pytest.param(waves(gain=1, leak=3e-4, factor=lambda batch: {0.5: 1}[float(batch[0, 0, 0])]), id="a look-up"),
+    ],
+)
+def test_other_differences_are_not_taken_for_rounding(named, task):
     with pytest.raises(Refusal, match="the gradient changes"):
         verified(named(task))
 

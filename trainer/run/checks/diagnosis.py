@@ -2,22 +2,34 @@
 
 import math
 
+from samestep.configs import Ending
 from samestep.trainer.run.checks.probe import Group, Probe
+from samestep.trainer.step.passes import is_out_of_memory
 
 MEAN = "The loss is a mean, but has to be a sum: an example twice gives the same loss as once. Use reduction='sum'."
 FOLD = "If the model needs consecutive rows together, set batch.group (or the task's `group`) to their number."
-_TOLERANCE = 1e-4  # relative. fp32 noise in a deep pretrained model mostly stays below this
-_MOST_ROUNDING = 3e-3  # relative. More is a fault, however noisy the model is
+TOLERANCE = 1e-4  # relative. fp32 noise in a deep pretrained model mostly stays below this
+_MOST_NOISE = 3e-3  # relative. A gradient that moves further has met a leak or a threshold
+_NOISE_MARGIN = 3  # since a batch rounds differently in every layer, and not only in the inputs
 _FLOOR = 2e-5  # absolute. Where the loss is near 0, rounding is a larger share of the gradient
 
 
 def agree(norm: float, difference: float) -> bool:
-    return difference <= max(_TOLERANCE * norm, min(_FLOOR, norm / 100))
+    return difference <= max(TOLERANCE * norm, min(_FLOOR, norm / 100))
 
 
 def is_rounding(probe: Probe, groups: list[Group], norm: float, difference: float) -> bool:
     """Some models amplify rounding past the tolerance, such as wav2vec2-base-960h to 4e-4."""
-    return difference <= _MOST_ROUNDING * norm and difference <= 3 * probe.rounding_noise(groups)
+    if agree(norm, difference):
+        return True
+    most = _MOST_NOISE * norm
+    try:
+        return difference <= most and difference / _NOISE_MARGIN <= probe.rounding_noise(groups) <= most
+    except Ending:
+        raise
+    except Exception as error:  # a loss need not allow changed inputs
+        probe.lacked_memory |= is_out_of_memory(error)
+        return False
 
 
 def cause(probe: Probe, groups: list[Group]) -> str:
@@ -26,7 +38,7 @@ def cause(probe: Probe, groups: list[Group]) -> str:
 
     for norm in probe.norms.values():
         norm.eval()
-    if probe.norms and agree(*probe.gradient_difference(groups)):
+    if probe.norms and is_rounding(probe, groups, *probe.gradient_difference(groups)):
         name = next(iter(probe.norms))
         return (
             f"The cause is batch norm (the module {name!r}), which mixes rows. Set model.batch_norm=frozen to use its "

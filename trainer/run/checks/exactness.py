@@ -19,7 +19,7 @@ from samestep.configs.script import LOOP
 from samestep.data import cache
 from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
-from samestep.trainer.run.checks.diagnosis import FOLD, MEAN, agree, cause, is_rounding
+from samestep.trainer.run.checks.diagnosis import FOLD, MEAN, TOLERANCE, agree, cause, is_rounding
 from samestep.trainer.run.checks.probe import Group, Probe
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.passes import is_out_of_memory
@@ -95,6 +95,8 @@ def announce(verdict: Verdict) -> None:
         log.warning("%s So each row goes alone through the model's own forward pass: exact, but slower.", verdict.plain)
     if verdict.fault:
         IMPORTANT.warning(f"THE STEP DEPENDS ON HOW THE BATCH IS CUT. {verdict.fault}")
+    elif verdict.difference and verdict.difference > TOLERANCE:
+        log.info("This model amplifies rounding: the cut changes its gradient by %.1e.", verdict.difference)
     if verdict.unchecked:
         log.info("It was not checked whether the cut matters: %s", verdict.unchecked)
     for name in verdict.means:
@@ -217,7 +219,7 @@ def _of_gradients(probe: Probe, groups: list[Group]) -> Verdict:
         norm, difference = 1, math.inf  # batch norm rejects a single row
     if not norm or not math.isfinite(norm):
         return Verdict(unchecked=f"the gradient of the rows that were tried is {norm:g}.")
-    if agree(norm, difference) or is_rounding(probe, groups, norm, difference):
+    if is_rounding(probe, groups, norm, difference):
         return Verdict(difference / norm)
     if has_plain_path:
         return Verdict(plain=f"Padding or a shortcut changes this model's gradient, by {difference / norm:.1e}.")

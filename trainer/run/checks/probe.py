@@ -121,6 +121,7 @@ class Probe:
         self.strategy.clear_gradients()
         for group in self.smallest_parts(groups):
             self._backward([group], 1.0, plain=True)
+            self._passes -= 1  # the same seed again, since randomness is no rounding
             self._backward([group], -1.0, plain=True, of=nudged)
         return self._norm()
 
