@@ -2,9 +2,7 @@
 
 import math
 
-from samestep.configs import Ending
 from samestep.trainer.run.checks.probe import Group, Probe
-from samestep.trainer.step.passes import is_out_of_memory
 
 MEAN = "The loss is a mean, but has to be a sum: an example twice gives the same loss as once. Use reduction='sum'."
 FOLD = "If the model needs consecutive rows together, set batch.group (or the task's `group`) to their number."
@@ -23,13 +21,9 @@ def is_rounding(probe: Probe, groups: list[Group], norm: float, difference: floa
     if agree(norm, difference):
         return True
     most = _MOST_NOISE * norm
-    try:
+    with probe.attempting("changing the inputs"):
         return difference <= most and difference / _NOISE_MARGIN <= probe.rounding_noise(groups) <= most
-    except Ending:
-        raise
-    except Exception as error:  # a loss need not allow changed inputs
-        probe.lacked_memory |= is_out_of_memory(error)
-        return False
+    return False
 
 
 def cause(probe: Probe, groups: list[Group]) -> str:

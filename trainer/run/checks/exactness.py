@@ -188,20 +188,16 @@ def _packed(pack: Callable[[Group, float], Any], share: float, rows: Group) -> A
 
 
 def _difference_if_exact(probe: Probe, groups: list[Group], training: bool, shares: bool) -> float | None:
-    try:
+    with probe.attempting("packing"):
         if not training:
             difference = probe.output_difference(groups, 1 + shares)
             return difference if difference <= _OUTPUT_TOLERANCE else None
         if shares and probe.is_random(groups[0]):  # rows would share their dropout too
             return None
         norm, difference = probe.gradient_difference(groups, 1 + shares)
-    except Ending:
-        raise
-    except Exception as error:
-        log.debug("packing fails on this model: %r", error)
-        probe.lacked_memory |= is_out_of_memory(error)
-        return None
-    return difference / norm if 0 < norm < math.inf and agree(norm, difference) else None
+        if 0 < norm < math.inf and agree(norm, difference):
+            return difference / norm
+    return None
 
 
 def _of_gradients(probe: Probe, groups: list[Group]) -> Verdict:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -10,16 +11,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from samestep.configs import Ending
 from samestep.data.batches import map_tensors, to_device
 from samestep.trainer.step import devices
 from samestep.trainer.step.loss import Loss, named_sums
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.module_state import Snapshot, in_eval_mode
 from samestep.trainer.step.parallel import Strategy, local
-from samestep.trainer.step.passes import seeded_pass
+from samestep.trainer.step.passes import is_out_of_memory, seeded_pass
 from samestep.trainer.tasks import Task, overrides
 from samestep.trainer.tasks.model import batch_norm_mode, batch_norms
 from samestep.trainer.tasks.objective import objective_of
+
+log = logging.getLogger(__name__)
 
 Group = list[Any]
 
@@ -80,6 +84,17 @@ class Probe:
             yield
         finally:
             self._collate = before
+
+    @contextlib.contextmanager
+    def attempting(self, what: str) -> Iterator[None]:
+        """For passes that a task need not allow. If one fails, the rest of the block is skipped."""
+        try:
+            yield
+        except Ending:
+            raise
+        except Exception as error:
+            log.debug("%s fails on this model: %r", what, error)
+            self.lacked_memory |= is_out_of_memory(error)
 
     def is_random(self, group: Group) -> bool:
         """Whether a training pass draws random numbers, as dropout does."""
