@@ -11,6 +11,7 @@ from samestep.configs.load import load
 from samestep.data.seeds import keeping_streams
 from samestep.launch.worker import stop_request
 from samestep.trainer.run import commands
+from samestep.trainer.run.exiting import closed_at_exit
 from samestep.trainer.run.progress import Report
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.environment import torchrun_mesh
@@ -22,7 +23,7 @@ ConfigLike = str | Path | Mapping[str, Any]
 
 def steps(config: ConfigLike, *overrides: str, task: type[Task] | None = None) -> Generator[Report, None, None]:
     """Train or resume, yielding a report after each optimizer step."""
-    return _keeping_streams(commands.train(*_arguments(config, overrides, task)))
+    return closed_at_exit(_keeping_streams(commands.train(*_arguments(config, overrides, task))))
 
 
 def _keeping_streams(reports: Generator[Report, None, None]) -> Generator[Report, None, None]:

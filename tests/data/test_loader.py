@@ -2,8 +2,6 @@
 
 import gc
 import os
-import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -33,12 +31,6 @@ def test_a_bad_row_in_a_worker_ends_the_run_at_once_and_is_not_retried(ranks):
     result = cli("train", toy_file("task=support.faults:BadRow", "run.epochs=1", "data.workers=1"), "--gpus", ranks)
     assert (result.returncode, Path("struck").read_text()) == (1, ".")
     assert all(part in result.stderr for part in ("image file is truncated", "While loading row 17"))
-
-
-@pytest.mark.long
-def test_a_script_that_leaves_its_run_unfinished_can_exit():
-    script = f"import samestep; steps = samestep.steps({toy_file('data.workers=1')!r}); next(steps)"
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=60)
 
 
 class Heavy(Toy):

@@ -24,6 +24,7 @@ from samestep.trainer.run.checks.diagnosis import MEAN
 from samestep.trainer.run.checks.exactness import check_eval_sums
 from samestep.trainer.run.commands import prepare
 from samestep.trainer.run.evaluate import evaluate_split
+from samestep.trainer.run.exiting import closed_at_exit
 from samestep.trainer.run.export import export_tensors
 from samestep.trainer.run.logs.profile import profiled
 from samestep.trainer.run.logs.terminal import collecting_warnings, printing
@@ -129,7 +130,9 @@ class OwnLoop:
             self._guards.check_first_weights()
         self._meet(Doing.START)
         steps = self._steps()
-        return profiled(steps, self._config.run.folder, self._mesh) if self._config.log.profile else steps
+        if self._config.log.profile:
+            steps = profiled(steps, self._config.run.folder, self._mesh)
+        return closed_at_exit(steps)
 
     def _steps(self) -> Generator[Step, None, None]:
         trainer, self._is_ending, self._has_failed = self._trainer, False, False
