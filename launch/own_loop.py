@@ -1,5 +1,6 @@
 """`samestep.Loop`: it finds its place among the ranks, and the overrides that its launcher was given."""
 
+import contextlib
 import json
 import os
 import sys
@@ -66,8 +67,10 @@ def _explain(place: Mesh, kind: type[BaseException], error: BaseException, trace
     """A script that was started by hand ends as a command does: with the message alone, and its exit status."""
     if not isinstance(error, Ending):
         sys.__excepthook__(kind, error, traceback)
-    elif place.ranks > 1:
-        leave(Outcome(error.status, str(error)), place)
-    else:
+        return
+    # torch.distributed buffers stderr until this hook returns, which it never does.
+    with contextlib.redirect_stderr(sys.__stderr__):
+        if place.ranks > 1:
+            leave(Outcome(error.status, str(error)), place)
         say(str(error), sys.stderr)
         sys.exit(error.status)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.ranks import SAMESTEP, cli, run_main, wait_for
+from support.ranks import SAMESTEP, cli, run_main, torchrun, wait_for
 from support.scripts import assert_exported, before_and_after, run_script
 
 BEFORE, AFTER = before_and_after("own-loop.md")
@@ -123,19 +123,18 @@ def test_debug_and_anyones_torchrun_and_plain_python():
     result = cli("train", script(AFTER + "    breakpoint()\n"), "--debug", input="p step.number * 111\nc\nc\nc\n")
     assert (result.returncode, "111" in result.stdout, "Done at step 3" in result.stdout) == (0, True, True)
     assert not Path("runs").exists()
-    torchrun = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        "--nproc-per-node=2",
-    ]
-    subprocess.run([*torchrun, script(AFTER)], check=True, timeout=200)
+    subprocess.run([*torchrun(2), script(AFTER)], check=True, timeout=200)
     assert_exported("runs/mine", run_script(BEFORE)["model"])
     other = script(AFTER.replace("batch_size=24", "batch_size=12"))
     result = subprocess.run([sys.executable, other], capture_output=True, text=True, timeout=200)
     assert (result.returncode, "Traceback" in result.stderr, "batch.size: 24 then" in result.stderr) == (2, False, True)
+
+
+def test_a_refusal_is_shown_under_anyones_torchrun():
+    command = [*torchrun(2), script(AFTER + "    step.backward(None)\n")]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert result.returncode
+    assert "step.backward was called again for step 1" in result.stderr
 
 
 @pytest.mark.parametrize(

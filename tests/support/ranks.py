@@ -125,6 +125,12 @@ def cli(*words, **options):
     return subprocess.run([*SAMESTEP, *map(str, words)], capture_output=True, text=True, timeout=200, **options)
 
 
+def torchrun(ranks):
+    """The start of a command that uses PyTorch's own launcher."""
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return [sys.executable, "-m", "torch.distributed.run", *options]
+
+
 def run_main(*words):
     with pytest.raises(SystemExit) as caught:
         main(words)

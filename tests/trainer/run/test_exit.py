@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.ranks import first_then_long
+from support.ranks import first_then_long, torchrun
 from support.toy import toy_file
 
 STEPS = """
@@ -32,8 +32,7 @@ for _, step in steps:
 def test_a_script_that_leaves_its_run_unfinished_exits_without_a_traceback(script, ranks):
     toy_file("data.workers=1")
     Path("script.py").write_text({"loop": LOOP, "steps": STEPS}[script])
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
-    command = [sys.executable, *(torchrun if ranks > 1 else []), "script.py"]
+    command = [*(torchrun(ranks) if ranks > 1 else [sys.executable]), "script.py"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr
