@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from types import TracebackType
-from typing import Any
+from typing import Any, TextIO
 
 from torch import nn
 
@@ -52,7 +52,7 @@ class Loop(OwnLoop):
         script = getattr(sys.modules["__main__"], "__file__", None)
         place = torchrun_mesh() or srun_mesh() or Mesh()
         if script and sys.excepthook is sys.__excepthook__:
-            sys.excepthook = partial(_explain, place)
+            sys.excepthook = partial(_explain, place, sys.stderr)
         arguments = {"batch.size": batch_size, "batch.group": group, "data.shuffle": shuffle, "seed": seed}
         optional = {"run.epochs": epochs, "run.steps": steps, "run.dir": dir and os.fspath(dir)}
         given = arguments | {key: value for key, value in optional.items() if value is not None}
@@ -63,13 +63,15 @@ class Loop(OwnLoop):
         super().__init__(model, dataset, config, place, stop_request(place), collate=collate, size=size)
 
 
-def _explain(place: Mesh, kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+def _explain(
+    place: Mesh, stderr: TextIO, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
+) -> None:
     """A script that was started by hand ends as a command does: with the message alone, and its exit status."""
     if not isinstance(error, Ending):
         sys.__excepthook__(kind, error, traceback)
         return
     # torch.distributed buffers stderr until this hook returns, which it never does.
-    with contextlib.redirect_stderr(sys.__stderr__):
+    with contextlib.redirect_stderr(stderr):
         if place.ranks > 1:
             leave(Outcome(error.status, str(error)), place)
         say(str(error), sys.stderr)

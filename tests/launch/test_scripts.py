@@ -130,13 +130,6 @@ def test_debug_and_anyones_torchrun_and_plain_python():
     assert (result.returncode, "Traceback" in result.stderr, "batch.size: 24 then" in result.stderr) == (2, False, True)
 
 
-def test_a_refusal_is_shown_under_anyones_torchrun():
-    command = [*torchrun(2), script(AFTER + "    step.backward(None)\n")]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert result.returncode
-    assert "step.backward was called again for step 1" in result.stderr
-
-
 @pytest.mark.parametrize(
     ("words", "said"),
     [

@@ -1,4 +1,4 @@
-"""A script that ends while it still holds an iterator of steps."""
+"""How a user's script ends in the middle of a run, with wandb at work."""
 
 import subprocess
 import sys
@@ -6,33 +6,70 @@ from pathlib import Path
 
 import pytest
 
-from support.ranks import first_then_long, torchrun
+from support.ranks import first_then_long, lines, torchrun
 from support.toy import toy_file
+from support.wandb_files import history, offline_files
 
-STEPS = """
+START = """
+import os, threading
+import torch, wandb
 import samestep
 
+logged, log = threading.Event(), wandb.Run.log
+wandb.Run.log = lambda *arguments: (log(*arguments), logged.set())
+
+def wait_for_wandb():
+    if os.environ.get("RANK", "0") == "0":
+        logged.wait()
+"""
+
+STEPS = """
 steps = samestep.steps("toy.yaml")
+next(steps)
+wait_for_wandb()
 next(steps)
 """
 
 LOOP = """
-import torch
-import samestep
-
 model = torch.nn.Linear(4, 1)
-steps = enumerate(samestep.Loop(model, torch.ones(48, 4), batch_size=12, dir="run"))
-for _, step in steps:
+settings = {"log": {"every": 1}, "data": {"workers": 1}}
+steps = enumerate(samestep.Loop(model, torch.ones(48, 4), batch_size=12, dir="run", settings=settings))
+for index, step in steps:
     step.backward(lambda model, batch: model(batch).sum())
-    break
+    if index == 1:
+        wait_for_wandb()
+    if index == 2:
+        break
 """
 
 
-@pytest.mark.parametrize(("script", "ranks"), first_then_long([("loop", 1), ("loop", 2), ("steps", 1), ("steps", 2)]))
-def test_a_script_that_leaves_its_run_unfinished_exits_without_a_traceback(script, ranks):
-    toy_file("data.workers=1")
-    Path("script.py").write_text({"loop": LOOP, "steps": STEPS}[script])
+def run(script, ranks):
+    toy_file("data.workers=1", "wandb.mode=offline")
+    Path("script.py").write_text(START + script)
     command = [*(torchrun(ranks) if ranks > 1 else [sys.executable]), "script.py"]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+@pytest.mark.parametrize(("script", "ranks"), first_then_long([("loop", 1), ("loop", 2), ("steps", 1), ("steps", 2)]))
+def test_an_iterator_that_is_still_held_is_closed_quietly_and_wandb_has_every_record(script, ranks):
+    result = run({"loop": LOOP, "steps": STEPS}[script], ranks)
     assert result.returncode == 0, result.stderr
     assert "Traceback" not in result.stderr
+    assert "wandb failed" not in result.stdout
+    (file,) = offline_files()
+    assert [record["step"] for record in history(file)] == [1, 2]
+    assert history(file) == lines("run/metrics.jsonl")
+
+
+@pytest.mark.parametrize("ranks", first_then_long([2, 1]))
+def test_a_refusal_is_shown_as_its_message_alone(ranks):
+    result = run(LOOP.replace("break", "step.backward(None)"), ranks)
+    assert "step.backward was called again for step 3" in result.stderr
+    assert "Refusal" not in result.stderr
+
+
+@pytest.mark.long
+def test_a_refusal_goes_to_the_scripts_own_stderr():
+    result = run('import sys\nsys.stderr = open("errors", "w")' + LOOP.replace("break", "step.backward(None)"), 1)
+    assert result.returncode == 2
+    assert Path("errors").read_text().startswith("step.backward was called again for step 3")

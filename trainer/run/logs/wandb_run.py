@@ -9,6 +9,7 @@ import netrc
 import os
 import queue
 import secrets
+import sys
 import threading
 from pathlib import Path
 from ssl import SSLError
@@ -21,6 +22,7 @@ from PIL import Image
 
 from samestep.configs import Restart, Stopped
 from samestep.configs.schema import Config, Wandb
+from samestep.trainer.run.exiting import close_first_at_exit
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +86,10 @@ class WandbRun(contextlib.AbstractContextManager["WandbRun"]):
         try:
             import wandb
 
+            hook = sys.excepthook
             run = self._start(wandb)
+            sys.excepthook = hook  # wandb's prints a traceback of its own, even for a refusal
+            close_first_at_exit()  # while wandb's service still runs
             # Our step is a field. wandb's own counter cannot go back, as a resume may.
             run.define_metric("*", step_metric="step")
             while isinstance(record := self._records.get(), dict):
