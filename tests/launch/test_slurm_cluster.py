@@ -1,5 +1,6 @@
 """Against a real two-node SLURM on this machine. Needs root and Debian: `make test-slurm`."""
 
+import glob
 import os
 import pty
 import re
@@ -46,7 +47,8 @@ class Job:
         return re.search(rf"\b{name}=(\S+)", slurm("scontrol", "show", "job", self.id))[1]
 
     def log(self):
-        return "".join(path.read_text() for path in Path().rglob(f"slurm-{self.id}.log"))
+        files = glob.glob(f"**/slurm-{self.id}.log", recursive=True)  # Path.rglob fails when the job renames a folder
+        return "".join(Path(file).read_text() for file in files)
 
     def wait_for_steps(self, start):
         """Until the job trains for the `start`-th time."""
