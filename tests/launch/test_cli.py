@@ -3,13 +3,12 @@
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from support import tiny
-from support.ranks import SAMESTEP, cli, run_main
+from support.ranks import SAMESTEP, cli, run_main, torchrun
 
 
 @pytest.mark.long
@@ -30,9 +29,7 @@ def test_two_launches_at_once_stay_apart_and_take_the_reference_step(cases):
 @pytest.mark.long
 def test_it_works_under_the_users_own_torchrun(cases):
     case = cases["classification"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    torchrun += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    subprocess.run([*torchrun, "-m", "samestep", "train", case.file()], check=True, timeout=200)
+    subprocess.run([*torchrun(2), "-m", "samestep", "train", case.file()], check=True, timeout=200)
     assert case.error() < 1e-5
 
 

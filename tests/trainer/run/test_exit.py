@@ -42,6 +42,8 @@ for index, step in steps:
         break
 """
 
+REFUSED = LOOP.replace("break", "step.backward(None)")
+
 
 def run(script, ranks):
     toy_file("data.workers=1", "wandb.mode=offline")
@@ -63,13 +65,13 @@ def test_an_iterator_that_is_still_held_is_closed_quietly_and_wandb_has_every_re
 
 @pytest.mark.parametrize("ranks", first_then_long([2, 1]))
 def test_a_refusal_is_shown_as_its_message_alone(ranks):
-    result = run(LOOP.replace("break", "step.backward(None)"), ranks)
+    result = run(REFUSED, ranks)
     assert "step.backward was called again for step 3" in result.stderr
     assert "Refusal" not in result.stderr
 
 
 @pytest.mark.long
 def test_a_refusal_goes_to_the_scripts_own_stderr():
-    result = run('import sys\nsys.stderr = open("errors", "w")' + LOOP.replace("break", "step.backward(None)"), 1)
+    result = run('import sys\nsys.stderr = open("errors", "w")' + REFUSED, 1)
     assert result.returncode == 2
     assert Path("errors").read_text().startswith("step.backward was called again for step 3")
