@@ -141,7 +141,7 @@ def _trained_task(config: Config, kind: Kind, mesh: Mesh) -> tuple[Task, Path | 
         step = stored["progress"]["step"]
     else:
         task = create_task(config, kind, Restored(exported) if exported else None)
-        step = read_note(run / "model").get("step") or 0
+        step = mesh.broadcast(read_note(run / "model")).get("step") or 0
     if task.restored_from and (doubt := recall_data(task, ["train"], resume.trained_on(run))):
         log.warning(doubt)
     return task, exported, checkpoint, step

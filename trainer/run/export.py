@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 
@@ -24,10 +25,11 @@ log = logging.getLogger(__name__)
 def export_run(config: Config, mesh: Mesh, progress: Progress, write: Callable[[Path, Path], None]) -> int:
     """`write(checkpoint, folder)` the run's `model/` unless it is there, and return the step that it holds."""
     run = config.run.folder
-    step, note = step_to_export(run, progress, mesh), export_folder.read_note(run / "model")
-    is_there = _is_current(run) and (note["step"], note.get("dtype", "fp32")) == (step, config.model.export_dtype)
-    if mesh.leads and not is_there:
-        write(manifest.step_folder(run, step), run / "model")
+    step = step_to_export(run, progress, mesh)
+    if mesh.leads:
+        note, wanted = export_folder.read_note(run / "model"), (step, config.model.export_dtype)
+        if not _is_current(run, note) or (note["step"], note.get("dtype", "fp32")) != wanted:
+            write(manifest.step_folder(run, step), run / "model")
     mesh.barrier()
     return step
 
@@ -103,9 +105,9 @@ def trained_model(run: Path, mesh: Mesh) -> tuple[Path | None, Path | None]:
     """What to evaluate or to predict with: the exported folder or a checkpoint. Neither, if the run has not begun."""
     folder, steps = run / "model", mesh.broadcast(manifest.saved_steps(run))
     note = mesh.broadcast(export_folder.read_note(folder))
-    is_current = mesh.broadcast(_is_current(run))
-    if not steps or (not note and export_folder.holds_model(folder)):
-        return (folder if export_folder.holds_model(folder) else None), None
+    is_current, holds_model = mesh.broadcast((_is_current(run, note), export_folder.holds_model(folder)))
+    if not steps or (not note and holds_model):
+        return (folder if holds_model else None), None
     # An adapter's base model may have changed, and the merged export of a run in 4 bits may not fit its device.
     if is_current and not (note["step"] in steps and ((folder / "adapter_config.json").exists() or _has_4_bits(run))):
         return folder, None
@@ -122,7 +124,7 @@ def _has_4_bits(run: Path) -> bool:
     return (base / shards.INDEX).exists() and is_packed(shards.read_index(base))
 
 
-def _is_current(run: Path) -> bool:
-    """Whether `model/` is whole, and the run has not gone on since it was written."""
-    note, steps = export_folder.read_note(run / "model"), manifest.saved_steps(run)
-    return export_folder.is_complete(run / "model") and steps[:1] <= [note.get("latest", note["step"])]
+def _is_current(run: Path, note: dict[str, Any]) -> bool:
+    """Whether `model/` is whole, and the run has not gone on since its `note` was written."""
+    steps = manifest.saved_steps(run)
+    return export_folder.is_complete(run / "model", note) and steps[:1] <= [note.get("latest", note["step"])]

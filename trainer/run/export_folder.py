@@ -26,8 +26,8 @@ def holds_model(folder: Path) -> bool:
     return folder.is_file() or any(any(folder.glob(pattern)) for pattern in patterns)
 
 
-def is_complete(folder: Path) -> bool:
-    note = read_note(folder)
+def is_complete(folder: Path, note: dict[str, Any]) -> bool:
+    """The caller reads `note` once, since another process may be writing the export."""
     return note.get("step") is not None and all((folder / name).exists() for name in note.get("files", ()))
 
 

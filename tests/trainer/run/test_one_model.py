@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -14,11 +15,11 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 
 from samestep.configs.errors import Refusal
 from samestep.launch.check import check
-from samestep.trainer.run import commands
+from samestep.trainer.run import commands, export_folder
 from samestep.trainer.step.mesh import Mesh
 from support import tiny
 from support.cases import vector
-from support.ranks import evaluate, first_then_long, predict, run_main, stop_at, train
+from support.ranks import evaluate, first_then_long, on_ranks, predict, run_main, stop_at, train
 from support.toy import Net, Toy, toy
 
 
@@ -289,3 +290,13 @@ def test_what_release_0_1_trained_exports_as_it_was_scored(name):
     ids = torch.tensor([words("red cat").input_ids + [1] * (name == "moe_lora")])
     assert model(input_ids=ids, labels=ids).loss.item() == pytest.approx(stored["eval/loss"], rel=1e-5)
     assert vector(model).isfinite().all()
+
+
+def test_no_other_rank_reads_the_export_while_the_leader_writes_it():
+    def work(place):
+        with mock.patch.object(export_folder, "read_note", wraps=export_folder.read_note) as read_note:
+            list(commands.train(toy("run.steps=2"), place, Toy))
+        return read_note.called
+
+    assert on_ranks(2, work) == [True, False]
+    assert export_folder.read_note(Path("run/model"))["step"] == 2
