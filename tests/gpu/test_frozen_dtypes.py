@@ -1,6 +1,7 @@
 """On a GPU: frozen weights in half precision or in 4 bits, and what sharded ranks exchange."""
 
 import importlib.util
+import shutil
 from collections import Counter
 
 import pytest
@@ -72,7 +73,6 @@ def train_exactly(case, *settings):
         pytest.param("plain_text", 2, "{shard: full, recompute: true}", "bf16", marks=pytest.mark.long),
         pytest.param("classification", 2, "{shard: none}", "fp16", marks=pytest.mark.long),
         pytest.param("plain_text", 1, "{}", "bf16", marks=pytest.mark.exhaustive),
-        pytest.param("t5", 1, "{offload: true}", "bf16", marks=pytest.mark.exhaustive),
         pytest.param("ctc_group_norm", 1, "{recompute: true}", "bf16", marks=pytest.mark.exhaustive),
     ],
 )
@@ -84,6 +84,21 @@ def test_the_update_is_as_near_as_with_weights_that_are_held_in_fp32(
     gpus.train(case.config(*mixed, f"memory={memory}"), ranks)
     gpus.train(case.config(*mixed, "model.frozen_dtype=fp32", "run.dir=wide"))
     assert 1e-5 < error_of(case, "run") < 1.5 * error_of(case, "wide")
+    assert "each row goes alone" not in capfd.readouterr().out
+
+
+@pytest.mark.long
+def test_a_dense_model_stored_in_bf16_takes_the_same_step_however_it_is_held(gpus, cases, capfd):
+    """One in fp32 does not, since autocast alone leaves its embeddings unrounded."""
+    case = cases["t5"]
+    shutil.copytree(case.settings["model"]["name"], "given")
+    case.initial().bfloat16().save_pretrained("given")
+    settings = "model.name=given", LORA, "data.eval=null"
+    train(case.config(*settings, "run={dir: start, steps: 1}", "optim.lr=0"))
+    gpus.train(case.config(*settings, *CUDA, "memory.offload=true"))
+    gpus.train(case.config(*settings, *CUDA, "model.frozen_dtype=fp32", "run.dir=wide"))
+    start, wide, got = (vector(case.load(f"{folder}/model")) for folder in ("start", "wide", "run"))
+    assert (got - wide).norm() < 1e-4 * (wide - start).norm()
     assert "each row goes alone" not in capfd.readouterr().out
 
 

@@ -1,6 +1,6 @@
 """Which dtype each parameter is held in, and how a model runs with some of them in half precision.
 
-Only matrices are narrowed, which autocast would cast for each product anyway. All else computes as it would in fp32.
+Only matrices are narrowed, most of which autocast would cast anyway. All else computes as it would in fp32.
 """
 
 import contextlib
