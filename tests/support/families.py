@@ -108,6 +108,7 @@ _SEEING = {
 }
 _SWIN = {"embed_dim": 24, "window_size": 2}
 _MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16}
+_DROPLESS = {"expert_capacity": 10**9, "moe_eval_capacity_token_fraction": 0.0}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 #: What the rules above get wrong.
 _OWN = {
@@ -122,6 +123,7 @@ _OWN = {
     "longformer": {"attention_window": 8},
     "led": {"attention_window": 8},
     "mobilebert": {"intra_bottleneck_size": 32},
+    "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2} | _DROPLESS,
     "dots1": {"n_shared_experts": 1},
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"]},
@@ -175,8 +177,10 @@ def _shrunk(config, task):
             settings[name] = _SEEING[name](value)
         elif name == "is_decoder" and task == "causal_lm":
             settings[name] = True
-        elif name == "layer_types" and value and len(set(value)) == 2:
+        elif name in ("layer_types", "mlp_layer_types") and value and len(set(value)) == 2:
             settings[name] = list(dict.fromkeys(value))
+        elif name == "mlp_only_layers" and value:
+            settings[name] = [0]  # so that the other layer has experts
     if config.is_encoder_decoder:
         settings["decoder_start_token_id"] = 3
     return settings | _OWN.get(config.model_type, {})

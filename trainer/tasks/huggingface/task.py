@@ -424,6 +424,12 @@ class HuggingFaceTask(TableTask):
                 f"output_router_logits is on, but no load-balancing loss is trained: for this task, {family} models "
                 "have none, or one in an unusual form. Set model.config.output_router_logits=false to go without it."
             ]
+        if balancing.drops_tokens(self.model_config):
+            found += [
+                f"THE STEP DEPENDS ON HOW THE BATCH IS CUT. The experts of {family} models drop the tokens of a "
+                f"micro-batch that exceed their capacity. To drop none, set model.config.expert_capacity="
+                f"{balancing.NO_LIMIT} and model.config.moe_eval_capacity_token_fraction=0.0."
+            ]
         for key in self.config.model.config.keys() & _DTYPE:
             found += [
                 f"model.config.{key} has no effect. Set precision for the arithmetic, model.frozen_dtype for the "
