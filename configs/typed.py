@@ -108,7 +108,11 @@ def _section(schema: Any, values: Mapping[str, Any], prefix: str, known: list[st
 
 def _unknown(key: str, value: Any, known: list[str]) -> Iterator[str]:
     last = key.rpartition(".")[2]
-    if (advice := familiar.advice(last)) and not any(leaf.rpartition(".")[2] == last for leaf in known):
+    if any(f"{key}.".startswith(f"{leaf}.") or leaf.startswith(f"{key}.") for leaf in known):
+        *sections, name = key.split(".")
+        written = "".join(f"{section}: {{" for section in sections) + f"{name}: ..." + "}" * len(sections)
+        yield f"{key} has dots in its name, which only an override may have. Nest it: {written}"
+    elif (advice := familiar.advice(last)) and not any(leaf.rpartition(".")[2] == last for leaf in known):
         yield f"{key} is not a setting. {advice}"
     elif isinstance(value, Mapping) and value:
         for name, inner in value.items():

@@ -54,6 +54,11 @@ def test_each_gives_the_meant_value(text, key, value):
         ("data: {encoding: japanese}", "line 1: data.encoding"),
         ("\ngradient_accumulation_steps: 4", "line 2: .*Use batch.size, the whole batch"),
         ("optim:\n  learning_rate: 1", "Use optim.lr"),
+        ("seed: 1\noptim.lr: 1", r"line 2: optim.lr has dots.*Nest it: optim: \{lr: \.\.\.\}$"),
+        ("model.config: {dropout: 0}", r"Nest it: model: \{config: "),
+        ("model.config.dropout: 0", r"Nest it: model: \{config: \{dropout: "),
+        ("model:\n  lora.rank: 2", r"line 2: .*Nest it: model: \{lora: \{rank: "),
+        ("model.lora: {rank: 2}", r"Nest it: model: \{lora: "),
         ("fp16: {enabled: true}", "fp16 is not a setting. Use precision"),
     ],
 )

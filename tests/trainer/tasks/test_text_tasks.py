@@ -80,6 +80,8 @@ def test_a_model_without_a_head_gets_one(cases):
         ("data.input=txt", r"no column 'txt'.*Did you mean text"),
         ("data.target=class", r"no column 'class'"),
         ("data.train=none.csv", "no file none.csv"),
+        ("model.config.num_hidden_layers=1e1", "'num_hidden_layers' expected int.*Set it right in model.config"),
+        ("model.config.layer_norm_eps=0", "'layer_norm_eps' expected float.*Set it right in model.config"),
         ("model.config.hidden_dropout=0", r"Did you mean model.config.hidden_dropout_prob\?"),
         ("model.train_only=[clasifier]", "Did you mean classifier"),
         ("options.regresion=true", r"Did you mean options.regression\?"),

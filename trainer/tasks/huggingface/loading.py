@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
 from samestep.configs import Refusal
@@ -88,6 +89,11 @@ def plain_errors(source: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise Refusal(f"model.name is {source}, which needs a package that is missing: {_install(error)}") from None
+    except StrictDataclassError as error:
+        raise Refusal(
+            f"transformers rejects a value in the config of {source}: {str(error.__cause__ or error).rstrip('.')}. "
+            "Set it right in model.config, where 1 is an int, and 1.0 and 1e3 are floats."
+        ) from None
     except (OSError, ValueError, SafetensorError) as error:
         cause = f"cannot be loaded: {str(error).strip().splitlines()[0]}"
         if "trust_remote_code" in str(error):
