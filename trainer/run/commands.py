@@ -18,7 +18,6 @@ from samestep.trainer.run.checks import agreement
 from samestep.trainer.run.checks.exactness import check_model
 from samestep.trainer.run.evaluate import evaluate_split, write_predictions
 from samestep.trainer.run.export import trained_model, try_export
-from samestep.trainer.run.export_folder import read_note
 from samestep.trainer.run.folder import overwritten
 from samestep.trainer.run.logs.journal import Journal
 from samestep.trainer.run.logs.profile import profiled
@@ -129,7 +128,7 @@ def _with_trained(
 def _trained_task(config: Config, kind: Kind, mesh: Mesh) -> tuple[Task, Path | None, Path | None, int]:
     """The task for the run's export, else for its best or latest checkpoint, else for `model.name`; and the step."""
     run = config.run.folder
-    exported, checkpoint = trained_model(run, mesh)
+    exported, checkpoint, step = trained_model(run, mesh)
     log.info(
         "Using %s", exported or checkpoint or f"{config.model.name or 'a new model'}, since {run} has no trained model"
     )
@@ -138,10 +137,8 @@ def _trained_task(config: Config, kind: Kind, mesh: Mesh) -> tuple[Task, Path | 
         model = typed.build(Config, stored["config"]).model  # its settings decide which parameters there are
         model = replace(config.model, config=model.config, train_only=model.train_only, lora=model.lora)
         task = create_task(replace(config, model=model), kind, resume.restored(checkpoint))
-        step = stored["progress"]["step"]
     else:
         task = create_task(config, kind, Restored(exported) if exported else None)
-        step = mesh.broadcast(read_note(run / "model")).get("step") or 0
     if task.restored_from and (doubt := recall_data(task, ["train"], resume.trained_on(run))):
         log.warning(doubt)
     return task, exported, checkpoint, step

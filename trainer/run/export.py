@@ -101,22 +101,26 @@ def _needs_trial(task: Task) -> bool:
     return sum(parameter.nbytes for parameter in skeleton(lambda: build_model(task)).parameters()) < 2**27
 
 
-def trained_model(run: Path, mesh: Mesh) -> tuple[Path | None, Path | None]:
-    """What to evaluate or to predict with: the exported folder or a checkpoint. Neither, if the run has not begun."""
-    folder, steps = run / "model", mesh.broadcast(manifest.saved_steps(run))
-    note = mesh.broadcast(export_folder.read_note(folder))
-    is_current, holds_model = mesh.broadcast((_is_current(run, note), export_folder.holds_model(folder)))
-    if not steps or (not note and holds_model):
-        return (folder if holds_model else None), None
+def trained_model(run: Path, mesh: Mesh) -> tuple[Path | None, Path | None, int]:
+    """What to evaluate or to predict with: the exported folder or a checkpoint, and its step.
+
+    Neither, if the run has not begun. Another process may be exporting, so all ranks go by one look of the leader's.
+    """
+    folder = run / "model"
+    holds_model = export_folder.holds_model(folder)  # ahead of the note, which an export has once it has any file
+    note, steps = export_folder.read_note(folder), manifest.saved_steps(run)
     # An adapter's base model may have changed, and the merged export of a run in 4 bits may not fit its device.
-    if is_current and not (note["step"] in steps and ((folder / "adapter_config.json").exists() or _has_4_bits(run))):
-        return folder, None
+    avoids_export = note.get("step") in steps and ((folder / "adapter_config.json").exists() or _has_4_bits(run))
+    seen = holds_model, note, steps, avoids_export, _is_current(run, note)
+    holds_model, note, steps, avoids_export, is_current = mesh.broadcast(seen)
+    if not steps or (holds_model and not note) or (is_current and not avoids_export):
+        return (folder if holds_model or is_current else None), None, note.get("step") or 0
     newest = newest_whole(run, mesh)
     assert newest is not None
     step = note["step"] if is_current else step_to_export(run, Progress.of(newest[1]), mesh)
     if step != newest[1]["progress"]["step"] and (fault := damage(manifest.step_folder(run, step), mesh)):
         raise Refusal(f"{manifest.step_folder(run, step)} is damaged: {fault}. Run `samestep export {run}` again.")
-    return None, manifest.step_folder(run, step)
+    return None, manifest.step_folder(run, step), step
 
 
 def _has_4_bits(run: Path) -> bool:
