@@ -13,6 +13,7 @@ from samestep.configs.errors import Refusal
 from samestep.trainer.run import commands
 from samestep.trainer.tasks.text.causal_lm import CausalLM
 from support.cases import vector
+from support.gpu import NEAR
 from support.ranks import train
 
 LORA = "model.lora.rank=2"
@@ -94,9 +95,10 @@ def test_a_dense_model_stored_in_bf16_takes_the_same_step_however_it_is_held(gpu
     shutil.copytree(case.settings["model"]["name"], "given")
     case.initial().bfloat16().save_pretrained("given")
     settings = "model.name=given", LORA, "data.eval=null"
-    train(case.config(*settings, "run={dir: start, steps: 1}", "optim.lr=0"))
-    gpus.train(case.config(*settings, *CUDA, "memory.offload=true"))
+    train_exactly(case, *settings)
+    gpus.train(case.config(*settings, *CUDA, "memory.offload=true", "model.frozen_dtype=bf16"))
     gpus.train(case.config(*settings, *CUDA, "model.frozen_dtype=fp32", "run.dir=wide"))
+    assert 1e-5 < error_of(case, "run") < NEAR["bf16"]
     start, wide, got = (vector(case.load(f"{folder}/model")) for folder in ("start", "wide", "run"))
     assert (got - wide).norm() < 1e-4 * (wide - start).norm()
     assert "each row goes alone" not in capfd.readouterr().out
