@@ -108,7 +108,6 @@ _SEEING = {
 }
 _SWIN = {"embed_dim": 24, "window_size": 2}
 _MAMBA2 = {"mamba_n_heads": 4, "mamba_d_head": 16}
-_DROPLESS = {"expert_capacity": 10**9, "moe_eval_capacity_token_fraction": 0.0}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 #: What the rules above get wrong.
 _OWN = {
@@ -123,7 +122,7 @@ _OWN = {
     "longformer": {"attention_window": 8},
     "led": {"attention_window": 8},
     "mobilebert": {"intra_bottleneck_size": 32},
-    "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2} | _DROPLESS,
+    "nllb-moe": {"encoder_sparse_step": 2, "decoder_sparse_step": 2, "expert_capacity": 10**9},
     "dots1": {"n_shared_experts": 1},
     "mimo_v2_flash": {"num_key_value_heads": 1},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"]},

@@ -22,7 +22,7 @@ from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.precision import choose_precision
 from samestep.trainer.tasks import Task, is_built_in, overrides
-from samestep.wording import listed
+from samestep.wording import IMPORTANT, listed
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def preflight(task: Task, mesh: Mesh, splits: Sequence[Split] = ALL_SPLITS) -> S
     for split in (split for split in leftover_samples(config) if split in sources):
         log.warning("data.%s is still the recipe's sample. Set it to a file of your own, or to null.", split)
     for warning in task.startup_warnings(precision):
-        log.warning(warning)
+        IMPORTANT.warning(warning)
     if mesh.leads:
         show_data(config.data, sources)
     return sources

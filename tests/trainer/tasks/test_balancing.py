@@ -1,16 +1,12 @@
 """The balancing loss of a mixture of experts, against transformers with the whole step in one pass."""
 
-import re
-
 import pytest
 import torch
 import transformers
 
-import samestep
 from support import tiny
 from support.cases import vector
 from support.families import PAIRS, TOO_BIG_OR_BROKEN, config_of
-from support.jobs import JOBS
 from support.ranks import lines, predict, train
 
 KIND = transformers.AutoModelForCausalLM
@@ -54,23 +50,3 @@ def test_it_is_the_models_own_or_a_warning_says_that_there_is_none(cases, family
     assert record["train/balancing_loss"] == pytest.approx(output.aux_loss.item(), rel=1e-5)
     assert record["train/loss"] == pytest.approx(output.loss.item() - 0.5 * output.aux_loss.item(), rel=1e-5)
     assert len(predict(settings)) == 2
-
-
-@pytest.mark.long
-def test_experts_that_drop_tokens_get_a_warning_whose_advice_makes_the_step_exact(capsys):
-    job = JOBS["seq2seq"]("nllb-moe")
-    expected, stock = job.load("given"), transformers.AutoConfig.from_pretrained("given")
-    start = vector(expected)
-    job.step(expected)
-    stock.update({"expert_capacity": 64, "moe_eval_capacity_token_fraction": 1.0})
-    stock.save_pretrained("given")
-
-    def error(run, *overrides):
-        samestep.train(job.settings(), "data.eval=null", f"run.dir={run}", *overrides)
-        return torch.dist(vector(job.load(f"{run}/model")), vector(expected)) / torch.dist(vector(expected), start)
-
-    assert error("stock") > 1e-3
-    said = capsys.readouterr().out
-    assert "THE STEP DEPENDS ON HOW THE BATCH IS CUT" in said
-    assert error("advised", *re.findall(r"model\.config\.\w+=\d+(?:\.\d)?", said)) < 1e-4
-    assert "THE STEP DEPENDS" not in capsys.readouterr().out

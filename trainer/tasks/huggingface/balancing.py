@@ -14,21 +14,10 @@ from samestep.trainer.step.coupled import Coupled
 from samestep.trainer.step.loss import Loss, Sums
 
 _USUAL = ["gate_logits", "num_experts", "top_k", "attention_mask"]
-NO_LIMIT = 10**9  # tokens: more than any pass holds
 
 
 def is_asked_for(config: Any) -> bool:
     return any(getattr(each, "output_router_logits", False) for each in (config, config.get_text_config()))
-
-
-def drops_tokens(config: Any) -> bool:
-    """NLLB-MoE balances by a capacity for each pass too. The check before step 1 misses it, since eval mode lifts it.
-
-    An eval pass also leaves its own capacity behind for training, unless the fraction is 0.
-    """
-    if config.model_type != "nllb-moe":
-        return False
-    return bool(config.moe_eval_capacity_token_fraction > 0 or config.expert_capacity < NO_LIMIT)
 
 
 def has_usual_loss(kind: Any, config: Any) -> bool:

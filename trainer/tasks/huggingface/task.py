@@ -20,7 +20,16 @@ from samestep.data import cache
 from samestep.data.sources.stream import StreamedTable
 from samestep.trainer.step.cpu_dropout import QuickDropout
 from samestep.trainer.tasks import nf4
-from samestep.trainer.tasks.huggingface import attention, balancing, lora, packed, quick_tokens, tokenizing, weights
+from samestep.trainer.tasks.huggingface import (
+    attention,
+    balancing,
+    expert_capacity,
+    lora,
+    packed,
+    quick_tokens,
+    tokenizing,
+    weights,
+)
 from samestep.trainer.tasks.huggingface.loading import Pretrained, download_bars_only
 from samestep.trainer.tasks.model import has_4_bits
 from samestep.trainer.tasks.table import TableTask
@@ -249,6 +258,7 @@ class HuggingFaceTask(TableTask):
         else:
             model = self.load_pretrained(self.files, self.model_config)
         model.config.update(_WHILE_TRAINING.get(model.config.model_type, {}))
+        expert_capacity.keep(model)
         for name, module in list(model.named_modules()):
             if type(module) is NewGELUActivation:  # the same function as one kernel, not eight
                 model.set_submodule(name, nn.GELU("tanh"))
@@ -424,12 +434,7 @@ class HuggingFaceTask(TableTask):
                 f"output_router_logits is on, but no load-balancing loss is trained: for this task, {family} models "
                 "have none, or one in an unusual form. Set model.config.output_router_logits=false to go without it."
             ]
-        if balancing.drops_tokens(self.model_config):
-            found += [
-                f"THE STEP DEPENDS ON HOW THE BATCH IS CUT. The experts of {family} models drop the tokens of a "
-                f"micro-batch that exceed their capacity. To drop none, set model.config.expert_capacity="
-                f"{balancing.NO_LIMIT} and model.config.moe_eval_capacity_token_fraction=0.0."
-            ]
+        found += expert_capacity.warnings(self.model_config)
         for key in self.config.model.config.keys() & _DTYPE:
             found += [
                 f"model.config.{key} has no effect. Set precision for the arithmetic, model.frozen_dtype for the "
