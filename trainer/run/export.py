@@ -28,7 +28,8 @@ def export_run(config: Config, mesh: Mesh, progress: Progress, write: Callable[[
     step = step_to_export(run, progress, mesh)
     if mesh.leads:
         note, wanted = export_folder.read_note(run / "model"), (step, config.model.export_dtype)
-        if not _is_current(run, note) or (note["step"], note.get("dtype", "fp32")) != wanted:
+        is_current = _is_current(run, note, manifest.saved_steps(run))
+        if not is_current or (note["step"], note.get("dtype", "fp32")) != wanted:
             write(manifest.step_folder(run, step), run / "model")
     mesh.barrier()
     return step
@@ -111,7 +112,7 @@ def trained_model(run: Path, mesh: Mesh) -> tuple[Path | None, Path | None, int]
     note, steps = export_folder.read_note(folder), manifest.saved_steps(run)
     # An adapter's base model may have changed, and the merged export of a run in 4 bits may not fit its device.
     avoids_export = note.get("step") in steps and ((folder / "adapter_config.json").exists() or _has_4_bits(run))
-    seen = holds_model, note, steps, avoids_export, _is_current(run, note)
+    seen = holds_model, note, steps, avoids_export, _is_current(run, note, steps)
     holds_model, note, steps, avoids_export, is_current = mesh.broadcast(seen)
     if not steps or (holds_model and not note) or (is_current and not avoids_export):
         return (folder if holds_model or is_current else None), None, note.get("step") or 0
@@ -128,7 +129,6 @@ def _has_4_bits(run: Path) -> bool:
     return (base / shards.INDEX).exists() and is_packed(shards.read_index(base))
 
 
-def _is_current(run: Path, note: dict[str, Any]) -> bool:
+def _is_current(run: Path, note: dict[str, Any], steps: list[int]) -> bool:
     """Whether `model/` is whole, and the run has not gone on since its `note` was written."""
-    steps = manifest.saved_steps(run)
     return export_folder.is_complete(run / "model", note) and steps[:1] <= [note.get("latest", note["step"])]
