@@ -21,7 +21,7 @@ from unittest import mock
 
 import numpy as np
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 import samestep
 from samestep.launch.process import quieten_libraries
@@ -73,12 +73,7 @@ ABLATIONS = {
     ),
     "LoRA's single addition": Ablation(("lora",), {"trainer.tasks.huggingface.lora_linear.use_in": lambda _: None}),
     "GELU as one kernel": Ablation(("instructions",), {"trainer.tasks.huggingface.task.NewGELUActivation": None}),
-    "attention in tiles": Ablation(
-        ("classification",), {"trainer.step.cpu_attention.attention": F.scaled_dot_product_attention}
-    ),
-    "quick dropout": Ablation(
-        ("summaries", "classification"), {"trainer.tasks.huggingface.task.QuickDropout": nn.Dropout}
-    ),
+    "keyed dropout": Ablation(("classification", "summaries"), overrides=("run.randomness=by_pass",)),
 }
 
 

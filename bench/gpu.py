@@ -86,6 +86,8 @@ def measure(synthetic: Synthetic, folder: Path, device: torch.device, steps: int
         slack = card.max_memory_reserved() - peak
     with afresh(device):
         singly, _ = our_steps(settings, [*overrides, f"run.dir={folder / 'singly'}", "batch.micro=1"], 1)
+    with afresh(device):
+        fused, _ = our_steps(settings, [*overrides, f"run.dir={folder / 'fused'}", "run.randomness=by_pass"], steps)
     pass_seconds = (singly[0] - ours[0]) / max(workload.batch - plan["geometry"]["train"]["micro_batches"], 1)
     tokens_per_second = work["tokens"] / sum(ours)
 
@@ -98,6 +100,7 @@ def measure(synthetic: Synthetic, folder: Path, device: torch.device, steps: int
         "Tokens or audio s per s": f"{work['amount'] / sum(ours):,.0f}",
         "Times the tuned Trainer": f"{tuned / sum(ours):.2f}",
         "Times its defaults": f"{defaults / sum(ours):.2f}",
+        "Price of keyed dropout": f"{sum(ours) / sum(fused) - 1:+.0%}",
         "Of matmul peak": f"{work['flops'] / sum(ours) / peak_flops:.0%}",
         "A pass, ms": f"{pass_seconds * 1000:.1f}",
         "A pass, tokens": f"{pass_seconds * tokens_per_second:,.0f}",

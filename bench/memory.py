@@ -82,7 +82,7 @@ def compare(data: Path, device: str, workload: str, *overrides: str) -> None:
 
             def step() -> None:
                 for index in range(2):
-                    stepper.backward_pass(sources["train"], micro, (0, index), task.loss, 1e-3, last=index == 1)
+                    stepper.backward_pass(sources["train"], micro, task.loss, 1e-3, last=index == 1)
                 optimizer.step(1.0)
 
             flatten(optimizer.inner.state_dict(), "optimizer", state := dict[str, torch.Tensor]())

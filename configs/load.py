@@ -157,6 +157,16 @@ def _check_together(config: Config) -> None:
         raise Refusal("data.holdout and data.eval both say what to evaluate on. Set one of them to null.")
     if config.batch.size and config.batch.tokens:
         raise Refusal("batch.size and batch.tokens both say how large a step is. Set one of them to null.")
+    if (together := config.batch.together) and config.batch.micro != "auto" and config.batch.micro < together:
+        raise Refusal(
+            f"batch.together puts {together} rows into each pass, but batch.micro allows only {config.batch.micro}. "
+            "Remove batch.micro."
+        )
+    if together and config.model.batch_norm == "whole_batch":
+        raise Refusal(
+            f"With batch.together, batch norm takes its statistics from each {together} rows, but model.batch_norm is "
+            "whole_batch. Remove one of them."
+        )
     if (weights := config.data.weights) and len(weights) != len(entries := config.data.paths("train")):
         raise Refusal(
             f"data.weights has {len(weights)} and data.train has {len(entries)} entries. Give each entry one weight."

@@ -35,8 +35,10 @@ class Model:
     config: dict[str, Any] = option({}, "Overrides for the model's own config.")
     remote_code: bool = option(False, "Run Python code that comes with the model. Only for one that you trust.")
     train_only: list[str] = option([], "Patterns of parameter names to train. The rest is frozen.")
-    batch_norm: Literal["auto", "frozen", "micro_batch"] = option(
-        "auto", "`frozen` keeps the stored statistics. `micro_batch` takes each pass's own. `auto` depends on the task."
+    batch_norm: Literal["auto", "whole_batch", "frozen", "micro_batch"] = option(
+        "auto",
+        "Whose statistics batch norm takes: the global batch's, the stored ones, or each pass's own. "
+        "`auto` is `whole_batch`, or `frozen` for some tasks.",
     )
     frozen_dtype: Literal["auto", "fp32", "bf16", "fp16", "nf4"] = option(
         "auto", "How weights that do not train are held. `auto` is the run's precision. `nf4` changes the result."
@@ -115,6 +117,9 @@ class Batch:
     eval_size: int | None = option(None, "Rows per batch of eval and test. Default: `batch.size`.", low=1)
     micro: int | Auto = option("auto", "Most rows in one forward pass. Accumulation follows from it.", low=1)
     group: int = option(1, "Consecutive rows that the model needs together. A task may set it.", low=1)
+    together: int | None = option(
+        None, "Rows in each pass, the same on any machine. For models whose rows influence each other.", low=1
+    )
     uneven: bool = option(False, "Allow a size that the ranks do not divide.")
 
     def __post_init__(self) -> None:
@@ -154,7 +159,10 @@ class Run:
     dir: str = option("runs/NAME", "The run's folder. NAME is that of the config file or recipe.")
     epochs: int = option(3, "Passes over the training rows.", low=1)
     steps: int | None = option(None, "Optimizer steps. Wins over `run.epochs`.", low=1)
-    compile: bool = option(False, "Run the model's blocks through `torch.compile`. It changes rounding and dropout.")
+    compile: bool = option(False, "Run the model's blocks through `torch.compile`. It changes rounding.")
+    randomness: Literal["by_example", "by_pass"] = option(
+        "by_example", "`by_pass` takes torch's own generators and fused dropout, so cuts agree only statistically."
+    )
     restarts: int = option(3, "How often the ranks are restarted after one of them dies.", low=0)
     hang_timeout: float = option(600, "Seconds without any progress that count as a hang.", low=1)
 
@@ -229,7 +237,9 @@ class Slurm:
 class Config:
     task: str = option("classification", "A built-in task, `FILE.py:Class` or `module:Class`.")
     options: dict[str, Any] = option({}, "The task's own options.")
-    seed: int = option(0, "Decides new weights, the data order and dropout.", low=0, high=2**32 - 1)
+    seed: int = option(
+        0, "Decides new weights, the data order, and every random number of training.", low=0, high=2**32 - 1
+    )
     device: Literal["auto", "cuda", "cpu"] = option("auto", "`auto` takes GPUs if there are any.")
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = option(
         "auto", "`auto` is bf16 if all GPUs have it, else fp16, and fp32 on CPU. `tf32` is fp32 with TF32 products."
@@ -245,3 +255,9 @@ class Config:
     memory: Memory = Memory()
     wandb: Wandb = Wandb()
     slurm: Slurm = Slurm()
+
+    def batch_norm(self, task_freezes: bool) -> str:
+        """`model.batch_norm`, with `auto` resolved."""
+        if self.model.batch_norm != "auto":
+            return self.model.batch_norm
+        return "frozen" if task_freezes else "micro_batch" if self.batch.together else "whole_batch"

@@ -15,7 +15,8 @@ LOOP = "samestep.Loop"
 _OF_THE_LAUNCHER = ("run.restarts.", "slurm.")
 _APPLICABLE = (
     *("seed.", "device.", "precision.", "model.train_only.", "model.batch_norm."),
-    *("data.shuffle.", "data.workers.", "data.max_rows.", "batch.", "run.", "log.", "checkpoint.", "memory."),
+    *("data.shuffle.", "data.workers.", "data.max_rows.", "data.skip_bad."),
+    *("batch.", "run.", "log.", "checkpoint.", "memory."),
     *("eval.best.", "eval.patience.", "wandb.", "slurm."),
 )
 

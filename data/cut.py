@@ -12,12 +12,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from samestep.data.packed_cut import packed_cut
+from samestep.data.passes import Traits
 from samestep.data.sources.examples import Examples, Ints
 
 Piece = tuple[int, int]  # start and end in the sorted step
 
 _EDGES = 96  # places at which a run may end; more would save under 2% of padding
 _ROUNDS = 6
+_FILLER: Ints = np.zeros(0, dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Limits:
     apart: bool = False  # even the rows of a group go alone
     packs: bool = False  # a micro-batch's rows are laid end to end, so the budget counts no padding
     shares: bool = False  # and the tokens that they begin alike with are laid once
+    plain: bool = False  # passes take no shortcuts
+    traits: Traits = Traits()
 
 
 def cut(examples: Examples, ranks: int, limits: Limits) -> list[list[Ints]]:
@@ -36,12 +40,33 @@ def cut(examples: Examples, ranks: int, limits: Limits) -> list[list[Ints]]:
 
     Every rank gets at least one. An empty one stands for filler: a pass that must not count.
     """
+    if not limits.traits.is_cut_free:
+        shares = _fixed_cut(examples, ranks, limits)
+        passes = max(*map(len, shares), 1) if limits.lockstep else 1
+        return [share + [_FILLER] * (passes - len(share)) for share in shares]
     if limits.packs and len(examples.rows):
         shares = packed_cut(examples, ranks, limits.budget, limits.groups, limits.shares)
     else:
         shares = _sorted_cut(examples.shapes, ranks, limits)
     passes = max(map(len, shares)) if limits.lockstep else 1
     return [_at_least(share, passes) for share in shares]
+
+
+def _fixed_cut(examples: Examples, ranks: int, limits: Limits) -> list[list[Ints]]:
+    """Passes of consecutive rows or, for batch norm over the whole step, one pass for each rank."""
+    widths = examples.shapes.sum(axis=1)
+    if together := limits.traits.together:
+        runs = examples.placed[:: examples.group] // max(together, examples.group)
+        pieces = np.split(np.arange(len(widths)), np.flatnonzero(np.diff(runs)) + 1)
+    else:
+        pieces = np.array_split(np.argsort(-widths, kind="stable"), ranks)
+    costs = [(len(piece) * int(widths[piece].max()) + limits.overhead, piece) for piece in pieces if len(piece)]
+    loads, shares = [(0.0, rank) for rank in range(ranks)], [list[Ints]() for _ in range(ranks)]
+    for cost, piece in sorted(costs, key=lambda pair: -pair[0]):
+        load, rank = loads[0]
+        shares[rank].append(piece)
+        heapq.heapreplace(loads, (load + cost, rank))
+    return shares
 
 
 def _sorted_cut(shapes: Ints, ranks: int, limits: Limits) -> list[list[Ints]]:
@@ -119,6 +144,6 @@ def _at_least(share: list[Ints], passes: int) -> list[Ints]:
     while len(share) < passes:
         at = max(range(len(share)), key=lambda at: len(share[at]), default=None)
         if at is None or len(share[at]) < 2:
-            return share + [np.zeros(0, dtype=np.int64)] * (passes - len(share))
+            return share + [_FILLER] * (passes - len(share))
         share = [*share[:at], *np.split(share[at], [len(share[at]) // 2]), *share[at + 1 :]]
     return share

@@ -27,6 +27,8 @@ def check_geometry(
         faults.append(f"batch.group is {group}, but the task folds {task_group} rows. {_try(group, task_group)}")
     if batch.micro != "auto" and batch.micro % group:
         faults.append(f"batch.micro is {batch.micro}, {_cuts_a_group(batch.micro, group)}")
+    if batch.together and batch.together % group:
+        faults.append(f"batch.together is {batch.together}, {_cuts_a_group(batch.together, group)}")
     for split, count in rows.items():
         if count % group:
             faults.append(f"data.{split} has {count} rows, {_cuts_a_group(count, group)}")

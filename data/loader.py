@@ -16,6 +16,7 @@ from samestep.configs import STOP_SIGNALS
 from samestep.data.batches import map_tensors
 from samestep.data.cut import Limits, cut
 from samestep.data.packed_cut import packed_tokens
+from samestep.data.passes import Pass
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.data.sources.source import Cursor, Halt, Source
 
@@ -26,27 +27,18 @@ if hasattr(os, "register_at_fork"):
 
 
 @dataclass(frozen=True)
-class Micro:
-    rows: Ints
-    batch: Any
-    tokens: int  # that it takes of the budget
-    terms: int  # of the loss, counted on the examples as they were loaded
-    filler: bool  # a real example that only keeps this rank in step with the others
-
-
-@dataclass(frozen=True)
 class Share:
-    """A global batch, which is the same on every rank, and this rank's micro-batches of it."""
+    """A global batch, which is the same on every rank, and this rank's passes over it."""
 
     index: int  # of the global batch, from 0
     examples: Examples
     cursor: Cursor  # after it
-    pieces: list[Ints] = field(default_factory=list)  # for each micro-batch, the positions of its groups
-    micros: list[Micro] = field(default_factory=list)
+    passes: list[Pass] = field(default_factory=list)
+    by_source: bool = False  # each pass has rows of only one of a mixture's sources, so their losses can be told apart
 
     def pin_memory(self) -> "Share":
-        pinned = [replace(m, batch=map_tensors(torch.Tensor.pin_memory, m.batch)) for m in self.micros]
-        return replace(self, micros=pinned)
+        pinned = [replace(each, batch=map_tensors(torch.Tensor.pin_memory, each.batch)) for each in self.passes]
+        return replace(self, passes=pinned)
 
 
 @dataclass
@@ -54,13 +46,12 @@ class Loader:
     """It is the sampler of its DataLoader, which asks for shares, and also the dataset, which loads them."""
 
     source: Source
-    collate: Callable[[list[Any]], Any]
+    collate: Callable[[Pass, list[Any], float], Pass]  # gives a pass the batch of its examples, which may share so much
     rank: int = 0
     ranks: int = 1
     workers: int = 0
     pin: bool = False
     apart_every: int = 0  # in every such step, a micro-batch has rows of only one of a mixture's sources
-    pack: Callable[[list[Any], float], Any] | None = None  # in place of `collate`, where the limits say so
     _ahead: DataLoader[Share] | None = field(default=None, init=False)
     _wanted: tuple[Cursor, range, Limits | None] = field(default=({}, range(0), None), init=False)
     _read: dict[int, Share] = field(default_factory=dict, init=False)  # ahead. A stream may not be able to go back
@@ -71,56 +62,74 @@ class Loader:
         cursor, indices, limits = self._wanted
         for index in indices:
             try:
-                share = self._read[index] = self._read.get(index) or Share(index, *self.source.next(cursor))
+                if index not in self._read:
+                    examples, after = self.source.next(cursor)
+                    self._read[index] = Share(index, examples.as_step(), after)
             except Halt as halt:
                 self._halt = halt
                 return
-            cursor = share.cursor
-            yield share, limits
+            cursor = self._read[index].cursor
+            yield self._read[index], limits
 
     def __getitem__(self, request: tuple[Share, Limits]) -> Share:
         return self.filled(*request)
 
     def filled(self, share: Share, limits: Limits) -> Share:
-        """The share with this rank's micro-batches loaded."""
-        groups = np.arange(len(share.examples.terms))
-        return self._with(share, self._cut(share, groups, self.rank, self.ranks, limits), limits)
+        """The share with this rank's passes loaded."""
+        traits = limits.traits
+        # Logging may choose the cut only where the cut changes nothing.
+        is_free = limits.groups == 1 or (traits.is_cut_free and not traits.by_pass and not traits.batch_norm)
+        is_logged = bool(self.apart_every) and (share.index + 1) % self.apart_every == 0
+        share = replace(share, by_source=is_free and is_logged)
+        return self._cut(share, np.arange(len(share.examples.terms)), self.rank, self.ranks, limits)
 
     def finer(self, share: Share, limits: Limits) -> Share:
         """This rank's same rows, cut to lower limits. The other ranks need not know."""
-        return self._with(share, self._cut(share, np.concatenate(share.pieces), 0, 1, limits), limits)
+        own = [place for each in share.passes if not each.filler for place in each.places]
+        is_own = np.isin(share.examples.placed[:: share.examples.group], own)
+        return self._cut(share, np.flatnonzero(is_own), 0, 1, limits)
 
-    def is_apart(self, share: Share) -> bool:
-        """Then each source's loss can be told from the others'."""
-        return bool(self.apart_every) and (share.index + 1) % self.apart_every == 0
-
-    def _cut(self, share: Share, groups: Ints, rank: int, ranks: int, limits: Limits) -> list[Ints]:
+    def _cut(self, share: Share, groups: Ints, rank: int, ranks: int, limits: Limits) -> Share:
         examples, sets = share.examples, [groups]
-        if self.is_apart(share) and len(groups):
+        if share.by_source and len(groups):
             parts = self.source.part_of(examples.rows[:: examples.group])[groups]
             sets = [groups[parts == part] for part in np.unique(parts)]
         # Each set starts at another rank, so that the small ones do not all land on the first.
         cuts = [cut(examples.take(each), ranks, limits)[(rank + at) % ranks] for at, each in enumerate(sets)]
         pieces = [each[piece] for each, own in zip(sets, cuts, strict=True) for piece in own]
-        return pieces if limits.lockstep else [piece for piece in pieces if len(piece)] or pieces[:1]
-
-    def _with(self, share: Share, pieces: list[Ints], limits: Limits) -> Share:
-        """An empty piece is filled with the shortest group."""
-        micros, shortest = [], [int(share.examples.shapes.sum(axis=1).argmin())]
+        # Filler goes last, since a rank's first pass counts for the loss over the whole step.
+        real = [piece for piece in pieces if len(piece)]
+        pieces = real + [groups[:0]] * (len(pieces) - len(real) if limits.lockstep else not real)
+        # Filler is the shortest group, or as many as a model needs together.
+        needed = limits.groups if limits.traits.together else 1
+        filler, passes = examples.shapes.sum(axis=1).argsort(kind="stable")[:needed], []
         for piece in pieces:
-            micros += self.load(share.examples.take(piece if len(piece) else shortest), limits, not len(piece))
-        return replace(share, pieces=pieces, micros=micros)
+            passes += self.load(examples.take(piece if len(piece) else filler), limits, share.index, not len(piece))
+        return replace(share, passes=passes)
 
-    def load(self, examples: Examples, limits: Limits, filler: bool = False) -> list[Micro]:
-        """As one micro-batch or, if they go apart, as one for each row."""
-        size, ungrouped, micros = self.source.size, replace(examples, group=1), []
+    def load(self, examples: Examples, limits: Limits, index: int = 0, filler: bool = False) -> list[Pass]:
+        """As one pass or, if they go apart, as one for each row."""
+        source, ungrouped, passes = self.source, replace(examples, group=1, places=examples.placed), []
         tokens = packed_tokens(examples, limits.shares) if limits.packs else examples.padded
         for part in [ungrouped.take([at]) for at in range(len(examples.rows))] if limits.apart else [examples]:
-            loaded = self.source.load_all(part)  # just before `collate`, whose random numbers follow from it
-            terms = [Size(*size(each)).terms for each in loaded] if size else part.terms
-            batch = self.pack(loaded, float(limits.shares)) if self.pack and limits.packs else self.collate(loaded)
-            micros.append(Micro(part.rows, batch, tokens, int(sum(terms)), filler))
-        return micros
+            loaded = source.load_all(part)
+            terms = [Size(*source.size(each)).terms for each in loaded] if source.size else part.terms
+            micro = Pass(
+                part.rows,
+                part.placed,
+                seed=source.seed,
+                step=index + 1 if source.training else 0,
+                group=part.group,
+                traits=limits.traits,
+                packed=limits.packs,
+                plain=limits.plain,
+                filler=filler,
+                watched=not source.training and not index,  # no check has seen what evaluating draws
+                tokens=tokens,
+                terms=int(sum(terms)),
+            )
+            passes.append(self.collate(micro, loaded, float(limits.shares)))
+        return passes
 
     def start(self) -> None:
         """Fork the workers, which then serve the whole run."""

@@ -28,6 +28,11 @@ class Packing:
         """The tokens that sharing spares."""
         return int(self.runs[:, 1].sum())
 
+    def coordinates(self) -> tuple[Ints, Ints]:
+        """Of each packed token: its row, and its index there."""
+        rows, shared, lengths = self.runs.T
+        return np.repeat(rows, lengths - shared), np.concatenate(list(map(np.arange, shared, lengths)))
+
     def pack(self, padded: Tensor) -> Tensor:
         return padded.flatten().index_select(0, self.origins)[None]
 
@@ -70,5 +75,5 @@ def common_length(first: Any, second: Any) -> int:
     return int(different[0]) if len(different) else most
 
 
-def saved_in(batch: Any) -> int:
-    return sum(leaf.saved for leaf in tree_leaves(batch) if isinstance(leaf, Packing))
+def packings_in(batch: Any) -> list[Packing]:
+    return [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Packing)]

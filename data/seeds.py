@@ -2,11 +2,13 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
 import numpy as np
 import torch
+
+from samestep.data.generators import Generator, keeping, seed_all
 
 
 class Stream(IntEnum):
@@ -15,24 +17,21 @@ class Stream(IntEnum):
     PASS = 2
     BODY = 3  # of a user's own loop
     STEP_LOSS = 4
+    COLLATE = 5
 
 
-def reseed(seed: int, stream: Stream, *position: int) -> int:
-    """Seed torch's CPU generator, numpy and `random`. Returns the value, for a device's generator."""
+def reseed(seed: int, stream: Stream, *position: int, held: Sequence[Generator] = ()) -> int:
+    """Seed torch's CPU generator, numpy, `random` and the `held` ones. Returns the value, for a device's generator."""
     value = int(np.random.SeedSequence([seed, stream, *position]).generate_state(1)[0])
     torch.default_generator.manual_seed(value)
     np.random.seed(value)
     random.seed(value)
+    seed_all(held, value)
     return value
 
 
 @contextlib.contextmanager
-def keeping_streams() -> Iterator[None]:
+def keeping_streams(held: Sequence[Generator] = ()) -> Iterator[None]:
     """The streams that `reseed` sets go on afterwards as they would have."""
-    before = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    try:
+    with keeping([random, np.random, torch.default_generator, *held]):
         yield
-    finally:
-        random.setstate(before[0])
-        np.random.set_state(before[1])
-        torch.set_rng_state(before[2])

@@ -13,8 +13,7 @@ from samestep.trainer.checkpoint import weights
 from samestep.trainer.memory.estimate import PROCESS
 from samestep.trainer.memory.planner import Planner
 from samestep.trainer.memory.usage import heap_bytes, host_room, limit_of
-from samestep.trainer.run.checks.exactness import announce, choose_groups, examine
-from samestep.trainer.run.checks.probe import Probe
+from samestep.trainer.run.checks.exactness import Checks, check_one_pass
 from samestep.trainer.run.export import try_export
 from samestep.trainer.run.logs.data_report import data_facts
 from samestep.trainer.run.logs.preview import as_text, preview
@@ -28,6 +27,7 @@ from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.parallel.replicated import Replicated
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.rendezvous import choose_device
+from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task, create_model
 from samestep.trainer.tasks.model import build_model
 
@@ -68,6 +68,7 @@ def check(
         planner = Planner(task, lambda: build_model(task), sources, mesh)
         limit = min((limit_of(config.memory, mesh, device) for device in here), default=config.memory.limit_bytes)
         estimate = planner.estimate(plan := planner.plan(limit))
+        check_one_pass(plan, sources["train"], mesh.ranks)
         log.info("%s\n%s", table(geometry_rows(config, sources, mesh, plan)), memory_table(planner, plan, limit))
         facts: dict[str, Any] = {
             "fits": estimate.fits(limit),
@@ -91,7 +92,7 @@ def check(
         if fault := host_shortfall(estimate, plan, room):
             facts |= {"fits": False, "problem": fault, "close_call": False}
         if verified:
-            facts["verified"] = _verify(task, sources["train"])
+            facts["verified"] = _verify(task, sources["train"], plan.budget)
         return facts
 
 
@@ -101,20 +102,17 @@ def download(config: Config) -> None:
         task_of_run(config).fetch_files(ALL_SPLITS)
 
 
-def _verify(task: Task, source: Source) -> float | None:
+def _verify(task: Task, source: Source, budget: int) -> float | None:
     """The checks of step 1, on the CPU. The relative difference of two cuts' gradients, if there are two."""
     try_export(task)
-    model, mesh = create_model(task), Mesh()
+    model, mesh, plan = create_model(task), Mesh(), Plan(budget=budget)
     if task.restored_from and (found := newest_whole(task.config.run.folder, mesh)):
         weights.load_model(model, found[0])
-    verdict = examine(
-        Probe(task, Replicated(model, mesh, Plan()), mesh), source, choose_groups(source, _VERIFIED_GROUPS)
-    )
-    if verdict.fault:
-        raise Refusal(verdict.fault)
-    if verdict.unchecked and not task.one_at_a_time:
+    checks = Checks(task, Stepper(Replicated(model, mesh, plan), mesh, plan))
+    checks.first(source, _VERIFIED_GROUPS)
+    verdict = checks.verdict
+    if verdict.unchecked and not (task.one_at_a_time or task.config.batch.together):
         raise Refusal(f"Nothing could be verified: {verdict.unchecked}")
-    announce(verdict)
     if verdict.difference is not None:
         log.info("Verified: two cuts of real examples give the same gradient, within %.1e.", verdict.difference)
     return verdict.difference

@@ -1,6 +1,6 @@
 """What was released keeps working: its names, and what users stored with it.
 
-Never edit `format_1/`, `format_2/` or `release_0_1/`, and never remove or change a line of `public.txt`.
+Never edit the runs in `format_1/`, `format_2/` or `release_0_1/`, and never remove or change a line of `public.txt`.
 """
 
 import dataclasses
@@ -16,6 +16,7 @@ import pyarrow.parquet
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers.models.llama.modeling_llama import LlamaAttention
 
 import samestep
 from samestep import tasks as kit
@@ -99,9 +100,26 @@ def test_a_run_in_format_1_exports_and_reports_without_its_data_or_model(stored)
     torch.testing.assert_close(exported, load_file(HERE / "format_1/run/model/model.safetensors"), rtol=0, atol=0)
 
 
+@pytest.fixture
+def no_dropout(monkeypatch):
+    """The stored runs have dropout, whose masks no release promises. Release 0.2 took them to their ends without it."""
+    monkeypatch.setattr(LlamaAttention, "attention_dropout", property(lambda _: 0.0, lambda *_: None), raising=False)
+    monkeypatch.setenv("SAMESTEP_CACHE", "cache")
+
+
+def test_a_stored_run_with_dropout_goes_on_with_the_same_masks_on_any_ranks():
+    shutil.copytree(HERE / "release_0_1/halfway", ".", dirs_exist_ok=True)
+    shutil.copytree("sharded", "alone")
+    losses = [report.loss for report in train(load("sharded/config.yaml"), 2)]
+    alone = train(load("alone/config.yaml", ["run.dir=alone", "batch.micro=1", "memory.shard=auto"]))
+    assert [report.loss for report in alone] == pytest.approx(losses, rel=1e-5)
+    without = [record["train/loss"] for record in lines("sharded-end.jsonl") if "train/loss" in record]
+    assert lines("sharded/metrics.jsonl")[-1]["train/loss"] != pytest.approx(without[-1], rel=1e-4)
+
+
 @pytest.mark.parametrize(("name", "ranks"), [("lora", 1), ("frozen", 2), ("sharded", 2)])
-def test_a_run_that_release_0_1_left_half_done_reaches_the_weights_that_it_would_have(name, ranks):
-    """It was stopped in mid-epoch, with AdamW, a falling rate and dropout. That release also ran it to its end."""
+def test_a_run_that_release_0_1_left_half_done_reaches_the_weights_that_it_would_have(name, ranks, no_dropout):
+    """It was stopped in mid-epoch, with AdamW and a falling rate."""
     shutil.copytree(HERE / "release_0_1/halfway", ".", dirs_exist_ok=True)
     assert [report.step for report in train(load(f"{name}/config.yaml"), ranks)] == [4, 5, 6, 7, 8]
     expected = load_file(f"{name}-end.safetensors")
@@ -111,7 +129,7 @@ def test_a_run_that_release_0_1_left_half_done_reaches_the_weights_that_it_would
 
 
 @pytest.mark.parametrize("folder", ["format_2", "format_2/four_bits"])
-def test_a_run_in_format_2_resumes(folder):
+def test_a_run_in_format_2_resumes(folder, no_dropout):
     """One has a moving average, the other a pretrained file and 4-bit layers. Each went on to its end.safetensors."""
     shutil.copytree(HERE / folder, ".", dirs_exist_ok=True)
     shutil.copy(HERE / "release_0_1/halfway/rows.csv", ".")

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import Subset
 
 from samestep.configs import Refusal
+from samestep.data.generators import Generator, held_by, keeping
 from samestep.data.seeds import Stream, keeping_streams, reseed
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.data.sources.source import Cursor, Source
@@ -85,7 +86,17 @@ class DatasetSource(Source):
     def load(self, row: int, epoch: int = 0) -> Any:
         # Seeded by group, not by rank: a random augmentation is the same under every cut,
         # and the rows of a group draw the same numbers.
-        reseed(self.seed, Stream.EXAMPLE, epoch, row // self.group)
+        with keeping(self.generators):
+            reseed(self.seed, Stream.EXAMPLE, epoch, row // self.group, held=self.generators)
+            return self._item(row)
+
+    @cached_property
+    def generators(self) -> list[Generator]:
+        with keeping_streams(held_by(self.dataset)):
+            self._item(0)  # a dataset may make its generator when it first needs it
+        return held_by(self.dataset)
+
+    def _item(self, row: int) -> Any:
         try:
             return self.dataset[row]
         except Exception as error:
@@ -101,8 +112,8 @@ class DatasetSource(Source):
         rows = (groups[:, None] * self.group + np.arange(self.group)).reshape(-1)
         if self.size is None:
             return Examples(rows, np.tile(Size(), (len(rows), 1)), self.group)
-        with keeping_streams():
-            reseed(self.seed, Stream.SETUP, int(rows[0]))
+        with keeping_streams(self.generators):
+            reseed(self.seed, Stream.SETUP, int(rows[0]), held=self.generators)
             sizes = [self.size(self.dataset[row]) for row in rows.tolist()]
         return Examples(rows, np.array(sizes, dtype=np.int64), self.group)
 

@@ -29,15 +29,26 @@ class Examples:
     epochs: Ints | None = None  # of each row. None is the first
     contents: NDArray[Any] | None = None  # of each row, if its source cannot find it again by its number
     openings: NDArray[Any] | None = None  # of each row, bytes that begin alike where the rows' tokens do
+    places: Ints | None = None  # of each row in its step, once it has one
 
     def take(self, groups: Ints | list[int]) -> "Examples":
         at = (np.asarray(groups, dtype=np.int64)[:, None] * self.group + np.arange(self.group)).reshape(-1)
-        further = (None if values is None else values[at] for values in (self.epochs, self.contents, self.openings))
+        columns = self.epochs, self.contents, self.openings, self.places
+        further = (None if values is None else values[at] for values in columns)
         return Examples(self.rows[at], self.sizes[at], self.group, *further)
 
     def first(self, count: int) -> "Examples":
         """So many rows, whatever their groups."""
         return replace(self, group=1).take(np.arange(min(count, len(self.rows))))
+
+    def as_step(self) -> "Examples":
+        """With each row's place."""
+        return replace(self, places=np.arange(len(self.rows)))
+
+    @property
+    def placed(self) -> Ints:
+        """The rows' places. Examples that belong to no step count as one."""
+        return np.arange(len(self.rows)) if self.places is None else self.places
 
     def in_epoch(self, epoch: int) -> "Examples":
         return replace(self, epochs=np.full(len(self.rows), epoch))

@@ -7,7 +7,7 @@ import io
 import itertools
 import logging
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from samestep.configs import Refusal
+from samestep.data.generators import Generator
 from samestep.data.seeds import Stream, keeping_streams, reseed
 from samestep.data.sources.chunked import Chunk, Chunked, Fault
 from samestep.data.sources.examples import Examples, Size, objects
@@ -37,6 +38,7 @@ class _Iteration:
     epoch: int
     row: int = 0
     most: int | None = None
+    held: Sequence[Generator] = ()
     state: str | None = field(default=None, init=False)  # the dataset's, from before `ahead` was taken
     ahead: list[Any] = field(default_factory=list, init=False)
 
@@ -44,12 +46,12 @@ class _Iteration:
         self.state = _as_text(_state_of(self.dataset))
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(self.epoch)
-        reseed(self.seed, Stream.EXAMPLE, self.epoch)
+        reseed(self.seed, Stream.EXAMPLE, self.epoch, held=self.held)
         self._rows: Iterator[Any] = iter(self.dataset)
         self._look()
 
     def _look(self) -> None:
-        reseed(self.seed, Stream.EXAMPLE, self.epoch, self.row + 1)
+        reseed(self.seed, Stream.EXAMPLE, self.epoch, self.row + 1, held=self.held)
         self.ahead = [] if self.row == self.most else list(itertools.islice(self._rows, 1))
 
     def take(self, count: int) -> Iterator[Any]:
@@ -75,7 +77,7 @@ class IteratedSource(Chunked):
         chunk: Chunk | Refusal | None = None
         if self.peers.rank == 0:
             try:
-                with keeping_streams():
+                with keeping_streams(self.generators):
                     chunk = self._chunk_of(self._at(epoch, place))
             except Refusal as refusal:  # the other ranks are waiting
                 chunk = refusal
@@ -122,7 +124,7 @@ class IteratedSource(Chunked):
         _ = self._first_state
         if state is not None:
             self.dataset.load_state_dict(copy.deepcopy(state))
-        return _Iteration(self.dataset, self.seed, epoch, row, self.most)
+        return _Iteration(self.dataset, self.seed, epoch, row, self.most, self.generators)
 
     @cached_property
     def _first_state(self) -> Any:
@@ -152,8 +154,6 @@ class IteratedSource(Chunked):
 
     def load_all(self, examples: Examples) -> list[Any]:
         assert examples.contents is not None
-        for row, epoch in list(examples.with_epochs())[-1:]:  # for `collate`
-            reseed(self.seed, Stream.EXAMPLE, epoch, row // self.group)
         return list(map(pickle.loads, examples.contents))
 
     @cached_property

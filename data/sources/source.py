@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from samestep.configs import Refusal, Split
+from samestep.data.generators import Generator, held_by
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.wording import listed
 
@@ -89,6 +90,11 @@ class Source(ABC):
             if spent[-1] > self.tokens or len(spent) < asked:
                 return self.read(cursor, max(int((spent <= self.tokens).sum()), 1))
             asked += asked // 4 + 1
+
+    @cached_property
+    def generators(self) -> list[Generator]:
+        """Those that the dataset holds, as augmentation libraries do. They are seeded like the global ones."""
+        return held_by(self.dataset)
 
     def costs(self, examples: Examples) -> Ints:
         """What each group takes of the budget. Padding is left out, since it depends on the cut."""

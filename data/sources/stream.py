@@ -177,7 +177,7 @@ class FileStream(Chunked):
             again = iter(self.dataset.encode(rows) if rows else ())
             for (row, epoch), item in zip(examples.with_epochs(), examples.contents, strict=True):
                 fields = dict((item if isinstance(item, Encoded) else next(again)[0]).fields)
-                reseed(self.seed, Stream.EXAMPLE, epoch, row // self.group)
+                reseed(self.seed, Stream.EXAMPLE, epoch, row // self.group, held=self.generators)
                 loaded.append(self.dataset.load(partial(_stored, row, fields), row))
         return loaded
 

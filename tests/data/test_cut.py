@@ -9,6 +9,7 @@ from samestep.data.cut import Limits, cut
 from samestep.data.loader import Loader
 from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.examples import Examples, Size
+from samestep.trainer.step.passes import Collator
 
 RANKS = st.one_of(st.integers(1, 8), st.integers(1, 1024))
 
@@ -73,9 +74,9 @@ def test_no_cut_splits_a_group_or_changes_the_step(groups, group, per_step, rank
     source = DatasetSource(range(rows), "train", per_step * group, group, size=lambda row: Size(length[row]))
     batches = []
     for rank in range(min(ranks, 14)):
-        (loader := Loader(source, list, rank, ranks)).start()
+        (loader := Loader(source, Collator(list), rank, ranks)).start()
         (share,) = loader.shares({}, range(1), lambda: Limits(600, 3, 64))
-        batches += [micro.batch for micro in share.micros if not micro.filler]
+        batches += [micro.batch for micro in share.passes if not micro.filler]
     first = list(DistributedSampler(range(groups), num_replicas=1, rank=0))[:per_step]
     assert sorted(row for batch in batches for row in batch) == sorted(
         g * group + r for g in first for r in range(group)

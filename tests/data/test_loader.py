@@ -14,6 +14,7 @@ from samestep.data.cut import Limits
 from samestep.data.loader import Loader
 from samestep.data.sources.dataset import DatasetSource
 from samestep.trainer.run import commands
+from samestep.trainer.step.passes import Collator
 from support.ranks import cli, first_then_long, on_ranks, train
 from support.toy import Toy, toy, toy_file
 
@@ -46,7 +47,7 @@ class Heavy(Toy):
         return super().collate(examples) | {"offset": self.offset}
 
     def loss(self, model, batch):
-        return super().loss(model, batch) + model.ballast[0] * batch["offset"]
+        return super().loss(model, batch) + model.ballast[0] * batch["offset"] * len(batch["x"])
 
 
 def test_workers_keep_no_copy_of_the_optimizer_and_end_with_the_run():
@@ -77,7 +78,7 @@ def test_a_dataset_that_is_a_tensor_has_its_rows_named_and_recovers_from_running
 
     assert len(train(toy(), 1, OfTensor)) == 3
     OfTensor.error = ValueError
-    with pytest.raises(ValueError, match="micro-batch of 12 rows: row 0, row 1"):
+    with pytest.raises(ValueError, match=r"micro-batch of \d+ rows: row 0, row \d"):
         train(toy("run.dir=other"), 1, OfTensor)
 
 
@@ -95,7 +96,7 @@ def test_a_datasets_own_attributes_do_not_choose_its_source():
 
 def test_the_rows_of_a_group_that_go_apart_are_collated_with_the_same_random_numbers():
     source = DatasetSource(range(3), "train", 3, group=3)
-    micros = Loader(source, lambda _: torch.rand(()).item()).load(source.known, Limits(3, 1, 0, apart=True))
+    micros = Loader(source, Collator(lambda _: torch.rand(()).item())).load(source.known, Limits(3, 1, 0, apart=True))
     assert [micro.rows.tolist() for micro in micros] == [[0], [1], [2]]
     assert len({micro.batch for micro in micros}) == 1
 

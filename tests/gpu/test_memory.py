@@ -13,7 +13,7 @@ from samestep.data.sources.examples import Size
 from samestep.launch.check import check
 from samestep.trainer.run import commands
 from support.ranks import first_then_long, train
-from support.toy import Toy, distance, toy
+from support.toy import Toy, distance, is_planned, toy
 
 ON_GPU = "device=cuda", "precision=fp32"
 SGD = "optim={name: sgd, lr: 0.2, clip: null}"
@@ -40,7 +40,7 @@ class Hungry(Toy):
 
     def loss(self, model, batch):
         rows = batch["x"]
-        if type(rows) is torch.Tensor and model.training:
+        if is_planned() and model.training:
             self.passes += 1
             if self.passes >= self.options.start:
                 torch.empty(len(rows), self.options.mebibytes, 2**20, dtype=torch.uint8, device=rows.device)

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from samestep.configs.errors import Refusal
 from samestep.trainer.run import commands
 from samestep.trainer.step import devices
+from samestep.trainer.step.passes import running, under_way
 from samestep.trainer.step.precision import autocast
 from samestep.trainer.tasks.huggingface.token_loss import token_loss, token_targets
 from support import gpu
@@ -171,7 +172,7 @@ def errors_of_small_gradients(place):
     exact = gradient(F.cross_entropy(model(ids).logits.flatten(0, 1), ids.flatten(), reduction="sum"))
     with torch.autocast(device.type, torch.float16):
         plain = F.cross_entropy(model(ids).logits.flatten(0, 1).float(), ids.flatten(), reduction="sum")
-    with autocast(device, "fp16", factor):
+    with autocast(device, "fp16"), under_way(running().draws, factor):
         ours = token_loss(model, {"ids": ids}, token_targets(ids))
     return [((gradient(loss) - exact).norm() / exact.norm()).item() for loss in (plain, ours)]
 

@@ -66,18 +66,21 @@ REFUSED = {(task, family) for task, family in PAIRS if task.endswith("seq2seq") 
 #: These are not exact with padding or a shortcut, and so take the plain path. No other family may.
 PLAIN = {
     "causal_lm": {"cpmant", "dory", "kolibri1_1", "prophetnet", "xlm", "xlnet"},
-    "token_classification": {"canine", "convbert", "fnet", "funnel", "nystromformer", "yoso"},
-    "embedding": {"convbert", "fnet", "nystromformer", "yoso"},
+    "token_classification": {"canine", "convbert", "fnet", "funnel", "ibert", "nystromformer", "yoso"},
+    "embedding": {"convbert", "fnet", "ibert", "nystromformer", "yoso"},
     "preference": {"xlm"},
     "speech_seq2seq": {"moonshine", "seamless_m4t", "seamless_m4t_v2", "speech_to_text", "speecht5"},
     "seq2seq": {"encoder-decoder", "fsmt", "prophetnet"},
-    "classification": {"canine", "convbert", "fnet", "funnel", "nystromformer", "t5gemma", "t5gemma2", "yoso"},
+    "classification": {"canine", "convbert", "fnet", "funnel", "ibert", "nystromformer", "t5gemma", "t5gemma2", "yoso"},
 }
+#: With their own dropout, these draw something that cannot be keyed, and so each row has a pass to itself.
+UNKEYED = {"big_bird", "bigbird_pegasus", "nllb-moe", "switch_transformers", "xlnet"}
 VOCABULARY = 272  # the byte tokenizer's 260, and room for the tokens that stand for images and audio
 
+_RATES = r".*(dropout|pdrop|layerdrop|drop_path|jitter|drop_rate).*|mask_(time|feature)_prob|drop_connect_rate"
 #: The value for each setting whose name matches. The first match wins.
 _SMALL = {
-    r".*(dropout|pdrop|layerdrop|drop_path|jitter|drop_rate).*|mask_(time|feature)_prob": 0.0,
+    _RATES: 0.0,
     r"(|src_|tgt_|decoder_|unpadded_|entity_|ngram_)vocab_size(|_per_layer_input|_base)": VOCABULARY,
     r"(pad|blank)_(token_id|index)": 0,
     r"eos_(token_id|index)|sep_token_id": 1,
@@ -141,7 +144,7 @@ _OWN = {
     "rwkv": {"rescale_every": 1},
     "xmod": {"default_language": "en_XX"},
     **dict.fromkeys(["swin", "swinv2", "donut-swin"], _SWIN),
-    "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.3, "hidden_dim": 320, "drop_connect_rate": 0.0},
+    "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.3, "hidden_dim": 320},
     "whisper": {"max_source_positions": 50},
     "deit": {"architectures": ["DeiTForImageClassification"]},
     "bit": {"num_groups": 4},
@@ -149,23 +152,31 @@ _OWN = {
 }
 
 
-def config_of(task, family):
+def config_of(task, family, dropout=False):
+    """With `dropout`, it keeps the family's own rates."""
     kind = transformers.CONFIG_MAPPING[family]
-    settings = _shrunk(kind(), task)
+    settings = _shrunk(kind(), task, dropout)
     if task.endswith("classification"):
         settings["id2label"] = dict(enumerate("abc"))
-    if task == "token_classification":  # which decoders take to be 0.1 unless it is set
+    if task == "token_classification" and not dropout:  # which decoders take to be 0.1 unless it is set
         settings |= {"classifier_dropout": 0.0}
     return kind(**settings)
 
 
-def _shrunk(config, task):
+def has_dropout(config):
+    rates = (value for name, value in config.get_text_config().to_dict().items() if re.fullmatch(_RATES, name))
+    return any(type(rate) is float and rate > 0 for rate in rates)
+
+
+def _shrunk(config, task, dropout):
     settings, stored = {}, vars(config)
     for field in dataclasses.fields(config):
         name, value = field.name, stored.get(field.name)
         small = next((small for pattern, small in _SMALL.items() if re.fullmatch(pattern, name)), None)
         if isinstance(value, transformers.PreTrainedConfig):
-            settings[name] = type(value)(**_shrunk(value, task))
+            settings[name] = type(value)(**_shrunk(value, task, dropout))
+        elif dropout and re.fullmatch(_RATES, name):
+            continue
         elif small is not None and type(value) in (int, float) and field.default is not None:
             settings[name] = type(value)(small)
         elif small is not None and name in _ALWAYS:

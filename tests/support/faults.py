@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from support.toy import Toy
+from support.toy import Toy, is_planned
 
 
 class Faulty(Toy):
@@ -27,7 +27,7 @@ class Faulty(Toy):
         loss, options = super().loss(model, batch), self.options
         time.sleep(options.pause)
         rank = dist.get_rank() if dist.is_initialized() else 0
-        if not options.fault or rank != options.rank or model.training == (options.fault == "eval"):
+        if not (options.fault and is_planned()) or rank != options.rank or model.training == (options.fault == "eval"):
             return loss
         self.calls += 1
         if self.calls < options.call or len(batch["x"]) < 2 or (Path("struck").exists() and not options.always):

@@ -27,7 +27,8 @@ class Job:
     options = None
     texts = TEXTS
 
-    def __init__(self, family, own_head=False):
+    def __init__(self, family, own_head=False, dropout=False):
+        self.dropout = dropout
         torch.manual_seed(0)
         config = self.configured(family)
         model = self.auto.from_config(config)
@@ -39,7 +40,7 @@ class Job:
         self.rows = self.prepared(model)
 
     def configured(self, family):
-        return config_of(self.task, family)
+        return config_of(self.task, family, self.dropout)
 
     def prepared(self, model):
         self.words = tiny.tokenizer(self.layout)
@@ -94,7 +95,7 @@ class Preference(CausalLM):
     task = "preference"
 
     def configured(self, family):
-        return config_of("causal_lm", family)
+        return config_of("causal_lm", family, self.dropout)
 
     def row(self, at, first, second):
         return {"text": first, "chosen": second, "rejected": self.texts[at - 1][1]}

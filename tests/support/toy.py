@@ -11,7 +11,13 @@ from torch import nn
 
 from samestep.configs.load import dump, load
 from samestep.data.sources.examples import Size
+from samestep.trainer.step.passes import running
 from samestep.trainer.tasks.task import Task
+
+
+def is_planned():
+    """Whether the pass under way is one of a step or of the trial, and not of a check or a memory trace."""
+    return running().micro.tokens > 0
 
 
 class Net(nn.Module):

@@ -4,7 +4,7 @@ import contextlib
 import json
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -142,7 +142,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
                         path.unlink()
 
 
-def checksums(tensors: dict[str, Tensor]) -> dict[str, int]:
+def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     parts = [local(tensor).reshape(-1).view(torch.uint8) for tensor in tensors.values()]
     # Summing narrower words would first copy them all into wide ones.
     words = [part if len(part) % 4 or part.storage_offset() % 4 else part.view(torch.int32) for part in parts]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
@@ -11,8 +11,10 @@ from torch import nn
 
 from samestep.configs import Config, Split
 from samestep.data import cache
+from samestep.data.passes import Scope, Traits
 from samestep.data.sources.source import Source
-from samestep.trainer.memory.trace import skeleton, trace
+from samestep.trainer.memory.trace import Setting, skeleton, trace
+from samestep.trainer.step.batch_norm import batch_norms
 from samestep.trainer.step.dtypes import held_dtypes
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.plan import Plan
@@ -32,6 +34,7 @@ class Workload(Protocol):
     config: Config
     one_at_a_time: bool
     narrows_frozen: bool
+    freezes_batch_norm: bool
 
     def collate(self, examples: list[Any]) -> Any: ...
     def blocks(self, model: Any) -> list[nn.Module]: ...
@@ -50,6 +53,8 @@ def base_plan(task: Workload, mesh: Mesh) -> Plan:
         frozen_dtype=frozen,
         micro=None if config.batch.micro == "auto" else config.batch.micro,
         rows_alone=task.one_at_a_time,
+        traits=(traits := Traits(together=config.batch.together)),
+        eval_traits=traits,
     )
 
 
@@ -102,6 +107,8 @@ class Anatomy(NamedTuple):
     width: int  # the inputs and outputs of all linear layers, for one token
     scalars: bool
     packed: bool  # some weights are in 4 bits
+    norms_in_training: bool  # some batch norm takes its statistics from the rows
+    norms_in_eval: bool  # and keeps none of its own
 
     @property
     def is_mostly_frozen(self) -> bool:
@@ -160,7 +167,18 @@ class Estimator:
 
     @cached_property
     def anatomy(self) -> Anatomy:
-        return Anatomy(*self._remembered(cache.key_of("anatomy", self._exchanged), self._dissect))
+        return Anatomy(*self._remembered(cache.key_of(Anatomy._fields, self._exchanged), self._dissect))
+
+    @cached_property
+    def base_plan(self) -> Plan:
+        """With what the model's layers say of batch norm. The checks will see what it really does."""
+        plan, model = base_plan(self.task, self.mesh), self.anatomy
+        mode = self.task.config.batch_norm(self.task.freezes_batch_norm)
+        scope: Scope = "step" if mode == "whole_batch" and not plan.rows_alone else "pass"
+        traits = replace(plan.traits, batch_norm=scope if model.norms_in_training and mode != "frozen" else None)
+        return replace(
+            plan, traits=traits, eval_traits=replace(traits, batch_norm=scope if model.norms_in_eval else None)
+        )
 
     @cached_property
     def _model(self) -> nn.Module:
@@ -205,6 +223,8 @@ class Estimator:
             width=4 * sum(sum(shape[:2]) for shape in shapes),
             scalars=any(not parameter.ndim for parameter in dtypes),
             packed=any("packed" in module._parameters for module in model.modules()),
+            norms_in_training=any(norm.training or norm.running_mean is None for norm in batch_norms(model)),
+            norms_in_eval=any(norm.running_mean is None for norm in batch_norms(model)),
         )
 
     @cached_property
@@ -224,16 +244,18 @@ class Estimator:
         """Bytes, and whether they are only a guess."""
         if source is None:
             return 0, False
-        worst = source.worst.longest(plan.limits(source, self.mesh).groups, plan.budget_for(source))
+        limits = plan.limits(source, self.mesh)
+        worst = source.worst.longest(limits.groups, limits.budget)
         recomputed = plan.recompute and source.training
         trained = "outputs" if source.is_coupled else "loss"
         method = {"train": trained, "eval": "evaluate", "test": "predict"}[source.split]
-        arguments = self.mesh.device_type, plan.precision, method, recomputed
+        is_keyed = self.task.config.run.randomness == "by_example"
+        arguments = Setting(self.mesh.device_type, plan.precision, method, recomputed, is_keyed)
         exchanged = self._exchanged if plan.uses_fsdp(self.mesh) else None
 
         def measure() -> tuple[int, bool]:
             dtypes = {p: exchanged if exchanged and p.is_floating_point() else held for p, held in self._dtypes.items()}
-            return trace(self.task, self._model, dtypes, self.task.collate(source.load_all(worst)), *arguments)
+            return trace(self.task, self._model, dtypes, self.task.collate(source.load_all(worst)), arguments)
 
         peak, traced = self._remembered(cache.key_of(arguments, exchanged, worst.sizes.tolist()), measure)
         guess = worst.padded * self.anatomy.width // (2 if plan.precision in MIXED else 1)

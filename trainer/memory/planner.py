@@ -8,8 +8,10 @@ from typing import Any
 
 from samestep.configs import Refusal
 from samestep.configs.script import LOOP
+from samestep.data.passes import WHOLE_STEP, Traits
 from samestep.data.sources.source import Source
-from samestep.trainer.memory.estimate import Estimator, base_plan
+from samestep.trainer.memory.estimate import Estimator
+from samestep.trainer.step.batch_norm import CHOICES
 from samestep.trainer.step.plan import Plan
 from samestep.wording import show_bytes
 
@@ -62,7 +64,7 @@ class Planner(Estimator):
         ):
             within_node = within_node and shard != "none" and mesh.ranks > mesh.per_node
             placement = {"shard": shard, "within_node": within_node, "offload": offload, "recompute": recompute}
-            plans.append(replace(base_plan(self.task, mesh), **placement))
+            plans.append(replace(self.base_plan, **placement))
 
         obstacle = None
         if self.train and config.optim.name == "adafactor":
@@ -80,8 +82,8 @@ class Planner(Estimator):
         """The peak with one group at a time."""
         return self.estimate(self._smallest(plan)).peak
 
-    def advice(self, limit: int) -> str:
-        """What would make the job fit."""
+    def advice(self, limit: int, traits: Traits | None = None) -> str:
+        """What would make the job fit. `traits` are those that the checks have found."""
 
         def key(name: str) -> str:
             return "" if self.task.config.task == LOOP else f" ({name})"
@@ -92,6 +94,12 @@ class Planner(Estimator):
         if source and 0 < (room := limit - (estimate.peak - passes)) < passes:
             length = max(int(source.worst.lengths[:, 0].max()) * room // passes, 1)
             ways.append(f"examples of at most about {length} {source.unit}{key('data.max_length')}")
+        traits = traits or plan.traits
+        if traits.batch_norm == "step" or traits.together == WHOLE_STEP:
+            ways.append("more ranks or a smaller batch.size, since batch norm needs each share in one pass")
+            ways.append(CHOICES)
+        elif self.task.config.batch.together:
+            ways.append("a smaller batch.together, in a new run")
         if source and source.is_coupled:
             ways.append("a smaller batch.size, if the loss over the whole step is what does not fit")
         if estimate.gradients > self.anatomy.weights / self.mesh.ranks / 10:
@@ -146,7 +154,7 @@ class Planner(Estimator):
         return max(min(share, len(source.known.shapes), plan.limits(source, self.mesh).groups, ample), 1)
 
     def _keeps_busy(self, plan: Plan) -> bool:
-        if self.train is None:
+        if self.train is None or not plan.traits.is_cut_free:
             return True
         enough = _BUSY[self.mesh.device_type] if self.train.known.lengths.max() > 1 else _BUSY_ROWS
         return plan.budget >= min(enough, _tokens(self.train, self._useful_groups(self.train, plan)))

@@ -5,28 +5,32 @@ import copy
 import logging
 import sys
 import weakref
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.data.batches import map_tensors
 from samestep.trainer.memory.repeats import Repeat, Stack, find_stacks
-from samestep.trainer.step.cpu_attention import attention
 from samestep.trainer.step.dtypes import HALF, widening
+from samestep.trainer.step.interception import Interception
 from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.outputs import weighted_sum
 from samestep.trainer.step.parallel.blocks import recompute
 from samestep.trainer.step.precision import MIXED, autocast
+from samestep.trainer.step.randomness.functions import KEYED
+from samestep.trainer.step.randomness.keys import Factors
 
 Dtypes = dict[nn.Parameter, torch.dtype]
 
 _TRAINING = ("loss", "outputs")
+_DROPPING = (F.dropout, F.scaled_dot_product_attention)
+_IN_FP32 = (F.layer_norm, F.group_norm, F.softmax)  # under a GPU's autocast
 
 
 def skeleton(build: Callable[[], nn.Module]) -> nn.Module:
@@ -36,31 +40,30 @@ def skeleton(build: Callable[[], nn.Module]) -> nn.Module:
     return build()
 
 
-def trace(
-    task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, device: str, precision: str, method: str, recomputed: bool
-) -> tuple[int, bool]:
+class Setting(NamedTuple):
+    device: str
+    precision: str
+    method: str  # of the task
+    recomputed: bool
+    is_keyed: bool  # dropout is samestep's, not torch's
+
+
+def trace(task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, setting: Setting) -> tuple[int, bool]:
     """The peak bytes beyond weights and gradients, and whether the pass got to its end.
 
-    `method` is the task's method to run. A pass ends early where the model looks at a tensor's values.
+    A pass ends early where the model looks at a tensor's values.
     """
     stacks = find_stacks(model, task.blocks(model))
-    peak, is_whole = _trace(task, model, dtypes, batch, device, precision, method, recomputed, stacks)
-    if stacks and not is_whole and method in _TRAINING:  # the model may need its very blocks
-        return _trace(task, model, dtypes, batch, device, precision, method, recomputed, [])
+    peak, is_whole = _trace(task, model, dtypes, batch, setting, stacks)
+    if stacks and not is_whole and setting.method in _TRAINING:  # the model may need its very blocks
+        return _trace(task, model, dtypes, batch, setting, [])
     return peak, is_whole
 
 
 def _trace(
-    task: Any,
-    model: nn.Module,
-    dtypes: Dtypes,
-    batch: Any,
-    device: str,
-    precision: str,
-    method: str,
-    recomputed: bool,
-    stacks: list[Stack],
+    task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, setting: Setting, stacks: list[Stack]
 ) -> tuple[int, bool]:
+    _, precision, method, recomputed, _ = setting
     training = method in _TRAINING
     with _silenced(), torch.autograd.set_detect_anomaly(False), FakeTensorMode(allow_non_fake_inputs=True) as fake:
         tracker = Tracker()
@@ -77,15 +80,12 @@ def _trace(
             halves = (
                 widening(model, precision in MIXED) if set(HALF) & set(dtypes.values()) else contextlib.nullcontext()
             )
-            with tracker, torch.set_grad_enabled(training), _Kernels(device), halves:
+            with tracker, torch.set_grad_enabled(training), _Kernels(setting), halves:
                 map_tensors(tracker.count, batch)
                 with autocast(torch.device("cpu"), precision):
                     result = getattr(task, method)(model, batch)
                 if training:
-                    # Not Tensor.backward, which would leave the kernels' mode before recomputing.
-                    engine: Any = torch.autograd.graph
-                    result = weighted_sum(result) if method == "outputs" else named_sums(result)["loss"]
-                    engine._engine_run_backward((result,), (torch.ones_like(result),), False, False, (), True, True)
+                    (weighted_sum(result) if method == "outputs" else named_sums(result)["loss"]).backward()
         except Exception as error:
             logging.getLogger(__name__).debug("the memory trace of %s ended early: %r", method, error)
             return tracker.peak, False
@@ -127,27 +127,37 @@ class Tracker(TorchDispatchMode):
         return result
 
 
-class _Kernels(TorchFunctionMode):
+class _Kernels(Interception):
     """Stand-ins for what fake tensors cannot run, and for the kernels that a GPU has and a CPU lacks."""
 
-    def __init__(self, device: str) -> None:
-        super().__init__()
-        self.cuda = device == "cuda"
+    watches = (torch.rand, F.ctc_loss, *_DROPPING, *_IN_FP32, F.multi_head_attention_forward)
 
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+    def __init__(self, setting: Setting) -> None:
+        super().__init__()
+        self.on_gpu, self.muted, self._is_keyed = setting.device == "cuda", False, setting.is_keyed
+
+    def key(self, kind: str, shape: Sequence[int], generator: Any = None) -> Any:
+        """It has the shapes of a key's factors."""
+        factors = Factors(*(torch.empty(each, dtype=torch.int32) for each in ([*shape[:-1], 1], shape[-1:])))
+        return SimpleNamespace(factors=lambda _: factors) if self._is_keyed else None
+
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if func is F.multi_head_attention_forward:
+            return self.inside(func, args, kwargs)
         if func is torch.rand and args[:1] == ([],):  # a draw for layerdrop, which the model branches on
             return torch.tensor(1.0)
         if func is F.ctc_loss:  # it keeps a table of frames x (2 labels + 1) for each clip
             scores, labels = args[:2]
             return scores.sum(-1, keepdim=True).expand(-1, -1, 2 * labels.shape[1] + 1).exp().sum() + scores.exp().sum()
-        if self.cuda and func in (F.scaled_dot_product_attention, attention) and len(args) == 3:
+        if func in _DROPPING and (keyed := KEYED[func](self, *args, **kwargs)) is not None:
+            return keyed
+        if self.on_gpu and func is F.scaled_dot_product_attention and len(args) == 3:
             # Without dropout the CPU also fuses it, and keeps no length x length matrix.
-            return F.scaled_dot_product_attention(*args, **kwargs | {"dropout_p": 0.0})
-        if self.cuda and func is F.dropout and kwargs.get("training") and kwargs.get("p"):
+            return func(*args, **kwargs | {"dropout_p": 0.0})
+        if self.on_gpu and func is F.dropout and kwargs.get("training") and kwargs.get("p"):
             return torch.native_dropout(args[0], kwargs["p"], True)[0]  # a mask of bytes, not of floats
-        if self.cuda and func in (F.layer_norm, F.group_norm, F.softmax):
-            args = (args[0].float(), *args[1:])  # as autocast does there
+        if self.on_gpu and func in _IN_FP32:
+            args = (args[0].float(), *args[1:])
         return func(*args, **kwargs)
 
 

@@ -19,9 +19,11 @@ from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.watchdog import watching
 from samestep.trainer.step import devices
 from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.module_state import broadcast_buffers
 from samestep.trainer.step.parallel import Strategy
 from samestep.trainer.step.parallel.blocks import compile_each, recompute
 from samestep.trainer.step.parallel.replicated import Replicated
+from samestep.trainer.step.passes import Collator
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.hub_kernels import without_hub_kernels
@@ -56,17 +58,21 @@ def build_stepper(
     # Workers keep a copy of the memory that they were forked with, so they start before the weights are loaded.
     # A user's `model` may set attributes that `collate` needs, so there they start before the optimizer only.
     loaders = start_loaders() if task.model_key() else None
-    strategy = _spread(planning, build, stack, is_new=not checkpoint)
-    if checkpoint:
-        weights.load_model(strategy.model, checkpoint)
-    return Stepper(strategy, mesh, planning.plan, planning.lowered), loaders or start_loaders()
+    with planning.recovering():
+        strategy = _spread(planning, build, stack, is_new=not checkpoint)
+        if checkpoint:
+            weights.load_model(strategy.model, checkpoint)
+    broadcast_buffers(strategy.model, mesh)
+    return Stepper(strategy, mesh, planning.first, planning.lowered), loaders or start_loaders()
 
 
 def start_loader(task: Task, source: Source, mesh: Mesh) -> Loader:
     # A stream's ranks exchange lengths as they load ahead, so all must load equally far ahead.
     workers = min(mesh.gather(_worker_count(task.config, mesh)))
     apart_every = task.config.log.every if source.part_names and not source.is_coupled else 0
-    loader = Loader(source, task.collate, mesh.rank, mesh.ranks, workers, mesh.on_gpu, apart_every, pack_of(task))
+    loader = Loader(
+        source, Collator(task.collate, pack_of(task)), mesh.rank, mesh.ranks, workers, mesh.on_gpu, apart_every
+    )
     loader.start()
     return loader
 
@@ -83,7 +89,7 @@ def _worker_count(config: Config, mesh: Mesh) -> int:
 
 def _spread(planning: Planning, build: Callable[[], nn.Module], stack: contextlib.ExitStack, is_new: bool) -> Strategy:
     """The model over the ranks. If it `is_new`, they make sure that they have built the same one."""
-    task, mesh, plan, training = planning.task, planning.mesh, planning.plan, "train" in planning.sources
+    task, mesh, plan, training = planning.task, planning.mesh, planning.first, "train" in planning.sources
     values = is_new or not is_hugging_face(task)  # which builds only a skeleton for a checkpoint to fill
 
     def summary(model: nn.Module) -> list[float]:

@@ -15,7 +15,7 @@ from samestep.trainer.run import average as averaging
 from samestep.trainer.run import loop, resume
 from samestep.trainer.run.build import at_work, build_stepper
 from samestep.trainer.run.checks import agreement
-from samestep.trainer.run.checks.exactness import check_model
+from samestep.trainer.run.checks.exactness import Checks
 from samestep.trainer.run.evaluate import evaluate_split, write_predictions
 from samestep.trainer.run.export import trained_model, try_export
 from samestep.trainer.run.folder import overwritten
@@ -73,7 +73,7 @@ def training(
     sources = with_precomputed(task, sources, mesh, stop)
     with contextlib.ExitStack() as stack:
         trainer = Trainer(task, partial(build_model, task, mesh.device), sources, mesh, start, stop, stack)
-        with trainer.planning.recovering():
+        with trainer.planning.recovering(trainer.stepper):
             optimizer = Optimizer(task, trainer.stepper.strategy)
             trainer.keep("optimizer", optimizer.inner)
             optimizer.allocate()
@@ -107,16 +107,16 @@ def _with_trained(
             stack.enter_context(at_work(config, mesh, stop))
             sources = with_precomputed(task, sources, mesh, stop)
             planning = Planning(task, partial(build_model, task), sources, mesh, None)
-            stack.enter_context(planning.recovering())
             build = partial(load_model, task, exported) if exported else partial(build_model, task, mesh.device)
             stepper, loaders = build_stepper(planning, build, checkpoint, stack)
+            stack.enter_context(planning.recovering(stepper))
             if checkpoint:
                 averaging.load_average(stepper.model, checkpoint)
             if overrides(task, "state_dict") and step in manifest.saved_steps(config.run.folder):
                 state.restore(task, "task", manifest.step_folder(config.run.folder, step))
             elif overrides(task, "state_dict") and step:
                 log.warning("The checkpoint of step %d is gone, so the task's own state is not restored.", step)
-            check_model(task, sources[split], stepper)
+            stepper.plan = Checks(task, stepper).first(sources[split])
             return work(task, stepper, loaders[split], stack.enter_context(Journal(config, mesh.leads)), stop, step)
 
     while True:

@@ -1,5 +1,6 @@
 """Evaluating and predicting. Each row counts once, on any number of ranks, and no logits are kept."""
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -11,17 +12,20 @@ from torch import Tensor
 
 from samestep.configs import Refusal, Stopped
 from samestep.data.batches import map_tensors
-from samestep.data.loader import Loader, Micro
+from samestep.data.loader import Loader
+from samestep.data.passes import Pass
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.data.sources.source import Source
+from samestep.trainer.run.checks.exactness import for_evaluating
 from samestep.trainer.run.logs.journal import Journal
 from samestep.trainer.run.logs.records import write_predictions_file
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.coupled import whole_loss
 from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.mesh import T
-from samestep.trainer.step.module_state import broadcast_buffers, in_eval_mode
+from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.outputs import Outputs, Part, joined, on_host
+from samestep.trainer.step.passes import Unforeseen
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task, overrides
 
@@ -49,7 +53,7 @@ def evaluate_split(
 
     source, mesh = loader.source, stepper.mesh
     totals, all_terms, predictions = Counter[str](), 0, [None] * (source.count or 0)
-    for results in _results(stepper, loader, journal, stop, evaluate):
+    for results in _results(task, stepper, loader, journal, stop, evaluate):
         all_terms += (terms := sum(terms for _, terms, _ in results))
         if source.is_coupled:
             outputs = [(rows, result.outputs) for rows, _, result in results]
@@ -83,8 +87,8 @@ def _step_loss(
 
 def _without_batch(stepper: Stepper, source: Source, rows: Ints, function: Callable[[Any], T]) -> T:
     """`function(model)`. Every rank takes part, because sharded weights need them all."""
-    nothing = Micro(rows, None, 0, 0, filler=False)
-    return stepper.infer_pass(source, nothing, (0, int(rows[0])), lambda model, _: function(model))
+    nothing = Pass(np.sort(rows), np.arange(len(rows)), source.seed, plain=stepper.plan.plain)
+    return stepper.infer_pass(source, nothing, lambda model, _: function(model))
 
 
 def _floats(sums: dict[str, Tensor]) -> dict[str, float]:
@@ -100,7 +104,7 @@ def _sample(task: Task, stepper: Stepper, source: Source, row: int, prediction: 
 def write_predictions(
     task: Task, stepper: Stepper, loader: Loader, journal: Journal, stop: StopRequest, step: int
 ) -> Path:
-    results = for_each_row(task.predict, stepper, loader, journal, stop)
+    results = for_each_row(task, task.predict, stepper, loader, journal, stop)
     path = task.config.run.folder / "predictions.jsonl"
     if stepper.mesh.leads:
         write_predictions_file(results, path, loader.source)
@@ -110,25 +114,36 @@ def write_predictions(
 
 
 def for_each_row(
-    function: Callable[[Any, Any], Any], stepper: Stepper, loader: Loader, journal: Journal, stop: StopRequest
+    task: Task,
+    function: Callable[[Any, Any], Any],
+    stepper: Stepper,
+    loader: Loader,
+    journal: Journal,
+    stop: StopRequest,
 ) -> Iterator[tuple[int, Any]]:
     """Each row's number, and its entry of `function(model, batch)`. Every rank gets them all."""
-    for results in _results(stepper, loader, journal, stop, lambda model, batch: _as_lists(function(model, batch))):
+    for results in _results(
+        task, stepper, loader, journal, stop, lambda model, batch: _as_lists(function(model, batch))
+    ):
         for rows, _, outputs in results:
             yield from _by_row(rows, outputs, loader.source)
 
 
 def _results(
-    stepper: Stepper, loader: Loader, journal: Journal, stop: StopRequest, function: Callable[[Any, Any], T]
+    task: Task, stepper: Stepper, loader: Loader, journal: Journal, stop: StopRequest, function: Callable[[Any, Any], T]
 ) -> Iterator[list[tuple[list[int], int, T]]]:
     """For each global batch: the rows, the loss terms and the output of every rank's micro-batches."""
     source, batches = loader.source, loader.source.steps_per_epoch or 0
-    broadcast_buffers(stepper.model, stepper.mesh)
     shares = stepper.shares(loader, {}, range(batches))
     with in_eval_mode(stepper.model):
         for share in journal.track(source.split, shares, batches):
-            # Asked once a batch, so that a stop does not have to wait for a long evaluation.
-            results, flags = stepper.infer(loader, share, function, lambda: {"stop": stop.requested()})
+            while True:
+                with contextlib.suppress(Unforeseen):
+                    # Asked once a batch, so that a stop does not have to wait for a long evaluation.
+                    results, flags = stepper.infer(loader, share, function, lambda: {"stop": stop.requested()})
+                    break
+                stepper.plan = for_evaluating(task, stepper, source, share.examples, function)
+                share = stepper.refilled(loader, share)
             if flags["stop"]:
                 raise Stopped(f"Stopped before the {source.split} rows were done.")
             yield results

@@ -27,7 +27,7 @@ def train(trainer: Trainer, optimizer: Optimizer, average: MovingAverage | None)
     for share in trainer.shares():
         if patience and progress.evals_since_best >= patience:
             break
-        result = trainer.backward(share, objective_of(task))
+        share, result = trainer.backward(share, objective_of(task))
         lr = optimizer.set_learning_rate(progress.step, trainer.steps)
         if result.finite:
             optimizer.step(result.grad_norm)

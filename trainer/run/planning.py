@@ -24,6 +24,7 @@ from samestep.trainer.step import devices
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.passes import OutOfMemory, is_out_of_memory
 from samestep.trainer.step.plan import Plan
+from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
 from samestep.wording import show_bytes
 
@@ -33,9 +34,9 @@ _BUDGETS = ("budget", "eval_budget", "gather_to_generate")
 
 
 class Planning:
-    """All ranks create it together. A run remembers its plan for as long as its layout stays.
+    """All ranks create it together. It gives the `first` plan, and the stepper owns that from then on.
 
-    `stored` is the `record` that a checkpoint holds.
+    A run remembers its plan for as long as its layout stays. `stored` is the `record` that a checkpoint holds.
     """
 
     def __init__(
@@ -48,9 +49,9 @@ class Planning:
         self._host_room = min(mesh.gather(usage.host_room()))
         usage.enforce(config.memory, mesh.device)
         self._memory_rows: list[list[str]] | None = None  # if the plan is a new one
-        self.plan = mesh.broadcast((self._recall(stored) or self._choose()) if mesh.leads else Plan())
+        self.first = mesh.broadcast((self._recall(stored) or self._choose()) if mesh.leads else Plan())
         if mesh.leads:
-            log.info(table(tables.geometry_rows(config, sources, mesh, self.plan)))
+            log.info(table(tables.geometry_rows(config, sources, mesh, self.first)))
 
     def _choose(self) -> Plan:
         planner, limit = self._planner, self.limit
@@ -73,23 +74,23 @@ class Planning:
         settled = {"model": self.task.model_key()} if stored else {}
         for record in (record for record in records if record["layout"] | settled == self._layout()):
             budgets = {name: record[name] for name in _BUDGETS if name in record}
-            plan = replace(base_plan(self.task, self.mesh), **record["setting"], **budgets)
+            plan = replace(self._planner.base_plan, **record["setting"], **budgets)
             log.info("Memory: as before, with %s", tables.describe(plan, self._planner))
             return plan
         return None
 
-    def record(self) -> dict[str, Any]:
-        budgets = {name: getattr(self.plan, name) for name in _BUDGETS}
-        return {"layout": self._layout(), "setting": self.plan.placement} | budgets
+    def record(self, plan: Plan) -> dict[str, Any]:
+        budgets = {name: getattr(plan, name) for name in _BUDGETS}
+        return {"layout": self._layout(), "setting": plan.placement} | budgets
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, plan: Plan) -> dict[str, Any]:
         """For starts.jsonl."""
         config = self.task.config
         return {
             "job": tables.title(config),
             "hardware": tables.hardware(config, self.mesh),
-            "plan": tables.describe(self.plan, self._planner),
-            "geometry": tables.geometry_rows(config, self.sources, self.mesh, self.plan),
+            "plan": tables.describe(plan, self._planner),
+            "geometry": tables.geometry_rows(config, self.sources, self.mesh, plan),
             "memory": self._memory_rows,
         }
 
@@ -97,43 +98,46 @@ class Planning:
         """The ranks have agreed on a lower budget, and go on."""
         budget = plan.budget_for(source)
         log.info("Out of memory: %s micro-batches now hold at most %d %s.", source.split, budget, source.unit)
-        self.plan = plan
         if self.mesh.leads:
-            self._remember()
+            self._remember(plan)
 
     @contextlib.contextmanager
-    def recovering(self) -> Iterator[None]:
+    def recovering(self, stepper: Stepper | None = None) -> Iterator[None]:
         """Where a finer cut in place cannot help, leave a better plan for the next start."""
         try:
             yield
         except OutOfMemory as error:
-            if self.plan.gather_to_generate:
-                self._restart(replace(self.plan, gather_to_generate=False), error.cause, "less held while generating")
+            plan = stepper.plan if stepper else self.first
+            if plan.gather_to_generate:
+                self._restart(replace(plan, gather_to_generate=False), error.cause, "less held while generating")
             if error.finer:
                 self._restart(error.finer, error.cause, "smaller micro-batches")
-            self._step_down(error.cause)
+            self._step_down(plan, error.cause)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            self._step_down(f"Rank {self.mesh.rank} ran out of memory for the weights or the optimizer.")
+            cause = f"Rank {self.mesh.rank} ran out of memory for the weights or the optimizer."
+            self._step_down(stepper.plan if stepper else self.first, cause)
 
-    def _step_down(self, cause: str) -> NoReturn:
-        planner, now = self._planner, self._planner.least(self.plan)
-        for plan in (plan for plan in planner.candidates() if planner.least(plan) < now):
-            self._restart(replace(plan, budget=self.plan.budget, eval_budget=self.plan.eval_budget), cause, str(plan))
-        within = f"{show_bytes(self.limit)}, with {self.plan}"
-        advice = planner.advice(min(self.limit, now * 9 // 10))
-        raise Refusal(f"{cause} Not even one example at a time fits in {within}.\n{advice}") from None
+    def _step_down(self, failed: Plan, cause: str) -> NoReturn:
+        planner, now = self._planner, self._planner.least(failed)
+        for plan in (replace(failed, **each.placement) for each in planner.candidates()):
+            if planner.least(plan) < now:
+                self._restart(plan, cause, str(plan))
+        smallest = "Not even one example at a time fits"
+        if failed.limits(next(iter(self.sources.values())), self.mesh).groups > 1 and not failed.traits.is_cut_free:
+            smallest = "That pass cannot be cut, and does not fit"
+        advice = planner.advice(min(self.limit, now * 9 // 10), failed.traits)
+        raise Refusal(f"{cause} {smallest} in {show_bytes(self.limit)}, with {failed}.\n{advice}") from None
 
     def _restart(self, plan: Plan, cause: str, change: str) -> NoReturn:
-        self.plan = plan
-        self._remember()
+        self._remember(plan)
         raise Restart(f"{cause} The next start goes on from the last checkpoint, with {change}.") from None
 
-    def _remember(self) -> None:
+    def _remember(self, plan: Plan) -> None:
         draft = self._file.with_name(f".{self.mesh.rank}-{os.getpid()}.partial")  # several ranks may fail at once
         with writing(self._file):
-            draft.write_text(json.dumps(self.record()))
+            draft.write_text(json.dumps(self.record(plan)))
             draft.replace(self._file)
 
     def _layout(self) -> dict[str, Any]:
@@ -147,4 +151,6 @@ class Planning:
         work = {"model": self.task.model_key(), "longest": longest, "size": config.batch.size or config.batch.tokens}
         if (frozen := base_plan(self.task, mesh).frozen_dtype) != "fp32":  # which is all that release 0.1 had
             place["frozen_dtype"] = frozen
+        if config.batch.together:
+            batch["together"] = config.batch.together
         return place | batch | work | dataclasses.asdict(config.memory)

@@ -22,7 +22,7 @@ from samestep.data.sources.prepared import TableSource
 from samestep.data.sources.source import Source
 from samestep.trainer.checkpoint import disk, manifest
 from samestep.trainer.run.build import build_stepper
-from samestep.trainer.run.checks.exactness import check_model
+from samestep.trainer.run.checks.exactness import Checks
 from samestep.trainer.run.evaluate import for_each_row
 from samestep.trainer.run.logs.journal import Journal
 from samestep.trainer.run.planning import Planning
@@ -111,11 +111,11 @@ def _computed(task: "HuggingFaceTask", source: Source, mesh: Mesh, stop: StopReq
     source = replace(source, split="eval", batch_size=task.config.batch.size_of("eval"), tokens=None)
     with contextlib.ExitStack() as stack:
         planning = Planning(task, partial(build_model, task), {"eval": source}, mesh, None)
-        stack.enter_context(planning.recovering())
         stepper, loaders = build_stepper(planning, partial(build_model, task, mesh.device), None, stack)
-        check_model(task, source, stepper)
+        stack.enter_context(planning.recovering(stepper))
+        stepper.plan = Checks(task, stepper).first(source)
         journal = stack.enter_context(Journal(task.config, mesh.leads))
-        values = dict(for_each_row(task.precompute, stepper, loaders["eval"], journal, stop))
+        values = dict(for_each_row(task, task.precompute, stepper, loaders["eval"], journal, stop))
     for row in (row for row, value in values.items() if not all(map(_is_finite, tree_leaves(value)))):
         raise Refusal(f"The untrained model's output for {source.where(row)} is not finite. Try precision=fp32.")
     del stepper

@@ -22,6 +22,7 @@ class Progress:
     cursor: Cursor = field(default_factory=dict)  # the position in the data
     skipped: int = 0  # steps that were not finite
     skipped_in_a_row: int = 0
+    bad_rows: int = 0  # that were left out of their steps, because their loss was not finite
     scale: LossScale = field(default_factory=LossScale)
     sums: dict[str, float] = field(default_factory=dict)  # of the loss function, since the last training record
     loss_terms: int = 0

@@ -157,6 +157,10 @@ def _changed_keys(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     before, after = dict(dotted(dataclasses.asdict(Config()))) | dict(dotted(then)), dict(dotted(now))
     if "nf4" not in (before["model.frozen_dtype"], after["model.frozen_dtype"]):  # it is a matter of precision
         before["model.frozen_dtype"] = after["model.frozen_dtype"]
+    if "together" not in then["batch"]:  # a run from before that key may need one of these to be taken at all
+        before["batch.together"] = after["batch.together"]
+        if before["model.batch_norm"] == "auto":
+            before["model.batch_norm"] = after["model.batch_norm"]
     return {
         key: f"{before.get(key)!r} then, {after.get(key)!r} now"
         for key in sorted(before.keys() | after.keys())

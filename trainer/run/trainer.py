@@ -3,25 +3,29 @@
 import contextlib
 import dataclasses
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from samestep.configs import Failure, Refusal, Stopped
 from samestep.configs.script import LOOP
 from samestep.data.loader import Share
+from samestep.data.sources.examples import Ints
 from samestep.data.sources.source import Halt
 from samestep.trainer.checkpoint import state, weights
 from samestep.trainer.checkpoint.optimizer_state import OptimizerState
 from samestep.trainer.checkpoint.store import Store
 from samestep.trainer.memory.leaks import LeakWatch
 from samestep.trainer.memory.usage import peak_bytes
+from samestep.trainer.run.bad_rows import bad_groups
 from samestep.trainer.run.build import build_stepper
-from samestep.trainer.run.checks.exactness import Verdict, announce_batch_norm, check_model
+from samestep.trainer.run.checks.exactness import Checks
 from samestep.trainer.run.checks.trial import try_worst
 from samestep.trainer.run.export import export_run
 from samestep.trainer.run.logs.journal import Journal
@@ -34,10 +38,12 @@ from samestep.trainer.run.resume import Start
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.sources import Sources
 from samestep.trainer.run.window import Window
+from samestep.trainer.step.buffers import slots_of
 from samestep.trainer.step.loss import Loss
 from samestep.trainer.step.mesh import Mesh
-from samestep.trainer.step.module_state import broadcast_buffers
+from samestep.trainer.step.module_state import persistent_buffers
 from samestep.trainer.step.parallel import local
+from samestep.trainer.step.passes import Unforeseen
 from samestep.trainer.step.stepper import Result
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.model import weight_count
@@ -46,6 +52,7 @@ log = logging.getLogger(__name__)
 
 _SAVE_INTERVAL = 600  # seconds, unless checkpoint.every is set
 _PREVIEWED = 3  # rows
+_NAMED = 10  # bad rows
 _GIVE_UP_AFTER = 5  # steps in a row that are not finite
 
 
@@ -68,8 +75,7 @@ class Trainer:
         self.progress = Progress.of(self._stored) if self.resumed else mesh.broadcast(Progress())
 
         self.planning = Planning(task, build, sources, mesh, self._stored.get("plan"))
-        with self.planning.recovering():
-            self.stepper, self.loaders = build_stepper(self.planning, build, self.resumed, stack)
+        self.stepper, self.loaders = build_stepper(self.planning, build, self.resumed, stack)
         self.stepper.loss_scale, self.model = self.progress.scale, self.stepper.model
         self._rate = "the learning rate" if self.config.task == LOOP else "the learning rate (optim.lr)"
         self.state: dict[str, state.Stateful] = {}
@@ -82,7 +88,7 @@ class Trainer:
             keep=self.config.checkpoint.keep,
             also_needs=lambda manifest: manifest["progress"]["best_step"],
         )
-        self._verdict = Verdict()  # until `begin`
+        self._checks = Checks(task, self.stepper)
         self._leaks = LeakWatch(mesh.device, self.planning.limit)
         self._window = Window(self.progress, self.stepper, sources["train"])
         self._saved_at, self._saved_eval = time.monotonic(), self.progress.eval_step
@@ -93,26 +99,29 @@ class Trainer:
         if isinstance(holder, torch.optim.Optimizer):
             holder = OptimizerState(holder, self.model)
             like = {f"{name}/{path}": parameter for path, parameter in holder.parameters().items()}
+        if isinstance(holder, nn.Module):  # a loss may run it, as it does a teacher
+            slots = slots_of(holder, persistent_buffers(holder))
+            self.stepper.slots += [slot for slot in slots if slot not in self.stepper.slots]
         self.state[name] = holder
         state.restore(holder, name, self.resumed, like)
 
-    def begin(self) -> Verdict:
+    def begin(self) -> None:
         """Try on the model in hand what the run will rely on, and record the start."""
         trained = sum(parameter.numel() for parameter in self.stepper.strategy.trained.values())
         total = weight_count(self.model)
         log.info(f"Training {trained:,} of {total:,} parameters ({trained / total:.1%})")
-        stored = self._stored.get("verdict", {}) if self.resumed else None
-        self._verdict = check_model(self.task, self.loaders["train"].source, self.stepper, stored)
-        announce_batch_norm(self.model, self.task, self._verdict)
+        if self.progress.step < self.steps or "eval" in self.loaders:
+            self.stepper.plan = self._checks.first(self.loaders["train"].source)
         if self.progress.step < self.steps:
             try_worst(self.planning, self.stepper, self.loaders)
             if self.mesh.leads:
                 rows = preview(self.task, self.loaders["train"].source, _PREVIEWED)
-                record_start(self.config, self.progress.step, self.planning.describe() | {"preview": rows})
+                record_start(
+                    self.config, self.progress.step, self.planning.describe(self.stepper.plan) | {"preview": rows}
+                )
         if self.mesh.leads:
             evaluates_again = self.config.eval.at_start and not self.progress.step
             MetricsFile(self.config.run.folder / "metrics.jsonl").rewind(-1 if evaluates_again else self.progress.step)
-        return self._verdict
 
     def shares(self) -> Iterator[Share]:
         """This rank's share of each step that is left."""
@@ -128,21 +137,73 @@ class Trainer:
                 self.mesh.activity.mark("the loading of rows")
                 self._window.begin_step()
         except Halt as halt:
-            if not self.progress.step:
-                raise
-            self.save()
-            self.store.wait()
-            raise Refusal(f"{halt}\nStep {self.progress.step} is saved, and the run can resume from it.") from None
+            self._halt(halt)
 
-    def backward(self, share: Share, loss: Loss) -> Result:
-        """Find the step's gradient. The result's flags say whether to stop and whether to save."""
-        result, progress = self.stepper.backward(self.loaders["train"], share, loss, self._flags), self.progress
+    def _halt(self, halt: Refusal) -> NoReturn:
+        """All ranks refuse to take the same step, so those before it can be saved."""
+        if not self.progress.step:
+            raise halt
+        self.save()
+        self.store.wait()
+        raise Refusal(f"{halt}\nStep {self.progress.step} is saved, and the run can resume from it.") from None
+
+    def backward(self, share: Share, loss: Loss) -> tuple[Share, Result]:
+        """Find the step's gradient, without its bad rows. The result's flags say whether to stop and to save."""
+        loader, progress = self.loaders["train"], self.progress
+        share, result = self._gradient(share, loss)
+        is_bad = not math.isfinite(result.sums["loss"])
+        if is_bad and len(bad := bad_groups(self.stepper, loader, share, loss)):
+            self._pass_over(share.examples.take(bad).rows)
+            if len(good := np.setdiff1d(np.arange(len(share.examples.terms)), bad)):
+                share = self.stepper.refilled(loader, dataclasses.replace(share, examples=share.examples.take(good)))
+                share, result = self._gradient(share, loss)
+            else:
+                progress.skipped_in_a_row = -1
         progress.step, progress.cursor = share.index + 1, share.cursor
         if result.finite:
             progress.skipped_in_a_row = 0
         else:
             self._count_skip(share)
-        return result
+        return share, result
+
+    def _gradient(self, share: Share, loss: Loss) -> tuple[Share, Result]:
+        """The step is taken again whenever it has done something that the checks had not seen."""
+        stepper, loader = self.stepper, self.loaders["train"]
+        while True:
+            with contextlib.suppress(Unforeseen):
+                return share, stepper.backward(loader, share, loss, self._flags)
+            try:
+                plan = self._checks.again(loader.source, share.examples, share.index + 1)
+            except Refusal as refusal:
+                self._halt(refusal)
+            if plan is None:
+                return self._in_fixed_passes(share, loss)
+            stepper.plan = plan
+            share = stepper.refilled(loader, share)
+
+    def _in_fixed_passes(self, share: Share, loss: Loss) -> tuple[Share, Result]:
+        """For one step whose draws no survey explains. They are exact if every machine has the same passes."""
+        stepper, loader, usual = self.stepper, self.loaders["train"], self.stepper.plan.traits
+        log.info("Step %d draws random numbers that cannot be keyed by example, and is slower.", share.index + 1)
+        stepper.plan = dataclasses.replace(stepper.plan, traits=usual.in_fixed_passes(loader.source.group))
+        try:
+            share = stepper.refilled(loader, share)
+            return share, stepper.backward(loader, share, loss, self._flags)
+        finally:
+            stepper.plan = dataclasses.replace(stepper.plan, traits=usual)
+
+    def _pass_over(self, rows: Ints) -> None:
+        source, progress = self.loaders["train"].source, self.progress
+        cause = "holds a NaN or an infinity"
+        cause += ", or overflows fp16 (try precision=bf16)" if self.stepper.plan.precision == "fp16" else ""
+        fault = f"The loss of {source.names(rows)} is not finite, even alone. Probably such a row {cause}."
+        if not self.config.data.skip_bad:
+            way = 'pass settings={"data.skip_bad": True}' if self.config.task == LOOP else "set data.skip_bad=true"
+            self._halt(Refusal(f"The training data has a bad row. {fault}\nTo go on without such rows, {way}."))
+        if progress.bad_rows < _NAMED:
+            last = " From here on, bad rows are only counted in the log." * (progress.bad_rows + len(rows) >= _NAMED)
+            log.warning("Skipping a bad row. %s%s", fault, last)
+        progress.bad_rows += len(rows)
 
     def _flags(self) -> dict[str, float]:
         is_time = not self.config.checkpoint.every and time.monotonic() - self._saved_at > _SAVE_INTERVAL
@@ -159,7 +220,7 @@ class Trainer:
         progress.skipped_in_a_row += 1
         if progress.skipped_in_a_row < min(_GIVE_UP_AFTER, self.steps):
             return
-        cause = f"Either {self._rate} is too high, or these rows hold a NaN or an infinity."
+        cause = f"Either {self._rate} is too high, or these rows give a gradient that is NaN or infinite."
         if self.stepper.plan.precision == "fp16":
             cause = "Activations probably overflow fp16: set precision=bf16, or fp32."
         raise Failure(
@@ -178,7 +239,7 @@ class Trainer:
             self.journal.write(self._window.position(report) | extra)
         if result.flags["leak"]:
             self._leaks.report(self.mesh)
-        self._leaks.note(report.step, [micro.batch for micro in share.micros])
+        self._leaks.note(report.step, [micro.batch for micro in share.passes])
         return report
 
     def save_if_due(self, result: Result) -> None:
@@ -196,12 +257,11 @@ class Trainer:
         progress = self.progress
         if (progress.step, progress.eval_step) == (self.store.step, self._saved_eval):
             return
-        facts = {"plan": self.planning.record(), "verdict": dataclasses.asdict(self._verdict)}
-        content = self._identity | facts | {"progress": dataclasses.asdict(progress)}
+        content = self._identity | {"plan": self.planning.record(self.stepper.plan)}
+        content["progress"] = dataclasses.asdict(progress)
         if progress.step == self.store.step:  # an evaluation came later
             self.store.amend(content)
         else:
-            broadcast_buffers(self.model, self.mesh)
             self._refuse_broken_weights()
             states = {name: holder.state_dict() for name, holder in self.state.items()}
             self.store.save(progress.step, weights.changing(self.model), states, content)
@@ -222,7 +282,7 @@ class Trainer:
         self.save()
         self.store.wait()
         exported = export_run(self.config, self.mesh, self.progress, export)
-        self.journal.finished(self.progress, self.steps, exported, self._window.source.figures(self.progress.cursor))
+        self.journal.finished(self.progress, self.steps, exported, self._window.data_figures())
 
     def stop(self) -> NoReturn:
         self.save()

@@ -9,7 +9,7 @@ from typing import Any
 
 from samestep.configs import Refusal
 from samestep.data.loader import Share
-from samestep.data.packing import saved_in
+from samestep.data.packing import packings_in
 from samestep.data.sources.epochs import epochs_done
 from samestep.data.sources.source import Source
 from samestep.trainer.run.progress import Progress, Report
@@ -38,7 +38,7 @@ class Window:
     def add(self, share: Share, result: Result, lr: float) -> Report:
         progress, seconds = self.progress, time.perf_counter() - self._began
         rows, tokens = share.examples.rows.tolist(), int(share.examples.lengths.sum())
-        saved = sum(saved_in(micro.batch) for micro in share.micros if not micro.filler)
+        saved = sum(each.saved for micro in share.passes if not micro.filler for each in packings_in(micro.batch))
         self._totals.update(steps=1, rows=len(rows), tokens=tokens, seconds=seconds, saved=saved)
         if taken := result.sums.keys() & _TAKEN:
             raise Refusal(
@@ -66,6 +66,10 @@ class Window:
     def position(self, last: Report) -> dict[str, Any]:
         return {"step": last.step, "train/epoch": epochs_done(self.source, last.step, self.progress.cursor)}
 
+    def data_figures(self) -> dict[str, float]:
+        figures, bad = self.source.figures(self.progress.cursor), self.progress.bad_rows
+        return figures | ({"bad_rows": figures.get("bad_rows", 0) + bad} if bad else {})
+
     def close(self, last: Report) -> dict[str, Any]:
         """The record. All ranks call it together, because their waits are averaged."""
         progress, totals, seconds = self.progress, self._totals, self._totals["seconds"]
@@ -92,6 +96,6 @@ class Window:
             figures["loss_scale"] = progress.scale.value
         progress.sums, progress.loss_terms, self._totals = {}, 0, Counter()
         record = {f"train/{name}": value for name, value in figures.items()}
-        record |= {f"data/{name}": value for name, value in self.source.figures(progress.cursor).items()}
+        record |= {f"data/{name}": value for name, value in self.data_figures().items()}
         record |= {f"data/{name}/loss": loss for name, loss in self._by_part.items()}
         return self.position(last) | record | {"memory/peak_bytes": last.peak_bytes}

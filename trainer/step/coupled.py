@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_unflatten
 
-from samestep.data.loader import Micro, Share
-from samestep.data.seeds import Stream, keeping_streams, reseed
+from samestep.data.passes import Pass
 from samestep.data.sources.examples import Ints
-from samestep.trainer.step import devices
+from samestep.trainer.step.buffers import Buffers
 from samestep.trainer.step.loss import Loss, Sums, named_sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.outputs import Outputs, Part, flattened, joined
+from samestep.trainer.step.passes import over_the_step
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Coupled:
 
 def whole_loss(step_loss: Loss, model: nn.Module, outputs: Outputs, terms: int) -> dict[str, Tensor]:
     """In fp32, and as sums over the step's `terms`, like those of any other loss."""
-    with torch.autocast(tree_leaves(outputs)[0].device.type, enabled=False):
+    with over_the_step(), torch.autocast(tree_leaves(outputs)[0].device.type, enabled=False):
         return {name: value * max(terms, 1) for name, value in named_sums(step_loss(model, outputs)).items()}
 
 
@@ -63,55 +63,54 @@ class Coupling:
     `weight` is what the strategy's backward pass is given for each of the losses.
     """
 
-    def __init__(self, loss: Coupled, mesh: Mesh, seed: int, weight: float) -> None:
-        self._loss, self._mesh, self._seed, self._weight = loss, mesh, seed, weight
+    def __init__(self, loss: Coupled, mesh: Mesh, weight: float, buffers: Buffers) -> None:
+        self._loss, self._mesh, self._weight, self._buffers = loss, mesh, weight, buffers
         self._gathered: _Gathered | None = None
         self._whole: list[Tensor] = []  # each output of the step. The first backward pass fills its `.grad`
 
-    def losses(self, share: Share, infer: Callable[[int, Callable[[Any, Any], Part]], Part]) -> list[Loss]:
-        """What to differentiate for each micro-batch, in order. `infer(at, function)` runs one without a graph."""
-        micros, places, known = share.micros, _places(share), []
+    def losses(self, passes: list[Pass], infer: Callable[[Pass, Callable[[Any, Any], Part]], Part]) -> list[Loss]:
+        """What to differentiate for each pass, in order. `infer(micro, function)` runs one without a graph."""
 
-        def outputs(at: int, model: nn.Module, batch: Any) -> Part:
-            return Part.of(self._loss.forward(model, batch, len(places[at]))[1], places[at], share.examples.group)
+        def outputs(micro: Pass, model: nn.Module, batch: Any) -> Part:
+            return Part.of(self._loss.forward(model, batch, len(micro.rows))[1], micro.places, micro.group)
 
+        known = []
         if self._gathered is None:
-            parts = {at: infer(at, partial(outputs, at)) for at in range(1, len(micros))}
-            known = [part for at, part in parts.items() if not micros[at].filler]
-        later = [partial(self._later, micro, at) for micro, at in zip(micros[1:], places[1:], strict=True)]
-        return [partial(self._first, share, known, places[0]), *later]
+            parts = [(micro, infer(micro, partial(outputs, micro))) for micro in passes[1:]]
+            known = [part for micro, part in parts if not micro.filler]
+        terms = sum(micro.terms for micro in passes if not micro.filler)
+        return [partial(self._first, passes[0], known, terms), *(partial(self._later, each) for each in passes[1:])]
 
-    def _first(self, share: Share, known: list[Part], places: Ints, model: nn.Module, batch: Any) -> Sums:
-        sums, outputs = self._loss.forward(model, batch, len(places))
-        (own, layout), is_filler = flattened(outputs), share.micros[0].filler
+    def _first(self, micro: Pass, known: list[Part], terms: int, model: nn.Module, batch: Any) -> Sums:
+        sums, outputs = self._loss.forward(model, batch, len(micro.rows))
+        own, layout = flattened(outputs)
         if self._gathered is None:
-            first = [] if is_filler else [Part.of(outputs, places, share.examples.group)]
-            self._gathered = self._gather(share, first + known)
+            first = [] if micro.filler else [Part.of(outputs, micro.places, micro.group)]
+            self._gathered = self._gather(first + known, terms)
         gathered = self._gathered
         leaves = tree_leaves(joined(gathered.parts, self._mesh.device))
         tensors = self._whole = [leaf.requires_grad_(leaf.is_floating_point()) for leaf in leaves]
-        if not is_filler:
-            tensors = [_spliced(leaf, part, gathered, places) for leaf, part in zip(leaves, own, strict=True)]
-        with keeping_streams(), devices.seeded(self._mesh.device, reseed(self._seed, Stream.STEP_LOSS, share.index)):
+        if not micro.filler:
+            tensors = [_spliced(leaf, part, gathered, micro.places) for leaf, part in zip(leaves, own, strict=True)]
+        with self._buffers.changed_for_step(0 if micro.filler else 1 / gathered.busy):
             whole = whole_loss(self._loss.step_loss, model, tree_unflatten(tensors, layout), gathered.terms)
         # Each rank that has rows counts an equal part of the loss, so that its own parameters count once in all.
         counted = {name: value / gathered.busy for name, value in whole.items()}
         return _added(named_sums(sums), counted, _linked(own, [None] * len(own)))
 
-    def _gather(self, share: Share, own: list[Part]) -> _Gathered:
-        terms = sum(micro.terms for micro in share.micros if not micro.filler)
+    def _gather(self, own: list[Part], terms: int) -> _Gathered:
         self._mesh.activity.mark("the exchange of outputs")
         by_rank, all_terms = zip(*self._mesh.gather((own, terms)), strict=True)
         return _Gathered([part for parts in by_rank for part in parts], sum(all_terms), sum(map(bool, by_rank)))
 
-    def _later(self, micro: Micro, places: Ints, model: nn.Module, batch: Any) -> Sums:
+    def _later(self, micro: Pass, model: nn.Module, batch: Any) -> Sums:
         gathered = self._gathered
         assert gathered is not None
-        sums, outputs = self._loss.forward(model, batch, len(places))
+        sums, outputs = self._loss.forward(model, batch, len(micro.rows))
         own = flattened(outputs)[0]
         factor = self._weight * self._mesh.ranks / gathered.busy  # that the first backward pass has applied
         gradients = [
-            None if micro.filler or whole.grad is None else whole.grad[gathered.index(places, part)] / factor
+            None if micro.filler or whole.grad is None else whole.grad[gathered.index(micro.places, part)] / factor
             for whole, part in zip(self._whole, own, strict=True)
         ]
         return _added(named_sums(sums), _linked(own, gradients))
@@ -128,13 +127,6 @@ def _spliced(whole: Tensor, own: Tensor, gathered: _Gathered, places: Ints) -> T
 def _linked(outputs: list[Tensor], gradients: list[Tensor | None]) -> dict[str, Any]:
     pairs = zip(outputs, gradients, strict=True)
     return {"loss": sum(_with_gradient(output, gradient) for output, gradient in pairs if output.is_floating_point())}
-
-
-def _places(share: Share) -> list[Ints]:
-    """Of each micro-batch's rows in the step. Filler comes last, and gets places that are never used."""
-    group, lengths = share.examples.group, [len(micro.rows) for micro in share.micros]
-    real = (np.concatenate(share.pieces)[:, None] * group + np.arange(group)).reshape(-1)
-    return np.split(np.pad(real, (0, sum(lengths) - len(real))), np.cumsum(lengths)[:-1])
 
 
 def _added(*sums: dict[str, Tensor]) -> dict[str, Any]:

@@ -4,9 +4,10 @@ It goes through `torch.accelerator`, so the tests' stand-in GPU runs the same co
 """
 
 import contextlib
+import functools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -106,9 +107,38 @@ def seeded(device: torch.device, value: int) -> Iterator[None]:
         _api(device).set_rng_state(before, device)
 
 
-def random_state(device: torch.device) -> torch.Tensor:
-    """Of the host's stream and the device's."""
-    return torch.cat([torch.get_rng_state(), *([_api(device).get_rng_state(device)] if is_gpu(device) else [])])
+def random_state(device: torch.device) -> bytes:
+    """Of a GPU's own stream."""
+    return bytes(_api(device).get_rng_state(device).numpy().tobytes()) if is_gpu(device) else b""
+
+
+def sent(values: Any, device: torch.device) -> torch.Tensor:
+    """An array on the device, without a wait for it."""
+    tensor = torch.from_numpy(values)
+    return (tensor.pin_memory() if is_gpu(device) else tensor).to(device, non_blocking=True)
+
+
+def fused(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """Element-wise work as one kernel, on a GPU for which torch can compile it."""
+    compiled = functools.cache(lambda: torch.compile(function, dynamic=True))
+
+    def call(first: torch.Tensor, *others: Any) -> torch.Tensor:
+        return (compiled() if compiles(first.device) else function)(first, *others)
+
+    return call
+
+
+@functools.cache
+def compiles(device: torch.device) -> bool:
+    """That takes Triton, a C compiler and a card that is not too old. Trying is the only way to know of all three."""
+    if device.type != "cuda":
+        return False
+    try:
+        with torch.compiler.set_stance("default"):
+            torch.compile(lambda values: values * 2 + 1)(torch.ones(2, device=device))
+    except Exception:
+        return False
+    return True
 
 
 def allocated_bytes(device: torch.device) -> int:

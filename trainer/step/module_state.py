@@ -8,15 +8,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.parallel import local
 
 
 def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
-    kept = model.state_dict().keys()
+    kept = model.state_dict(keep_vars=True).keys()
     return {name: buffer for name, buffer in model.named_buffers() if name in kept}
 
 
 def broadcast_buffers(model: nn.Module, mesh: Mesh) -> None:
-    """Each rank's statistics follow its own rows. Before they are used or saved, all take rank 0's."""
+    """All ranks start from rank 0's, as they do from its weights."""
     if mesh.ranks > 1:
         with torch.no_grad():
             for buffer in persistent_buffers(model).values():
@@ -29,13 +30,13 @@ class Snapshot:
     """Copies of tensors, to undo passes that do not count."""
 
     def __init__(self, tensors: Iterable[Tensor], device: torch.device | None = None) -> None:
-        self._copies = [(tensor, tensor.to(device, copy=True)) for tensor in tensors]
+        self._copies = [(tensor, local(tensor.data).to(device, copy=True)) for tensor in tensors]
 
     def restore(self) -> None:
         with torch.no_grad():
             for tensor, copy in self._copies:
-                if tensor.shape == copy.shape:
-                    tensor.copy_(copy)
+                if (own := local(tensor.data)).shape == copy.shape:  # a loss may have given it other data
+                    own.copy_(copy)
 
 
 @contextlib.contextmanager

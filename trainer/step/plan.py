@@ -1,13 +1,16 @@
 """How a step is carried out on given hardware. No part of a plan changes which step is taken."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from samestep.data.cut import Limits
+from samestep.data.passes import Traits
 from samestep.data.sources.source import Source
 from samestep.trainer.step.mesh import Mesh
 
 # What one more pass costs, in tokens: a GPU wants few and full micro-batches, a CPU takes many.
 _OVERHEAD = {"cuda": 1024, "cpu": 32}
+_UNLIMITED = 2**62
 
 
 @dataclass(frozen=True)
@@ -25,9 +28,12 @@ class Plan:
     rows_alone: bool = False  # the model cannot take a padded batch
     packs: bool = False  # it is exact with its rows laid end to end
     shares: bool = False  # and with their common prefixes laid once
+    plain: bool = False  # it is exact only without the task's shortcuts
+    traits: Traits = Traits()
+    eval_traits: Traits = Traits()
 
     @property
-    def placement(self) -> dict[str, str | bool]:
+    def placement(self) -> dict[str, Any]:
         """Where the model's state and its activations are held."""
         return {name: getattr(self, name) for name in ("shard", "within_node", "offload", "recompute")}
 
@@ -46,11 +52,25 @@ class Plan:
     def with_budget(self, source: Source, budget: int) -> "Plan":
         return replace(self, budget=budget) if source.training else replace(self, eval_budget=budget)
 
+    def traits_for(self, source: Source) -> Traits:
+        return self.traits if source.training else self.eval_traits
+
+    def with_traits(self, source: Source, traits: Traits) -> "Plan":
+        return replace(self, traits=traits) if source.training else replace(self, eval_traits=traits)
+
     def limits(self, source: Source, mesh: Mesh) -> Limits:
-        rows = min(self.micro or source.most_rows, source.most_rows)
-        groups = 1 if self.rows_alone else rows // source.group
-        overhead, ways = _OVERHEAD[mesh.device_type], (self.rows_alone, self.packs, self.shares)
-        return Limits(self.budget_for(source), groups, overhead, self.uses_fsdp(mesh), *ways)
+        traits, most = self.traits_for(source), source.most_rows // source.group
+        if self.rows_alone:
+            groups = 1
+        elif traits.together:
+            groups = min(max(traits.together // source.group, 1), most)
+        elif traits.batch_norm == "step":
+            groups = -(-most // mesh.ranks)
+        else:
+            groups = min((self.micro or source.most_rows) // source.group, most)
+        budget = self.budget_for(source) if traits.is_cut_free else _UNLIMITED
+        ways = self.rows_alone, self.packs, self.shares and not traits.is_random_by_row, self.plain
+        return Limits(budget, groups, _OVERHEAD[mesh.device_type], self.uses_fsdp(mesh), *ways, traits)
 
     def __str__(self) -> str:
         shard = f"{self.shard} within each node" if self.within_node else self.shard

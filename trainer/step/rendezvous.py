@@ -49,8 +49,8 @@ def join(place: Mesh, device: str) -> Mesh:
     if mesh.on_gpu:
         devices.prefer_expandable_segments()
     if mesh.ranks > 1:
-        host, background = _process_groups(place, devices.backend(mesh.device))
-        mesh = replace(mesh, host_group=host, background_group=background)
+        host, background, layers = _process_groups(place, devices.backend(mesh.device))
+        mesh = replace(mesh, host_group=host, background_group=background, layer_group=layers)
     # What `auto` resolves to has to be the same on every rank, whatever cards they have.
     own = mesh.device_type, devices.has_bf16(mesh.device), socket.gethostname()
     kinds, bf16, hosts = zip(*mesh.gather(own), strict=True)
@@ -75,8 +75,8 @@ def leaving_together(mesh: Mesh) -> Iterator[Mesh]:
 
 
 @functools.cache
-def _process_groups(place: Mesh, backend: str) -> tuple[Any, Any]:
-    """Two gloo groups beside the default one. They are made once, so that a script can train and then evaluate."""
+def _process_groups(place: Mesh, backend: str) -> tuple[Any, Any, Any]:
+    """Three groups beside the default one. They are made once, so that a script can train and then evaluate."""
     if not dist.is_initialized():
         store, _, _ = next(rendezvous("env://", place.rank, place.ranks, timeout=_TIMEOUT))
         store.set_timeout(_TIMEOUT)
@@ -84,7 +84,8 @@ def _process_groups(place: Mesh, backend: str) -> tuple[Any, Any]:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         store = PrefixStore("default_pg", store)
         dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.ranks, timeout=_TIMEOUT)
-    return dist.new_group(backend="gloo", timeout=_TIMEOUT), dist.new_group(backend="gloo", timeout=_TIMEOUT)
+    host, background, layers = (dist.new_group(backend=each, timeout=_TIMEOUT) for each in ("gloo", "gloo", backend))
+    return host, background, layers
 
 
 def _gloo_interface(place: Mesh, store: Any) -> str | None:

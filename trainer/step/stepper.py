@@ -1,5 +1,6 @@
 """One step's gradient: the same one, however its examples are cut into shares and micro-batches."""
 
+import contextlib
 import itertools
 import math
 from collections import Counter
@@ -13,22 +14,25 @@ import torch
 from torch import Tensor, nn
 
 from samestep.data.batches import to_device
-from samestep.data.loader import Loader, Micro, Share
+from samestep.data.loader import Loader, Share
+from samestep.data.passes import Pass, Traits
 from samestep.data.sources.source import Cursor, Source
+from samestep.trainer.step.batch_norm import BatchNorm
+from samestep.trainer.step.buffers import Buffers, slots_of
 from samestep.trainer.step.coupled import Coupled, Coupling
 from samestep.trainer.step.loss import Loss, named_sums
 from samestep.trainer.step.mesh import Mesh, T
-from samestep.trainer.step.module_state import Snapshot, persistent_buffers
-from samestep.trainer.step.outputs import Part
+from samestep.trainer.step.module_state import persistent_buffers
 from samestep.trainer.step.parallel import Strategy
-from samestep.trainer.step.passes import OutOfMemory, fits, seeded_pass
+from samestep.trainer.step.passes import OutOfMemory, Unforeseen, fits, under_way
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.precision import LossScale, autocast
+from samestep.trainer.step.randomness.draws import Drawers, Draws
 from samestep.trainer.step.waits import Waits
 
 Flags = Callable[[], dict[str, float]]  # the caller's own values. Every rank learns the largest of each
-Passes = Callable[[Share], list[T]]  # a result for each of its micro-batches
-Position = tuple[int, int]  # the index of the global batch, and that of the micro-batch within this rank's share
+Passes = Callable[[Share], list[T]]  # a result for each of its passes
+Done = list[tuple[Pass, dict[str, Tensor]]]  # the sums of each pass that counts
 
 
 class Result(NamedTuple):
@@ -51,7 +55,10 @@ class Result(NamedTuple):
 
 @dataclass
 class Stepper:
-    """All ranks call `backward` and `infer` together. Both raise OutOfMemory if a finer cut in place cannot help."""
+    """It owns the plan. All ranks call `backward` and `infer` together.
+
+    Both raise OutOfMemory if a finer cut in place cannot help, and Unforeseen if the plan has to learn more first.
+    """
 
     strategy: Strategy
     mesh: Mesh
@@ -61,38 +68,50 @@ class Stepper:
 
     def __post_init__(self) -> None:
         self.model, self.waits = self.strategy.model, Waits(self.mesh)
+        self.drawers = Drawers({module: name for name, module in self.model.named_modules()})
+        self.slots = slots_of(self.model, persistent_buffers(self.model))  # of the buffers that belong to the step
         self._names = ["loss"]  # of the sums that all ranks know of
+        self._unforeseen = False
 
     def shares(self, loader: Loader, cursor: Cursor, indices: range) -> Iterator[Share]:
         return loader.shares(cursor, indices, lambda: self.plan.limits(loader.source, self.mesh))
 
+    def refilled(self, loader: Loader, share: Share) -> Share:
+        """Cut anew, for the plan as it is now."""
+        return loader.filled(share, self.plan.limits(loader.source, self.mesh))
+
+    def buffers(self, traits: Traits, are_moving: bool = False) -> Buffers:
+        """As they are now. A frozen parameter that passes change, such as a teacher's, counts as one."""
+        return Buffers([*self.slots, *slots_of(self.model, traits.moving_parameters)], are_moving)
+
     def backward(self, loader: Loader, share: Share, loss: Loss, flags: Flags) -> Result:
-        """Leave in each `.grad` the gradient of the mean loss over the global batch."""
-        source, fp16, is_coupled = loader.source, self.plan.precision == "fp16", isinstance(loss, Coupled)
+        """Leave in each `.grad` the gradient of the mean loss over the global batch, and move the buffers."""
+        source, fp16 = loader.source, self.plan.precision == "fp16"
         scale = self.loss_scale.value if fp16 else 1.0
-        buffers = Snapshot(persistent_buffers(self.model).values() if fp16 or is_coupled else ())
+        buffers = self.buffers(self.plan.traits, are_moving=self.plan.traits.moves_buffers)
         expected_terms = max(int(share.examples.terms.sum()), 1)
         while True:
             plan, passes = self.plan, self._backward_passes(source, loss, scale / expected_terms, buffers)
             done, budget = self._through(loader, share, passes)
-            result = self._agree(source, done, budget, flags)
-            if is_coupled and self.plan != plan:  # a finer cut has drawn other dropout masks than the outputs had
-                share = loader.filled(share, self.plan.limits(source, self.mesh))
+            result = self._agree(source, done, budget, buffers, flags)
+            if isinstance(loss, Coupled) and self.plan != plan:
+                share = self.refilled(loader, share)  # the outputs that the ranks exchanged were of the coarser cut
             elif result.finite or not math.isfinite(result.sums["loss"]) or scale <= 1:
                 break
             else:  # only the scaled gradient has overflowed
                 scale /= 2
-            buffers.restore()
+        if result.finite:
+            buffers.commit(self.mesh)
         if fp16 and result.finite:
             self.loss_scale.succeeded(scale)
 
         excess = scale * max(result.terms, 1) / expected_terms  # random masking changes the count of terms
         if excess != 1 and (gradients := self.strategy.gradients()):
             torch._foreach_div_(gradients, excess)
-        by_part = self._losses_by_part(source, done) if loader.is_apart(share) else {}
+        by_part = self._losses_by_part(source, done) if share.by_source else {}
         return result._replace(grad_norm=result.grad_norm / excess, by_part=by_part)
 
-    def _losses_by_part(self, source: Source, done: list[tuple[Micro, dict[str, Tensor]]]) -> dict[str, float]:
+    def _losses_by_part(self, source: Source, done: Done) -> dict[str, float]:
         own = [(source.part_of(micro.rows)[0], float(named["loss"]), micro.terms) for micro, named in done]
         sums = np.zeros((len(source.part_names), 2))
         for part, loss, terms in itertools.chain(*self.mesh.gather(own)):
@@ -107,42 +126,43 @@ class Stepper:
         """The rows, the loss terms and `function(model, batch)` of all ranks' micro-batches, and the flags."""
 
         def passes(share: Share) -> list[T]:
-            return [self.infer_pass(loader.source, m, (share.index, at), function) for at, m in enumerate(share.micros)]
+            return [self.infer_pass(loader.source, micro, function) for micro in share.passes]
 
         done, budget = self._through(loader, share, passes)
         own = [(micro.rows.tolist(), micro.terms, output) for micro, output in done]
-        outputs, budgets, all_flags = zip(*self.mesh.gather((own, budget, flags())), strict=True)
+        outputs, budgets, all_flags, news = zip(
+            *self.mesh.gather((own, budget, flags(), self._unforeseen)), strict=True
+        )
         self.lower_budget(loader.source, min(budgets))
+        if any(news):
+            raise Unforeseen
         largest = {name: max(each[name] for each in all_flags) for name in all_flags[0]}
         return [output for of_rank in outputs for output in of_rank], largest
 
     def _backward_passes(
-        self, source: Source, loss: Loss, weight: float, buffers: Snapshot
+        self, source: Source, loss: Loss, weight: float, buffers: Buffers
     ) -> Passes[dict[str, Tensor]]:
-        coupling = Coupling(loss, self.mesh, source.seed, weight) if isinstance(loss, Coupled) else None
+        coupling = Coupling(loss, self.mesh, weight, buffers) if isinstance(loss, Coupled) else None
 
         def passes(share: Share) -> list[dict[str, Tensor]]:
-            def infer(at: int, function: Callable[[Any, Any], Part]) -> Part:
-                part = self.infer_pass(source, share.micros[at], (share.index, at), function)
-                buffers.restore()
-                return part
-
-            losses = coupling.losses(share, infer) if coupling else [loss] * len(share.micros)
+            self.strategy.clear_gradients()  # a failed pass may have added a part of its gradient
+            buffers.clear()
+            micros, rows = share.passes, len(share.examples.rows)
+            losses = coupling.losses(micros, partial(self.infer_pass, source)) if coupling else [loss] * len(micros)
             return [
-                self.backward_pass(source, micro, (share.index, at), losses[at], weight, micro is share.micros[-1])
-                for at, micro in enumerate(share.micros)
+                self.backward_pass(source, micro, own, weight, micro is micros[-1], buffers, len(micro.rows) / rows)
+                for micro, own in zip(micros, losses, strict=True)
             ]
 
         return passes
 
-    def _through(self, loader: Loader, share: Share, passes: Passes[T]) -> tuple[list[tuple[Micro, T]], int]:
+    def _through(self, loader: Loader, share: Share, passes: Passes[T]) -> tuple[list[tuple[Pass, T]], int]:
         """The result of each micro-batch that counts, and the budget that this rank's share turned out to need."""
         source, plan = loader.source, self.plan
         while True:
-            if source.training:
-                self.strategy.clear_gradients()  # a failed pass may have added a part of its gradient
+            self._unforeseen = False
             try:
-                done = zip(share.micros, passes(share), strict=True)
+                done = zip(share.passes, passes(share), strict=True)
                 return [(micro, result) for micro, result in done if not micro.filler], plan.budget_for(source)
             except OutOfMemory as error:
                 if error.finer is None or not error.in_place:
@@ -150,21 +170,26 @@ class Stepper:
                 plan = error.finer
             share = loader.finer(share, plan.limits(source, self.mesh))
 
-    def _agree(self, source: Source, done: list[tuple[Micro, dict[str, Tensor]]], budget: int, flags: Flags) -> Result:
+    def _agree(self, source: Source, done: Done, budget: int, buffers: Buffers, flags: Flags) -> Result:
         """The step's one collective and one read from the device. After it, every rank acts on the same figures."""
         sums = dict.fromkeys(self._names, torch.zeros((), dtype=torch.float64, device=self.mesh.device))
         for _, named in done:
             sums |= {name: sums.get(name, 0) + total.double() for name, total in named.items()}
         new = {name: float(sums.pop(name)) for name in sorted(sums.keys() - self._names)}
 
-        (*totals, squared_norm, terms), largest = self.mesh.reduce(
-            on_device=[*sums.values(), self.strategy.squared_norm() / self.strategy.copies],
-            on_host=[sum(micro.terms for micro, _ in done)],
+        moved = sum((flag.to(self.mesh.device) for flag in buffers.moved), torch.zeros((), device=self.mesh.device))
+        summed, largest = self.mesh.reduce(
+            on_device=[*sums.values(), self.strategy.squared_norm() / self.strategy.copies, moved],
+            on_host=[self._unforeseen, sum(micro.terms for micro, _ in done), *self.strategy.uses()],
             maxima={"new names": len(new), "budget cut": self.plan.budget - budget, **flags()},
         )
         self.waits.met()
         self.lower_budget(source, self.plan.budget - int(largest.pop("budget cut")))
-        agreed = Counter(dict(zip(sums, totals, strict=True)))
+        squared_norm, has_moved, unforeseen, terms, *uses = summed[len(sums) :]
+        if has_moved or unforeseen:
+            raise Unforeseen
+        self.strategy.drop_unused_gradients(uses)
+        agreed = Counter(dict(zip(sums, summed, strict=False)))
         if largest.pop("new names"):  # they take a second collective, but only in the step where they first appear
             for of_rank in self.mesh.gather(new):
                 agreed.update(of_rank)
@@ -178,38 +203,56 @@ class Stepper:
             self.on_replan(self.plan, source)
 
     def backward_pass(
-        self, source: Source, micro: Micro, position: Position, loss: Loss, weight: float, last: bool
+        self,
+        source: Source,
+        micro: Pass,
+        loss: Loss,
+        weight: float,
+        last: bool,
+        buffers: Buffers | None = None,
+        share: float = 0.0,
     ) -> dict[str, Tensor]:
-        """Add `weight` times the gradient of one micro-batch's loss, and return its sums."""
-        weight, sums = 0.0 if micro.filler else weight, dict[str, Tensor]()
+        """Add `weight` times the gradient of one pass's loss, and return its sums. It has `share` of the rows."""
+        buffers, sums = buffers or self.buffers(micro.traits), dict[str, Tensor]()
+        weight, share = (0.0, 0.0) if micro.filler else (weight, share)
 
         def forward(batch: Any, model: nn.Module) -> Tensor:
-            with autocast(self.mesh.device, self.plan.precision, weight):
+            with autocast(self.mesh.device, self.plan.precision):
                 named = named_sums(loss(model, batch))
+            buffers.count(share)
             sums.update({name: total.detach() for name, total in named.items()})
             self.waits.watch(named["loss"])
             return named["loss"]
 
-        self._pass(source, micro, position, lambda batch: self.strategy.backward(partial(forward, batch), weight, last))
+        factor = weight if self.plan.precision == "fp16" and weight else 1.0
+        self._pass(source, micro, lambda b: self.strategy.backward(partial(forward, b), weight, last), buffers, factor)
         return sums
 
-    def infer_pass(self, source: Source, micro: Micro, position: Position, function: Callable[[Any, Any], T]) -> T:
+    def infer_pass(self, source: Source, micro: Pass, function: Callable[[Any, Any], T]) -> T:
         outputs: list[T] = []
 
         def forward(batch: Any) -> None:
             with autocast(self.mesh.device, self.plan.precision):
                 outputs.append(self.strategy.infer(lambda model: function(model, batch)))
 
-        self._pass(source, micro, position, forward)
+        self._pass(source, micro, forward, self.buffers(micro.traits))
         return outputs[0]
 
-    def _pass(self, source: Source, micro: Micro, position: Position, run: Callable[[Any], None]) -> None:
+    def _pass(
+        self, source: Source, micro: Pass, run: Callable[[Any], None], buffers: Buffers, loss_factor: float = 1.0
+    ) -> None:
         mesh = self.mesh
         mesh.activity.mark(f"a pass over {source.split} rows")
-        with seeded_pass(mesh.device, source.seed, mesh.rank, *position):
+        with (
+            under_way(Draws(micro, self.drawers, mesh.device), loss_factor) as draws,
+            BatchNorm(mesh) if micro.traits.batch_norm else contextlib.nullcontext(),
+        ):
             fitted = fits(lambda: run(to_device(micro.batch, mesh.device)), source, micro)
+        buffers.restore()
+        self._unforeseen |= micro.unforeseen or draws.unforeseen
         mesh.activity.mark("the exchange of results, or the loading of rows")
         if not fitted:
-            finer = self.plan.with_budget(source, micro.tokens // 2) if len(micro.rows) > source.group else None
+            can_halve = len(micro.rows) > source.group and micro.traits.is_cut_free
             cause = f"Rank {mesh.rank} ran out of memory on {source.split} rows {source.names(micro.rows)}."
+            finer = self.plan.with_budget(source, micro.tokens // 2) if can_halve else None
             raise OutOfMemory(cause, finer, self.strategy.can_retry)

@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from samestep.data import cache
 from samestep.data.cache_limit import hold, make_room, mark_used
+from samestep.trainer.step.passes import without_draws
 
 _RESERVE = 2**28  # bytes to write before the cache's size is measured again
 
@@ -41,7 +42,7 @@ def frozen_output(
     path = cache.root() / "frozen" / cache.key_of(part.weights_key, settings, kind, precision) / name
     if (stored := _read(path)) is not None:
         return stored if example.is_cpu else stored.pin_memory().to(example.device, non_blocking=True)
-    with torch.random.fork_rng([]):  # what is drawn afterwards must not depend on what the disk had
+    with without_draws():  # what is drawn afterwards must not depend on what the disk had
         output = compute()
     with contextlib.suppress(OSError):  # it is only a cache
         _keep(output, path)

@@ -1,6 +1,7 @@
 """The task's model, made ready to train."""
 
 import fnmatch
+import sys
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeGuard
@@ -10,6 +11,7 @@ from torch import nn
 
 from samestep.configs import Refusal, did_you_mean
 from samestep.data.seeds import Stream, reseed
+from samestep.trainer.step.batch_norm import unsynchronise
 from samestep.trainer.step.devices import CPU
 from samestep.trainer.step.dtypes import hold
 from samestep.trainer.tasks.hub_kernels import built_without_hub_kernels
@@ -75,7 +77,8 @@ def weight_count(model: nn.Module) -> int:
 
 def is_hugging_face(task: Task) -> TypeGuard["HuggingFaceTask"]:
     """Without importing transformers, which is slow."""
-    return any(kind.__name__ == "HuggingFaceTask" for kind in type(task).__mro__)
+    module = sys.modules.get("samestep.trainer.tasks.huggingface.task")
+    return module is not None and isinstance(task, module.HuggingFaceTask)
 
 
 def pack_of(task: Task) -> Callable[[list[Any], float], Any] | None:
@@ -84,15 +87,11 @@ def pack_of(task: Task) -> Callable[[list[Any], float], Any] | None:
     return task.pack if is_hugging_face(task) and "pack" in vars(nearest) else None
 
 
-def batch_norm_mode(task: Task) -> str:
-    asked = task.config.model.batch_norm
-    return "frozen" if asked == "auto" and task.freezes_batch_norm else asked
-
-
 def configured(model: nn.Module, task: Task) -> nn.Module:
     """Frozen as `model.train_only` and `model.batch_norm` say."""
     _freeze(model, task.config.model.train_only)
-    if batch_norm_mode(task) == "frozen":
+    unsynchronise(model)
+    if task.config.batch_norm(task.freezes_batch_norm) == "frozen":
         _freeze_statistics(model)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise Refusal("The model has no parameter to train.")
@@ -126,12 +125,6 @@ def _freeze(model: nn.Module, patterns: list[str]) -> None:
         # wav2vec2 and its kin make their input require a gradient, which records every frozen layer.
         if getattr(module, "_requires_grad", False):
             module._requires_grad = False  # type: ignore[assignment]
-
-
-def batch_norms(model: nn.Module) -> dict[str, nn.Module]:
-    """Those that normalise with the statistics of the micro-batch."""
-    norms = {name: m for name, m in model.named_modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)}
-    return {name: norm for name, norm in norms.items() if norm.training or norm.running_mean is None}
 
 
 def _freeze_statistics(model: nn.Module) -> None:

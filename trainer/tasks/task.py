@@ -15,6 +15,7 @@ from samestep.data.sources.examples import Size
 from samestep.trainer.step.loss import Sums
 from samestep.trainer.step.outputs import Outputs
 from samestep.trainer.step.parallel.blocks import find_blocks
+from samestep.trainer.step.passes import running
 
 
 class Restored(NamedTuple):
@@ -45,14 +46,17 @@ class Task:
     narrows_frozen: bool = False
     #: Whether `model.batch_norm: auto` means `frozen`.
     freezes_batch_norm: bool = False
-    #: Set by samestep. Then each micro-batch is one row, and goes through the model's own forward pass.
-    plain_path: bool = False
     #: Set by samestep for a run that has begun.
     restored_from: Restored | None = None
 
     def __init__(self, config: Config) -> None:
         self.config = config
         self.options: Any = typed.build(self.Options or make_dataclass("NoOptions", []), config.options, "options.")
+
+    @property
+    def plain_path(self) -> bool:
+        """Whether the pass that is under way is one row, which goes through the model's own forward pass."""
+        return running().micro.plain
 
     def dataset(self, split: Split) -> Any:
         """A map-style dataset for "train", "eval" or "test", or None if there is no such split."""

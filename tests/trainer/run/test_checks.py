@@ -4,6 +4,7 @@ import os
 import random
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,10 +17,11 @@ from samestep.configs.errors import Refusal
 from samestep.launch.check import check
 from samestep.launch.debug import debug
 from samestep.trainer.run import commands
+from samestep.trainer.run.checks import exactness
 from support import tiny
 from support.cases import assert_is_reference
 from support.ranks import lines, on_ranks, predict, train
-from support.toy import Net, Toy, toy
+from support.toy import Net, Toy, is_planned, toy
 
 
 class Sequences(samestep.Task):
@@ -44,9 +46,12 @@ def penalised(model, points):
     return torch.autograd.grad(model(points).sum(), points, create_graph=True)[0].square().mean()
 
 
-class Normed(Sequences):
-    def model(self):
-        return nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+def from_numpy(rows):
+    return torch.from_numpy(np.random.randn(rows, 4)).float()
+
+
+def mixed_up(points):
+    return points.lerp(points[torch.randperm(len(points))], np.random.beta(2, 2))
 
 
 FOLD = with_loss(lambda model, batch: model(batch.sum(dim=1)).view(-1, 3, 4).prod(dim=1).sum())
@@ -55,12 +60,14 @@ FAULTS = [
     (MEAN, "a mean, but has to be a sum"),
     (with_loss(lambda model, batch: model(batch.mean(dim=1)).square().sum()), "Padding leaks"),
     (with_loss(lambda model, batch: model(batch.sum(dim=1).cumsum(dim=0)).square().sum()), "mixes examples"),
-    (with_loss(lambda model, batch: model(F.dropout(batch.sum(dim=1))).square().sum()), "random even in eval"),
+    (with_loss(lambda model, batch: model(batch.sum(dim=1)).sum() * np.random.default_rng().random()), "each time"),
+    (with_loss(lambda model, batch: (model(batch.sum(dim=1)) - torch.randn(len(batch), 4)).square().mean()), "a mean"),
+    (with_loss(lambda model, batch: (model(batch.sum(dim=1)) - from_numpy(len(batch))).square().mean()), "a mean"),
+    (with_loss(lambda model, batch: model(mixed_up(batch.sum(dim=1))).square().sum()), "mixes examples"),
     (
         with_loss(lambda model, batch: penalised(model, batch.sum(dim=1).requires_grad_())),
         "a mean, but has to be a sum",
     ),
-    (Normed, "batch norm .the module .1."),
 ]
 
 
@@ -84,19 +91,50 @@ def test_verify_names_what_breaks_the_promise(named, task, said):
 
 
 @pytest.mark.parametrize(("task", "said"), FAULTS)
-def test_a_run_warns_of_it_at_the_start_and_in_its_summary(task, said, capsys):
-    only_train = {"dataset": lambda self, split: task.dataset(self, split) if split == "train" else None}
-    train(toy("run.steps=1"), 1, type("OnlyTrain", (task,), only_train))
-    before, after = capsys.readouterr().out.split("step 1/1")
-    assert all(said.split(" .")[0] in part and "Warning: THE STEP DEPENDS" in part for part in (before, after))
+def test_a_run_refuses_it_before_step_1(task, said):
+    with pytest.raises(Refusal, match=f"would depend on how the batch is cut.*{said}"):
+        train(toy("run.steps=1"), 1, task)
+    assert not list(Path("run").glob("checkpoints/*"))
 
 
-def test_so_does_a_sharded_run_and_debug_mode(named, capsys):
-    train(toy("run.steps=1", "memory.shard=full"), 2, MEAN)
-    assert "a mean, but has to be a sum" in Path("run/logs/rank-0.log").read_text()
-    debug(named(MEAN), gpus=1)
-    output = capsys.readouterr().out
-    assert ("a mean, but has to be a sum" in output, "Debug passed" in output) == (True, False)
+def test_so_does_a_sharded_run_and_debug_mode(named):
+    with pytest.raises(Refusal, match="a mean, but has to be a sum"):
+        train(toy("run.steps=1", "memory.shard=full"), 2, MEAN)
+    with pytest.raises(Refusal, match="a mean, but has to be a sum"):
+        debug(named(MEAN), gpus=1)
+
+
+def test_a_capacity_that_only_a_full_pass_reaches_is_refused():
+    class Full(Toy):
+        size = samestep.Task.size
+
+        def loss(self, model, batch):
+            return super().loss(model, {name: value[:20] for name, value in batch.items()})
+
+    with pytest.raises(Refusal, match="mixes examples"):
+        train(toy("batch.size=24"), 1, Full)
+
+
+def test_padding_that_leaks_does_no_harm_to_one_group_at_a_time():
+    assert len(train(toy("run.steps=1", "batch.micro=1"), 1, FAULTS[1][0])) == 1
+
+
+def test_a_mean_is_refused_even_if_rows_go_together():
+    with pytest.raises(Refusal, match="a mean, but has to be a sum"):
+        train(toy("batch.together=3"), 1, MEAN)
+
+
+def test_a_loss_that_fails_on_a_single_row_is_checked_all_the_same(named):
+    def squeezed(reduction):
+        def loss(model, batch):
+            scores = model(batch.sum(dim=1))[:, :1].squeeze()
+            return F.binary_cross_entropy_with_logits(scores, torch.ones(len(batch)), reduction=reduction)
+
+        return named(with_loss(loss))
+
+    assert verified(squeezed("sum")) < 1e-5
+    with pytest.raises(Refusal, match="would depend on how the batch is cut"):
+        verified(squeezed("mean"))
 
 
 def test_verify_passes_what_keeps_the_promise(named, cases):
@@ -129,7 +167,7 @@ def waves(gain, leak=0.0, factor=lambda batch: 1):
 def test_rounding_that_a_model_amplifies_is_no_fault_and_the_log_gives_it(ranks, setting):
     train(toy("run.steps=1", setting), ranks, waves(gain=3000))
     log = Path("run/logs/rank-0.log").read_text()
-    assert ("This model amplifies rounding" in log, "THE STEP DEPENDS" in log) == (True, False)
+    assert "This model amplifies rounding" in log
 
 
 @pytest.mark.parametrize(
@@ -138,13 +176,13 @@ def test_rounding_that_a_model_amplifies_is_no_fault_and_the_log_gives_it(ranks,
         pytest.param(waves(gain=1, leak=3e-4), id="a leak"),
         pytest.param(waves(gain=300, leak=5e-4), id="a leak in a noisy model"),
         pytest.param(waves(gain=1e5), id="too much noise"),
-        pytest.param(waves(gain=1, factor=lambda _: 1 + 1e-3 * torch.rand(())), id="randomness"),
+        pytest.param(waves(gain=1, factor=lambda _: 1 + 1e-2 * np.random.default_rng().random()), id="randomness"),
         pytest.param(waves(gain=1, leak=3e-4, factor=lambda batch: batch[0, 0, 0] >= 0.5), id="a threshold"),
         pytest.param(waves(gain=1, leak=3e-4, factor=lambda batch: {0.5: 1}[float(batch[0, 0, 0])]), id="a look-up"),
     ],
 )
 def test_other_differences_are_not_taken_for_rounding(named, task):
-    with pytest.raises(Refusal, match="the gradient changes"):
+    with pytest.raises(Refusal, match="would depend on how the batch is cut"):
         verified(named(task))
 
 
@@ -157,7 +195,7 @@ def test_verify_reports_no_success_where_it_compared_nothing(named, cases, capsy
         verified(named(with_loss(lambda model, batch: model(batch).sum() * 0)))
 
 
-def test_a_task_that_the_check_cannot_run_still_trains_sharded():
+def test_a_task_that_cannot_run_in_eval_mode_trains_sharded():
     class OnlyInTrainMode(Toy):
         def model(self):
             model = Net(0)
@@ -168,18 +206,17 @@ def test_a_task_that_the_check_cannot_run_still_trains_sharded():
             return super().dataset(split) if split == "train" else None
 
     assert len(train(toy("memory.shard=full"), 2, OnlyInTrainMode)) == 15
-    assert "not checked" in Path("run/logs/rank-0.log").read_text()
 
 
 def test_a_shape_error_in_debug_mode_shows_the_micro_batch(named):
-    with pytest.raises(RuntimeError, match=r"(?s)of 4 rows: row \d.*shapes: \[4, \d, 4\].*batch.group \(now 1\)"):
-        debug(named(FOLD, "batch.size=4"), gpus=1)
+    with pytest.raises(RuntimeError, match=r"(?s)of 3 rows: row \d.*shapes: \[3, \d, 4\].*batch.group \(now 1\)"):
+        debug(named(with_loss(lambda model, batch: model(batch[..., :3]).sum()), "batch.size=4"), gpus=1)
 
 
 def test_a_breakpoint_only_stops_on_real_tensors(named, monkeypatch):
     def loss(model, batch):
         breakpoint(batch)
-        return model(batch).sum()
+        return model(batch.sum(dim=1)).sum()
 
     stops = []
     monkeypatch.setattr("sys.breakpointhook", lambda batch: stops.append(type(batch)))
@@ -222,7 +259,7 @@ def test_a_verdict_on_rows_of_one_length_is_not_taken_for_others(leaky):
 def test_one_rank_may_run_out_of_memory_in_the_check():
     class Tight(Toy):
         def loss(self, model, batch):
-            if torch.distributed.get_rank() == 1 and not model.training and not Path("struck").exists():
+            if torch.distributed.get_rank() == 1 and not is_planned() and not Path("struck").exists():
                 Path("struck").touch()
                 raise torch.OutOfMemoryError("injected")
             return super().loss(model, batch)
@@ -234,6 +271,14 @@ def test_the_verdict_is_remembered(cases, monkeypatch):
     train(cases["answers"].config("run.dir=first"))
     monkeypatch.setattr("samestep.trainer.run.checks.exactness.examine", None)
     assert len(train(cases["answers"].config())) == 2
+
+
+def test_it_is_not_taken_for_other_weights(cases, monkeypatch):
+    case, examined = cases["answers"], mock.Mock(wraps=exactness.examine)
+    train(case.config("run.dir=first"))
+    monkeypatch.setattr(exactness, "examine", examined)
+    train(case.config("model.name=first/model"))
+    assert examined.call_count == 1
 
 
 def test_parameters_that_get_no_gradient_are_named_and_no_others(cases, capsys):

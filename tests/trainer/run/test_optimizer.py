@@ -35,8 +35,7 @@ def plain_steps(model, optimizer, kind=Toy):
     for epoch in range(3):
         sampler.set_epoch(epoch)
         for batch in torch.utils.data.DataLoader(rows, 12, sampler=sampler):
-            for parameter in model.parameters():
-                parameter.grad = torch.zeros_like(parameter)
+            model.zero_grad()
             (Toy.loss(task, model, batch) / len(batch["y"])).backward()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()

@@ -8,6 +8,7 @@ from samestep.data.loader import Loader
 from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
 from samestep.trainer.step.parallel.replicated import Replicated
+from samestep.trainer.step.passes import Collator
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.rendezvous import join
 from samestep.trainer.step.stepper import Stepper
@@ -33,7 +34,7 @@ def test_a_source_with_no_length_and_a_cursor_of_its_own_gives_the_plain_gradien
 
     def gradients(place):
         mesh = join(place, "cpu")
-        (loader := Loader(Endless(None, "train", 8), torch.stack, mesh.rank, mesh.ranks)).start()
+        (loader := Loader(Endless(None, "train", 8), Collator(torch.stack), mesh.rank, mesh.ranks)).start()
         stepper, found = Stepper(Replicated(model, mesh, Plan()), mesh, Plan(budget=2)), []
         for share in stepper.shares(loader, {}, range(3)):
             stepper.backward(loader, share, lambda model, batch: model(batch).square().sum(), dict)

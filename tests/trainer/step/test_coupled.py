@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DistributedSampler
 
@@ -31,7 +30,7 @@ class Towers(nn.Module):
         self.register_buffer("passes", torch.zeros(1))
 
     def forward(self, x):
-        self.passes += len(x) * self.training
+        self.passes += self.training
         return self.blocks[1](self.blocks[0](x))
 
 
@@ -73,7 +72,6 @@ def assert_is_plain(reports, eval_size=12):
         (loss := listwise(model, model(ROWS[rows]))).backward()
         torch.optim.SGD(model.parameters(), 0.5).step()
         assert report.loss == pytest.approx(loss.item(), rel=1e-5)
-    model.passes = load_file("run/model/model.safetensors")["passes"]  # each rank counts its own
     assert_exported("run", model, within=1e-6)
     losses = [listwise(model.eval(), model(part)).item() * len(part) for part in ROWS.split(eval_size)]
     assert reports[-1].scores["loss"] == pytest.approx(sum(losses) / 14, rel=1e-5)
@@ -95,7 +93,7 @@ def test_the_step_and_the_eval_loss_are_those_of_the_whole_batch(ranks, settings
 
 
 def test_a_pass_without_a_graph_leaves_no_trace_in_buffers():
-    assert assert_is_plain(train(config("batch={micro: 2, eval_size: 5}"), 1, Contrastive), eval_size=5) == 14
+    assert assert_is_plain(train(config("batch={micro: 2, eval_size: 5}"), 1, Contrastive), eval_size=5) == 2
 
 
 class Watched(Contrastive):
@@ -217,14 +215,15 @@ def test_outputs_of_the_wrong_shape_are_refused(outputs, said):
         train(config("batch.micro=5"), 1, Wrong)
 
 
-def test_outputs_that_mix_rows_are_noticed_and_a_temperature_is_not_taken_for_unused(capsys):
+def test_outputs_that_mix_rows_are_refused_and_a_temperature_is_not_taken_for_unused(capsys):
     class Centred(Contrastive):
         def outputs(self, model, batch):
             return super().outputs(model, (batch[0], batch[1] - batch[1].mean(dim=0)))
 
-    train(config(), 1, Centred)
-    printed = capsys.readouterr().out
-    assert ("DEPENDS ON HOW THE BATCH IS CUT" in printed, "got no gradient" in printed) == (True, False)
+    with pytest.raises(Refusal, match="mixes examples"):
+        train(config(), 1, Centred)
+    train(config(), 1, Contrastive)
+    assert "got no gradient" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("ranks", "settings"), first_then_long([(2, "batch.micro=7"), (3, "memory.shard=full")]))

@@ -13,6 +13,7 @@ from samestep.trainer.tasks.text.embedding import Embedding
 from support.families import PLAIN, TRIED
 from support.prefixed import POSITIONS, error_of_one_step, prefixed
 from support.ranks import first_then_long, lines, train
+from support.toy import is_planned
 
 pytestmark = pytest.mark.usefixtures("untraced")
 
@@ -145,7 +146,7 @@ def test_both_passes_of_an_embedding_draw_the_same_dropout(family, dropout, sett
 
     def watched(self, model, batch):
         vectors, keys = outputs(self, model, batch)
-        if model.training:
+        if model.training and is_planned():
             seen[torch.is_grad_enabled()][tuple(keys.flatten().tolist())] = vectors.detach()
         return vectors, keys
 

@@ -10,46 +10,11 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from samestep.trainer.memory.trace import Tracker
-from samestep.trainer.step import cpu_attention
 from samestep.trainer.tasks.huggingface.token_loss import IGNORE, token_log_probs, token_loss, token_targets
 from support.cases import vector
 from support.faults import Faulty
 from support.ranks import first_then_long, lines, train
 from support.toy import Speaker, Toy, distance, toy
-
-
-@pytest.mark.parametrize("tile", [40, 2**17])
-@pytest.mark.parametrize("kind", ["none", "causal", "padding", "learnt"])
-def test_attention_with_dropout_and_its_gradients(monkeypatch, kind, tile):
-    monkeypatch.setattr(cpu_attention, "_TILE", tile)
-    torch.manual_seed(0)
-    query, key, value = (torch.randn(3, 2, 7, 7, requires_grad=True) for _ in range(3))
-    learnt, padding = (
-        torch.randn(1, 2, 7, 7, requires_grad=True),
-        torch.arange(7) < torch.tensor([7, 2, 5]).view(3, 1, 1, 1),
-    )
-    options = {"causal": {"is_causal": True}, "padding": {"attn_mask": padding}, "learnt": {"attn_mask": learnt}}.get(
-        kind, {}
-    )
-
-    def ours(value):
-        torch.manual_seed(1)
-        return cpu_attention.attention(query, key, value, dropout_p=0.3, **options)
-
-    identity = torch.eye(7).expand(3, 2, 7, 7)  # as values, it shows the weights
-    kept, weights = ours(identity) != 0, F.scaled_dot_product_attention(query, key, identity, **options)
-    got, want = ours(value), (weights * kept / 0.7) @ value
-    inputs = [query, key, value, *[learnt] * (kind == "learnt")]
-    assert "_Attention" in got.grad_fn.name()
-    torch.testing.assert_close(got, want)
-    torch.testing.assert_close(*(torch.autograd.grad(output.sin().sum(), inputs) for output in (got, want)))
-
-
-def test_attention_drops_at_its_rate_and_leaves_a_blind_query_to_pytorch():
-    ones, blind = torch.ones(2, 2, 300, 4), torch.zeros(300, 300, dtype=torch.bool)
-    weights = cpu_attention.attention(ones, ones, torch.eye(300).expand(2, 2, -1, -1), dropout_p=0.1)
-    assert not cpu_attention.attention(ones, ones, ones, blind, 0.1).any()
-    assert (weights == 0).float().mean() == pytest.approx(0.1, abs=0.002)
 
 
 def in_place(_, logits):

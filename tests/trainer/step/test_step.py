@@ -1,4 +1,3 @@
-import math
 from pathlib import Path
 
 import pytest
@@ -39,8 +38,7 @@ def test_optimizer_clipping_and_decay_match_a_plain_loop(name):
         "adafactor": lambda: Adafactor(groups, 0.01, scale_parameter=False, relative_step=False),
     }[name]()
     for report in reports:
-        for parameter in model.parameters():
-            parameter.grad = torch.zeros_like(parameter)
+        optimizer.zero_grad()
         (task.loss(model, task.collate([rows[row] for row in report.rows])) / len(report.rows)).backward()
         assert report.grad_norm == pytest.approx(
             torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1).item(), rel=1e-4
@@ -73,11 +71,14 @@ def test_the_same_cut_repeats_bit_for_bit_with_dropout():
 
 
 class Poisoned(Toy):
+    """Row 17 has a loss like any other, but its gradient is NaN."""
+
     def loss(self, model, batch):
-        return super().loss(model, batch) * (math.nan if model.training and 17 in batch["row"] else 1)
+        loss = super().loss(model, batch)
+        return loss + (0 * loss).sqrt() if model.training and 17 in batch["row"] else loss
 
 
-def test_a_step_that_is_not_finite_is_skipped_on_all_ranks_and_counted():
+def test_a_step_whose_gradient_is_not_finite_is_skipped_on_all_ranks_and_counted():
     reports = train(toy(), 2, Poisoned)
     assert [report.skipped for report in reports] == [17 in report.rows for report in reports]
     assert [record for record in lines("run/metrics.jsonl") if "train/lr" in record][-1]["train/skipped"] == 3

@@ -21,14 +21,12 @@ def error(job, *overrides):
 def test_the_check_before_step_1_leaves_the_capacity_as_it_is_set():
     job = JOBS["seq2seq"]("nllb-moe")
     transformers.AutoConfig.from_pretrained("given", expert_capacity=2).save_pretrained("given")
-    assert error(job, "batch.micro=1") < 1e-4
-    assert error(job) > 1e-2
+    assert error(job, "batch.together=1") < 1e-4
+    assert error(job, "batch.together=4") > 1e-2
 
 
-def test_the_warning_is_repeated_and_its_advice_makes_the_step_exact(capsys):
-    job, limited = JOBS["seq2seq"]("nllb-moe"), "model.config.expert_capacity=2"
-    assert error(job, limited) > 1e-2
-    said = capsys.readouterr().out
-    assert said.count("THE STEP DEPENDS ON HOW THE BATCH IS CUT") == 2
-    assert error(job, limited, re.search(r"model\.config\.\S+", said)[0]) < 1e-4
-    assert "THE STEP DEPENDS" not in capsys.readouterr().out
+def test_it_is_refused_and_the_advice_makes_the_step_exact():
+    job, limited = JOBS["seq2seq"]("nllb-moe"), "model.config.expert_capacity=64"
+    with pytest.raises(samestep.Refusal, match="would depend on how the batch is cut") as refusal:
+        error(job, limited)
+    assert error(job, limited, re.search(r"model\.config\.\S+", str(refusal.value))[0]) < 1e-4

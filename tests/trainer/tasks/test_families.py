@@ -3,17 +3,28 @@
 The reference is plain transformers on each row alone. docs/tasks.md has the counts.
 """
 
+import contextlib
 import copy
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 import samestep
+from samestep.configs.load import load
+from samestep.trainer.run import commands
+from samestep.trainer.run.build import at_work
+from samestep.trainer.run.signals import StopRequest
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.module_state import Snapshot
+from samestep.trainer.tasks import create_task
+from samestep.trainer.tasks.objective import objective_of
 from support.cases import vector
-from support.families import PLAIN, REFUSED, TRIED
+from support.families import PLAIN, REFUSED, TRIED, UNKEYED, config_of, has_dropout
 from support.jobs import JOBS
 
 COMMON = [
@@ -73,6 +84,53 @@ def test_a_family_is_exact_or_refused_before_step_1(task, family, capsys, reques
     with pytest.raises(samestep.Refusal, match="needs an encoder and a decoder"):
         next(samestep.steps(job.settings()))
     assert not Path("run/checkpoints").exists()
+
+
+@contextlib.contextmanager
+def gradients_of(job):
+    """The plan, and a function from a seed and changes to that plan to the gradient of step 1."""
+    job.lr, mesh, stop = 0, Mesh(), StopRequest()
+    task = create_task(load(job.settings(), ["data.eval=null"]))
+    sources = commands.prepare(task, ["train"], mesh)
+    with at_work(task.config, mesh, stop), commands.training(task, sources, mesh, stop) as (trainer, *_):
+        stepper, loader = trainer.stepper, trainer.loaders["train"]
+        share, buffers = next(trainer.shares()), Snapshot(stepper.model.buffers())
+
+        def gradient(seed, **changes):
+            stepper.plan, loader.source = replace(stepper.plan, **changes), replace(loader.source, seed=seed)
+            trainer.backward(stepper.refilled(loader, share), objective_of(task))
+            buffers.restore()
+            held = stepper.strategy.trained.values()
+            return torch.cat([(0 * p if p.grad is None else p.grad).detach().flatten() for p in held])
+
+        yield stepper.plan, gradient
+
+
+@pytest.mark.parametrize(
+    ("task", "family"), [pytest.param(*pair, marks=marks_of(pair)) for pair in TRIED if pair not in REFUSED]
+)
+def test_with_its_own_dropout_two_cuts_agree_and_another_seed_does_not(task, family, untraced):
+    job = JOBS[task](family, dropout=True)
+    with gradients_of(job) as (plan, gradient):
+        whole = gradient(0)
+        seeds = range(1, 9 if plan.traits.is_random else 2)
+        # Drop path has few draws, which two seeds may well make alike.
+        is_random = any(torch.dist(gradient(seed), whole) > 1e-5 * whole.norm() for seed in seeds)
+        assert torch.dist(gradient(0, micro=1, packs=False, shares=False), whole) < 1e-5 * whole.norm()
+    if not is_random and task != "preference":  # which turns dropout off
+        with torch.no_grad():
+            model = job.load("given").train()
+            assert job.loss(model).item() == pytest.approx(job.loss(model).item(), rel=1e-5)
+    assert plan.plain == (family in PLAIN.get(task, ()))
+    assert plan.rows_alone or not plan.traits.together or family in UNKEYED
+
+
+def test_at_least_95_percent_of_the_families_with_dropout_are_keyed():
+    """The sweep above shows that no others take the fallback."""
+    pairs = [pair for pair in TRIED if pair not in REFUSED and pair[0] not in ("preference", "vision_lm")]
+    with_dropout = {family for task, family in pairs if has_dropout(config_of(task, family, dropout=True))}
+    assert with_dropout >= UNKEYED
+    assert len(UNKEYED) < 0.05 * len(with_dropout)
 
 
 def usually(*pairs):

@@ -1,275 +1,253 @@
-"""Whether the cut or a shortcut changes the result, and whether every parameter that trains gets a gradient."""
+"""From what the model does to a plan that takes the same step on every machine, or to a refusal."""
 
-import contextlib
 import dataclasses
 import logging
-import math
-import re
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
 import numpy as np
-from torch import nn
 
-from samestep.configs import Ending, Refusal
-from samestep.configs.script import LOOP
+from samestep.configs import Refusal
 from samestep.data import cache
+from samestep.data.passes import WHOLE_STEP, Traits
 from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
-from samestep.trainer.run.checks.diagnosis import FOLD, MEAN, TOLERANCE, agree, cause, is_rounding
-from samestep.trainer.run.checks.probe import Group, Probe
+from samestep.trainer.checkpoint.store import checksums
+from samestep.trainer.run.checks import diagnosis
+from samestep.trainer.run.checks.diagnosis import MEAN, PADDING, TOLERANCE
+from samestep.trainer.run.checks.examination import Verdict, choose_groups, examine, of_a_full_pass
+from samestep.trainer.run.checks.probe import Probe, Way, find_generators, loaded
+from samestep.trainer.step.batch_norm import CHOICES
 from samestep.trainer.step.module_state import in_eval_mode
-from samestep.trainer.step.passes import is_out_of_memory
+from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.stepper import Stepper
-from samestep.trainer.tasks import Task, is_built_in, overrides
-from samestep.trainer.tasks.model import batch_norm_mode, batch_norms, is_hugging_face, pack_of
-from samestep.trainer.tasks.user_code import code_checksum
+from samestep.trainer.tasks import Task
 from samestep.wording import IMPORTANT, listed
 
 log = logging.getLogger(__name__)
 
-_OUTPUT_TOLERANCE = 2e-5
+_FEW = 3  # groups in a pass of a survey
 
 
-@dataclass(frozen=True)
-class Verdict:
-    difference: float | None = None  # relative. None if nothing was compared
-    plain: str | None = None  # why the task has to take the plain path
-    fault: str | None = None  # why the task does not take the same step on every machine
-    is_mean: bool = False  # whether that is because the loss is a mean
-    unchecked: str | None = None  # why nothing was compared
-    unreached: list[str] = dataclasses.field(default_factory=list)  # parameters that get no gradient
-    means: list[str] = dataclasses.field(default_factory=list)  # named sums, besides the loss, that are means
-    packs: bool = False  # whether rows may be laid end to end
-    shares: bool = False  # and their common prefixes once
-    libraries: list[Any] = dataclasses.field(default_factory=list)  # the versions with which that was found
+class Checks:
+    """What the checks have found out about one model. All ranks call the same methods together."""
 
+    def __init__(self, task: Task, stepper: Stepper) -> None:
+        self._task, self._stepper = task, stepper
+        self.verdict = Verdict()
+        self._said: set[str] = set()
 
-def check_model(task: Task, source: Source, stepper: Stepper, stored: dict[str, Any] | None = None) -> Verdict:
-    """Try the model unless the verdict is known, say what was found, and switch to the plain path if that is needed.
+    def first(self, source: Source, count: int | None = None) -> Plan:
+        """Try the model, unless it has been tried with these very weights. `count` is the number of groups to try."""
+        task, stepper, mesh = self._task, self._stepper, self._stepper.mesh
+        groups = choose_groups(source, count or (3 if task.has_plain_path else 4))
+        find_generators(task, stepper)
+        key = self._key(source, groups)
+        if known := mesh.broadcast(key and cache.recall(key)):
+            self.verdict = Verdict(**known | {"traits": Traits(**known["traits"])})
+            return self._plan(source)
+        probe = Probe(task, stepper, source, Traits(together=task.config.batch.together))
+        self.verdict = mesh.broadcast(examine(probe, groups))
+        if mesh.leads and key and not probe.lacked_memory:
+            cache.remember(key, lambda: dataclasses.asdict(self.verdict))
+        plan = self._plan(source)
+        limits = plan.limits(source, mesh)
+        is_tried = task.has_plain_path or self.verdict.alone or not limits.traits.is_cut_free
+        if source.training and not is_tried:
+            full = source.worst.longest(limits.groups, limits.budget)
+            if fault := len(full.terms) > 8 and next(filter(None, mesh.gather(of_a_full_pass(probe, full))), None):
+                raise _refusal(fault)
+        return plan
 
-    `stored` is the verdict of a run that resumes. One that was not packed stays so, to draw the same dropout.
-    """
-    may_pack = stored is None or bool(stored.get("packs"))
-    mesh, groups = stepper.mesh, choose_groups(source, 3 if task.has_plain_path else 4)
-    libraries = [version("torch"), (task.has_plain_path or is_hugging_face(task)) and version("transformers")]
-    # Rows of one length show nothing about padding, and even ones nothing about odd ones.
-    shapes = groups.shapes // source.group
-    padded = sorted({(int(side), int(shapes[row, side] % 2)) for row, side in np.argwhere(shapes < shapes.max(axis=0))})
-    code = None if is_built_in(task) else code_checksum(type(task))
-    key = [task.model_key(), code, task.config.model.batch_norm, source.split, mesh.device_type, libraries, padded]
-    stored = stored if is_built_in(task) else None  # a user's loss may have been edited
-    if stored and stored.get("packs") and stored["libraries"] != libraries:
-        stored = None
-    if known := mesh.broadcast((stored or cache.recall(key)) if task.model_key() else None):
-        verdict = Verdict(**known)
-    else:
-        probe = Probe(task, stepper.strategy, mesh)
-        verdict = mesh.broadcast(examine(probe, source, groups))
-        verdict = dataclasses.replace(verdict, libraries=libraries)
-        if mesh.leads and task.model_key() and not verdict.unchecked and not probe.lacked_memory:
-            cache.remember(key, lambda: dataclasses.asdict(verdict))
-    if source.training and stepper.plan.limits(source, mesh).groups == 1:  # only a mean within a group can matter
-        is_wrong = verdict.is_mean and source.known.terms.max() > 1
-        verdict = dataclasses.replace(
-            verdict, fault=verdict.fault if is_wrong else None, is_mean=bool(is_wrong), unchecked=None
+    def again(self, source: Source, examples: Examples, step: int) -> Plan | None:
+        """After a step has done something unforeseen. None if no few of its rows show what."""
+        task, stepper = self._task, self._stepper
+        find_generators(task, stepper)
+        probe = Probe(task, stepper, source, self.verdict.traits, step)
+        is_alone, found = stepper.plan.rows_alone, None
+        with probe.steady(), probe.going(Way(packed=self.verdict.packs)):
+            for few in _few_at_a_time(examples, 1 if is_alone else _FEW):
+                if stepper.mesh.broadcast(probe.survey(loaded(source, few), alone=is_alone)):
+                    found = few
+                    break
+        if found is None:
+            return None
+        log.info("Step %d does something that the checks have not seen, so they run again.", step)
+        probe.traits = stepper.mesh.broadcast(probe.traits)
+        earlier, verdict = self.verdict, stepper.mesh.broadcast(examine(probe, found))
+        self.verdict = replace(
+            verdict,
+            plain=earlier.plain or verdict.plain,
+            alone=earlier.alone or verdict.alone,
+            pads_batch_norm=earlier.pads_batch_norm or verdict.pads_batch_norm,
+            packs=earlier.packs and verdict.packs,
+            shares=earlier.shares and verdict.shares,
+            unreached=[],
         )
-    if not may_pack:
-        verdict = dataclasses.replace(verdict, packs=False, shares=False)
-    task.plain_path, stepper.strategy.packs = bool(verdict.plain), verdict.packs
-    rows_alone = stepper.plan.rows_alone or task.plain_path
-    stepper.plan = dataclasses.replace(stepper.plan, rows_alone=rows_alone, packs=verdict.packs, shares=verdict.shares)
-    announce(verdict)
-    return verdict
+        return self._plan(source)
+
+    def _key(self, source: Source, groups: Examples) -> list[Any] | None:
+        task, mesh, config = self._task, self._stepper.mesh, self._task.config
+        if not task.model_key():
+            return None
+        # Sums of words add up over shards, so the weights have the same checksum however they are spread.
+        own = list(checksums({name: p.detach() for name, p in self._stepper.model.named_parameters()}).values())
+        weights = np.sum(mesh.gather(own)[: self._stepper.plan.shards(mesh)], axis=0) % 2**32
+        # Rows of one length show nothing about padding, and even ones nothing about odd ones.
+        shapes = groups.shapes // source.group
+        padded = {(int(side), int(shapes[row, side] % 2)) for row, side in np.argwhere(shapes < shapes.max(axis=0))}
+        settings = config.model.batch_norm, config.batch.together, source.split, source.group, len(shapes)
+        libraries = [version(name) for name in ("samestep", "torch", "transformers")]
+        return [task.model_key(), weights.tolist(), settings, mesh.device_type, libraries, sorted(padded)]
+
+    def _plan(self, source: Source) -> Plan:
+        """The fastest way that the verdict allows, which is said once."""
+        task, verdict, plan = self._task, self.verdict, self._stepper.plan
+        rows_alone = task.one_at_a_time or bool(verdict.plain)
+        plan = replace(
+            plan, rows_alone=rows_alone, plain=bool(verdict.plain), packs=verdict.packs, shares=verdict.shares
+        )
+        notes: list[str] = []
+        if source.training:
+            self._refuse_fault(source)
+            plan = replace(plan, traits=self._traits(source, rows_alone, notes))
+            check_one_pass(plan, source, self._stepper.mesh.ranks)
+        for note in _announcements(verdict, notes):
+            if note[1] not in self._said:
+                self._said.add(note[1])
+                note[0](note[1])
+        return plan
+
+    def _refuse_fault(self, source: Source) -> None:
+        """With one group in each pass there is no padding, and a mean over one term is its sum."""
+        fault, batch = self.verdict.fault, self._task.config.batch
+        is_harmless = fault == PADDING or (fault == MEAN and source.known.terms.max() <= 1)
+        if self.verdict.traits.moving_parameters and self._stepper.strategy.lockstep:
+            raise Refusal(
+                f"The loss changes frozen parameters ({listed(self.verdict.traits.moving_parameters)}), of which a "
+                "sharded rank holds only a part. Change them after the optimizer's step, in `after_step` or in the "
+                "loop's body, or set memory.shard=none and memory.offload=false."
+            )
+        if fault and not (is_harmless and source.group in (batch.micro, batch.together)):
+            raise _refusal(fault)
+
+    def _traits(self, source: Source, rows_alone: bool, notes: list[str]) -> Traits:
+        verdict, config, traits = self.verdict, self._task.config, self.verdict.traits
+        by_pass, together = config.run.randomness == "by_pass", config.batch.together
+        is_whole = bool(traits.batch_norm) and config.batch_norm(self._task.freezes_batch_norm) == "whole_batch"
+        alone = None if by_pass and not traits.is_keyable else verdict.alone
+        if rows_alone:
+            if (together or 1) > 1 or (is_whole and config.model.batch_norm == "whole_batch"):
+                key = "batch.together" if together else "model.batch_norm=whole_batch"
+                raise Refusal(f"{key} needs several rows in a pass, but this model takes one at a time. Remove it.")
+            if traits.batch_norm:
+                notes.append("Each row goes alone through this model, so batch norm takes each row's own statistics.")
+            together = 1
+        elif is_whole and (alone or verdict.pads_batch_norm):
+            cause = alone or "The statistics of batch norm depend on how far a pass is padded."
+            notes.append(
+                f"{cause} So the whole step is one pass on one rank: exact, but more ranks make it no faster. "
+                "With batch.together=N they do, and batch norm then takes N rows."
+            )
+            together = WHOLE_STEP
+        elif is_whole:
+            notes.append("Batch norm takes its statistics from the whole global batch, so each rank makes one pass.")
+            traits = replace(traits, batch_norm="step")
+        elif alone and not together:
+            notes.append(
+                f"{alone} So each {'group' if source.group > 1 else 'row'} has a pass to itself: the step is the same "
+                "on any number of ranks with one kind of device, but slower."
+            )
+            together = source.group
+        elif traits.batch_norm and not together:
+            notes.append("Batch norm takes its statistics from each micro-batch, so the step depends on the cut.")
+        traits = replace(traits, together=together)
+        if by_pass and traits.is_random:
+            return traits.left_to_torch()
+        # The survey took what other generators drew for the step's, and the comparison may have shown that it is not.
+        return replace(traits, streams="pass") if verdict.alone and traits.is_keyable and traits.streams else traits
 
 
-def announce(verdict: Verdict) -> None:
+def _announcements(verdict: Verdict, notes: list[str]) -> Iterator[tuple[Any, str]]:
     if verdict.shares:
-        log.info("Rows are packed, without padding, and a prefix that they have in common is computed once.")
+        yield log.info, "Rows are packed, without padding, and a prefix that they have in common is computed once."
     elif verdict.packs:
-        log.info("Rows are packed, without padding. They share no prefix, which needs causal attention and no dropout.")
+        yield (
+            log.info,
+            "Rows are packed, without padding. They share no prefix, which needs causal attention and no dropout.",
+        )
     if verdict.plain:
-        log.warning("%s So each row goes alone through the model's own forward pass: exact, but slower.", verdict.plain)
-    if verdict.fault:
-        IMPORTANT.warning(f"THE STEP DEPENDS ON HOW THE BATCH IS CUT. {verdict.fault}")
-    elif verdict.difference and verdict.difference > TOLERANCE:
-        log.info("This model amplifies rounding: the cut changes its gradient by %.1e.", verdict.difference)
-    if verdict.unchecked:
-        log.info("It was not checked whether the cut matters: %s", verdict.unchecked)
-    for name in verdict.means:
-        IMPORTANT.warning(
-            f"{name!r} is logged wrongly: the loss function returns it as a mean. Return its sum over the batch."
+        yield (
+            log.warning,
+            f"{verdict.plain} So each row goes alone through the model's own forward pass: exact, but slower.",
         )
+    yield from ((log.info, note) for note in notes)
+    if verdict.difference and verdict.difference > TOLERANCE and not verdict.fault:
+        yield log.info, f"This model amplifies rounding: the cut changes its gradient by {verdict.difference:.1e}."
+    yield from ((IMPORTANT.warning, _logged_wrongly(name)) for name in verdict.means)
     if verdict.unreached:
-        IMPORTANT.warning(
-            f"{len(verdict.unreached)} parameters are set to train, but got no gradient from the rows that were "
-            f"tried: {listed(verdict.unreached)}. If no row needs them, freeze them with model.train_only."
+        yield (
+            IMPORTANT.warning,
+            (
+                f"{len(verdict.unreached)} parameters are set to train, but got no gradient from the rows that were "
+                f"tried: {listed(verdict.unreached)}. If no row needs them, freeze them with model.train_only."
+            ),
         )
 
 
-def announce_batch_norm(model: nn.Module, task: Task, verdict: Verdict) -> None:
-    if batch_norm_mode(task) != "frozen" and not verdict.fault and batch_norms(model):
-        log.info(
-            "Batch norm takes its statistics from each micro-batch, so the result depends on the ranks and the cut. "
-            "With model.batch_norm=frozen it does not."
+def _logged_wrongly(name: str) -> str:
+    return f"{name!r} is logged wrongly: the loss function returns it as a mean. Return its sum over the batch."
+
+
+def _refusal(fault: str) -> Refusal:
+    return Refusal(f"The step would depend on how the batch is cut. {fault}")
+
+
+def check_one_pass(plan: Plan, source: Source, ranks: int) -> None:
+    """Refuse a `batch.micro` that leaves batch norm no way to see the whole step."""
+    groups = source.most_rows // source.group
+    rows = source.group * (groups if plan.traits.together == WHOLE_STEP else -(-groups // ranks))
+    is_whole = plan.traits.batch_norm == "step" or plan.traits.together == WHOLE_STEP
+    if is_whole and plan.micro and plan.micro < rows:
+        raise Refusal(
+            f"Batch norm takes its statistics from the whole global batch, which needs {rows} rows in one pass, but "
+            f"batch.micro is {plan.micro}. Remove batch.micro, or set {CHOICES}."
         )
 
 
-def choose_groups(source: Source, count: int) -> Examples:
-    """Short ones, which cost little, of different lengths, so that some are padded.
-
-    A model that pools positions in pairs may leak only from odd lengths, so both kinds are among them.
-    """
-    known = source.known
-    useful = np.flatnonzero(known.terms) if known.terms.any() else np.arange(len(known.terms))
-    widths = known.shapes[useful].sum(axis=1)
-    if widths.min() == widths.max():
-        return known.take(useful[np.unique(np.linspace(0, len(useful) - 1, count - 1).astype(int))])
-    ordered = useful[np.argsort(widths, kind="stable")]
-    is_odd = known.shapes[ordered, 0] // source.group % 2
-    shortest = np.unique([is_odd.argmax(), is_odd.argmin()])
-    wanted = (np.sort(widths)[shortest[-1]] + 2) * 1.25 ** np.arange(1, count - 1)
-    longer = np.searchsorted(np.sort(widths), wanted).clip(max=len(ordered) - 1)
-    chosen = ordered[np.unique([*shortest, *longer])]
-    # Rows that differ in kind, as those with and without an image do, differ in having a second length.
-    two_sided = ordered[known.shapes[ordered, 1] > 0][:1]
-    return known.take(chosen if known.shapes[chosen, 1].any() else np.concatenate([two_sided, chosen]))
+def _few_at_a_time(examples: Examples, count: int) -> Iterator[Examples]:
+    """The last are filled up with the first."""
+    groups = len(examples.terms)
+    for start in range(0, groups, count):
+        yield examples.take(np.arange(start, start + min(count, groups)) % groups)
 
 
-def examine(probe: Probe, source: Source, chosen: Examples) -> Verdict:
-    task = probe.task
-    if not source.training and (task.one_at_a_time or not task.has_plain_path):
-        return Verdict()
-    groups, is_users = _load(source, chosen), task.config.task == LOOP or not is_built_in(task)
-    with probe.steady():
-        if not source.training:
-            return _of_packing(probe, groups, source) or _of_outputs(probe, groups)
-        verdict = _of_packing(probe, groups, source) or _of_gradients(probe, groups)
-        task.plain_path = bool(verdict.plain)
-        unreached = _unreached(probe, groups) if probe.reached or task.one_at_a_time else []
-        means = [name for name in probe.means(groups) if name != "loss"] if len(probe.names) > 1 and is_users else []
-    return dataclasses.replace(verdict, unreached=unreached, means=means)
+def for_evaluating(
+    task: Task, stepper: Stepper, source: Source, examples: Examples, function: Callable[[Any, Any], Any]
+) -> Plan:
+    """After a batch of eval or test rows has drawn random numbers. Draws that training has not proved go one by one."""
+    plan, mesh = stepper.plan, stepper.mesh
+    probe = Probe(task, stepper, source, plan.eval_traits)
+    with probe.going(Way(packed=plan.packs)), probe.attempting("a survey"):
+        probe.survey(loaded(source, next(_few_at_a_time(examples, _FEW))), function, alone=plan.rows_alone)
+    traits = mesh.broadcast(probe.traits)
+    is_proved = all(axis in ("step", "own") or plan.traits.axes.get(site) == axis for site, axis in traits.axes.items())
+    if task.config.run.randomness == "by_pass":
+        traits = traits.left_to_torch()
+    elif traits == plan.eval_traits or not traits.is_keyable or not is_proved or plan.traits.together:
+        log.info("The model draws random numbers for %s rows, so each has a pass to itself.", source.split)
+        traits = traits.in_fixed_passes(source.group)
+    return replace(plan, eval_traits=traits)
 
 
 def check_eval_sums(task: Task, source: Source, stepper: Stepper) -> None:
     """For a loss that only evaluates."""
-    probe = Probe(task, stepper.strategy, stepper.mesh)
-    with in_eval_mode(stepper.model):
-        means = stepper.mesh.broadcast(probe.means(_load(source, choose_groups(source, 4))))
+    probe = Probe(task, stepper, source, Traits(together=task.config.batch.together))
+    with in_eval_mode(stepper.model), probe.going(Way(muted=True)):
+        means = stepper.mesh.broadcast(diagnosis.means(probe, loaded(source, choose_groups(source, 4))))
     if "loss" in means:
         raise Refusal(MEAN)
-    announce(Verdict(means=means))
-
-
-def _load(source: Source, chosen: Examples) -> list[Group]:
-    return [source.load_all(chosen.take([at])) for at in range(len(chosen.shapes))]
-
-
-def _of_packing(probe: Probe, groups: list[Group], source: Source) -> Verdict | None:
-    """None unless packed rows give what each does alone. Many families let one row leak into the next."""
-    task, pack = probe.task, pack_of(probe.task)
-    if not pack or task.one_at_a_time or source.split == "test" or len(groups) < 2:
-        return None
-    counts_tokens = is_hugging_face(task) and task.balances_experts  # each row's, whether they are shared or not
-    for shares in (False,) if counts_tokens else (True, False):
-        # To try sharing, each row comes twice, and shares its first half.
-        with probe.collating(partial(_packed, pack, shares / 2)):
-            difference = _difference_if_exact(probe, groups, source.training, shares)
-        if difference is not None:
-            return Verdict(difference, packs=True, shares=shares)
-    return None
-
-
-def _packed(pack: Callable[[Group, float], Any], share: float, rows: Group) -> Any:
-    return pack(rows, share)
-
-
-def _difference_if_exact(probe: Probe, groups: list[Group], training: bool, shares: bool) -> float | None:
-    with probe.attempting("packing"):
-        if not training:
-            difference = probe.output_difference(groups, 1 + shares)
-            return difference if difference <= _OUTPUT_TOLERANCE else None
-        if shares and probe.is_random(groups[0]):  # rows would share their dropout too
-            return None
-        norm, difference = probe.gradient_difference(groups, 1 + shares)
-        if 0 < norm < math.inf and agree(norm, difference):
-            return difference / norm
-    return None
-
-
-def _of_gradients(probe: Probe, groups: list[Group]) -> Verdict:
-    """Compared with each row alone: on the plain path if the task has one."""
-    has_plain_path = probe.task.has_plain_path
-    if probe.task.one_at_a_time:
-        return Verdict(unchecked="each row goes alone through this model, so there is only one cut.")
-    if len(groups) < 2 and not has_plain_path:
-        return Verdict(unchecked="that takes at least two groups of training rows.")
-    try:
-        norm, difference = probe.gradient_difference(groups)
-    except Exception as error:
-        if not probe.norms or not isinstance(error, ValueError) or has_plain_path:
-            return _after_failure(probe, groups, error)
-        norm, difference = 1, math.inf  # batch norm rejects a single row
-    if not norm or not math.isfinite(norm):
-        return Verdict(unchecked=f"the gradient of the rows that were tried is {norm:g}.")
-    if is_rounding(probe, groups, norm, difference):
-        return Verdict(difference / norm)
-    if has_plain_path:
-        return Verdict(plain=f"Padding or a shortcut changes this model's gradient, by {difference / norm:.1e}.")
-    amount = f" by {difference / norm:.1e} (relative)" if math.isfinite(difference) else ""
-    reason = ""
-    with contextlib.suppress(Exception):  # it takes passes of other kinds, which a task need not allow
-        reason = cause(probe, groups)
-    fault = f"Taken row by row, the gradient changes{amount}. {reason}".strip()
-    return Verdict(difference / norm, fault=fault, is_mean=reason is MEAN)
-
-
-def _of_outputs(probe: Probe, groups: list[Group]) -> Verdict:
-    try:
-        difference = probe.output_difference(groups)
-    except Exception as error:
-        return _after_failure(probe, groups, error)
-    if difference <= _OUTPUT_TOLERANCE:
-        return Verdict(difference)
-    return Verdict(plain=f"Padding or a shortcut changes this model's output, by {difference:.1e}.")
-
-
-def _after_failure(probe: Probe, groups: list[Group], error: Exception) -> Verdict:
-    if isinstance(error, Ending):
-        raise error
-    if is_out_of_memory(error):
-        return Verdict(unchecked="there is not enough memory for two rows in fp32.")
-    if not probe.task.has_plain_path:
-        rows = f"{len(groups[0])} or of {sum(map(len, groups))} rows"
-        failure = f"in eval mode, the loss fails on a micro-batch of {rows} ({_described(error)})."
-        return Verdict(unchecked=f"{failure} {FOLD}" if re.search("shape|size", str(error)) else failure)
-    try:
-        probe.try_plain(groups[0][:1])
-    except Exception as plain_error:
-        raise Refusal(
-            f"Task {probe.task.config.task} cannot use this model: its own forward pass fails on a single row, with "
-            f"{_described(plain_error)}"
-        ) from plain_error
-    return Verdict(plain=f"Padding or a shortcut fails on this model ({_described(error)}).")
-
-
-def _unreached(probe: Probe, groups: list[Group]) -> list[str]:
-    """Some parameters serve only in train mode, and train mode may skip layers at random."""
-    # An expert gets no gradient from a few rows that are not routed to it.
-    names = {name for name in probe.trained if not re.search(r"experts\.(expert_)?\d", name)}
-    if overrides(probe.task, "step_loss"):
-        with contextlib.suppress(Exception):  # it need not take so few rows
-            probe.mark_reached_by_step_loss(groups)
-    for training in False, True:
-        if names - probe.reached:
-            probe.set_mode(training)
-            with contextlib.suppress(Exception):  # many models reject a single row
-                probe.mark_reached(groups)
-    return sorted(names - probe.reached)
-
-
-def _described(error: Exception) -> str:
-    return f"{type(error).__name__}: {''.join(str(error).strip().splitlines()[:1])}"
+    for name in means:
+        IMPORTANT.warning(_logged_wrongly(name))

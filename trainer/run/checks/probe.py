@@ -1,38 +1,82 @@
-"""Passes over a few real examples, in fp32 and without dropout, whose results can be compared."""
+"""Passes over a few real examples, in fp32 and in the mode that the run has, whose results can be compared."""
 
 import contextlib
 import copy
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from samestep.configs import Ending
 from samestep.data.batches import map_tensors, to_device
+from samestep.data.generators import held_by
+from samestep.data.passes import Pass, Traits
+from samestep.data.sources.examples import Examples
+from samestep.data.sources.source import Source
+from samestep.trainer.checkpoint.store import checksums
 from samestep.trainer.step import devices
+from samestep.trainer.step.batch_norm import FixedBatchNorm
+from samestep.trainer.step.buffers import Buffers
 from samestep.trainer.step.loss import Loss, named_sums
-from samestep.trainer.step.mesh import Mesh, T
-from samestep.trainer.step.module_state import Snapshot, in_eval_mode
+from samestep.trainer.step.mesh import T
+from samestep.trainer.step.module_state import Snapshot
+from samestep.trainer.step.outputs import Part, joined
 from samestep.trainer.step.parallel import Strategy, local
-from samestep.trainer.step.passes import is_out_of_memory, seeded_pass
+from samestep.trainer.step.passes import Collator, is_out_of_memory, name_the_pass, under_way
+from samestep.trainer.step.randomness.draws import Draws
+from samestep.trainer.step.randomness.survey import has_news, surveyed
+from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task, overrides
-from samestep.trainer.tasks.model import batch_norm_mode, batch_norms
+from samestep.trainer.tasks.model import pack_of
 from samestep.trainer.tasks.objective import objective_of
 
 log = logging.getLogger(__name__)
 
-Group = list[Any]
+
+class Row(NamedTuple):
+    number: int
+    place: int  # which its random numbers follow, so that it draws the same ones in any pass
+    example: Any
+
+
+Group = list[Row]
+
+
+def loaded(source: Source, chosen: Examples) -> list[Group]:
+    groups = (replace(chosen, places=chosen.placed).take([at]) for at in range(len(chosen.shapes)))
+    return [list(map(Row, each.rows.tolist(), each.placed.tolist(), source.load_all(each))) for each in groups]
+
+
+class Way(NamedTuple):
+    """How the probe's passes go, but for those of the reference."""
+
+    packed: bool = False
+    share: float = 0.0
+    muted: bool = False
+
+
+class Comparison(NamedTuple):
+    """Of rows together, as a run takes them, with each alone."""
+
+    norm: float  # of the gradient
+    difference: float  # its norm
+    losses: float = 0.0  # how far they differ, relative
+    buffers: float = 0.0  # how far their changes differ, relative
+    pads_batch_norm: bool = False  # batch norm gets more values from the rows together than from each alone
 
 
 @contextlib.contextmanager
 def leaving_no_trace(task: Task, strategy: Strategy) -> Iterator[None]:
     """For passes that do not count. A user's loss may update frozen parameters too, such as an EMA copy."""
     model = strategy.model
-    frozen = [local(p.detach()) for p in model.parameters() if not p.requires_grad and not task.has_plain_path]
+    frozen = [p for p in model.parameters() if not p.requires_grad and not task.has_plain_path]
     # Those of a large teacher would not fit in host memory for each rank.
     snapshot = Snapshot([*model.buffers(), *(frozen if sum(p.nbytes for p in frozen) < 2**31 else ())], devices.CPU)
     task_state = copy.deepcopy(task.state_dict())
@@ -46,44 +90,43 @@ def leaving_no_trace(task: Task, strategy: Strategy) -> Iterator[None]:
 
 def _nudge(tensor: Tensor) -> Tensor:
     """Whole numbers stay, since they may be masks or labels."""
-    if tensor.dtype != torch.float32:
+    if not isinstance(tensor, Tensor) or tensor.dtype != torch.float32:
         return tensor
-    return torch.where(tensor == tensor.round(), tensor, tensor.nextafter(torch.zeros_like(tensor)))
+    values = tensor.detach()
+    return tensor + torch.where(values == values.round(), 0, values.nextafter(torch.zeros_like(values)) - values)
 
 
 class Probe:
     """All ranks make the same passes, because sharded weights need them all."""
 
-    def __init__(self, task: Task, strategy: Strategy, mesh: Mesh) -> None:
-        self.task, self.strategy, self.mesh, self._passes = task, strategy, mesh, 0
-        self.trained, self._loss = strategy.trained, objective_of(task)
-        self._collate: Callable[[Group], Any] = task.collate  # for all passes but the plain ones
+    def __init__(self, task: Task, stepper: Stepper, source: Source, traits: Traits, step: int = 1) -> None:
+        self.task, self.strategy, self.mesh, self.source = task, stepper.strategy, stepper.mesh, source
+        self.traits, self.way = traits, Way()
+        self.trained, self._loss, self._buffers = self.strategy.trained, objective_of(task), stepper.buffers
+        self._collator, self.step = Collator(task.collate, pack_of(task)), step if source.training else 0
+        self._drawers = stepper.drawers
+        self._norms = FixedBatchNorm(stepper.drawers.names)
+        self.draws: list[Draws] = []  # of the last pass's `collate`, and of that pass
         self.names: set[str] = set()  # of the sums that the loss has returned
         self.reached: set[str] = set()  # the parameters that have had a gradient
         self.lacked_memory = False  # for a shortcut, which may well work in another run
-        self._training = {module for module in strategy.model.modules() if module.training}
-        #: Batch norm stays as it is in training, since it mixes rows there, unless the user has accepted that.
-        self.norms = batch_norms(strategy.model) if batch_norm_mode(task) == "auto" else {}
 
     @contextlib.contextmanager
     def steady(self) -> Iterator[None]:
-        strategy = self.strategy
-        with (
-            devices.exact_arithmetic(),
-            strategy.in_fp32(),
-            leaving_no_trace(self.task, strategy),
-            in_eval_mode(strategy.model),
-        ):
-            self.set_mode(training=False)
+        with devices.exact_arithmetic(), self.strategy.in_fp32(), leaving_no_trace(self.task, self.strategy):
             yield
 
     @contextlib.contextmanager
-    def collating(self, collate: Callable[[Group], Any]) -> Iterator[None]:
-        before, self._collate = self._collate, collate
-        try:
+    def going(self, way: Way) -> Iterator[None]:
+        """A muted recurrent layer has no dropout either."""
+        recurrent = [m for m in self._drawers.names if isinstance(m, nn.RNNBase) and way.muted]
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, self, "way", self.way)
+            for layer in recurrent:
+                stack.callback(setattr, layer, "dropout", layer.dropout)
+                layer.dropout = 0.0
+            self.way = way
             yield
-        finally:
-            self._collate = before
 
     @contextlib.contextmanager
     def attempting(self, what: str) -> Iterator[None]:
@@ -96,36 +139,86 @@ class Probe:
             log.debug("%s fails on this model: %r", what, error)
             self.lacked_memory |= is_out_of_memory(error)
 
-    def is_random(self, group: Group) -> bool:
-        """Whether a training pass draws random numbers, as dropout does."""
+    def survey(self, groups: list[Group], function: Loss | None = None, *, alone: bool = False) -> bool:
+        """Add to the traits what a pass over these rows does, and return whether any of that is new.
 
-        def draws(model: nn.Module, batch: Any) -> bool:
-            before = devices.random_state(self.mesh.device)
-            self._loss(model, batch)
-            return not torch.equal(before, devices.random_state(self.mesh.device))
-
-        self.set_mode(training=True)
-        try:
-            return bool(self._pass([group], False, draws, self.strategy.infer))
-        finally:
-            self.set_mode(training=False)
-
-    def set_mode(self, training: bool) -> None:
-        for module in self.strategy.model.train(training).modules():
-            module.training = module in (self._training if training else self.norms.values())
-
-    def gradient_difference(self, groups: list[Group], copies: int = 1) -> tuple[float, float]:
-        """The norms of the gradient as a run takes it, and of its difference from that of each example alone.
-
-        The second is subtracted in place, so this takes no more memory than a step.
+        If the rows have to go `alone`, only the first is taken.
         """
+        groups, before = [groups[0][:1]] if alone else groups, self.traits
+        buffers = self._buffers(self.traits)
+        self._norms = FixedBatchNorm(self._drawers.names)
+        with self._noting_frozen_changes():
+            once = self._watch(groups, function, alone, buffers)
+        if has_news(self.traits, once):
+            # The copies have other places, so that draws which depend on earlier ones show it.
+            again = [[Row(row.number, row.place + 2**20, row.example) for row in group] for group in groups]
+            self.traits = surveyed(self.traits, once, None if alone else self._watch(groups + again, function, alone))
+        if self.source.training:
+            moves = bool(self._norms.values or self.traits.moving_parameters) or any(map(bool, buffers.moved))
+            batch_norm = self.traits.batch_norm or ("pass" if self._norms.values else None)
+            self.traits = replace(self.traits, batch_norm=batch_norm, moves_buffers=self.traits.moves_buffers or moves)
+        return self.traits != before
+
+    @contextlib.contextmanager
+    def _noting_frozen_changes(self) -> Iterator[None]:
+        """A teacher that begins as a copy of its student would not move. So one value of each is put off meanwhile."""
+        named = self.strategy.model.named_parameters() if self.source.training and not self.task.has_plain_path else ()
+        frozen = {name: p for name, p in named if not p.requires_grad and p.is_floating_point() and local(p).numel()}
+        before = Snapshot(firsts := [local(p.data)[(slice(1),) * p.ndim] for p in frozen.values()])
+        for first in firsts:
+            first.add_(first.abs() / 16 + 1e-3)
+        sums = checksums(frozen)
+        try:
+            yield
+            moved = {name for name, value in checksums(frozen).items() if value != sums[name]}
+        finally:
+            before.restore()
+        if names := sorted(moved.union(self.traits.moving_parameters, *self._gather(moved))):
+            self.traits = replace(self.traits, moving_parameters=names)
+
+    def _watch(self, groups: list[Group], of: Loss | None, plain: bool, buffers: Buffers | None = None) -> list[Draws]:
+        try:
+            self._pass(groups, plain, of or self._loss, self.strategy.infer, buffers, watched=True)
+        except RuntimeError as error:
+            if "require grad" not in str(error):  # as a gradient penalty says without a graph
+                raise
+            self._backward(groups, 0.0, plain=plain, of=of, buffers=buffers, watched=True)
+        return self.draws
+
+    def compare(self, groups: list[Group], copies: int = 1, each: int = 1) -> Comparison:
+        """So many `copies` of the rows in one pass, against a pass for `each` copies of a single one.
+
+        The second gradient is subtracted in place, so this takes no more memory than a step.
+        """
+        try:
+            return self._compare(groups, copies, each)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or self.way.packed:
+                raise
+        self.lacked_memory = True  # without a graph there may be room to compare the losses
+        loss, losses = self.loss(*groups), [self.sums(part, plain=True)["loss"] for part in self.smallest_parts(groups)]
+        return Comparison(sum(map(abs, losses)), abs(loss - sum(losses)), losses=math.inf)
+
+    def _compare(self, groups: list[Group], copies: int, each: int) -> Comparison:
+        together, apart = (self._buffers(self.traits, self.traits.moves_buffers) for _ in range(2))
+        self._norms, parts = FixedBatchNorm(self._drawers.names), self.smallest_parts(groups)
         self.strategy.clear_gradients()
-        self._backward(groups * copies, 1 / copies, plain=False)
+        loss = float(self._backward(groups * copies, 1 / copies, plain=False, buffers=together)) / copies
         self._note_reached()
-        norm = self._norm()
-        for group in self.smallest_parts(groups):
-            self._backward([group], -1.0, plain=True)
-        return norm, self._norm()
+        norm, values, self._norms.values = self._norm(), self._norms.values, Counter()
+        losses = [
+            float(self._backward([part] * each, -1 / each, plain=True, buffers=apart, share=1 / len(parts))) / each
+            for part in parts
+        ]
+        return Comparison(
+            norm,
+            self._norm(),
+            losses=abs(loss - sum(losses)) / (sum(map(abs, losses)) or 1),
+            buffers=_buffers_apart(together, apart),
+            pads_batch_norm=any(
+                values[n] * each != self._norms.values[n] * copies for n in values + self._norms.values
+            ),
+        )
 
     def rounding_noise(self, groups: list[Group]) -> float:
         """The norm by which the gradient of each example alone moves when its inputs change in their last bit."""
@@ -136,8 +229,10 @@ class Probe:
         self.strategy.clear_gradients()
         for group in self.smallest_parts(groups):
             self._backward([group], 1.0, plain=True)
-            self._passes -= 1  # the same seed again, since randomness is no rounding
-            self._backward([group], -1.0, plain=True, of=nudged)
+            with contextlib.ExitStack() as stack:  # tokens have no last bit, but their embeddings do
+                for module in (module for module in self._drawers.names if isinstance(module, nn.Embedding)):
+                    stack.enter_context(module.register_forward_hook(lambda _, __, output: _nudge(output)))
+                self._backward([group], -1.0, plain=True, of=nudged)
         return self._norm()
 
     def output_difference(self, groups: list[Group], copies: int = 1) -> float:
@@ -154,24 +249,31 @@ class Probe:
     def smallest_parts(self, groups: list[Group]) -> list[Group]:
         return [[row] for group in groups for row in group] if self.task.has_plain_path else groups
 
+    def sums(self, *groups: Group, plain: bool = False) -> dict[str, float]:
+        """Without a graph, unless the loss needs one."""
+        found: dict[str, float] = {}
+
+        def noted(model: nn.Module, batch: Any) -> Any:
+            sums = named_sums(self._loss(model, batch))
+            found.update({name: float(total.detach()) for name, total in sums.items()})
+            return sums
+
+        self._watch(list(groups), noted, plain)
+        return found
+
     def loss(self, *groups: Group) -> float:
-        return float(self._backward(list(groups), 0.0, plain=False))  # a loss may need gradients to be on
+        return self.sums(*groups)["loss"]
 
-    def means(self, groups: list[Group]) -> list[str]:
-        """The names of the sums that are no sums: a batch twice over gives the same value as once."""
+    def join_outputs(self, groups: list[Group]) -> None:
+        def part(micro: list[Group]) -> Part:
+            outputs = self._pass(micro, False, self.task.outputs, self.strategy.infer)
+            return Part.of(outputs, np.arange(sum(map(len, micro))), len(micro[0]))
 
-        def sums(micro: list[Group]) -> dict[str, float]:
-            named = named_sums(self._pass(micro, False, self._loss, self.strategy.infer))
-            return {name: float(total) for name, total in named.items()}
-
-        with contextlib.suppress(Exception):  # a loss need not allow such passes
-            once, twice = sums(groups), sums(groups + groups)
-            return [name for name, value in once.items() if value and math.isclose(value, twice[name], rel_tol=1e-3)]
-        return []
+        joined([part(groups), part(groups[:1])], self.mesh.device)
 
     def elements(self, group: Group) -> int:
         sizes: list[int] = []
-        map_tensors(lambda tensor: sizes.append(tensor.numel()), self.task.collate(group))
+        map_tensors(lambda tensor: sizes.append(tensor.numel()), self._collated([group], plain=True)[0].batch)
         return sum(sizes)
 
     def try_plain(self, group: Group) -> None:
@@ -181,22 +283,10 @@ class Probe:
         else:
             self._pass([group], True, self.task.raw_outputs, self.strategy.infer)
 
-    def mark_reached(self, groups: list[Group]) -> None:
+    def mark_reached(self, groups: list[Group], plain: bool, of: Loss | None = None) -> None:
         """NaN reaches every parameter that the loss depends on, even by a factor of 0, as in a new LoRA adapter."""
         with torch.autograd.set_detect_anomaly(False):
-            self._backward(self.smallest_parts(groups)[:1], math.nan, plain=self.task.plain_path)
-        self._note_reached()
-
-    def mark_reached_by_step_loss(self, groups: list[Group]) -> None:
-        """It may have parameters of its own, such as a temperature."""
-        task = self.task
-        with torch.autograd.set_detect_anomaly(False):
-            self._backward(
-                groups[:1] if task.plain_path or task.one_at_a_time else groups,
-                math.nan,
-                plain=task.plain_path,
-                of=lambda model, batch: task.step_loss(model, task.outputs(model, batch)),
-            )
+            self._backward(groups, math.nan, plain=plain, of=of)
         self._note_reached()
 
     def _note_reached(self) -> None:
@@ -205,7 +295,9 @@ class Probe:
         own = {name for name, nonzero in zip(gradients, found, strict=True) if nonzero}
         self.reached = self.reached.union(*self._gather(own))
 
-    def _backward(self, groups: list[Group], weight: float, *, plain: bool, of: Loss | None = None) -> Tensor:
+    def _backward(
+        self, groups: list[Group], weight: float, *, plain: bool, of: Loss | None = None, **more: Any
+    ) -> Tensor:
         losses = []
 
         def loss(model: nn.Module, batch: Any) -> Tensor:
@@ -215,24 +307,57 @@ class Probe:
             return losses[0]
 
         # Under DDP, no pass is the last, and so nothing is exchanged.
-        self._pass(groups, plain, loss, partial(self.strategy.backward, weight=weight, last=self.strategy.lockstep))
+        run = partial(self.strategy.backward, weight=weight, last=self.strategy.lockstep)
+        self._pass(groups, plain, loss, run, **more)
         return losses[0].detach()
 
-    def _pass(self, groups: list[Group], plain: bool, method: Callable[[Any, Any], Any], run: Callable[[Any], T]) -> T:
-        self._passes += 1
+    def _collated(self, groups: list[Group], plain: bool, watched: bool = False) -> tuple[Pass, Draws]:
+        numbers, places, examples = zip(*(row for group in groups for row in group), strict=True)
+        micro = Pass(
+            np.array(numbers),
+            np.array(places),
+            seed=self.source.seed,
+            step=self.step,
+            group=len(groups[0]),
+            traits=self.traits,
+            packed=self.way.packed and not plain,
+            plain=plain and self.task.has_plain_path,
+            watched=watched,
+            muted=self.way.muted,
+        )
+        return self._collator.with_draws(micro, list(examples), self.way.share)
+
+    def _pass(
+        self,
+        groups: list[Group],
+        plain: bool,
+        method: Callable[[Any, Any], Any],
+        run: Callable[[Any], T],
+        buffers: Buffers | None = None,
+        share: float = 1.0,
+        watched: bool = False,
+    ) -> T:
         self.mesh.activity.mark("the checks before step 1", patient=True)
-        device, collate = self.mesh.device, self.task.collate if plain else self._collate
-        before = self.task.plain_path, self.strategy.packs
-        self.task.plain_path, self.strategy.packs = plain and self.task.has_plain_path, collate != self.task.collate
+        micro, of_collate = self._collated(groups, plain, watched)
+        buffers = buffers or self._buffers(self.traits)
+        self.draws = [of_collate, Draws(micro, self._drawers, self.mesh.device)]
+
+        def forward(model: nn.Module) -> Any:
+            result = method(model, batch)
+            buffers.count(share)
+            return result
+
         try:
-            with seeded_pass(device, 0, self._passes), torch.compiler.set_stance("force_eager"):
-                batch = to_device(collate([row for group in groups for row in group]), device)
-                return run(lambda model: method(model, batch))
-        except Exception:
+            with torch.compiler.set_stance("force_eager"), under_way(self.draws[1]), self._norms:
+                batch = to_device(micro.batch, self.mesh.device)
+                return run(forward)
+        except Exception as error:
             self.strategy.recover()
+            if not isinstance(error, Ending):
+                name_the_pass(error, self.source, micro)
             raise
         finally:
-            self.task.plain_path, self.strategy.packs = before
+            buffers.restore()
 
     def _gather(self, part: T) -> list[T]:
         """Unsharded ranks do not talk here, so one of them can run out of memory without the others."""
@@ -240,3 +365,19 @@ class Probe:
 
     def _norm(self) -> float:
         return math.sqrt(sum(self._gather(float(self.strategy.squared_norm()))))
+
+
+def find_generators(task: Task, stepper: Stepper) -> None:
+    """Those that the model or the task hold are seeded for each pass, like the global ones."""
+    stepper.drawers = replace(stepper.drawers, held=held_by(*stepper.drawers.names, task))
+
+
+def _buffers_apart(together: Buffers, apart: Buffers) -> float:
+    """Beyond the rounding of their values, and relative to their change."""
+    worst = 0.0
+    for start, first, second in zip(together.starts, together.means, apart.means, strict=False):
+        rounding = 4 * torch.finfo(start.dtype).eps if start.is_floating_point() else 1e-9
+        excess = ((first - second).abs() - rounding * first.abs()).nan_to_num(0).clamp(min=0).norm()
+        change = max((each - start.double()).nan_to_num(0).norm() for each in (first, second))
+        worst = max(worst, float(excess / change) if change else 0.0)
+    return worst

@@ -9,7 +9,8 @@ import numpy as np
 
 from samestep.configs import Split
 from samestep.data import cache
-from samestep.data.loader import Loader, Micro
+from samestep.data.loader import Loader
+from samestep.data.passes import Pass
 from samestep.trainer.run.checks.probe import leaving_no_trace
 from samestep.trainer.run.planning import Planning
 from samestep.trainer.run.sources import try_evaluating
@@ -24,13 +25,13 @@ _PROBES = 8
 
 
 def try_worst(planning: Planning, stepper: Stepper, loaders: dict[Split, Loader]) -> None:
-    """Leaves no trace: gradients and statistics are put back, and each real pass seeds its own streams."""
+    """Leaves no trace: gradients and buffers are put back, and each real pass seeds its own streams."""
     task, mark, plan, train = planning.task, _mark(planning, stepper.plan), stepper.plan, loaders["train"]
     if all(stepper.mesh.gather(mark is not None and mark.exists())):
         return
     with leaving_no_trace(task, stepper.strategy):
         _until_it_fits(task, stepper, train)
-        if stepper.strategy.lockstep and not task.model_key():
+        if stepper.strategy.lockstep and not task.model_key() and plan.traits.is_cut_free:
             # A user's model may skip blocks for some rows, which the sharded modes have to refuse.
             for group in np.unique(np.linspace(0, len(train.source.known.shapes) - 1, _PROBES).astype(np.int64)):
                 one = train.source.known.take([group])
@@ -50,9 +51,7 @@ def _mark(planning: Planning, plan: Plan) -> Path | None:
         return None
     worst = [source.worst.longest(64).sizes.tolist() for source in planning.sources.values()]
     room = limit // 2**30 if limit > 2**32 else limit
-    key = cache.key_of(
-        planning.record(), task.config.optim, task.config.run.compile, worst, room, plan.rows_alone, plan.packs
-    )
+    key = cache.key_of(planning.record(plan), task.config.optim, task.config.run.compile, worst, room, plan)
     return cache.root() / f"{key}.tried"
 
 
@@ -62,7 +61,7 @@ def _until_it_fits(task: Task, stepper: Stepper, loader: Loader) -> None:
         # A sharded pass that runs out of memory costs a restart at half its size. From small to large,
         # that half is known to fit, so one restart is enough.
         halvings = [worst_micro(stepper, loader, budget)]
-        while len(halvings[-1].rows) > source.group:
+        while len(halvings[-1].rows) > source.group and halvings[0].traits.is_cut_free:
             halvings.append(worst_micro(stepper, loader, halvings[-1].tokens // 2))
         for micro in reversed(halvings):
             _try(task, stepper, loader, micro)
@@ -78,15 +77,13 @@ def _until_it_fits(task: Task, stepper: Stepper, loader: Loader) -> None:
     stepper.lower_budget(source, min(stepper.mesh.gather(budget)))
 
 
-def _try(task: Task, stepper: Stepper, loader: Loader, micro: Micro) -> None:
+def _try(task: Task, stepper: Stepper, loader: Loader, micro: Pass) -> None:
     if loader.source.training:  # under DDP, no pass is the last, and so nothing is exchanged
-        stepper.backward_pass(
-            loader.source, micro, (0, 0), objective_of(task), weight=0.0, last=stepper.strategy.lockstep
-        )
+        stepper.backward_pass(loader.source, micro, objective_of(task), weight=0.0, last=stepper.strategy.lockstep)
         return
-    stepper.infer_pass(loader.source, micro, (0, 0), partial(try_evaluating, task))
+    stepper.infer_pass(loader.source, micro, partial(try_evaluating, task))
 
 
-def worst_micro(stepper: Stepper, loader: Loader, budget: int) -> Micro:
-    limits = replace(stepper.plan.limits(loader.source, stepper.mesh), shares=False)
-    return loader.load(loader.source.worst.longest(limits.groups, budget), limits)[0]
+def worst_micro(stepper: Stepper, loader: Loader, budget: int) -> Pass:
+    limits = replace(stepper.plan.with_budget(loader.source, budget).limits(loader.source, stepper.mesh), shares=False)
+    return loader.load(loader.source.worst.longest(limits.groups, limits.budget), limits)[0]

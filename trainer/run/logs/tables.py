@@ -110,4 +110,6 @@ def describe(plan: Plan, planner: Planner) -> str:
     assert source is not None
     frozen = "nf4" if planner.anatomy.packed else plan.frozen_dtype
     held = f", frozen weights in {frozen}" if frozen != "fp32" and planner.anatomy.is_mostly_frozen else ""
+    if not plan.traits_for(source).is_cut_free:
+        return f"{plan}{held}, and {counted(plan.limits(source, planner.mesh).groups * source.group, 'row')} in a pass"
     return f"{plan}{held}, and up to {plan.budget_for(source):,} {source.unit} in a micro-batch"

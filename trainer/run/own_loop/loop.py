@@ -20,7 +20,6 @@ from samestep.trainer.checkpoint.optimizer_state import OptimizerState
 from samestep.trainer.run import resume
 from samestep.trainer.run.build import at_work, start_loader
 from samestep.trainer.run.checks import agreement
-from samestep.trainer.run.checks.diagnosis import MEAN
 from samestep.trainer.run.checks.exactness import check_eval_sums
 from samestep.trainer.run.commands import prepare
 from samestep.trainer.run.evaluate import evaluate_split
@@ -69,7 +68,6 @@ class OwnLoop:
             with at_work(config, mesh, stop):
                 start = resume.find_start(task, sources, mesh)
                 self._trainer = Trainer(task, lambda: model, sources, mesh, start, stop, self._resources)
-        self._trainer.stepper.strategy.used = set()
         model.zero_grad()
         self._guards, self._roll_call = Guards(model, before, self._kept), RollCall(mesh)
         is_iterated = isinstance(sources["train"], IteratedSource)  # by no worker
@@ -173,8 +171,8 @@ class OwnLoop:
             if not self._has_begun:
                 self._begin(step, loss, outputs)
             task.use(loss, outputs)
-            result = step._result = trainer.backward(step._share, objective_of(task))
-            trainer.stepper.strategy.drop_unused_gradients(self._mesh)
+            step._share, result = trainer.backward(step._share, objective_of(task))
+            step._result = result
         self._guards.expects_gradients = result.finite
         if not result.finite:
             trainer.model.zero_grad()
@@ -192,10 +190,9 @@ class OwnLoop:
 
         plan = trainer.stepper.plan
         self._task.use(inspected, outputs)
-        if trainer.begin().is_mean:
-            raise Refusal(f"The gradient would be divided twice. {MEAN}")
+        trainer.begin()
         if trainer.stepper.plan != plan:
-            step._share = loader.filled(step._share, trainer.stepper.plan.limits(loader.source, self._mesh))
+            step._share = trainer.stepper.refilled(loader, step._share)
         self._has_begun = True
 
     def _end(self, step: Step) -> bool:
@@ -291,7 +288,7 @@ class OwnLoop:
         """For a call from the script that all ranks have to make."""
         try:
             self._meet(doing)
-            with keeping_streams(), self._open(), self._trainer.planning.recovering():
+            with keeping_streams(), self._open(), self._trainer.planning.recovering(self._trainer.stepper):
                 yield
         except BaseException:
             self._has_failed = True

@@ -2,14 +2,15 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from samestep.trainer.step.dtypes import HALF, widening
-from samestep.trainer.step.mesh import Mesh, T
+from samestep.trainer.step.mesh import T
 
 
 class Strategy(ABC):
@@ -21,10 +22,7 @@ class Strategy(ABC):
         self.model, self._mixed = model, mixed
         self._has_halves = any(parameter.dtype in HALF for parameter in model.parameters())
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.used: set[str] | None = None  # if it is set, the names of those that this rank's passes have reached
-        self.packs = (
-            False  # whether the passes are of packed rows, which may call the model less often than padded ones
-        )
+        self._used: set[str] = set()  # the parameters that this rank's passes have given a gradient
 
     @abstractmethod
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> None:
@@ -62,23 +60,35 @@ class Strategy(ABC):
         return torch.nn.utils.get_total_norm([g for g in self.gradients() if g.numel()]).double().square()
 
     def clear_gradients(self) -> None:
-        """A parameter that a step does not use then has a zero gradient, on every rank and under every cut."""
+        """To zeros, since all ranks have to exchange the same gradients, whichever their rows use."""
         if gradients := self.gradients():
             torch._foreach_zero_(gradients)
         for parameter in self.trained.values():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        if self.used:
-            self.used.clear()
+        self._used.clear()
 
-    def drop_unused_gradients(self, mesh: Mesh) -> None:
-        """Set to None, as one process would have left them, those that no rank's rows have reached."""
-        assert self.used is not None
-        unseen = {name: parameter.grad for name, parameter in self.trained.items() if name not in self.used}
-        # The graph does not show what a reentrant checkpoint reaches.
-        unused = {name for name, gradient in unseen.items() if gradient is None or not local(gradient).any()}
-        for name in set.intersection(*mesh.gather(unused)):
-            self.trained[name].grad = None
+    @contextlib.contextmanager
+    def _noting_use(self, named: Iterable[tuple[str, Tensor]]) -> Iterator[None]:
+        """For a backward pass. The graph would not show what a reentrant checkpoint reaches."""
+        with contextlib.ExitStack() as stack:
+            for name, parameter in named:
+                if name not in self._used and parameter.requires_grad:
+                    stack.enter_context(parameter.register_post_accumulate_grad_hook(partial(self._note_use, name)))
+            yield
+
+    def _note_use(self, name: str, _: Tensor) -> None:
+        self._used.add(name)
+
+    def uses(self) -> list[bool]:
+        """For each trained parameter, whether this rank's rows have used it."""
+        return [name in self._used for name in self.trained]
+
+    def drop_unused_gradients(self, uses: Sequence[float]) -> None:
+        """Set to None, as one process would have left them, those that no rank's rows have used."""
+        for parameter, is_used in zip(self.trained.values(), uses, strict=True):
+            if not is_used:
+                parameter.grad = None
 
 
 class Caller(nn.Module):

@@ -1,5 +1,6 @@
 """A model's repeated blocks: the units that are sharded and recomputed one at a time."""
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from samestep.trainer.step.passes import running
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -45,12 +48,33 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], *arguments: Any
     options |= {name: None for name in ("cache", "past_key_values") if hasattr(options.get(name), "update")}
     # torch restores the random state and autocast only for devices that it finds among the positional arguments.
     tensors = [options, list(itertools.islice(block.parameters(), 1))]
-    return checkpoint(lambda _, *given: forward(*given, **options), tensors, *arguments, use_reentrant=False)
+    buffers = dict(block.named_buffers()) if running().micro.traits.moves_buffers else {}
+    before, runs = {name: buffer.clone() for name, buffer in buffers.items()}, itertools.count()
+
+    def run(_: Any, *given: Any) -> Any:
+        with _with_buffers(block, before) if next(runs) else contextlib.nullcontext():
+            return forward(*given, **options)
+
+    return checkpoint(run, tensors, *arguments, use_reentrant=False)
+
+
+@contextlib.contextmanager
+def _with_buffers(block: nn.Module, values: dict[str, torch.Tensor]) -> Iterator[None]:
+    """The second run of a block has to see the buffers that the first did, and must not move the real ones."""
+    with contextlib.ExitStack() as stack:
+        for name, value in values.items():
+            path, _, own = name.rpartition(".")
+            stack.callback(setattr, module := block.get_submodule(path), own, block.get_buffer(name))
+            setattr(module, own, value.clone())
+        yield
 
 
 def compile_each(blocks: list[nn.Module]) -> None:
     """Like blocks share one graph, and it takes any shape. Evaluation is not compiled: generating would recompile."""
-    options: Any = {"fallback_random": True}  # or dropout would draw other masks with a graph than without one
+    options: Any = {"fallback_random": True}  # or what is not keyed would differ from a pass without a graph
+    # torch would compile these without asking the mode that keys them.
+    for function in torch.rand_like, torch.randn_like, torch.randint_like, torch.normal:
+        torch._dynamo.disallow_in_graph(function)
     for block in blocks:
         compiled = torch.compile(block.forward, dynamic=True, options=options)
         block.forward = partial(_when_training, block, compiled, block.forward)

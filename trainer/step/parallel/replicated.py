@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from samestep.trainer.step.dtypes import hold
 from samestep.trainer.step.mesh import Mesh, T
-from samestep.trainer.step.parallel import Caller, Strategy, leaves
+from samestep.trainer.step.parallel import Caller, Strategy
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.precision import MIXED
 
@@ -58,11 +58,9 @@ class Replicated(Strategy):
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> None:
         with contextlib.nullcontext() if last or self.copies == 1 else self._caller.no_sync(), self._widening():
             value: Tensor = self._caller(loss)
-            if self.used is not None:
-                reached = leaves(value)
-                self.used |= {name for name, parameter in self.trained.items() if parameter in reached}
             self.can_retry = not last or self.copies == 1
-            (value * (weight * self.copies)).backward()  # DDP takes the mean over ranks
+            with self._noting_use(self.trained.items()):
+                (value * (weight * self.copies)).backward()  # DDP takes the mean over ranks
             self.can_retry = True
 
     def infer(self, function: Callable[[nn.Module], T]) -> T:

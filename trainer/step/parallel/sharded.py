@@ -3,7 +3,6 @@
 import contextlib
 import warnings
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +17,7 @@ from samestep.trainer.step import devices
 from samestep.trainer.step.dtypes import held_dtypes
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.parallel import Caller, Strategy, leaves, local
+from samestep.trainer.step.passes import running
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.precision import MIXED
 
@@ -63,10 +63,9 @@ class Sharded(Strategy):
         self._keeps_weights = plan.shard != "full"
         self._gathered_to_generate = blocks if plan.gather_to_generate and not self._keeps_weights else []
         self._names = {module: name for name, module in model.named_modules()}
-        self._usual_orders: dict[tuple[bool, bool], list[nn.Module]] = {}  # for each kind of pass
+        self._usual_orders: dict[tuple[bool, ...], tuple[Any, list[nn.Module]]] = {}  # for each kind of pass
         self._order: list[nn.Module] | None = None  # of the training pass that is under way
         self._gathered: dict[Tensor, str] = {}  # the whole parameters of the pass under way, with their names
-        _drop_layers_in_lockstep(model, blocks)
 
         whole = _take_parameters(model, plan.frozen_dtype)
         offload = CPUOffloadPolicy(pin_memory=mesh.on_gpu) if plan.offload else OffloadPolicy()
@@ -101,18 +100,16 @@ class Sharded(Strategy):
         self._order = []
         value: Tensor = self._root(loss)
         order, self._order = self._order, None
-        if (usual := self._usual_orders.get(self._kind_of_pass, order)) != order:
+        if (usual := self._usual_order()) is not None and usual != order:
             self._refuse(usual[min(len(order), len(usual) - 1)])
-        self._usual_orders[self._kind_of_pass] = order
+        kind, step = self._kind_of_pass()
+        self._usual_orders[kind] = step, order
         # FSDP exchanges only the gradients that exist, and another rank may have used what this one did not.
         reached = leaves(value)
-        for parameter, name in self._gathered.items():
-            if parameter not in reached:
-                parameter.grad = torch.zeros_like(parameter)
-            elif self.used is not None:
-                self.used.add(name)
-        self._gathered.clear()
-        with _adding_afterwards(self._offloaded):
+        gathered, self._gathered = self._gathered, {}
+        for parameter in gathered.keys() - reached:
+            parameter.grad = torch.zeros_like(parameter)
+        with _adding_afterwards(self._offloaded), self._noting_use((name, p) for p, name in gathered.items()):
             (value * (weight * self._ranks)).backward()  # FSDP takes the mean over ranks
         if last:
             self._reshard()
@@ -162,14 +159,21 @@ class Sharded(Strategy):
             named = self.model.named_parameters() if unit is self._root else unit.named_parameters(self._names[unit])
             self._gathered |= {p: name for name, p in named if p.requires_grad and not hasattr(p, "to_local")}
 
-    @property
-    def _kind_of_pass(self) -> tuple[bool, bool]:
-        return self.model.training, self.packs
+    def _kind_of_pass(self) -> tuple[tuple[bool, ...], Any]:
+        """And the step, if that may decide which blocks run. Under layerdrop all ranks skip the same ones."""
+        micro = running().micro
+        step = (micro.seed, micro.step) if micro.traits.draws_for_step else None
+        return (self.model.training, micro.packed, micro.plain), step
+
+    def _usual_order(self) -> list[nn.Module] | None:
+        kind, step = self._kind_of_pass()
+        then, order = self._usual_orders.get(kind, (step, None))
+        return order if then == step else None
 
     def _check_order(self, block: nn.Module, _: Any) -> None:
         if self._order is None:
             return
-        at, usual = len(self._order), self._usual_orders.get(self._kind_of_pass)
+        at, usual = len(self._order), self._usual_order()
         if usual is not None and usual[at : at + 1] != [block]:
             self._refuse(block)
         self._order.append(block)
@@ -208,27 +212,3 @@ def _adding_afterwards(parameters: list[nn.Parameter]) -> Iterator[None]:
         for parameter, total in zip(parameters, totals, strict=True):
             if total is not None:
                 parameter.grad = total if parameter.grad is None else total.add_(parameter.grad)
-
-
-def _drop_layers_in_lockstep(model: nn.Module, blocks: list[nn.Module]) -> None:
-    """Layerdrop skips blocks at random. Here they always run, and a dropped one's output counts for nothing."""
-    stacks: list[Any] = [
-        m for m in model.modules() if hasattr(m, "layers") and set(m.children()) and _all_in(m, blocks)
-    ]
-    owners = [stack if hasattr(stack, "layerdrop") else getattr(stack, "config", None) for stack in stacks]
-    for stack, owner, rate in zip(stacks, owners, [getattr(owner, "layerdrop", 0) for owner in owners], strict=True):
-        if rate:
-            owner.layerdrop = 0.0  # type: ignore[union-attr]
-            for layer in stack.layers:
-                layer.register_forward_hook(partial(_maybe_drop, rate), with_kwargs=True)
-
-
-def _all_in(stack: Any, blocks: list[nn.Module]) -> bool:
-    return isinstance(stack.layers, nn.ModuleList) and set(stack.layers) <= set(blocks)
-
-
-def _maybe_drop(rate: float, layer: nn.Module, arguments: Any, options: Any, output: Any) -> Any:
-    if not layer.training or torch.rand([]) >= rate:
-        return output
-    given = arguments[0] if arguments else options["hidden_states"]
-    return given + 0 * output if isinstance(output, Tensor) else (given + 0 * output[0], *output[1:])

@@ -87,9 +87,14 @@ def _is_random(config: Any) -> bool:
 def _logits(model: Any, inputs: dict[str, Tensor], samples: list[int], frames: list[int]) -> Tensor:
     config = model.config
     _keep_norm_from_padding(model, samples)
-    # Masking raises an error on a batch that is shorter than one mask.
-    too_short = getattr(config, "apply_spec_augment", False) and max(frames) <= config.mask_time_length
-    with patch.object(config, "apply_spec_augment", False) if too_short else contextlib.nullcontext():
+    with contextlib.ExitStack() as stack:
+        # Under run.randomness=by_pass, masking raises an error on a batch that is shorter than one mask.
+        if getattr(config, "apply_spec_augment", False) and max(frames) < config.mask_time_length:
+            stack.enter_context(patch.object(config, "mask_time_prob", 0.0))
+        if config.model_type == "hubert":  # it would spread its masks over the padding too
+            is_real = torch.arange(max(frames)) < torch.tensor(frames)[:, None]
+            masking = partial(model.base_model._mask_hidden_states, attention_mask=is_real)
+            stack.enter_context(patch.object(model.base_model, "_mask_hidden_states", masking))
         return model(**inputs).logits  # type: ignore[no-any-return]
 
 

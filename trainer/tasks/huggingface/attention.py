@@ -4,27 +4,24 @@ Both compute what transformers' own `sdpa` does, with the model's own masks. One
 packed ones, which it keeps apart.
 """
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from samestep.data.packing import Packing
-from samestep.trainer.step import cpu_attention, devices
+from samestep.trainer.step import devices
+from samestep.trainer.step.passes import running
 from samestep.trainer.tasks.huggingface import varlen
 from samestep.trainer.tasks.huggingface.layout import Layout, Pattern
 
 _PADDED, _PACKED = "samestep", "samestep_packed"
 
 
-def choose_for_each_pass(model: nn.Module, takes_shortcuts: Callable[[], bool]) -> None:
+def choose_for_each_pass(model: nn.Module) -> None:
     """Generation and the plain path keep transformers' own function."""
     for part in model.modules():
         if not isinstance(part, transformers.PreTrainedModel):
@@ -32,7 +29,7 @@ def choose_for_each_pass(model: nn.Module, takes_shortcuts: Callable[[], bool]) 
         if not _is_open(part) or _has_convolution(part) or _has_linear_attention(part):
             part.register_forward_pre_hook(_refuse_packed_rows, with_kwargs=True)
         if _is_open(part):
-            part.register_forward_pre_hook(partial(_choose, takes_shortcuts), with_kwargs=True)
+            part.register_forward_pre_hook(_choose, with_kwargs=True)
 
 
 def _is_open(model: Any) -> bool:
@@ -57,10 +54,10 @@ def _refuse_packed_rows(model: Any, _: Any, inputs: dict[str, Any]) -> None:
         raise ValueError("the model mixes tokens outside the attention that keeps packed rows apart")
 
 
-def _choose(takes_shortcuts: Callable[[], bool], model: Any, _: Any, inputs: dict[str, Any]) -> None:
+def _choose(model: Any, _: Any, inputs: dict[str, Any]) -> None:
     """The choice outlasts the call, because backward may run the blocks again."""
     trains = model.training or torch.is_grad_enabled()  # a loss over the whole step begins with passes without a graph
-    name = _PACKED if "packing" in inputs else _PADDED if trains and takes_shortcuts() else "sdpa"
+    name = _PACKED if "packing" in inputs else _PADDED if trains and not running().micro.plain else "sdpa"
     model.config._attn_implementation = {"": name}  # under "", so that its parts keep their own
 
 
@@ -70,18 +67,6 @@ def _padded_mask(**asked: Any) -> Any:
         asked["allow_is_causal_skip"] = asked.get("allow_is_causal_skip", True) and asked["batch_size"] == 1
         asked["allow_is_bidirectional_skip"] = False
     return sdpa_mask(**asked)
-
-
-class _QuickDropout(TorchFunctionMode):
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (cpu_attention.attention if func is F.scaled_dot_product_attention else func)(*args, **kwargs or {})
-
-
-def _attend(module: nn.Module, query: Tensor, *others: Any, **options: Any) -> Any:
-    if not options.get("dropout") or not query.is_cpu or torch.compiler.is_compiling():
-        return sdpa_attention_forward(module, query, *others, **options)
-    with _QuickDropout():
-        return sdpa_attention_forward(module, query, *others, **options)
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -100,10 +85,14 @@ def _attend_packed(
         return varlen.attention(query, key, value, rows, is_causal, options.get("scaling"))[None], None
     layout = pattern.once(Layout, packing, pattern)
     calls = zip(layout.queries(query), layout.keys(key), layout.keys(value), layout.masks, strict=True)
-    return layout.joined([_attend(module, *call, **options)[0] for call in calls])[None], None
+    outputs = []
+    for attended, call in zip(layout.rows, calls, strict=True):
+        with running().draws.attending(attended):
+            outputs.append(sdpa_attention_forward(module, *call, **options)[0])
+    return layout.joined(outputs)[None], None
 
 
-transformers.AttentionInterface.register(_PADDED, _attend)
+transformers.AttentionInterface.register(_PADDED, sdpa_attention_forward)
 transformers.AttentionMaskInterface.register(_PADDED, _padded_mask)
 transformers.AttentionInterface.register(_PACKED, _attend_packed)
 transformers.AttentionMaskInterface.register(_PACKED, Pattern)

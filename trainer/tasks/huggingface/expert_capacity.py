@@ -3,19 +3,20 @@
 from functools import partial
 from typing import Any
 
+from samestep.configs import Refusal
+
 _FAMILY = "nllb-moe"
 _NO_LIMIT = 10**9  # tokens: more than any pass holds
 
 
-def warnings(config: Any) -> list[str]:
-    """The check before step 1 cannot see this, since eval mode lifts the limit."""
-    if config.model_type != _FAMILY or config.expert_capacity >= _NO_LIMIT:
-        return []
-    return [
-        f"THE STEP DEPENDS ON HOW THE BATCH IS CUT. In training, the experts of {_FAMILY} models drop the tokens of a "
-        f"micro-batch that exceed their capacity. Set model.config.expert_capacity={_NO_LIMIT} in a new run to "
-        "drop none."
-    ]
+def check(config: Any, together: int | None) -> None:
+    """The few short rows of the check before step 1 would not fill an expert."""
+    if config.model_type == _FAMILY and config.expert_capacity < _NO_LIMIT and not together:
+        raise Refusal(
+            f"The step would depend on how the batch is cut. In training, the experts of {_FAMILY} models drop the "
+            f"tokens of a pass that exceed their capacity. Set model.config.expert_capacity={_NO_LIMIT} in a new run "
+            "to drop none, or batch.together=N, so that each pass holds the same N rows on any machine."
+        )
 
 
 def keep(model: Any) -> None:

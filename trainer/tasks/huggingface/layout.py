@@ -13,6 +13,7 @@ from transformers.masking_utils import sdpa_mask
 from samestep.data.packing import Packing
 from samestep.data.sources.examples import Ints
 from samestep.trainer.step import devices
+from samestep.trainer.step.devices import sent
 from samestep.trainer.step.mesh import T
 
 
@@ -51,6 +52,7 @@ class Layout:
     def __init__(self, packing: Packing, pattern: Pattern) -> None:
         self._packing, self._device = packing, packing.places.device
         self._calls = _calls(packing.runs, together=devices.is_gpu(self._device))
+        self.rows = [runs[:, 0] for runs in self._calls]  # of each call
         self._of_queries = [_positions(runs[:, 1], runs[:, 2]) for runs in self._calls]
         self._of_keys = [_positions(0 * runs[:, 1], runs[:, 2]) for runs in self._calls]
         queries, keys = self._places(self._of_queries), self._places(self._of_keys)
@@ -92,12 +94,6 @@ class Layout:
 
 def _is_plain(runs: Ints, pattern: Pattern) -> bool:
     return len(set(runs[:, 2])) == 1 and not runs[:, 1].any() and pattern.needs_no_mask(int(runs[0, 2]))
-
-
-def sent(values: Any, device: torch.device) -> Tensor:
-    """Without a wait for the device."""
-    tensor = torch.from_numpy(values)
-    return (tensor.pin_memory() if devices.is_gpu(device) else tensor).to(device, non_blocking=True)
 
 
 def taken(states: Tensor, index: Tensor | None) -> Tensor:

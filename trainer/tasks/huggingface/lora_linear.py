@@ -15,7 +15,7 @@ class Linear(lora.Linear):  # type: ignore[misc]
         if others or options or self.merged or self.disable_adapters or not torch.is_grad_enabled():
             return super().forward(states, *others, **options)
         down, up, flat = self.lora_A["default"], self.lora_B["default"].weight, states.reshape(-1, states.shape[-1])
-        low, output = down(self.lora_dropout["default"](flat)), self.base_layer(flat)
+        low, output = down(self.lora_dropout["default"](states).reshape(flat.shape)), self.base_layer(flat)
         output.addmm_(low.to(output.dtype), up.T.to(output.dtype), alpha=self.scaling["default"])
         return output.view(*states.shape[:-1], len(up))
 

@@ -18,7 +18,6 @@ from transformers.activations import NewGELUActivation
 from samestep.configs import Refusal, Split, did_you_mean
 from samestep.data import cache
 from samestep.data.sources.stream import StreamedTable
-from samestep.trainer.step.cpu_dropout import QuickDropout
 from samestep.trainer.tasks import nf4
 from samestep.trainer.tasks.huggingface import (
     attention,
@@ -164,6 +163,8 @@ class HuggingFaceTask(TableTask):
         return kind is not None and balancing.has_usual_loss(kind, config)
 
     def dataset(self, split: Split) -> Any:
+        if split == "train":
+            expert_capacity.check(self.pretrained_config, self.config.batch.together)
         dataset = super().dataset(split)
         if dataset is not None and self._may_have_added_tokens(dataset):
             self._grow_vocabulary(split)
@@ -262,11 +263,9 @@ class HuggingFaceTask(TableTask):
         for name, module in list(model.named_modules()):
             if type(module) is NewGELUActivation:  # the same function as one kernel, not eight
                 model.set_submodule(name, nn.GELU("tanh"))
-            elif type(module) is nn.Dropout and is_built_in(self):
-                model.set_submodule(name, QuickDropout(module.p))
         if settings.rank and not hasattr(model, "peft_wrapper"):
             lora.attach(model, settings, self.trained_in_full(model), self._stored)
-        if settings.rank and is_built_in(self):
+        if settings.rank:
             from samestep.trainer.tasks.huggingface import lora_linear  # which imports peft
 
             lora_linear.use_in(model)
@@ -360,7 +359,7 @@ class HuggingFaceTask(TableTask):
         return self._with_attention(self.load_pretrained(self.files, self.model_config))
 
     def _with_attention(self, model: nn.Module) -> nn.Module:
-        attention.choose_for_each_pass(model, lambda: is_built_in(self) and not self.plain_path)
+        attention.choose_for_each_pass(model)
         return model
 
     def export(self, model: Any, folder: Path) -> None:
@@ -434,7 +433,6 @@ class HuggingFaceTask(TableTask):
                 f"output_router_logits is on, but no load-balancing loss is trained: for this task, {family} models "
                 "have none, or one in an unusual form. Set model.config.output_router_logits=false to go without it."
             ]
-        found += expert_capacity.warnings(self.model_config)
         for key in self.config.model.config.keys() & _DTYPE:
             found += [
                 f"model.config.{key} has no effect. Set precision for the arithmetic, model.frozen_dtype for the "

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from samestep.trainer.step.dtypes import is_sliced
-from samestep.trainer.step.precision import loss_factor
+from samestep.trainer.step.passes import running
 from samestep.trainer.tasks.huggingface.packed import end_to_end
 
 IGNORE = -100
@@ -146,7 +146,7 @@ class _Chunked(torch.autograd.Function):
         wanted = (x if needed and training else None for x, needed in inputs)
         ctx.gradients = [None if x is None else torch.zeros_like(x, dtype=torch.float32) for x in wanted]
         d_hidden, d_weight, d_bias = ctx.gradients
-        losses, ctx.factor = hidden.new_zeros(len(ids), dtype=torch.float32), loss_factor.get()
+        losses, ctx.factor = hidden.new_zeros(len(ids), dtype=torch.float32), running().loss_factor
         if torch.is_autocast_enabled(weight.device.type):  # once, where autocast would cast for every product
             dtype = torch.get_autocast_dtype(weight.device.type)
             hidden, weight = hidden.to(dtype), weight.to(dtype)

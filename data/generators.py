@@ -1,0 +1,108 @@
+"""Finding, seeding and restoring the random generators that a user's objects hold."""
+
+import contextlib
+import functools
+import inspect
+import random
+import sysconfig
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+Generator = Any  # one of _KINDS, or the module `random` or `numpy.random`, which stands for its global one
+
+_KINDS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
+_PLAIN = str, bytes, int, float, type, types.NoneType, types.ModuleType, torch.Tensor, np.ndarray, random.SystemRandom
+_MOST_MEMBERS = 256  # a longer list or dict holds data, not transforms
+_MOST_OBJECTS = 100_000
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+def held_by(*roots: Any) -> list[Generator]:
+    """The generators among the attributes of `roots`, at any depth, and among the variables that their code names."""
+    seen, waiting, found = dict[int, Any](), deque(roots), []
+    while waiting and len(seen) < _MOST_OBJECTS:
+        if isinstance(thing := waiting.popleft(), _PLAIN) or id(thing) in seen:
+            continue
+        seen[id(thing)] = thing
+        if isinstance(thing, _KINDS):
+            found.append(thing)
+        else:
+            waiting.extend(_members(thing))
+    return [generator for generator in found if generator is not torch.default_generator]
+
+
+def _members(thing: Any) -> Iterable[Any]:
+    if type(thing) in (list, tuple, dict):
+        members = thing.values() if isinstance(thing, dict) else thing
+        return members if len(members) <= _MOST_MEMBERS else ()
+    if isinstance(thing, functools.partial):
+        return thing.func, thing.args, thing.keywords
+    if isinstance(thing, types.MethodType | types.BuiltinMethodType):
+        return thing.__self__, getattr(thing, "__func__", None)
+    if isinstance(thing, types.FunctionType):
+        return _named_by(thing) if _is_users(thing) else ()
+    kind: Any = type(thing)
+    own = vars(thing) if kind.__dictoffset__ else {}
+    return [*own.values(), *_class_members(kind)]
+
+
+@functools.lru_cache(1024)
+def _class_members(kind: Any) -> list[Any]:
+    members = (member for base in kind.__mro__ for member in vars(base).values())
+    return [each for each in members if isinstance(each, _KINDS) or (inspect.isfunction(each) and _is_users(each))]
+
+
+def _is_users(function: types.FunctionType) -> bool:
+    is_ours = (function.__module__ or "").startswith("samestep.")
+    return not is_ours and not function.__code__.co_filename.startswith(_LIBRARIES)
+
+
+def _named_by(function: types.FunctionType) -> Iterator[Any]:
+    """Its defaults, the variables that it closes over, and the globals that it or an inner function names."""
+    yield function.__defaults__
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            yield cell.cell_contents
+    codes = [function.__code__]
+    for code in codes:
+        codes += filter(inspect.iscode, code.co_consts)
+        yield from map(function.__globals__.get, code.co_names)
+
+
+def seed_all(generators: Sequence[Generator], value: int) -> None:
+    """Each gets a stream of its own, which follows from `value` and from its place in the list."""
+    for at, generator in enumerate(generators, 1):
+        own = (value + at * 0x9E3779B9) % 2**32
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(own).state
+        elif isinstance(generator, torch.Generator):
+            generator.manual_seed(own)
+        else:
+            generator.seed(own)
+
+
+def state_of(generator: Generator) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+
+
+@contextlib.contextmanager
+def keeping(generators: Sequence[Generator]) -> Iterator[None]:
+    """The generators go on afterwards as they would have."""
+    states = list(map(state_of, generators))
+    try:
+        yield
+    finally:
+        for generator, state in zip(generators, states, strict=True):
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = state
+            elif hasattr(generator, "setstate"):
+                generator.setstate(state)
+            else:
+                generator.set_state(state)

@@ -1,0 +1,81 @@
+"""A pass: one micro-batch, with all that decides how it goes through the model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from samestep.data.sources.examples import Ints
+
+#: What a call site draws for. A number is the dimension that holds the rows. "step" is a draw without rows, which all
+#: passes of a step make alike. "pass" cannot be keyed by example. "own" is from a generator that the code has seeded.
+Axis = int | Literal["step", "pass", "own"]
+Scope = Literal["step", "pass"] | None
+WHOLE_STEP = 2**40  # rows together
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a model's passes do besides computing each row by itself. The checks find it out."""
+
+    axes: Mapping[str, Axis] = field(default_factory=dict, hash=False)  # of each call site that draws through torch
+    streams: Scope = None  # what the generators' seeds follow, if anything else draws from them
+    batch_norm: Scope = None  # over what batch norm takes its statistics, if it trains
+    moves_buffers: bool = False
+    moving_parameters: Sequence[str] = field(default=(), hash=False)  # frozen ones that passes change
+    together: int | None = None  # each pass holds so many consecutive rows of the step, on any machine
+    by_pass: bool = False  # draws that have rows are left to torch
+
+    def in_fixed_passes(self, group: int) -> "Traits":
+        """For a model of which nothing is known. Each group goes alone, unless batch norm needs the whole step."""
+        together = self.together or (WHOLE_STEP if self.batch_norm == "step" else group)
+        batch_norm: Scope = self.batch_norm and "pass"
+        return replace(self, together=together, streams="pass", batch_norm=batch_norm, moves_buffers=True)
+
+    def left_to_torch(self) -> "Traits":
+        """For `by_pass`. Ranks still have to skip the same layers, or sharded ones would wait for each other."""
+        return replace(self, axes={site: axis for site, axis in self.axes.items() if axis == "step"}, by_pass=True)
+
+    @property
+    def is_random(self) -> bool:
+        return bool(self.axes or self.streams)
+
+    @property
+    def is_random_by_row(self) -> bool:
+        return self.streams == "pass" or any(axis not in ("step", "own") for axis in self.axes.values())
+
+    @property
+    def is_keyable(self) -> bool:
+        return self.streams != "pass" and "pass" not in self.axes.values()
+
+    @property
+    def draws_for_step(self) -> bool:
+        return self.streams == "step" or "step" in self.axes.values()
+
+    @property
+    def is_cut_free(self) -> bool:
+        """Whether any cut gives the same step, and any micro-batch can be halved."""
+        return not self.together and self.batch_norm != "step"
+
+
+@dataclass(frozen=True)
+class Pass:
+    rows: Ints  # the numbers by which the source knows its examples
+    places: Ints  # of each row in its step
+    seed: int = 0
+    step: int = 0  # counted from 1. It is 0 in evaluation, which draws the same numbers every time
+    group: int = 1
+    traits: Traits = Traits()
+    packed: bool = False  # its rows are laid end to end
+    plain: bool = False  # it goes through the model's own forward pass, without a task's shortcuts
+    filler: bool = False  # real examples that only keep this rank in step with the others
+    watched: bool = False  # its draws are intercepted, even if its traits know of none
+    muted: bool = False  # a check wants no dropout, and the same number from every other draw
+    batch: Any = None
+    tokens: int = 0  # that it takes of the budget
+    terms: int = 0  # of the loss, counted on the examples as they were loaded
+    unforeseen: bool = False  # `collate` has drawn something that the traits do not cover
+
+    @property
+    def identities(self) -> Ints:
+        """What its examples' random numbers follow. A row may come twice in a step, but only once in an evaluation."""
+        return self.places if self.step else self.rows

@@ -1,0 +1,53 @@
+"""Rows whose loss is not finite by itself. They are bad rows, and need not cost their whole step."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from samestep.data.loader import Loader, Share
+from samestep.data.sources.examples import Examples, Ints
+from samestep.trainer.step.coupled import Coupled
+from samestep.trainer.step.loss import Loss, named_sums
+from samestep.trainer.step.outputs import flattened
+from samestep.trainer.step.passes import running
+from samestep.trainer.step.stepper import Stepper
+
+_CONTROLS = 4  # groups
+
+
+def bad_groups(stepper: Stepper, loader: Loader, share: Share, loss: Loss) -> Ints:
+    """Their positions in a step whose loss was not finite. There are none if the model is to blame."""
+    bad = _not_finite(stepper, loader, share, loss)
+    if 2 * len(bad) > len(share.examples.terms):  # weights that have diverged spoil other rows too
+        known = loader.source.known
+        others = np.flatnonzero(~np.isin(known.rows[:: known.group], share.examples.rows))
+        controls: Examples = known.take(others[:: len(others) // _CONTROLS + 1]).as_step()
+        if not len(others) or 2 * len(_not_finite(stepper, loader, replace(share, examples=controls), loss)) > len(
+            controls.terms
+        ):
+            return bad[:0]
+    return bad
+
+
+def _not_finite(stepper: Stepper, loader: Loader, share: Share, loss: Loss) -> Ints:
+    """Each group takes a pass by itself, with the random numbers that it had."""
+    source, plan, examples = loader.source, stepper.plan, share.examples
+    traits = replace(plan.traits, together=source.group, batch_norm=plan.traits.batch_norm and "pass")
+    passes = loader.filled(share, replace(plan, traits=traits).limits(source, stepper.mesh)).passes
+
+    def alone(model: Any, batch: Any) -> Any:
+        if not isinstance(loss, Coupled):
+            return loss(model, batch)
+        sums, outputs = loss.forward(model, batch, len(running().micro.rows))
+        floats = [part for part in flattened(outputs)[0] if part.is_floating_point()]
+        return named_sums(sums)["loss"] + sum(part.clamp(min=-1).sum() for part in floats)  # -inf may be a mask
+
+    own: list[int] = []
+    for micro in passes:  # under DDP, no pass is the last, and so nothing is exchanged
+        sums = stepper.backward_pass(source, micro, alone, weight=0.0, last=stepper.strategy.lockstep)
+        if not micro.filler and not math.isfinite(sums["loss"]):
+            own.append(int(micro.places[0]) // source.group)
+    bad = [group for of_rank in stepper.mesh.gather(own) for group in of_rank]
+    return np.flatnonzero(np.isin(examples.placed[:: source.group] // source.group, bad))

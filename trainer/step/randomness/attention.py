@@ -1,0 +1,156 @@
+"""Attention with keyed dropout. Fused kernels take no key for each row, so this one computes the probabilities itself.
+
+It takes a tile of the scores at a time: on a CPU as many as stay in the cache, and on a GPU enough to keep it busy. A
+tile's probabilities are *signed*: negated where they were dropped, so that one matrix serves both passes. Only a CPU
+keeps them, and only for short rows. Elsewhere the backward pass computes them again.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
+
+from samestep.trainer.step import devices
+from samestep.trainer.step.interception import unintercepted
+from samestep.trainer.step.randomness.keys import Factors, threshold
+
+_CPU_TILE, _GPU_TILE = 2**17, 2**24  # scores at a time
+_LEAST_QUERIES = 128  # in a tile. Fewer would make its products thin
+_MOST_KEPT = 512**2  # scores of one head
+
+Tile = tuple[slice, slice, slice]  # rows, heads and queries
+
+
+class Dropping(NamedTuple):
+    factors: Factors
+    rate: float
+    on_gpu: bool
+
+
+def attention(
+    dropping: Dropping,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    is_causal: bool = False,
+    scale: float | None = None,
+) -> Tensor:
+    """As `scaled_dot_product_attention`. The factors are for scores in the shape that `scores_shape` gives."""
+    device, shape = query.device.type, scores_shape(query, key)
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+
+    def in_4d(tensor: Tensor, leading: torch.Size = shape[:-2]) -> Tensor:
+        whole = tensor.expand(*leading, *tensor.shape[-2:])
+        return whole[(None,) * (4 - whole.ndim)].flatten(0, -4)
+
+    def for_each_head(states: Tensor) -> Tensor:
+        if states.ndim > 2 and 1 < states.shape[-3] < shape[-3]:  # several heads of queries share it
+            states = states.repeat_interleave(shape[-3] // states.shape[-3], dim=-3)
+        return in_4d(states.to(dtype))
+
+    if attn_mask is not None:
+        attn_mask = attn_mask[(None,) * (4 - attn_mask.ndim)] if len(shape) <= 4 else in_4d(attn_mask)
+    factors = Factors(in_4d(dropping.factors.lines), dropping.factors.columns)
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    with torch.autocast(device, enabled=False):
+        inputs = for_each_head(query * scale), for_each_head(key), for_each_head(value), attn_mask
+        output: Tensor = _Attention.apply(*inputs, is_causal, dropping._replace(factors=factors))  # type: ignore[no-untyped-call]
+    return output.reshape(*shape[:-1], value.shape[-1])
+
+
+def scores_shape(query: Tensor, key: Tensor) -> torch.Size:
+    return torch.Size([*np.broadcast_shapes(query.shape[:-3], key.shape[:-3]), *query.shape[-3:-1], key.shape[-2]])
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, dropping: Dropping
+    ) -> Tensor:
+        rows, heads, length, _ = query.shape
+        output = query.new_empty(rows, length, heads, value.shape[3]).transpose(1, 2)
+        keeps = not dropping.on_gpu and length * key.shape[2] <= _MOST_KEPT and any(ctx.needs_input_grad)
+        whole = query.new_empty(rows, heads, length, key.shape[2]) if keeps else None
+        for tile in _tiles(query, key, dropping):
+            signed = _signed_tile(tile, query, key, mask, is_causal, dropping)
+            if whole is not None:
+                whole[tile] = signed
+            output[tile] = signed.clamp_(min=0) @ value[tile[:2]]
+        ctx.save_for_backward(query, key, value, mask, whole, output.div_(1 - dropping.rate))
+        ctx.is_causal, ctx.dropping = is_causal, dropping
+        return output
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors  # which may run the block again, and so has to be intercepted
+        with unintercepted():
+            return _Attention._gradients(ctx, d_output, *saved)
+
+    @staticmethod
+    def _gradients(ctx: Any, d_output: Tensor, *saved: Any) -> tuple[Tensor | None, ...]:
+        query, key, value, mask, whole, output = saved
+        wide = torch.promote_types(query.dtype, torch.float32)
+        d_query, d_key, d_value = torch.empty_like(query), *(torch.zeros_like(x, dtype=wide) for x in (key, value))
+        d_mask = torch.zeros_like(mask, dtype=wide) if ctx.needs_input_grad[3] else None
+        means = (d_output * output).sum(dim=-1, keepdim=True, dtype=wide)
+        d_output = d_output / (1 - ctx.dropping.rate)
+        for tile in _tiles(query, key, ctx.dropping):
+            signed = _signed_tile(tile, query, key, mask, ctx.is_causal, ctx.dropping) if whole is None else whole[tile]
+            heads, kept = tile[:2], signed.clamp(min=0)
+            d_value[heads].add_(kept.mT @ d_output[tile])
+            d_scores = _d_scores(d_output[tile] @ value[heads].mT, kept, signed, means[tile])
+            d_query[tile] = d_scores @ key[heads]
+            d_key[heads].add_(d_scores.mT @ query[tile])
+            if d_mask is not None:
+                (part := _part(d_mask, tile)).add_(d_scores.sum_to_size(part.shape))
+        return d_query, d_key, d_value, d_mask, None, None
+
+
+def _tiles(query: Tensor, key: Tensor, dropping: Dropping) -> Iterator[Tile]:
+    (rows, heads, length, _), width = query.shape, key.shape[2]
+    room = _GPU_TILE if dropping.on_gpu else _CPU_TILE
+    queries = min(max(room // width, _LEAST_QUERIES), length)
+    some_heads = max(room // (queries * width), 1)
+    steps = max(some_heads // heads, 1), some_heads, queries
+    starts = itertools.product(*map(range, (0, 0, 0), (rows, heads, length), steps))
+    for row, head, first in itertools.islice(starts, 1 if is_fake(query) else None):  # a memory trace needs only one
+        yield slice(row, row + steps[0]), slice(head, head + steps[1]), slice(first, first + steps[2])
+
+
+def _part(tensor: Tensor, tile: Tile) -> Tensor:
+    """Of a tensor that broadcasts over the scores."""
+    return tensor[tuple(part if size > 1 else slice(None) for part, size in zip(tile, tensor.shape, strict=False))]
+
+
+def _signed_tile(
+    tile: Tile, query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, dropping: Dropping
+) -> Tensor:
+    scores, (lines, columns) = query[tile] @ key[tile[:2]].mT, dropping.factors
+    if is_causal:
+        is_later = scores.new_ones(scores.shape[2:], dtype=torch.bool).triu(tile[2].start + 1)
+        scores.masked_fill_(is_later, -math.inf)
+    mask = None if mask is None else _part(mask, tile)
+    return _signed(scores, mask, _part(lines, tile), columns, threshold(dropping.rate))
+
+
+@devices.fused
+def _signed(scores: Tensor, mask: Tensor | None, lines: Tensor, columns: Tensor, least: int) -> Tensor:
+    if mask is None:
+        probabilities = scores.softmax(dim=-1)
+    else:
+        bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
+        sees = bias.amax(dim=-1, keepdim=True) > -math.inf  # as in torch, a query that sees no key gives zeros
+        probabilities = (scores + bias.where(sees, 0)).softmax(dim=-1).mul_(sees).to(scores.dtype)
+    return probabilities.mul_((lines * columns).ge_(least).to(scores.dtype).mul_(2).sub_(1))
+
+
+@devices.fused
+def _d_scores(d_kept: Tensor, kept: Tensor, signed: Tensor, means: Tensor) -> Tensor:
+    return d_kept.mul_(kept).addcmul_(signed.abs(), means, value=-1)

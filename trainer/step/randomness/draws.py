@@ -1,0 +1,229 @@
+"""Giving each draw of a pass its key."""
+
+import contextlib
+import inspect
+import itertools
+import os
+import pickle
+import random
+import re
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, partial
+from types import CodeType
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from samestep.data.generators import Generator, keeping, state_of
+from samestep.data.passes import Axis, Pass
+from samestep.data.seeds import Stream, keeping_streams, reseed
+from samestep.data.sources.examples import Ints
+from samestep.trainer.step import devices
+from samestep.trainer.step.interception import Interception, calling_module
+from samestep.trainer.step.randomness import functions
+from samestep.trainer.step.randomness.keys import Key, Lines, hash_of, owners_of
+
+COLLATE = "collate "  # starts the names of its sites
+_SPANS = "_compute_mask_indices"  # SpecAugment, in each of transformers' speech models
+_NOT_THE_CALLER = ("torch.", "samestep.trainer.step.")
+
+
+class Call(NamedTuple):
+    """One draw, for the survey."""
+
+    shape: tuple[int, ...]
+    generator: bytes | None  # the state of the one that it was given
+    by_element: bool  # whether each element has a key of its own
+
+
+@dataclass(frozen=True)
+class Drawers:
+    """What may draw in a pass."""
+
+    names: Mapping[nn.Module, str] = field(default_factory=dict)  # of the model's modules
+    held: Sequence[Generator] = ()  # by the model or the task
+
+    @cached_property
+    def speech_code(self) -> list[Any]:
+        modules = (sys.modules.get(name) for name in {kind.__module__ for m in self.names for kind in type(m).__mro__})
+        return [module for module in modules if _SPANS in getattr(module, "__dict__", ())]
+
+
+class Draws(Interception):
+    """The random numbers of one pass, or of its `collate`."""
+
+    watches = (*functions.KEYED, *functions.SEEDED, *functions.COMPOSITE)
+
+    def __init__(self, micro: Pass, drawers: Drawers, device: torch.device, stream: Stream = Stream.PASS) -> None:
+        super().__init__()
+        self.micro, self.muted, self.on_gpu = micro, micro.muted, devices.is_gpu(device)
+        self.calls: dict[str, list[Call]] = defaultdict(list)  # by site
+        self.unforeseen = False  # it has drawn something that the traits do not cover
+        self.drew_from_torch = False  # past the keys
+        self.streams_left: bytes | None = None  # the state of the other generators, if it has drawn from them
+        self.drawers, self.device, self._stream = drawers, device, stream
+        self._prefix = COLLATE if stream == Stream.COLLATE else ""
+        self._tickets = torch.Generator()  # what torch's own is, as long as only tickets are drawn from that
+        self._keys: dict[tuple[Any, ...], Key | None] = {}  # by ticket
+        self._lines: dict[tuple[Any, ...], Lines] = {}
+        self._visits = Counter[tuple[Any, ...]]()
+        self._attended: tuple[int, ...] | None = None
+        self._is_suspended = False
+
+    @contextlib.contextmanager
+    def under_way(self) -> Iterator[None]:
+        """A model that draws nothing is not intercepted. Its generators are only looked at afterwards."""
+        micro, traits, held = self.micro, self.micro.traits, self.drawers.held
+        is_by_pass = traits.streams == "pass" or traits.by_pass
+        own = [int(micro.identities[0]) + 1] if is_by_pass else []
+        has_sites = any(site.startswith(COLLATE) == bool(self._prefix) for site in traits.axes)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(keeping(held))
+            value = reseed(micro.seed, self._stream, micro.step, *own, held=held)
+            stack.enter_context(devices.seeded(self.device, value))
+            self._tickets.manual_seed(value)
+            device_before, before = devices.random_state(self.device), self._other_streams()
+            with self._intercepting() if has_sites or micro.watched or micro.muted else contextlib.nullcontext():
+                yield
+            on_host = not torch.equal(torch.get_rng_state(), self._tickets.get_state())
+            self.drew_from_torch = on_host or devices.random_state(self.device) != device_before
+            self.streams_left = after if (after := self._other_streams()) != before else None
+        if not is_by_pass:
+            self.unforeseen |= self.drew_from_torch or bool(self.streams_left and not traits.streams)
+
+    def _other_streams(self) -> bytes:
+        states = (state_of(generator) for generator in (random, np.random, *self.drawers.held))
+        return pickle.dumps([state.numpy() if isinstance(state, Tensor) else state for state in states])
+
+    @contextlib.contextmanager
+    def _intercepting(self) -> Iterator[None]:
+        def spans(compute: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+            masks = functions.spec_augment(self, compute, *arguments, **options)
+            return compute(*arguments, **options) if masks is None else masks
+
+        with contextlib.ExitStack() as stack:
+            for module in self.drawers.speech_code:  # it draws from numpy, which has no way to intercept
+                stack.callback(setattr, module, _SPANS, compute := getattr(module, _SPANS))
+                setattr(module, _SPANS, torch.compiler.disable(partial(spans, compute)))
+            with self:
+                yield
+
+    def intercept(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if func in functions.COMPOSITE:
+            return self.inside(func, args, kwargs)
+        result = functions.KEYED[func](self, *args, **kwargs) if func in functions.KEYED else None
+        if func in functions.SEEDED:
+            result = self._seeded(func, args, kwargs)
+        return func(*args, **kwargs) if result is None else result
+
+    def _seeded(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        given = tree_leaves((args, kwargs))
+        sizes = [size for each in given if isinstance(each, Tensor) for size in each.shape]
+        sizes += [each for each in given if type(each) is int]
+        if not (key := self.key(func.__name__, [1, *sizes], kwargs.get("generator"), by_element=False)):
+            return None
+        seed = int(key.seeds()[0])
+        with keeping([torch.default_generator]), devices.seeded(self.device, seed):
+            torch.default_generator.manual_seed(seed)
+            return func(*args, **kwargs | {"generator": None})
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For code whose draws do not count."""
+        before, self._is_suspended = self._is_suspended, True
+        try:
+            with keeping_streams():
+                yield
+        finally:
+            self._is_suspended = before
+
+    @contextlib.contextmanager
+    def attending(self, rows: Ints) -> Iterator[None]:
+        """For a call of attention that takes only these of the packed rows."""
+        self._attended = tuple(rows.tolist())
+        try:
+            yield
+        finally:
+            self._attended = None
+
+    def key(
+        self, kind: str, shape: Sequence[int], generator: torch.Generator | None = None, by_element: bool = True
+    ) -> Key | None:
+        """None leaves the draw to torch.
+
+        Activation checkpointing restores torch's generator before it runs a block again. So each draw takes a ticket
+        from that, and a ticket that has been seen gets the key that it got then.
+        """
+        if self._is_suspended or 0 in shape:
+            return None
+        self._is_suspended = True
+        if (ticket := (_ticket(torch.default_generator), kind, *shape)) not in self._keys:
+            _ticket(self._tickets)
+            state = None if generator is None else generator.get_state().numpy().tobytes()
+            self._keys[ticket] = self._new_key(kind, Call(tuple(shape), state, by_element))
+        self._is_suspended = False
+        return self._keys[ticket]
+
+    def _new_key(self, kind: str, call: Call) -> Key | None:
+        micro, module = self.micro, calling_module(self.drawers.names)
+        place = len(call.shape) if kind == "dropout" else _calling_place()
+        site = f"{self._prefix}{module}: {kind} {place}{' packed' * micro.packed}"
+        axis = "step" if self._stream == Stream.STEP_LOSS else micro.traits.axes.get(site)
+        if axis is None:
+            axis = self._axes_of_like_blocks.get(_in_any_block(site))
+        if self._attended is None:
+            self.calls[site].append(call)
+        else:
+            axis = 0
+        if axis is None:
+            axis = "pass" if call.shape else "step"
+            self.unforeseen |= not (micro.traits.together or micro.traits.by_pass)
+        if axis == "own" or (micro.traits.by_pass and axis != "step"):
+            return None
+        visit = self._visits[module, kind, self._attended]
+        self._visits[module, kind, self._attended] += 1
+        shape = call.shape if call.by_element and call.shape else (1,)
+        is_muted = micro.muted and call.by_element and axis != "step"
+        if (which := (shape, axis, visit, self._attended, is_muted)) not in self._lines:
+            owners = owners_of(micro, shape, axis, visit, self._attended)
+            self.unforeseen |= owners is None and not micro.traits.together
+            owners = owners or owners_of(micro, shape, "pass", visit)
+            assert owners is not None
+            self._lines[which] = Lines(shape, owners, alike=is_muted)
+        return Key(self._lines[which], hash_of(micro.seed, micro.step, self._stream.value, module, kind))
+
+    @cached_property
+    def _axes_of_like_blocks(self) -> dict[str, Axis]:
+        """For a block that layerdrop hid from the survey."""
+        found = defaultdict(set)
+        for site, axis in self.micro.traits.axes.items():
+            found[_in_any_block(site)].add(axis)
+        return {site: axes.pop() for site, axes in found.items() if len(axes) == 1}
+
+
+def _in_any_block(site: str) -> str:
+    module, _, rest = site.partition(": ")
+    return f"{re.sub('[0-9]+', '*', module)}: {rest}"
+
+
+def _ticket(generator: torch.Generator) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device="cpu"))
+
+
+def _calling_place() -> str:
+    frame: Any = inspect.currentframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_THE_CALLER):
+        frame = frame.f_back
+    return _place(frame.f_code, frame.f_lasti)
+
+
+@lru_cache(2**10)
+def _place(code: CodeType, offset: int) -> str:
+    line, _, column, _ = next(itertools.islice(code.co_positions(), offset // 2, None))
+    return f"at {os.path.basename(code.co_filename)}:{line}:{column}"
