@@ -1,8 +1,7 @@
 """Attention with keyed dropout. Fused kernels take no key for each row, so this one computes the probabilities itself.
 
-It takes a tile of the scores at a time: on a CPU as many as stay in the cache, and on a GPU enough to keep it busy. A
-tile's probabilities are *signed*: negated where they were dropped, so that one matrix serves both passes. Only a CPU
-keeps them, and only for short rows. Elsewhere the backward pass computes them again.
+It takes a tile of the scores at a time: on a CPU as many as stay in the cache, and on a GPU enough to keep it busy.
+Only a CPU keeps the probabilities, and only of short rows. Elsewhere the backward pass computes them again.
 """
 
 import itertools
@@ -17,6 +16,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from samestep.trainer.step import devices
 from samestep.trainer.step.interception import unintercepted
+from samestep.trainer.step.randomness.dropout import masked
 from samestep.trainer.step.randomness.keys import Factors, threshold
 
 _CPU_TILE, _GPU_TILE = 2**17, 2**24  # scores at a time
@@ -46,6 +46,8 @@ def attention(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
 
     def in_4d(tensor: Tensor, leading: torch.Size = shape[:-2]) -> Tensor:
+        if tensor.ndim == 4 and tensor.shape[:2] == leading:
+            return tensor
         whole = tensor.expand(*leading, *tensor.shape[-2:])
         return whole[(None,) * (4 - whole.ndim)].flatten(0, -4)
 
@@ -61,6 +63,9 @@ def attention(
     with torch.autocast(device, enabled=False):
         inputs = for_each_head(query * scale), for_each_head(key), for_each_head(value), attn_mask
         output: Tensor = _Attention.apply(*inputs, is_causal, dropping._replace(factors=factors))  # type: ignore[no-untyped-call]
+    if attn_mask is not None:  # as in torch, a query that sees no key gives zeros
+        best = attn_mask.detach().amax(dim=-1, keepdim=True)
+        output = output * (best if best.dtype == torch.bool else best > -math.inf)
     return output.reshape(*shape[:-1], value.shape[-1])
 
 
@@ -76,13 +81,14 @@ class _Attention(torch.autograd.Function):
         rows, heads, length, _ = query.shape
         output = query.new_empty(rows, length, heads, value.shape[3]).transpose(1, 2)
         keeps = not dropping.on_gpu and length * key.shape[2] <= _MOST_KEPT and any(ctx.needs_input_grad)
-        whole = query.new_empty(rows, heads, length, key.shape[2]) if keeps else None
+        kept = []
         for tile in _tiles(query, key, dropping):
-            signed = _signed_tile(tile, query, key, mask, is_causal, dropping)
-            if whole is not None:
-                whole[tile] = signed
-            output[tile] = signed.clamp_(min=0) @ value[tile[:2]]
-        ctx.save_for_backward(query, key, value, mask, whole, output.div_(1 - dropping.rate))
+            probabilities = _probabilities_of(tile, query, key, mask, is_causal)
+            kept += [probabilities] * keeps
+            output[tile] = _dropped(tile, probabilities, dropping) @ value[tile[:2]]
+        if keeps and is_fake(query):  # for the tiles that a memory trace has left out
+            kept.append(query.new_empty(rows * heads * length * key.shape[2] - kept[0].numel()))
+        ctx.save_for_backward(query, key, value, mask, output.div_(1 - dropping.rate), *kept)
         ctx.is_causal, ctx.dropping = is_causal, dropping
         return output
 
@@ -91,26 +97,26 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # which may run the block again, and so has to be intercepted
         with unintercepted():
-            return _Attention._gradients(ctx, d_output, *saved)
+            return *_gradients(ctx, d_output, *saved), None, None
 
-    @staticmethod
-    def _gradients(ctx: Any, d_output: Tensor, *saved: Any) -> tuple[Tensor | None, ...]:
-        query, key, value, mask, whole, output = saved
-        wide = torch.promote_types(query.dtype, torch.float32)
-        d_query, d_key, d_value = torch.empty_like(query), *(torch.zeros_like(x, dtype=wide) for x in (key, value))
-        d_mask = torch.zeros_like(mask, dtype=wide) if ctx.needs_input_grad[3] else None
-        means = (d_output * output).sum(dim=-1, keepdim=True, dtype=wide)
-        d_output = d_output / (1 - ctx.dropping.rate)
-        for tile in _tiles(query, key, ctx.dropping):
-            signed = _signed_tile(tile, query, key, mask, ctx.is_causal, ctx.dropping) if whole is None else whole[tile]
-            heads, kept = tile[:2], signed.clamp(min=0)
-            d_value[heads].add_(kept.mT @ d_output[tile])
-            d_scores = _d_scores(d_output[tile] @ value[heads].mT, kept, signed, means[tile])
-            d_query[tile] = d_scores @ key[heads]
-            d_key[heads].add_(d_scores.mT @ query[tile])
-            if d_mask is not None:
-                (part := _part(d_mask, tile)).add_(d_scores.sum_to_size(part.shape))
-        return d_query, d_key, d_value, d_mask, None, None
+
+def _gradients(ctx: Any, d_output: Tensor, *saved: Any) -> tuple[Tensor | None, ...]:
+    query, key, value, mask, output, *kept = saved
+    wide = torch.promote_types(query.dtype, torch.float32)
+    d_query, d_key, d_value = torch.empty_like(query), *(torch.empty_like(each, dtype=wide) for each in (key, value))
+    d_mask = torch.zeros_like(mask, dtype=wide) if ctx.needs_input_grad[3] else None
+    means, d_output = (d_output * output).sum(dim=-1, keepdim=True, dtype=wide), d_output / (1 - ctx.dropping.rate)
+    for at, tile in enumerate(_tiles(query, key, ctx.dropping)):
+        probabilities = kept[at] if kept else _probabilities_of(tile, query, key, mask, ctx.is_causal)
+        heads, dropped = tile[:2], _dropped(tile, probabilities, ctx.dropping)
+        add = Tensor.add_ if tile[2].start else Tensor.copy_
+        add(d_value[heads], dropped.mT @ d_output[tile])
+        d_scores = _d_scores(d_output[tile] @ value[heads].mT, dropped, probabilities, means[tile])
+        d_query[tile] = d_scores @ key[heads]
+        add(d_key[heads], d_scores.mT @ query[tile])
+        if d_mask is not None:
+            (part := _part(d_mask, tile)).add_(d_scores.sum_to_size(part.shape))
+    return d_query, d_key, d_value, d_mask
 
 
 def _tiles(query: Tensor, key: Tensor, dropping: Dropping) -> Iterator[Tile]:
@@ -129,28 +135,24 @@ def _part(tensor: Tensor, tile: Tile) -> Tensor:
     return tensor[tuple(part if size > 1 else slice(None) for part, size in zip(tile, tensor.shape, strict=False))]
 
 
-def _signed_tile(
-    tile: Tile, query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool, dropping: Dropping
-) -> Tensor:
-    scores, (lines, columns) = query[tile] @ key[tile[:2]].mT, dropping.factors
+def _probabilities_of(tile: Tile, query: Tensor, key: Tensor, mask: Tensor | None, is_causal: bool) -> Tensor:
+    scores = query[tile] @ key[tile[:2]].mT
     if is_causal:
-        is_later = scores.new_ones(scores.shape[2:], dtype=torch.bool).triu(tile[2].start + 1)
-        scores.masked_fill_(is_later, -math.inf)
-    mask = None if mask is None else _part(mask, tile)
-    return _signed(scores, mask, _part(lines, tile), columns, threshold(dropping.rate))
+        scores += scores.new_full(scores.shape[2:], -math.inf).triu_(tile[2].start + 1)
+    return scores.softmax(dim=-1) if mask is None else _masked_softmax(scores, _part(mask, tile))
 
 
 @devices.fused
-def _signed(scores: Tensor, mask: Tensor | None, lines: Tensor, columns: Tensor, least: int) -> Tensor:
-    if mask is None:
-        probabilities = scores.softmax(dim=-1)
-    else:
-        bias = torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask
-        sees = bias.amax(dim=-1, keepdim=True) > -math.inf  # as in torch, a query that sees no key gives zeros
-        probabilities = (scores + bias.where(sees, 0)).softmax(dim=-1).mul_(sees).to(scores.dtype)
-    return probabilities.mul_((lines * columns).ge_(least).to(scores.dtype).mul_(2).sub_(1))
+def _masked_softmax(scores: Tensor, mask: Tensor) -> Tensor:
+    scores = scores.add_(torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask)
+    return scores.clamp_(min=torch.finfo(scores.dtype).min).softmax(dim=-1)
+
+
+def _dropped(tile: Tile, probabilities: Tensor, dropping: Dropping) -> Tensor:
+    lines, columns = dropping.factors
+    return masked(probabilities, _part(lines, tile), columns, threshold(dropping.rate), 1.0)
 
 
 @devices.fused
-def _d_scores(d_kept: Tensor, kept: Tensor, signed: Tensor, means: Tensor) -> Tensor:
-    return d_kept.mul_(kept).addcmul_(signed.abs(), means, value=-1)
+def _d_scores(d_dropped: Tensor, dropped: Tensor, probabilities: Tensor, means: Tensor) -> Tensor:
+    return d_dropped.mul_(dropped).addcmul_(probabilities, means, value=-1)

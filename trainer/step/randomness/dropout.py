@@ -23,7 +23,7 @@ class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, factors: Factors, rate: float) -> Tensor:
         ctx.factors, ctx.rate = factors, rate
-        return _masked(states, *factors, threshold(rate), 1 / (1 - rate))
+        return masked(states, *factors, threshold(rate), 1 / (1 - rate))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -32,5 +32,7 @@ class _Dropout(torch.autograd.Function):
 
 
 @devices.fused
-def _masked(states: Tensor, lines: Tensor, columns: Tensor, least: int, scale: float) -> Tensor:
-    return (states * (lines * columns).ge_(least).to(states.dtype)).mul_(scale)
+def masked(states: Tensor, lines: Tensor, columns: Tensor, least: int, scale: float) -> Tensor:
+    mask = (lines * columns).ge_(least).to(states.dtype)
+    product = mask.mul_(states) if mask.shape == states.shape and states.is_contiguous() else states * mask
+    return product if scale == 1 else product.mul_(scale)

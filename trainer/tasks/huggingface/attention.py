@@ -83,7 +83,7 @@ def _attend_packed(
     if pattern.is_whole(packing, is_causal) and not options.get("dropout") and varlen.serves(query, value, is_causal):
         rows = pattern.once(varlen.rows_of, packing)
         return varlen.attention(query, key, value, rows, is_causal, options.get("scaling"))[None], None
-    layout = pattern.once(Layout, packing, pattern)
+    layout = pattern.once(Layout, packing, pattern, bool(options.get("dropout")))
     calls = zip(layout.queries(query), layout.keys(key), layout.keys(value), layout.masks, strict=True)
     outputs = []
     for attended, call in zip(layout.rows, calls, strict=True):

@@ -1,6 +1,7 @@
-"""Packed rows as calls of sdpa: one for each row on a CPU, and one for all rows of like length on a GPU."""
+"""Packed rows as calls of sdpa: one for each long row on a CPU, and one for all rows of like length on a GPU."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -15,6 +16,8 @@ from samestep.data.sources.examples import Ints
 from samestep.trainer.step import devices
 from samestep.trainer.step.devices import sent
 from samestep.trainer.step.mesh import T
+
+_SHORT = 64  # tokens. With dropout, a CPU too spends more on the call than on the arithmetic of such a row
 
 
 class Pattern:
@@ -49,9 +52,9 @@ class Pattern:
 class Layout:
     """Within a call, a shorter row is padded with its own last token, which is masked as a key."""
 
-    def __init__(self, packing: Packing, pattern: Pattern) -> None:
+    def __init__(self, packing: Packing, pattern: Pattern, has_dropout: bool) -> None:
         self._packing, self._device = packing, packing.places.device
-        self._calls = _calls(packing.runs, together=devices.is_gpu(self._device))
+        self._calls = _calls(packing.runs, math.inf if devices.is_gpu(self._device) else _SHORT * has_dropout)
         self.rows = [runs[:, 0] for runs in self._calls]  # of each call
         self._of_queries = [_positions(runs[:, 1], runs[:, 2]) for runs in self._calls]
         self._of_keys = [_positions(0 * runs[:, 1], runs[:, 2]) for runs in self._calls]
@@ -101,11 +104,12 @@ def taken(states: Tensor, index: Tensor | None) -> Tensor:
     return states if index is None else states.float().index_select(0, index).to(states.dtype)
 
 
-def _calls(runs: Ints, together: bool) -> list[Ints]:
-    """A call costs a GPU more than padding does, so there it takes rows whose lengths are within a factor of two."""
+def _calls(runs: Ints, together_below: float) -> list[Ints]:
+    """Where a call costs more than padding does, it takes rows whose lengths are within a factor of two."""
     calls = defaultdict(list)
     for row, shared, length in runs.tolist():
-        calls[((length - shared).bit_length(), length.bit_length()) if together else row].append((row, shared, length))
+        kind = ((length - shared).bit_length(), length.bit_length()) if length < together_below else row
+        calls[kind].append((row, shared, length))
     return list(map(np.array, calls.values()))
 
 
