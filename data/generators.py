@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import random
+import sys
 import sysconfig
 import types
 from collections import deque
@@ -19,14 +20,17 @@ _KINDS = random.Random, np.random.Generator, np.random.RandomState, torch.Genera
 _PLAIN = str, bytes, int, float, type, types.NoneType, types.ModuleType, torch.Tensor, np.ndarray, random.SystemRandom
 _MOST_MEMBERS = 256  # a longer list or dict holds data, not transforms
 _MOST_OBJECTS = 100_000
+_MACHINERY = ("samestep.trainer.run.", "samestep.trainer.step.")  # which a script's loss may refer to
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def held_by(*roots: Any) -> list[Generator]:
     """The generators among the attributes of `roots`, at any depth, and among the variables that their code names."""
-    seen, waiting, found = dict[int, Any](), deque(roots), []
+    seen, found = dict[int, Any](), []
+    waiting = deque(member for root in roots for member in _members(root))
     while waiting and len(seen) < _MOST_OBJECTS:
-        if isinstance(thing := waiting.popleft(), _PLAIN) or id(thing) in seen:
+        thing = waiting.popleft()
+        if isinstance(thing, _PLAIN) or id(thing) in seen or str(type(thing).__module__).startswith(_MACHINERY):
             continue
         seen[id(thing)] = thing
         if isinstance(thing, _KINDS):
@@ -45,30 +49,31 @@ def _members(thing: Any) -> Iterable[Any]:
     if isinstance(thing, types.MethodType | types.BuiltinMethodType):
         return thing.__self__, getattr(thing, "__func__", None)
     if isinstance(thing, types.FunctionType):
-        return _named_by(thing) if _is_users(thing) else ()
+        return _named_by(thing)
     kind: Any = type(thing)
     own = vars(thing) if kind.__dictoffset__ else {}
-    return [*own.values(), *_class_members(kind)]
+    return [*own.values(), *(member for base in _users_bases(kind) for member in vars(base).values())]
 
 
 @functools.lru_cache(1024)
-def _class_members(kind: Any) -> list[Any]:
-    members = (member for base in kind.__mro__ for member in vars(base).values())
-    return [each for each in members if isinstance(each, _KINDS) or (inspect.isfunction(each) and _is_users(each))]
+def _users_bases(kind: Any) -> list[type]:
+    return [base for base in kind.__mro__ if is_users(vars(sys.modules.get(base.__module__, sys.modules["__main__"])))]
 
 
-def _is_users(function: types.FunctionType) -> bool:
-    is_ours = (function.__module__ or "").startswith("samestep.")
-    return not is_ours and not function.__code__.co_filename.startswith(_LIBRARIES)
+def is_users(names: dict[str, Any]) -> bool:
+    """Whether the module with these globals is a user's own, and not a library's."""
+    name = str(names.get("__name__"))
+    is_ours = name.startswith("samestep.") or name in sys.builtin_module_names
+    return not is_ours and not str(names.get("__file__")).startswith(_LIBRARIES)
 
 
 def _named_by(function: types.FunctionType) -> Iterator[Any]:
-    """Its defaults, the variables that it closes over, and the globals that it or an inner function names."""
+    """Its defaults and the variables that it closes over. Of a user's, also the globals that its code names."""
     yield function.__defaults__
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # the variable has no value yet
             yield cell.cell_contents
-    codes = [function.__code__]
+    codes = [function.__code__] if is_users(function.__globals__) else []
     for code in codes:
         codes += filter(inspect.iscode, code.co_consts)
         yield from map(function.__globals__.get, code.co_names)

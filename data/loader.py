@@ -78,7 +78,8 @@ class Loader:
         """The share with this rank's passes loaded."""
         traits = limits.traits
         # Logging may choose the cut only where the cut changes nothing.
-        is_free = limits.groups == 1 or (traits.is_cut_free and not traits.by_pass and not traits.batch_norm)
+        is_alone = limits.groups == 1 and traits.batch_norm != "step"
+        is_free = is_alone or (traits.is_cut_free and not traits.by_pass and not traits.batch_norm)
         is_logged = bool(self.apart_every) and (share.index + 1) % self.apart_every == 0
         share = replace(share, by_source=is_free and is_logged)
         return self._cut(share, np.arange(len(share.examples.terms)), self.rank, self.ranks, limits)

@@ -7,8 +7,8 @@ from typing import Any, Literal
 from samestep.data.sources.examples import Ints
 
 #: What a call site draws for. A number is the dimension that holds the rows. "step" is a draw without rows, which all
-#: passes of a step make alike. "pass" cannot be keyed by example. "own" is from a generator that the code has seeded.
-Axis = int | Literal["step", "pass", "own"]
+#: passes of a step make alike. "pass" cannot be keyed by example.
+Axis = int | Literal["step", "pass"]
 Scope = Literal["step", "pass"] | None
 WHOLE_STEP = 2**40  # rows together
 
@@ -25,11 +25,14 @@ class Traits:
     together: int | None = None  # each pass holds so many consecutive rows of the step, on any machine
     by_pass: bool = False  # draws that have rows are left to torch
 
+    def with_together(self, rows: int) -> "Traits":
+        """Batch norm then takes the statistics of those rows."""
+        return replace(self, together=rows, batch_norm=self.batch_norm and "pass")
+
     def in_fixed_passes(self, group: int) -> "Traits":
         """For a model of which nothing is known. Each group goes alone, unless batch norm needs the whole step."""
         together = self.together or (WHOLE_STEP if self.batch_norm == "step" else group)
-        batch_norm: Scope = self.batch_norm and "pass"
-        return replace(self, together=together, streams="pass", batch_norm=batch_norm, moves_buffers=True)
+        return replace(self.with_together(together), streams="pass", moves_buffers=True)
 
     def left_to_torch(self) -> "Traits":
         """For `by_pass`. Ranks still have to skip the same layers, or sharded ones would wait for each other."""
@@ -41,7 +44,7 @@ class Traits:
 
     @property
     def is_random_by_row(self) -> bool:
-        return self.streams == "pass" or any(axis not in ("step", "own") for axis in self.axes.values())
+        return self.streams == "pass" or any(axis != "step" for axis in self.axes.values())
 
     @property
     def is_keyable(self) -> bool:
@@ -74,6 +77,7 @@ class Pass:
     tokens: int = 0  # that it takes of the budget
     terms: int = 0  # of the loss, counted on the examples as they were loaded
     unforeseen: bool = False  # `collate` has drawn something that the traits do not cover
+    streams_left: int = 0  # a checksum of the generators besides torch's own, if `collate` has drawn from them
 
     @property
     def identities(self) -> Ints:

@@ -13,7 +13,8 @@ from samestep.trainer.checkpoint import weights
 from samestep.trainer.memory.estimate import PROCESS
 from samestep.trainer.memory.planner import Planner
 from samestep.trainer.memory.usage import heap_bytes, host_room, limit_of
-from samestep.trainer.run.checks.exactness import Checks, check_one_pass
+from samestep.trainer.run.checks.exactness import Checks
+from samestep.trainer.run.checks.remedies import check_one_pass
 from samestep.trainer.run.export import try_export
 from samestep.trainer.run.logs.data_report import data_facts
 from samestep.trainer.run.logs.preview import as_text, preview

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from samestep.data.loader import Loader, Share
-from samestep.data.sources.examples import Examples, Ints
+from samestep.data.sources.examples import Ints
 from samestep.trainer.step.coupled import Coupled
 from samestep.trainer.step.loss import Loss, named_sums
 from samestep.trainer.step.outputs import flattened
@@ -19,23 +19,24 @@ _CONTROLS = 4  # groups
 
 def bad_groups(stepper: Stepper, loader: Loader, share: Share, loss: Loss) -> Ints:
     """Their positions in a step whose loss was not finite. There are none if the model is to blame."""
-    bad = _not_finite(stepper, loader, share, loss)
-    if 2 * len(bad) > len(share.examples.terms):  # weights that have diverged spoil other rows too
-        known = loader.source.known
-        others = np.flatnonzero(~np.isin(known.rows[:: known.group], share.examples.rows))
-        controls: Examples = known.take(others[:: len(others) // _CONTROLS + 1]).as_step()
-        if not len(others) or 2 * len(_not_finite(stepper, loader, replace(share, examples=controls), loss)) > len(
-            controls.terms
-        ):
-            return bad[:0]
-    return bad
+    bad, known = _not_finite(stepper, loader, share, loss), loader.source.known
+    if 2 * len(bad) <= len(share.examples.terms):
+        return bad
+    # Weights that have diverged spoil other rows too.
+    others = np.flatnonzero(~np.isin(known.rows[:: known.group], share.examples.rows))
+    others = others[:: len(others) // _CONTROLS + 1]
+    controls = replace(share, examples=known.take(others).as_step())
+    return bad if len(others) and 2 * len(_not_finite(stepper, loader, controls, loss)) <= len(others) else bad[:0]
 
 
 def _not_finite(stepper: Stepper, loader: Loader, share: Share, loss: Loss) -> Ints:
     """Each group takes a pass by itself, with the random numbers that it had."""
-    source, plan, examples = loader.source, stepper.plan, share.examples
-    traits = replace(plan.traits, together=source.group, batch_norm=plan.traits.batch_norm and "pass")
-    passes = loader.filled(share, replace(plan, traits=traits).limits(source, stepper.mesh)).passes
+    source, examples = loader.source, share.examples
+    limits = replace(stepper.plan, traits=stepper.plan.traits.with_together(source.group)).limits(source, stepper.mesh)
+    # A loss that squeezes its outputs fails on a single row. So each comes twice, if there is room for that.
+    usual = stepper.plan.limits(source, stepper.mesh)
+    copies = 2 if source.group == 1 and usual.groups > 1 and 2 * examples.longest(1).padded <= usual.budget else 1
+    share = replace(share, examples=examples.take(np.arange(len(examples.terms)).repeat(copies)))
 
     def alone(model: Any, batch: Any) -> Any:
         if not isinstance(loss, Coupled):
@@ -45,7 +46,8 @@ def _not_finite(stepper: Stepper, loader: Loader, share: Share, loss: Loss) -> I
         return named_sums(sums)["loss"] + sum(part.clamp(min=-1).sum() for part in floats)  # -inf may be a mask
 
     own: list[int] = []
-    for micro in passes:  # under DDP, no pass is the last, and so nothing is exchanged
+    for micro in loader.filled(share, replace(limits, groups=copies)).passes:
+        # Under DDP, no pass is the last, and so nothing is exchanged.
         sums = stepper.backward_pass(source, micro, alone, weight=0.0, last=stepper.strategy.lockstep)
         if not micro.filler and not math.isfinite(sums["loss"]):
             own.append(int(micro.places[0]) // source.group)

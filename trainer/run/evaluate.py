@@ -16,7 +16,7 @@ from samestep.data.loader import Loader
 from samestep.data.passes import Pass
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.data.sources.source import Source
-from samestep.trainer.run.checks.exactness import for_evaluating
+from samestep.trainer.run.checks.evaluation import for_evaluating
 from samestep.trainer.run.logs.journal import Journal
 from samestep.trainer.run.logs.records import write_predictions_file
 from samestep.trainer.run.signals import StopRequest

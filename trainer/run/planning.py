@@ -22,7 +22,7 @@ from samestep.trainer.run.logs.terminal import table
 from samestep.trainer.run.sources import Sources
 from samestep.trainer.step import devices
 from samestep.trainer.step.mesh import Mesh
-from samestep.trainer.step.passes import OutOfMemory, is_out_of_memory
+from samestep.trainer.step.out_of_memory import OutOfMemory, is_out_of_memory
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task

@@ -7,7 +7,7 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -111,7 +111,7 @@ class Trainer:
         total = weight_count(self.model)
         log.info(f"Training {trained:,} of {total:,} parameters ({trained / total:.1%})")
         if self.progress.step < self.steps or "eval" in self.loaders:
-            self.stepper.plan = self._checks.first(self.loaders["train"].source)
+            self.stepper.plan = self._checks.first(self.loaders["train"].source, learnt=self._learnt())
         if self.progress.step < self.steps:
             try_worst(self.planning, self.stepper, self.loaders)
             if self.mesh.leads:
@@ -122,6 +122,10 @@ class Trainer:
         if self.mesh.leads:
             evaluates_again = self.config.eval.at_start and not self.progress.step
             MetricsFile(self.config.run.folder / "metrics.jsonl").rewind(-1 if evaluates_again else self.progress.step)
+
+    def _learnt(self) -> dict[str, Any] | None:
+        """What the checks found out in mid-run. It is dropped with the code that it was true of."""
+        return self._stored.get("learnt") if self._stored.get("source") == self._identity["source"] else None
 
     def shares(self) -> Iterator[Share]:
         """This rank's share of each step that is left."""
@@ -151,17 +155,18 @@ class Trainer:
         """Find the step's gradient, without its bad rows. The result's flags say whether to stop and to save."""
         loader, progress = self.loaders["train"], self.progress
         share, result = self._gradient(share, loss)
-        is_bad = not math.isfinite(result.sums["loss"])
-        if is_bad and len(bad := bad_groups(self.stepper, loader, share, loss)):
-            self._pass_over(share.examples.take(bad).rows)
+        bad = () if math.isfinite(result.sums["loss"]) else bad_groups(self.stepper, loader, share, loss)
+        has_only_bad_rows = len(bad) == len(share.examples.terms)
+        if len(bad):
+            self._pass_over(share.examples.take(list(bad)).rows)
             if len(good := np.setdiff1d(np.arange(len(share.examples.terms)), bad)):
                 share = self.stepper.refilled(loader, dataclasses.replace(share, examples=share.examples.take(good)))
                 share, result = self._gradient(share, loss)
-            else:
-                progress.skipped_in_a_row = -1
         progress.step, progress.cursor = share.index + 1, share.cursor
         if result.finite:
             progress.skipped_in_a_row = 0
+        elif has_only_bad_rows:
+            progress.skipped += 1
         else:
             self._count_skip(share)
         return share, result
@@ -184,7 +189,10 @@ class Trainer:
     def _in_fixed_passes(self, share: Share, loss: Loss) -> tuple[Share, Result]:
         """For one step whose draws no survey explains. They are exact if every machine has the same passes."""
         stepper, loader, usual = self.stepper, self.loaders["train"], self.stepper.plan.traits
-        log.info("Step %d draws random numbers that cannot be keyed by example, and is slower.", share.index + 1)
+        log.info(
+            "Step %d does something that depends on the cut, so it takes fixed passes: exact, but slower.",
+            share.index + 1,
+        )
         stepper.plan = dataclasses.replace(stepper.plan, traits=usual.in_fixed_passes(loader.source.group))
         try:
             share = stepper.refilled(loader, share)
@@ -258,6 +266,7 @@ class Trainer:
         if (progress.step, progress.eval_step) == (self.store.step, self._saved_eval):
             return
         content = self._identity | {"plan": self.planning.record(self.stepper.plan)}
+        content["learnt"] = self._checks.learnt
         content["progress"] = dataclasses.asdict(progress)
         if progress.step == self.store.step:  # an evaluation came later
             self.store.amend(content)

@@ -1,5 +1,6 @@
 """Batch norm with the statistics of the whole global batch. Each rank takes one pass, and they add up at each layer."""
 
+import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -47,23 +48,47 @@ class _Normalising(Interception):
 
 
 class BatchNorm(_Normalising):
-    """If the running pass's traits say so, the statistics are those of all ranks' passes, without their filler."""
+    """For one pass. If its traits say so, the statistics are those of all ranks' passes, without their filler."""
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, mesh: Mesh, names: Mapping[nn.Module, str]) -> None:
         super().__init__()
-        self._mesh = mesh
+        self._mesh, self._names = mesh, names
+        self._is_in_step = mesh.ranks > 1 and running().micro.traits.batch_norm == "step"  # with the other ranks
+        self._has_finished = False
+        self.unforeseen = False  # the checks have not seen it train, or the ranks' rows have gone different ways
+
+    def finish(self) -> None:
+        """At the end of the forward pass."""
+        self._meet_at(None)
+        self._has_finished = True
+
+    def _meet_at(self, layer: tuple[str, int] | None) -> None:
+        """Rows may skip a layer. Ranks that then went on exchanging would hang, or add up different layers."""
+        if self._is_in_step and not self._has_finished:
+            codes = torch.tensor([code := zlib.crc32(repr(layer).encode()), -code], device="cpu")
+            dist.all_reduce(codes, dist.ReduceOp.MAX, self._mesh.layer_group)
+            if codes.sum():
+                self._is_in_step, self.unforeseen = False, True
+
+    def add_up(self, sums: Tensor) -> Tensor:
+        total = sums.clone(memory_format=torch.contiguous_format)
+        if self._is_in_step:
+            dist.all_reduce(total, group=self._mesh.layer_group)
+        return total
 
     def normalised(
         self, states: Tensor, running_mean: Tensor | None, running_var: Tensor | None, **given: Any
     ) -> Tensor:
         micro, count = running().micro, states.numel() // states.shape[1]
-        is_shared = micro.traits.batch_norm == "step" and self._mesh.ranks > 1
+        self.unforeseen |= not (micro.traits.batch_norm or micro.traits.together)
+        if is_shared := micro.traits.batch_norm == "step" and self._mesh.ranks > 1:
+            self._meet_at((calling_module(self._names), states.shape[1]))
         if count > 1 and not is_shared:
             return F.batch_norm(states, running_mean, running_var, **given)
         mean, var = (moment.double() for moment in _Moments.apply(states))  # type: ignore[no-untyped-call]
         sums = torch.stack([torch.ones_like(mean), mean, var + mean.square()]) * count
         if is_shared:
-            sums = _Total.apply(sums * (not micro.filler), self._mesh.layer_group)  # type: ignore[no-untyped-call]
+            sums = _Total.apply(sums * (not micro.filler), self)  # type: ignore[no-untyped-call]
         total, mean = sums[0].detach(), sums[1] / sums[0]
         var = (sums[2] / total - mean.square()).clamp(min=0)
         if running_mean is not None and running_var is not None:
@@ -81,6 +106,11 @@ class FixedBatchNorm(_Normalising):
         super().__init__()
         self.values = Counter[str]()  # that each layer has been given, for each channel
         self._names, self._moments = names, dict[tuple[str, int], tuple[Tensor, Tensor]]()
+
+    def take(self) -> Counter[str]:
+        """The `values` since the last call."""
+        values, self.values = self.values, Counter()
+        return values
 
     def normalised(self, states: Tensor, *_: Any, **given: Any) -> Tensor:
         name, count = calling_module(self._names), states.numel() // states.shape[1]
@@ -125,11 +155,10 @@ class _Total(torch.autograd.Function):
     """The sum over ranks. Every rank's loss depends on it, so its gradient is a sum over ranks too."""
 
     @staticmethod
-    def forward(ctx: Any, own: Tensor, group: Any) -> Tensor:
-        ctx.group = group
-        dist.all_reduce(total := own.clone(memory_format=torch.contiguous_format), group=group)
-        return total
+    def forward(ctx: Any, own: Tensor, norm: BatchNorm) -> Tensor:
+        ctx.norm = norm
+        return norm.add_up(own)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _Total.apply(gradient, ctx.group), None  # type: ignore[no-untyped-call]
+        return _Total.apply(gradient, ctx.norm), None  # type: ignore[no-untyped-call]

@@ -3,6 +3,7 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -17,17 +18,19 @@ class Slot(NamedTuple):
 
     module: nn.Module
     attribute: str
+    is_parameter: bool
 
     @property
     def tensor(self) -> Tensor:
         """As it is held. During a pass, `module.weight` may be a copy in fp32."""
-        held = self.module._buffers.get(self.attribute)
-        return dict(self.module.named_parameters(recurse=False))[self.attribute] if held is None else held
+        if self.is_parameter:
+            return dict(self.module.named_parameters(recurse=False))[self.attribute]
+        return getattr(self.module, self.attribute)  # type: ignore[no-any-return]
 
 
-def slots_of(model: nn.Module, names: Iterable[str]) -> list[Slot]:
+def slots_of(model: nn.Module, names: Iterable[str], are_parameters: bool = False) -> list[Slot]:
     paths = (name.rpartition(".") for name in names)
-    return [Slot(model.get_submodule(path), attribute) for path, _, attribute in paths]
+    return [Slot(attrgetter(path)(model) if path else model, own, are_parameters) for path, _, own in paths]
 
 
 class _Alike:
@@ -45,6 +48,14 @@ class _Alike:
             pairs = zip(parts, self.parts(self.start), strict=True)
             parts = [part if part.shape == start.shape else start for part, start in pairs]
         return torch.cat([part.reshape(-1) for part in parts]).to(self.tensors[0].dtype)
+
+    def offset(self, values: Tensor) -> Tensor:
+        """In float64, which does not hold every int64. So whole numbers count from their start."""
+        return (values - self.start if values.dtype == torch.int64 else values).double()
+
+    def of_offset(self, offset: Tensor) -> Tensor:
+        values = (offset if self.start.is_floating_point() else offset.round()).to(self.start)
+        return values + self.start if values.dtype == torch.int64 else values
 
     def parts(self, values: Tensor) -> list[Tensor]:
         parts = values.split([shape.numel() for shape in self._shapes])
@@ -65,7 +76,7 @@ class _Alike:
 class Buffers:
     """One step's change to the buffers. Until `commit`, they are as they were whenever no pass is under way."""
 
-    def __init__(self, slots: Iterable[Slot], are_moving: bool) -> None:
+    def __init__(self, slots: Iterable[Slot], are_moving: bool = False) -> None:
         """Unless they are known to be moving, it is only noticed if they do."""
         kinds = defaultdict(list)
         for slot in slots:
@@ -83,27 +94,30 @@ class Buffers:
 
     @property
     def starts(self) -> list[Tensor]:
-        return [each.start for each in self._sets]
+        """In the form that `means` have."""
+        return [each.offset(each.start) for each in self._sets]
 
-    def count(self, share: float) -> None:
-        """After the forward pass of so large a share of the step's rows."""
+    def count(self, weight: float) -> None:
+        """After the forward pass of so large a fraction of the step's rows."""
         for_step, self._for_step = self._for_step, None
-        for at, each in enumerate(self._sets if share else ()):
+        for at, each in enumerate(self._sets if weight else ()):
             now = each.now()
             if not self._are_moving:
                 self.moved.append(((now != each.start) & (now == now)).any())
                 continue
-            self.means[at] += now.double() * share
+            self.means[at] += each.offset(now) * weight
             if for_step:
-                self.means[at] += for_step[0][at] * (for_step[1] - share)
+                self.means[at] += for_step[0][at] * (for_step[1] - weight)
 
     @contextlib.contextmanager
-    def changed_for_step(self, share: float) -> Iterator[None]:
-        """For a loss over the whole step. What it changes counts in full, and this rank adds `share` of that."""
-        befores = [each.now().double() for each in self._sets]
+    def changed_for_step(self, weight: float) -> Iterator[None]:
+        """For a loss over the whole step. What it changes counts in full, and this rank adds `weight` times that."""
+        befores = [each.offset(each.now()) for each in self._sets]
         yield
-        changes = [(each.now() - before).nan_to_num(0) for each, before in zip(self._sets, befores, strict=True)]
-        self._for_step = changes, share
+        changes = [
+            (each.offset(each.now()) - before).nan_to_num(0) for each, before in zip(self._sets, befores, strict=True)
+        ]
+        self._for_step = changes, weight
 
     def restore(self) -> None:
         for each in self._sets:
@@ -117,7 +131,7 @@ class Buffers:
         if mesh.ranks > 1:
             dist.all_reduce(whole)
         for each, mean in zip(self._sets, whole.split([len(mean) for mean in self.means]), strict=True):
-            each.set((mean if each.start.is_floating_point() else mean.round()).to(each.start))
+            each.set(each.of_offset(mean))
 
 
 def _is_expanded(tensor: Tensor) -> bool:

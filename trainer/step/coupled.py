@@ -60,11 +60,15 @@ class _Gathered:
 class Coupling:
     """One attempt at a step, on one rank. It talks to the others exactly once, even if its share is cut again.
 
-    `weight` is what the strategy's backward pass is given for each of the losses.
+    `weight` is what the strategy's backward pass is given for each of the losses. `end_forward` tells batch norm
+    that no more of its layers will come, before the ranks wait for each other here.
     """
 
-    def __init__(self, loss: Coupled, mesh: Mesh, weight: float, buffers: Buffers) -> None:
+    def __init__(
+        self, loss: Coupled, mesh: Mesh, weight: float, buffers: Buffers, end_forward: Callable[[], None]
+    ) -> None:
         self._loss, self._mesh, self._weight, self._buffers = loss, mesh, weight, buffers
+        self._end_forward = end_forward
         self._gathered: _Gathered | None = None
         self._whole: list[Tensor] = []  # each output of the step. The first backward pass fills its `.grad`
 
@@ -83,6 +87,7 @@ class Coupling:
 
     def _first(self, micro: Pass, known: list[Part], terms: int, model: nn.Module, batch: Any) -> Sums:
         sums, outputs = self._loss.forward(model, batch, len(micro.rows))
+        self._end_forward()
         own, layout = flattened(outputs)
         if self._gathered is None:
             first = [] if micro.filler else [Part.of(outputs, micro.places, micro.group)]

@@ -123,7 +123,10 @@ def fused(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     compiled = functools.cache(lambda: torch.compile(function, dynamic=True))
 
     def call(first: torch.Tensor, *others: Any) -> torch.Tensor:
-        return (compiled() if compiles(first.device) else function)(first, *others)
+        if not compiles(first.device):
+            return function(first, *others)
+        with torch._dynamo.config.patch(recompile_limit=64):  # each number of dimensions and each dtype takes a graph
+            return compiled()(first, *others)
 
     return call
 

@@ -39,7 +39,7 @@ class Mesh:
     bf16: bool = True  # whether every rank's GPU has it. A plan for other GPUs assumes so: fp16 takes the same memory
     host_group: Any = None  # a gloo group for Python objects, which never touches a GPU
     background_group: Any = None  # the checkpoint thread's own: sharing a group with training deadlocks
-    layer_group: Any = None  # for batch norm. Ranks need not order its collectives alike with those of gradients
+    layer_group: Any = None  # for batch norm, whose collectives come amid those of the gradients
     activity: Activity = field(default_factory=Activity, compare=False)
 
     @property

@@ -1,41 +1,22 @@
-"""One pass of one micro-batch through the model, and what happens when it runs out of memory."""
+"""The pass that is under way, and collating its batch."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from samestep.configs.errors import Ending
-from samestep.data.batches import map_tensors
 from samestep.data.generators import Generator, held_by
-from samestep.data.passes import Pass
-from samestep.data.seeds import Stream
-from samestep.data.sources.source import Source
+from samestep.data.passes import WHOLE_STEP, Pass, Traits
+from samestep.data.seeds import Stream, keeping_streams
 from samestep.trainer.step import devices
-from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.randomness.draws import Drawers, Draws
-
-_SIGNS = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
-
-
-@dataclass
-class OutOfMemory(Exception):
-    cause: str
-    finer: Plan | None  # with a lower budget. None if the micro-batch cannot be cut
-    in_place: bool  # whether this rank can try the finer plan without the others
 
 
 class Unforeseen(Exception):
     """A pass has done what the plan's traits do not cover. All ranks raise it, and the step has left no trace."""
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return typed or (isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS))
 
 
 class Running(NamedTuple):
@@ -74,7 +55,8 @@ def under_way(draws: Draws, loss_factor: float = 1.0) -> Iterator[Draws]:
 def over_the_step() -> Iterator[None]:
     """For a loss over the whole step, within a pass. Every rank has all rows there, and draws the same numbers."""
     micro, draws, _ = _running
-    whole = Pass(micro.rows, micro.places, micro.seed, micro.step, plain=micro.plain, watched=True)
+    traits = Traits(together=WHOLE_STEP)
+    whole = Pass(micro.rows, micro.places, micro.seed, micro.step, traits=traits, plain=micro.plain, watched=True)
     with draws.suspended(), under_way(Draws(whole, draws.drawers, draws.device, Stream.STEP_LOSS)):
         yield
 
@@ -90,41 +72,17 @@ class Collator:
 
     collate: Callable[[list[Any]], Any]
     pack: Callable[[list[Any], float], Any] | None = None
+    _held: list[Generator] | None = None
 
     def __call__(self, micro: Pass, examples: list[Any], share: float) -> Pass:
         return self.with_draws(micro, examples, share)[0]
 
     def with_draws(self, micro: Pass, examples: list[Any], share: float) -> tuple[Pass, Draws]:
-        draws = Draws(micro, Drawers(held=self.held), devices.CPU, Stream.COLLATE)
+        if self._held is None:
+            with keeping_streams(held_by(self.collate)):  # it may make its generator when it first needs it
+                self.collate(copy.deepcopy(examples))
+            self._held = held_by(self.collate)
+        draws = Draws(micro, Drawers(held=self._held), devices.CPU, Stream.COLLATE)
         with draws.under_way():
             batch = self.pack(examples, share) if self.pack and micro.packed else self.collate(examples)
-        return replace(micro, batch=batch, unforeseen=draws.unforeseen), draws
-
-    @cached_property
-    def held(self) -> list[Generator]:
-        return held_by(self.collate)
-
-
-def fits(run: Callable[[], Any], source: Source, micro: Pass) -> bool:
-    """Call `run`, and say whether memory sufficed. Any other error gets a note that names the micro-batch.
-
-    It returns instead of raising, because a traceback would keep the failed pass's activations alive.
-    """
-    try:
-        run()
-    except Ending:
-        raise
-    except Exception as error:
-        if is_out_of_memory(error):
-            return False
-        name_the_pass(error, source, micro)
-        raise
-    return True
-
-
-def name_the_pass(error: Exception, source: Source, micro: Pass) -> None:
-    shapes = map_tensors(lambda tensor: list(tensor.shape), micro.batch)
-    error.add_note(f"In a {source.split} micro-batch of {len(micro.rows)} rows: {source.names(micro.rows)}")
-    error.add_note(f"Its shapes: {str(shapes)[:400]}")
-    if any(word in str(error) for word in ("shape", "size")):
-        error.add_note(f"If the model folds several rows into one, set batch.group (now {source.group}) to match.")
+        return replace(micro, batch=batch, unforeseen=draws.unforeseen, streams_left=draws.streams_left), draws

@@ -17,14 +17,15 @@ from samestep.data.batches import to_device
 from samestep.data.loader import Loader, Share
 from samestep.data.passes import Pass, Traits
 from samestep.data.sources.source import Cursor, Source
-from samestep.trainer.step.batch_norm import BatchNorm
-from samestep.trainer.step.buffers import Buffers, slots_of
+from samestep.trainer.step.batch_norm import BatchNorm, batch_norms
+from samestep.trainer.step.buffers import Buffers, Slot, slots_of
 from samestep.trainer.step.coupled import Coupled, Coupling
 from samestep.trainer.step.loss import Loss, named_sums
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.module_state import persistent_buffers
+from samestep.trainer.step.out_of_memory import OutOfMemory, fits
 from samestep.trainer.step.parallel import Strategy
-from samestep.trainer.step.passes import OutOfMemory, Unforeseen, fits, under_way
+from samestep.trainer.step.passes import Unforeseen, under_way
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.precision import LossScale, autocast
 from samestep.trainer.step.randomness.draws import Drawers, Draws
@@ -71,7 +72,10 @@ class Stepper:
         self.drawers = Drawers({module: name for name, module in self.model.named_modules()})
         self.slots = slots_of(self.model, persistent_buffers(self.model))  # of the buffers that belong to the step
         self._names = ["loss"]  # of the sums that all ranks know of
-        self._unforeseen = False
+        self._layers = batch_norms(self.model)
+        self._norm: BatchNorm | None = None  # of the pass that is under way
+        self._unforeseen = False  # in this attempt at a step
+        self._streams_left: set[tuple[int, int]] = set()  # by its passes and their `collate`
 
     def shares(self, loader: Loader, cursor: Cursor, indices: range) -> Iterator[Share]:
         return loader.shares(cursor, indices, lambda: self.plan.limits(loader.source, self.mesh))
@@ -80,19 +84,21 @@ class Stepper:
         """Cut anew, for the plan as it is now."""
         return loader.filled(share, self.plan.limits(loader.source, self.mesh))
 
-    def buffers(self, traits: Traits, are_moving: bool = False) -> Buffers:
-        """As they are now. A frozen parameter that passes change, such as a teacher's, counts as one."""
-        return Buffers([*self.slots, *slots_of(self.model, traits.moving_parameters)], are_moving)
+    def all_slots(self, traits: Traits) -> list[Slot]:
+        """A frozen parameter that passes change, such as a teacher's, counts as a buffer."""
+        return [*self.slots, *slots_of(self.model, traits.moving_parameters, are_parameters=True)]
 
     def backward(self, loader: Loader, share: Share, loss: Loss, flags: Flags) -> Result:
         """Leave in each `.grad` the gradient of the mean loss over the global batch, and move the buffers."""
         source, fp16 = loader.source, self.plan.precision == "fp16"
         scale = self.loss_scale.value if fp16 else 1.0
-        buffers = self.buffers(self.plan.traits, are_moving=self.plan.traits.moves_buffers)
+        buffers = Buffers(self.all_slots(self.plan.traits), self.plan.traits.moves_buffers)
         expected_terms = max(int(share.examples.terms.sum()), 1)
+        usual_streams = self._usual_streams(loader, share, loss)
         while True:
             plan, passes = self.plan, self._backward_passes(source, loss, scale / expected_terms, buffers)
             done, budget = self._through(loader, share, passes)
+            self._unforeseen |= usual_streams not in (None, self._streams_left)
             result = self._agree(source, done, budget, buffers, flags)
             if isinstance(loss, Coupled) and self.plan != plan:
                 share = self.refilled(loader, share)  # the outputs that the ranks exchanged were of the coarser cut
@@ -110,6 +116,22 @@ class Stepper:
             torch._foreach_div_(gradients, excess)
         by_part = self._losses_by_part(source, done) if share.by_source else {}
         return result._replace(grad_norm=result.grad_norm / excess, by_part=by_part)
+
+    def _usual_streams(self, loader: Loader, share: Share, loss: Loss) -> set[tuple[int, int]] | None:
+        """Where numpy or `random` draw for the step, every pass has to leave them as one over ordinary rows does."""
+        limits, known = self.plan.limits(loader.source, self.mesh), loader.source.known
+        if limits.traits.streams != "step" or limits.traits.together:
+            return None
+        ordinary = known.take(known.by_memory[-min(limits.groups, 2) :])
+        self._streams_left = set()
+        self.backward_pass(
+            loader.source, loader.load(ordinary, limits, share.index)[0], loss, 0.0, self.strategy.lockstep
+        )
+        return self._streams_left
+
+    def _end_forward(self) -> None:
+        if self._norm:
+            self._norm.finish()
 
     def _losses_by_part(self, source: Source, done: Done) -> dict[str, float]:
         own = [(source.part_of(micro.rows)[0], float(named["loss"]), micro.terms) for micro, named in done]
@@ -142,7 +164,7 @@ class Stepper:
     def _backward_passes(
         self, source: Source, loss: Loss, weight: float, buffers: Buffers
     ) -> Passes[dict[str, Tensor]]:
-        coupling = Coupling(loss, self.mesh, weight, buffers) if isinstance(loss, Coupled) else None
+        coupling = Coupling(loss, self.mesh, weight, buffers, self._end_forward) if isinstance(loss, Coupled) else None
 
         def passes(share: Share) -> list[dict[str, Tensor]]:
             self.strategy.clear_gradients()  # a failed pass may have added a part of its gradient
@@ -160,7 +182,7 @@ class Stepper:
         """The result of each micro-batch that counts, and the budget that this rank's share turned out to need."""
         source, plan = loader.source, self.plan
         while True:
-            self._unforeseen = False
+            self._unforeseen, self._streams_left = False, set()
             try:
                 done = zip(share.passes, passes(share), strict=True)
                 return [(micro, result) for micro, result in done if not micro.filler], plan.budget_for(source)
@@ -210,16 +232,17 @@ class Stepper:
         weight: float,
         last: bool,
         buffers: Buffers | None = None,
-        share: float = 0.0,
+        fraction: float = 0.0,
     ) -> dict[str, Tensor]:
-        """Add `weight` times the gradient of one pass's loss, and return its sums. It has `share` of the rows."""
-        buffers, sums = buffers or self.buffers(micro.traits), dict[str, Tensor]()
-        weight, share = (0.0, 0.0) if micro.filler else (weight, share)
+        """Add `weight` times the gradient of one pass's loss, and return its sums. It has `fraction` of the rows."""
+        buffers, sums = buffers or Buffers(self.all_slots(micro.traits)), dict[str, Tensor]()
+        weight, fraction = (0.0, 0.0) if micro.filler else (weight, fraction)
 
         def forward(batch: Any, model: nn.Module) -> Tensor:
             with autocast(self.mesh.device, self.plan.precision):
                 named = named_sums(loss(model, batch))
-            buffers.count(share)
+            self._end_forward()
+            buffers.count(fraction)
             sums.update({name: total.detach() for name, total in named.items()})
             self.waits.watch(named["loss"])
             return named["loss"]
@@ -234,8 +257,9 @@ class Stepper:
         def forward(batch: Any) -> None:
             with autocast(self.mesh.device, self.plan.precision):
                 outputs.append(self.strategy.infer(lambda model: function(model, batch)))
+            self._end_forward()
 
-        self._pass(source, micro, forward, self.buffers(micro.traits))
+        self._pass(source, micro, forward, Buffers(self.all_slots(micro.traits)))
         return outputs[0]
 
     def _pass(
@@ -243,13 +267,14 @@ class Stepper:
     ) -> None:
         mesh = self.mesh
         mesh.activity.mark(f"a pass over {source.split} rows")
-        with (
-            under_way(Draws(micro, self.drawers, mesh.device), loss_factor) as draws,
-            BatchNorm(mesh) if micro.traits.batch_norm else contextlib.nullcontext(),
-        ):
-            fitted = fits(lambda: run(to_device(micro.batch, mesh.device)), source, micro)
+        with under_way(Draws(micro, self.drawers, mesh.device), loss_factor) as draws:
+            may_train = micro.traits.batch_norm or any(layer.training for layer in self._layers)
+            self._norm = BatchNorm(mesh, self.drawers.names) if may_train else None
+            with self._norm or contextlib.nullcontext():
+                fitted = fits(lambda: run(to_device(micro.batch, mesh.device)), source, micro)
         buffers.restore()
-        self._unforeseen |= micro.unforeseen or draws.unforeseen
+        self._unforeseen |= micro.unforeseen or draws.unforeseen or bool(self._norm and self._norm.unforeseen)
+        self._streams_left.add((micro.streams_left, draws.streams_left))
         mesh.activity.mark("the exchange of results, or the loading of rows")
         if not fitted:
             can_halve = len(micro.rows) > source.group and micro.traits.is_cut_free

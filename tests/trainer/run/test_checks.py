@@ -58,7 +58,6 @@ FOLD = with_loss(lambda model, batch: model(batch.sum(dim=1)).view(-1, 3, 4).pro
 MEAN = with_loss(lambda model, batch: model(batch.sum(dim=1)).square().mean())
 FAULTS = [
     (MEAN, "a mean, but has to be a sum"),
-    (with_loss(lambda model, batch: model(batch.mean(dim=1)).square().sum()), "Padding leaks"),
     (with_loss(lambda model, batch: model(batch.sum(dim=1).cumsum(dim=0)).square().sum()), "mixes examples"),
     (with_loss(lambda model, batch: model(batch.sum(dim=1)).sum() * np.random.default_rng().random()), "each time"),
     (with_loss(lambda model, batch: (model(batch.sum(dim=1)) - torch.randn(len(batch), 4)).square().mean()), "a mean"),
@@ -115,8 +114,22 @@ def test_a_capacity_that_only_a_full_pass_reaches_is_refused():
         train(toy("batch.size=24"), 1, Full)
 
 
-def test_padding_that_leaks_does_no_harm_to_one_group_at_a_time():
-    assert len(train(toy("run.steps=1", "batch.micro=1"), 1, FAULTS[1][0])) == 1
+def test_if_padding_leaks_each_row_gets_a_pass_to_itself(capsys):
+    leaking = with_loss(lambda model, batch: model(batch.mean(dim=1)).square().sum())
+    losses = [train(toy("run.steps=1", f"run.dir=r{ranks}"), ranks, leaking)[0].loss for ranks in (1, 3)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-6)
+    assert "changes when it is padded" in capsys.readouterr().out
+
+
+def test_an_embedding_that_rescales_itself_is_refused_on_several_ranks():
+    class Rescaling(Toy):
+        def model(self):
+            model = Net(0)
+            model.table = nn.Embedding(3, 3, max_norm=1.0)
+            return model
+
+    with pytest.raises(Refusal, match="'table' has a max_norm"):
+        train(toy(), 2, Rescaling)
 
 
 def test_a_mean_is_refused_even_if_rows_go_together():

@@ -6,10 +6,17 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import samestep
 from samestep import Failure, Refusal
+from samestep.data.cut import Limits
+from samestep.data.loader import Loader, Share
+from samestep.data.passes import Traits
+from samestep.data.sources.dataset import DatasetSource
+from samestep.data.sources.mixture import Mixture
+from samestep.trainer.step.passes import Collator
 from support.normed import IMAGES, Normed, config, plain
 from support.ranks import first_then_long, lines, train
 from support.scripts import assert_exported, under_torchrun
@@ -42,6 +49,66 @@ def test_so_does_a_model_that_was_converted_to_sync_batch_norm():
 
     train(config(), 2, Synced)
     assert_exported("run", plain(Normed))
+
+
+@pytest.mark.parametrize("skipping", [slice(12, 18), slice(18, 24)], ids=["seen before step 1", "seen in step 2"])
+def test_so_does_one_whose_batch_norm_only_some_ranks_rows_reach(skipping):
+    class Branching(Normed):
+        def model(self):
+            return nn.ModuleList([nn.Linear(32, 2), nn.BatchNorm1d(2, eps=0.1)])
+
+        def loss(self, model, batch):
+            states, has_part = model[0](batch.flatten(1)), ~torch.isin(batch[:, 0, 0, 0], IMAGES[skipping, 0, 0, 0])
+            states = states.index_put((has_part,), model[1](states[has_part])) if has_part.any() else states
+            return states.tanh().square().sum() / 10
+
+    train(config(), 2, Branching)
+    assert_exported("run", plain(Branching))
+
+
+def test_batch_norm_that_begins_to_train_in_mid_run_takes_the_whole_batch():
+    def trained(backward_of):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Flatten(), nn.Linear(32, 2), Centre(), nn.BatchNorm1d(2, eps=0.1))
+        model.register_buffer("large", torch.tensor([2**61 - 1]))
+        for at, backward in enumerate(backward_of(model)):
+            model[3].train(at > 0)
+            backward(lambda model, batch: model(batch).sin().sum())
+            torch.optim.SGD(model.parameters(), 0.1).step()
+            model.zero_grad()
+        return model
+
+    def in_a_loop(model):
+        return (step.backward for step in samestep.Loop(model, IMAGES[:24], 12, epochs=1, shuffle=False, dir="run"))
+
+    under_torchrun(2, lambda: trained(in_a_loop) and None)
+    steps = IMAGES[:24].split(12)
+    assert_exported(
+        "run", trained(lambda model: (lambda loss, rows=rows: (loss(model, rows) / 12).backward() for rows in steps))
+    )
+
+
+def test_logging_a_mixture_does_not_cut_the_pass_that_batch_norm_needs():
+    parts = {name: DatasetSource(range(8), "train", 4) for name in "ab"}
+    mixture = Mixture(None, "train", 4, parts=parts, weights=[1, 1])
+    for rank in range(4):
+        loader = Loader(mixture, Collator(list), rank, 4, apart_every=1)
+        share = Share(0, mixture.next({})[0].as_step(), {})
+        (only,) = loader.filled(share, Limits(9, 1, 0, traits=Traits(batch_norm="step"))).passes
+        assert (len(only.rows), only.filler) == (1, False)
+
+
+def test_a_scripted_module_may_have_buffers():
+    class Scripted(Normed):
+        def model(self):
+            return nn.Sequential(nn.Flatten(), nn.Linear(32, 2), torch.jit.script(nn.BatchNorm1d(2).eval()))
+
+        def loss(self, model, batch):
+            model[2].eval()
+            return super().loss(model, batch)
+
+    train(config(), 1, Scripted)
+    assert_exported("run", plain(Scripted))
 
 
 def test_a_last_batch_of_one_row_is_trained():
@@ -192,6 +259,21 @@ def test_skipped_it_costs_no_other_row_and_leaves_no_trace(ranks, setting):
     assert [(report.rows, report.skipped) for report in reports] == [(rows, False) for rows in steps]
     assert lines("run/metrics.jsonl")[-1]["data/bad_rows"] == 4
     assert_exported("run", plain(Normed, [list(IMAGES[rows]) for rows in steps]))
+
+
+def test_so_it_is_under_a_loss_that_fails_on_a_single_row():
+    class Squeezing(Holed):
+        def model(self):
+            return nn.Sequential(nn.Flatten(), nn.Linear(32, 1))
+
+        def loss(self, model, batch):
+            return F.binary_cross_entropy_with_logits(model(batch).squeeze(), torch.ones(len(batch)), reduction="sum")
+
+    assert [len(report.rows) for report in train(config("data.skip_bad=true", "run.epochs=1"), 1, Squeezing)] == [
+        11,
+        11,
+        2,
+    ]
 
 
 def test_rows_are_not_blamed_for_a_model_that_has_diverged():

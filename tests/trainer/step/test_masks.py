@@ -100,7 +100,7 @@ def test_each_function_has_torchs_distribution(name):
     with in_a_pass() as draws:
         got = DRAWS[name]()
     assert (got.shape, got.dtype, got.requires_grad) == (want.shape, want.dtype, want.requires_grad)
-    assert (len(draws.calls), draws.drew_from_torch) == (1, False)
+    assert (len(draws.calls), draws.torch_left) == (1, 0)
     got, want = (each.detach().double().flatten().sort().values for each in (got, want))
     at = torch.cat([got, want]) + 1e-5
     distance = (torch.searchsorted(got, at) - torch.searchsorted(want, at)).abs().max() / len(got)

@@ -50,7 +50,9 @@ class Net(nn.Module):
         self.draw, self.generator, self.of_numpy = draw, torch.Generator(), np.random.default_rng()
 
     def forward(self, states, is_real):
-        return self.draw(self, self.blocks[0](states), is_real)[is_real].sin().sum()
+        states = self.blocks[0](states)
+        needs_graph = self.draw in (KEYED["jvp"], KEYED["a gradient penalty"])  # which evaluation does not have
+        return (states if needs_graph and not self.training else self.draw(self, states, is_real))[is_real].sin().sum()
 
 
 def task_of(draw):
@@ -107,6 +109,10 @@ KEYED = {
     "noise on a weight": lambda net, states, _: states @ (torch.eye(6) + torch.randn(6, 6) / 4),
     "the model's generator": lambda net, states, _: states + torch.randn(states.shape, generator=net.generator),
     "two draws in a line": lambda net, states, _: states * torch.rand(1) + torch.rand(len(states))[:, None, None],
+    "jvp": lambda net, states, real: sum(torch.func.jvp(lambda x: time_major(net, x, real), (states,), (states,))),
+    "a gradient penalty": lambda net, states, real: torch.autograd.grad(
+        time_major(net, states, real)[real].sin().sum(), states, create_graph=True
+    )[0],
     "a checkpoint": lambda net, states, _: checkpoint(net.blocks[1], net.blocks[1](states), use_reentrant=False),
     "a reentrant checkpoint": lambda net, states, _: checkpoint(net.blocks[1], states, use_reentrant=True),
 }
@@ -120,6 +126,7 @@ UNKEYED = {
     "a loop over rows": lambda net, states, _: torch.stack([row * torch.rand(()) for row in states]),
     "two views": lambda net, states, _: sum(net.blocks[1](torch.cat([states, 2 * states])).chunk(2)),
     "only real tokens": lambda net, states, real: states.masked_scatter(real[..., None], F.dropout(states[real])),
+    "complex noise": lambda net, states, _: states * torch.randn(len(states), 1, 1, dtype=torch.cfloat).imag,
     "multinomial": lambda net, states, _: states * torch.ones(len(states), 3).multinomial(1)[..., None].add(1),
 }
 
@@ -200,6 +207,62 @@ def test_a_generator_that_the_loss_seeds_itself_gives_its_own_numbers():
     seen = set()
     train(toy("run.steps=2"), 1, task_of(draw))
     assert seen == {tuple(torch.randn(6, generator=torch.Generator().manual_seed(5)).tolist())}
+
+
+def test_so_does_one_that_it_seeds_for_each_row_or_in_a_fork():
+    def draw(net, states, is_real):
+        lengths = is_real.sum(dim=1).tolist()
+        own = [torch.rand((), generator=torch.Generator().manual_seed(length)).item() for length in lengths]
+        with torch.random.fork_rng([]):
+            torch.manual_seed(99)
+            own.append(torch.rand(()).item())
+        seen.update(zip([*lengths, 99], own, strict=True))
+        return states
+
+    seen = set()
+    train(toy("run.steps=2"), 1, task_of(draw))
+    assert seen == {
+        (at, torch.rand((), generator=torch.Generator().manual_seed(at)).item()) for at in [*range(1, 7), 99]
+    }
+
+
+class Branching(nn.Module):
+    """Only rare rows, which the checks before step 1 do not meet, make it call `rarely`."""
+
+    def __init__(self, rarely):
+        super().__init__()
+        self.first, self.dropout, self.rarely = nn.Linear(4, 4), nn.Dropout(0.3), rarely
+
+    def forward(self, points, is_rare):
+        states = self.first(points) * random.uniform(0.5, 1)
+        return self.dropout(self.rarely(self, states, is_rare[:, None]) if is_rare.any() else states).sin().sum()
+
+
+RARELY = {
+    "the same dropout": lambda net, states, is_rare: states + net.dropout(states) * is_rare,
+    "numpy": lambda net, states, is_rare: (
+        states + torch.tensor([[each and np.random.randn()] for each in is_rare.flatten().tolist()]).float()
+    ),
+    "a kernel": lambda net, states, is_rare: torch.where(is_rare, F.rrelu(states, training=True), states),
+    "a generator of the script": lambda net, states, is_rare: (
+        states + is_rare * torch.tensor(GLOBAL.random(states.shape)).float()
+    ),
+}
+
+
+@pytest.mark.parametrize("name", RARELY)
+def test_what_only_rare_rows_draw_changes_with_no_cut_and_no_resume(name):
+    def trained(folder, micro, steps):
+        torch.manual_seed(0)
+        model, rows = Branching(RARELY[name]), [(torch.randn(4), at in (13, 17, 22)) for at in range(48)]
+        loop = samestep.Loop(model, rows, 12, steps=steps, shuffle=False, dir=folder, settings={"batch.micro": micro})
+        for step in loop:
+            step.backward(lambda model, batch: model(*batch))
+            torch.optim.SGD(model.parameters(), 0.1).step()
+        return model.state_dict()
+
+    trained("cut", 3, 2)
+    torch.testing.assert_close(trained("cut", 5, 4), trained("whole", "auto", 4), rtol=0, atol=1e-6)
 
 
 def test_a_model_that_draws_nothing_is_not_intercepted():

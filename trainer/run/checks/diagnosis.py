@@ -9,7 +9,7 @@ from samestep.trainer.run.checks.probe import Comparison, Group, Probe, Row, Way
 MEAN = "The loss is a mean, but has to be a sum: an example twice gives the same loss as once. Use reduction='sum'."
 FOLD = "If the model needs consecutive rows together, set batch.group (or the task's `group`) to their number."
 TOGETHER = "set batch.together=N: each pass then holds the same N rows on any machine."
-PADDING = "Padding leaks: a row's loss changes when it is padded. Mask the padding, or set batch.micro to one group."
+PADDING = "A row's loss changes when it is padded, which masking the padding would mend."
 MIXING = (
     f"The model or the loss mixes examples, as in-batch negatives, mixup or experts with a capacity do. {FOLD} "
     "A loss over all rows of a step belongs in `step_loss`, or in a Loop needs `outputs=`. "
@@ -89,7 +89,7 @@ def _is_nearer_their_mean(whole: float, parts: list[float]) -> bool:
 def has_unkeyed_draws(probe: Probe) -> bool:
     """Whether the last pass, which was muted, has drawn for its rows all the same."""
     unkeyed = (call for each in probe.draws for calls in each.calls.values() for call in calls if not call.by_element)
-    is_left = any(unkeyed) or any(each.drew_from_torch or each.streams_left for each in probe.draws)
+    is_left = any(unkeyed) or any(each.torch_left or each.streams_left for each in probe.draws)
     return is_left and not probe.traits.is_keyable
 
 
@@ -120,7 +120,7 @@ def cause_despite_draws(probe: Probe, groups: list[Group]) -> str | None:
         losses, states = [], set()
         for pair in itertools.product((first, second), repeat=2):
             losses.append(probe.loss(*_placed([first, *pair], trial)))
-            states.add(tuple(each.streams_left for each in probe.draws))
+            states.add(tuple((each.torch_left, each.streams_left) for each in probe.draws))
         if len(states) == 1 and not _same(losses[0] + losses[3], losses[1] + losses[2]):
             return MIXING
     return None

@@ -3,7 +3,9 @@
 import contextlib
 import math
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,12 +17,13 @@ from samestep.trainer.run.checks import diagnosis
 from samestep.trainer.run.checks.diagnosis import FOLD, MEAN, TOLERANCE, agree, is_rounding
 from samestep.trainer.run.checks.probe import Comparison, Group, Probe, Way, loaded
 from samestep.trainer.step.module_state import in_eval_mode
-from samestep.trainer.step.passes import is_out_of_memory
+from samestep.trainer.step.out_of_memory import is_out_of_memory
 from samestep.trainer.tasks import overrides
 from samestep.trainer.tasks.model import is_hugging_face, pack_of
 
 _OUTPUT_TOLERANCE = 2e-5
-_STEPS = 8
+_PRECAUTIONS = ("plain", "alone", "unkeyed", "ties_batch_norm")
+_STEPS = 8  # whose draws are tried, until there is a gradient
 _CANDIDATES = 32  # groups, among which some with a finite loss are looked for
 
 
@@ -30,13 +33,23 @@ class Verdict:
     difference: float | None = None  # relative. None if nothing was compared
     plain: str | None = None  # why the task has to take the plain path
     alone: str | None = None  # why each group has to have a pass to itself
+    unkeyed: bool = False  # it has to, because of what the model draws
     fault: str | None = None  # what makes the step depend on the cut
-    pads_batch_norm: bool = False  # its statistics depend on how far a pass is padded
+    ties_batch_norm: bool = False  # padding reaches batch norm, or some rows skip a layer of it
     unchecked: str | None = None  # why no gradients were compared
     unreached: list[str] = field(default_factory=list)  # parameters that get no gradient
     means: list[str] = field(default_factory=list)  # named sums, besides the loss, that are means
     packs: bool = False  # whether rows may be laid end to end
     shares: bool = False  # and their common prefixes once
+
+    def after(self, earlier: "Verdict") -> "Verdict":
+        """With every precaution that an earlier one has called for."""
+        either = {name: getattr(earlier, name) or getattr(self, name) for name in _PRECAUTIONS}
+        return replace(self, **either, packs=earlier.packs and self.packs, shares=earlier.shares and self.shares)
+
+    @staticmethod
+    def of(stored: dict[str, Any]) -> "Verdict":
+        return replace(Verdict(**stored), traits=Traits(**stored["traits"]))
 
 
 def choose_groups(source: Source, count: int) -> Examples:
@@ -58,6 +71,13 @@ def choose_groups(source: Source, count: int) -> Examples:
     # Rows that differ in kind, as those with and without an image do, differ in having a second length.
     two_sided = ordered[known.shapes[ordered, 1] > 0][:1]
     return known.take(chosen if known.shapes[chosen, 1].any() else np.concatenate([two_sided, chosen]))
+
+
+def few_at_a_time(examples: Examples, count: int = 3) -> Iterator[Examples]:
+    """The last are filled up with the first."""
+    groups = len(examples.terms)
+    for start in range(0, groups, count):
+        yield examples.take(np.arange(start, start + min(count, groups)) % groups)
 
 
 def examine(probe: Probe, chosen: Examples) -> Verdict:
@@ -166,14 +186,14 @@ def _of_gradients(probe: Probe, groups: list[Group]) -> Verdict | None:
         if not found.norm and agree(found):
             return Verdict(unchecked="the gradient of the rows that were tried is 0.")
         if is_rounding(probe, groups, found) and not diagnosis.draws_faintly_apart(probe, groups, found):
-            return Verdict(difference=_relative(found), pads_batch_norm=found.pads_batch_norm)
+            return Verdict(difference=_relative(found), ties_batch_norm=found.ties_batch_norm)
     with probe.going(Way(muted=True)):
         if found is None or probe.traits.is_random:
             if not math.isfinite((found := _compared(probe, groups)).norm):
                 return None
-            unkeyable = Verdict(alone="Some random numbers of this model cannot be keyed by example.")
+            unkeyable = Verdict(unkeyed=True)
             if is_rounding(probe, groups, found):
-                return replace(unkeyable, difference=_relative(found), pads_batch_norm=found.pads_batch_norm)
+                return replace(unkeyable, difference=_relative(found), ties_batch_norm=found.ties_batch_norm)
             if diagnosis.has_unkeyed_draws(probe) and not task.has_plain_path:
                 reason = diagnosis.cause_despite_draws(probe, groups)
                 return Verdict(fault=reason) if reason else unkeyable
@@ -211,17 +231,21 @@ def _faulty(probe: Probe, groups: list[Group], found: Comparison) -> Verdict:
         probe.join_outputs(groups)  # which refuses those whose shape depends on the pass
     with probe.attempting("looking for the cause"):  # it takes passes of other kinds, which a task need not allow
         reason = diagnosis.cause(probe, groups, found)
+    if reason == diagnosis.PADDING:
+        return Verdict(alone=reason, unkeyed=not probe.traits.is_keyable)
     return Verdict(difference=_relative(found), fault=reason)
 
 
-def of_a_full_pass(probe: Probe, examples: Examples) -> str | None:
+def of_a_full_pass(probe: Probe, examples: Examples) -> Verdict | None:
     """What is wrong if a pass as large as the run's has another loss than its halves. Few rows fill no capacity."""
     groups = loaded(probe.source, examples)
-    with probe.steady(), probe.attempting("a full pass"):
-        whole, halves = probe.loss(*groups), [probe.loss(*groups[start::2]) for start in range(2)]
+    with probe.steady(), probe.going(Way(muted=True)), probe.attempting("a full pass"):
+        whole = probe.loss(*groups)
+        if any(each.torch_left or each.streams_left for each in probe.draws):
+            return None  # the step in which these rows draw will show it
+        halves = [probe.loss(*groups[start::2]) for start in range(2)]
         if abs(whole - sum(halves)) > 10 * TOLERANCE * sum(map(abs, halves)) + 1e-6:
-            with probe.going(Way(muted=True)):
-                return _faulty(probe, groups, Comparison(1.0, 1.0)).fault
+            return _faulty(probe, groups, Comparison(1.0, 1.0))
     return None
 
 

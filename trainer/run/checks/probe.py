@@ -22,22 +22,25 @@ from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
 from samestep.trainer.checkpoint.store import checksums
 from samestep.trainer.step import devices
-from samestep.trainer.step.batch_norm import FixedBatchNorm
+from samestep.trainer.step.batch_norm import FixedBatchNorm, batch_norms
 from samestep.trainer.step.buffers import Buffers
 from samestep.trainer.step.loss import Loss, named_sums
 from samestep.trainer.step.mesh import T
 from samestep.trainer.step.module_state import Snapshot
+from samestep.trainer.step.out_of_memory import is_out_of_memory, name_the_pass
 from samestep.trainer.step.outputs import Part, joined
 from samestep.trainer.step.parallel import Strategy, local
-from samestep.trainer.step.passes import Collator, is_out_of_memory, name_the_pass, under_way
+from samestep.trainer.step.passes import Collator, under_way
 from samestep.trainer.step.randomness.draws import Draws
-from samestep.trainer.step.randomness.survey import has_news, surveyed
+from samestep.trainer.step.randomness.survey import needs_doubling, surveyed
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task, overrides
 from samestep.trainer.tasks.model import pack_of
 from samestep.trainer.tasks.objective import objective_of
 
 log = logging.getLogger(__name__)
+
+_ROUNDING = 4 * torch.finfo(torch.float32).eps
 
 
 class Row(NamedTuple):
@@ -69,7 +72,7 @@ class Comparison(NamedTuple):
     difference: float  # its norm
     losses: float = 0.0  # how far they differ, relative
     buffers: float = 0.0  # how far their changes differ, relative
-    pads_batch_norm: bool = False  # batch norm gets more values from the rows together than from each alone
+    ties_batch_norm: bool = False  # padding reaches batch norm, or some rows skip a layer of it
 
 
 @contextlib.contextmanager
@@ -102,7 +105,7 @@ class Probe:
     def __init__(self, task: Task, stepper: Stepper, source: Source, traits: Traits, step: int = 1) -> None:
         self.task, self.strategy, self.mesh, self.source = task, stepper.strategy, stepper.mesh, source
         self.traits, self.way = traits, Way()
-        self.trained, self._loss, self._buffers = self.strategy.trained, objective_of(task), stepper.buffers
+        self.trained, self._loss, self._stepper = self.strategy.trained, objective_of(task), stepper
         self._collator, self.step = Collator(task.collate, pack_of(task)), step if source.training else 0
         self._drawers = stepper.drawers
         self._norms = FixedBatchNorm(stepper.drawers.names)
@@ -149,7 +152,7 @@ class Probe:
         self._norms = FixedBatchNorm(self._drawers.names)
         with self._noting_frozen_changes():
             once = self._watch(groups, function, alone, buffers)
-        if has_news(self.traits, once):
+        if needs_doubling(self.traits, once):
             # The copies have other places, so that draws which depend on earlier ones show it.
             again = [[Row(row.number, row.place + 2**20, row.example) for row in group] for group in groups]
             self.traits = surveyed(self.traits, once, None if alone else self._watch(groups + again, function, alone))
@@ -205,19 +208,20 @@ class Probe:
         self.strategy.clear_gradients()
         loss = float(self._backward(groups * copies, 1 / copies, plain=False, buffers=together)) / copies
         self._note_reached()
-        norm, values, self._norms.values = self._norm(), self._norms.values, Counter()
-        losses = [
-            float(self._backward([part] * each, -1 / each, plain=True, buffers=apart, share=1 / len(parts))) / each
-            for part in parts
-        ]
+        norm, values = self._norm(), self._norms.take()
+        losses, of_parts = [], []
+        for part in parts:
+            alone = self._backward([part] * each, -1 / each, plain=True, buffers=apart, fraction=1 / len(parts))
+            losses.append(float(alone) / each)
+            of_parts.append(self._norms.take())
+        total = sum(of_parts, Counter[str]())
+        is_padded = any(values[layer] * each != total[layer] * copies for layer in values + total)
         return Comparison(
             norm,
             self._norm(),
             losses=abs(loss - sum(losses)) / (sum(map(abs, losses)) or 1),
             buffers=_buffers_apart(together, apart),
-            pads_batch_norm=any(
-                values[n] * each != self._norms.values[n] * copies for n in values + self._norms.values
-            ),
+            ties_batch_norm=is_padded or any(own.keys() != values.keys() for own in of_parts),
         )
 
     def rounding_noise(self, groups: list[Group]) -> float:
@@ -334,7 +338,7 @@ class Probe:
         method: Callable[[Any, Any], Any],
         run: Callable[[Any], T],
         buffers: Buffers | None = None,
-        share: float = 1.0,
+        fraction: float = 1.0,
         watched: bool = False,
     ) -> T:
         self.mesh.activity.mark("the checks before step 1", patient=True)
@@ -344,7 +348,7 @@ class Probe:
 
         def forward(model: nn.Module) -> Any:
             result = method(model, batch)
-            buffers.count(share)
+            buffers.count(fraction)
             return result
 
         try:
@@ -358,6 +362,11 @@ class Probe:
             raise
         finally:
             buffers.restore()
+
+    def _buffers(self, traits: Traits, are_moving: bool = False) -> Buffers:
+        """But for those of batch norm, whose statistics are fixed here."""
+        norms = set(batch_norms(self.strategy.model))
+        return Buffers([slot for slot in self._stepper.all_slots(traits) if slot.module not in norms], are_moving)
 
     def _gather(self, part: T) -> list[T]:
         """Unsharded ranks do not talk here, so one of them can run out of memory without the others."""
@@ -376,8 +385,7 @@ def _buffers_apart(together: Buffers, apart: Buffers) -> float:
     """Beyond the rounding of their values, and relative to their change."""
     worst = 0.0
     for start, first, second in zip(together.starts, together.means, apart.means, strict=False):
-        rounding = 4 * torch.finfo(start.dtype).eps if start.is_floating_point() else 1e-9
-        excess = ((first - second).abs() - rounding * first.abs()).nan_to_num(0).clamp(min=0).norm()
-        change = max((each - start.double()).nan_to_num(0).norm() for each in (first, second))
+        excess = ((first - second).abs() - _ROUNDING * first.abs()).nan_to_num(0).clamp(min=0).norm()
+        change = max((each - start).nan_to_num(0).norm() for each in (first, second))
         worst = max(worst, float(excess / change) if change else 0.0)
     return worst

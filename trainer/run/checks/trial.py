@@ -15,7 +15,7 @@ from samestep.trainer.run.checks.probe import leaving_no_trace
 from samestep.trainer.run.planning import Planning
 from samestep.trainer.run.sources import try_evaluating
 from samestep.trainer.step.module_state import in_eval_mode
-from samestep.trainer.step.passes import OutOfMemory
+from samestep.trainer.step.out_of_memory import OutOfMemory
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task

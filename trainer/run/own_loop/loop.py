@@ -20,7 +20,7 @@ from samestep.trainer.checkpoint.optimizer_state import OptimizerState
 from samestep.trainer.run import resume
 from samestep.trainer.run.build import at_work, start_loader
 from samestep.trainer.run.checks import agreement
-from samestep.trainer.run.checks.exactness import check_eval_sums
+from samestep.trainer.run.checks.evaluation import check_eval_sums
 from samestep.trainer.run.commands import prepare
 from samestep.trainer.run.evaluate import evaluate_split
 from samestep.trainer.run.exiting import closed_at_exit

@@ -6,7 +6,7 @@ Only a CPU keeps the probabilities, and only of short rows. Elsewhere the backwa
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 from samestep.trainer.step import devices
 from samestep.trainer.step.interception import unintercepted
-from samestep.trainer.step.randomness.dropout import masked
+from samestep.trainer.step.randomness.dropout import dropout, is_transformed, masked
 from samestep.trainer.step.randomness.keys import Factors, threshold
 
 _CPU_TILE, _GPU_TILE = 2**17, 2**24  # scores at a time
@@ -62,7 +62,8 @@ def attention(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     with torch.autocast(device, enabled=False):
         inputs = for_each_head(query * scale), for_each_head(key), for_each_head(value), attn_mask
-        output: Tensor = _Attention.apply(*inputs, is_causal, dropping._replace(factors=factors))  # type: ignore[no-untyped-call]
+        attend: Callable[..., Tensor] = _at_once if is_transformed() else _Attention.apply
+        output = attend(*inputs, is_causal, dropping._replace(factors=factors))
     if attn_mask is not None:  # as in torch, a query that sees no key gives zeros
         best = attn_mask.detach().amax(dim=-1, keepdim=True)
         output = output * (best if best.dtype == torch.bool else best > -math.inf)
@@ -71,6 +72,18 @@ def attention(
 
 def scores_shape(query: Tensor, key: Tensor) -> torch.Size:
     return torch.Size([*np.broadcast_shapes(query.shape[:-3], key.shape[:-3]), *query.shape[-3:-1], key.shape[-2]])
+
+
+def _at_once(*given: Any) -> Tensor:
+    """In plain operators, which keep all scores."""
+    query, key, value, mask, is_causal, dropping = given
+    scores = query @ key.mT
+    if is_causal:
+        mask = torch.ones_like(scores[0, 0], dtype=torch.bool).tril()
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    probabilities = scores.clamp(min=torch.finfo(scores.dtype).min).softmax(dim=-1).to(value.dtype)
+    return dropout(probabilities, dropping.factors, dropping.rate) @ value  # type: ignore[no-any-return]
 
 
 class _Attention(torch.autograd.Function):
@@ -93,9 +106,13 @@ class _Attention(torch.autograd.Function):
         return output
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors  # which may run the block again, and so has to be intercepted
+        if torch.is_grad_enabled():  # the gradient is to be differentiated in turn, as for a penalty
+            inputs = [each for each, is_needed in zip(saved[:4], ctx.needs_input_grad, strict=False) if is_needed]
+            output = _at_once(*saved[:4], ctx.is_causal, ctx.dropping)
+            found = iter(torch.autograd.grad(output, inputs, d_output, create_graph=True))
+            return tuple(next(found) if is_needed else None for is_needed in ctx.needs_input_grad)
         with unintercepted():
             return *_gradients(ctx, d_output, *saved), None, None
 

@@ -8,6 +8,7 @@ import pickle
 import random
 import re
 import sys
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -20,12 +21,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from samestep.data.generators import Generator, keeping, state_of
+from samestep.data.generators import Generator, is_users, keeping, state_of
 from samestep.data.passes import Axis, Pass
 from samestep.data.seeds import Stream, keeping_streams, reseed
 from samestep.data.sources.examples import Ints
 from samestep.trainer.step import devices
-from samestep.trainer.step.interception import Interception, calling_module
+from samestep.trainer.step.interception import Interception, calling_module, unintercepted
 from samestep.trainer.step.randomness import functions
 from samestep.trainer.step.randomness.keys import Key, Lines, hash_of, owners_of
 
@@ -38,7 +39,6 @@ class Call(NamedTuple):
     """One draw, for the survey."""
 
     shape: tuple[int, ...]
-    generator: bytes | None  # the state of the one that it was given
     by_element: bool  # whether each element has a key of its own
 
 
@@ -65,8 +65,8 @@ class Draws(Interception):
         self.micro, self.muted, self.on_gpu = micro, micro.muted, devices.is_gpu(device)
         self.calls: dict[str, list[Call]] = defaultdict(list)  # by site
         self.unforeseen = False  # it has drawn something that the traits do not cover
-        self.drew_from_torch = False  # past the keys
-        self.streams_left: bytes | None = None  # the state of the other generators, if it has drawn from them
+        self.torch_left = 0  # a checksum of torch's own generators, if it has drawn from them past the keys
+        self.streams_left = 0  # a checksum of the other generators, if it has drawn from them
         self.drawers, self.device, self._stream = drawers, device, stream
         self._prefix = COLLATE if stream == Stream.COLLATE else ""
         self._tickets = torch.Generator()  # what torch's own is, as long as only tickets are drawn from that
@@ -74,6 +74,7 @@ class Draws(Interception):
         self._lines: dict[tuple[Any, ...], Lines] = {}
         self._visits = Counter[tuple[Any, ...]]()
         self._attended: tuple[int, ...] | None = None
+        self._seeds: list[tuple[torch.Generator, int]] = []  # of those of torch's generators that the pass has seeded
         self._is_suspended = False
 
     @contextlib.contextmanager
@@ -88,18 +89,22 @@ class Draws(Interception):
             value = reseed(micro.seed, self._stream, micro.step, *own, held=held)
             stack.enter_context(devices.seeded(self.device, value))
             self._tickets.manual_seed(value)
+            generators = (each for each in (torch.default_generator, *held) if isinstance(each, torch.Generator))
+            self._seeds = [(generator, generator.initial_seed()) for generator in generators]
             device_before, before = devices.random_state(self.device), self._other_streams()
             with self._intercepting() if has_sites or micro.watched or micro.muted else contextlib.nullcontext():
                 yield
-            on_host = not torch.equal(torch.get_rng_state(), self._tickets.get_state())
-            self.drew_from_torch = on_host or devices.random_state(self.device) != device_before
-            self.streams_left = after if (after := self._other_streams()) != before else None
+            left = torch.get_rng_state().numpy().tobytes() + devices.random_state(self.device)
+            self.torch_left = (
+                zlib.crc32(left) if left != self._tickets.get_state().numpy().tobytes() + device_before else 0
+            )
+            self.streams_left = after if (after := self._other_streams()) != before else 0
         if not is_by_pass:
-            self.unforeseen |= self.drew_from_torch or bool(self.streams_left and not traits.streams)
+            self.unforeseen |= bool(self.torch_left or (self.streams_left and not traits.streams))
 
-    def _other_streams(self) -> bytes:
+    def _other_streams(self) -> int:
         states = (state_of(generator) for generator in (random, np.random, *self.drawers.held))
-        return pickle.dumps([state.numpy() if isinstance(state, Tensor) else state for state in states])
+        return zlib.crc32(pickle.dumps([state.numpy() if isinstance(state, Tensor) else state for state in states]))
 
     @contextlib.contextmanager
     def _intercepting(self) -> Iterator[None]:
@@ -155,24 +160,26 @@ class Draws(Interception):
     def key(
         self, kind: str, shape: Sequence[int], generator: torch.Generator | None = None, by_element: bool = True
     ) -> Key | None:
-        """None leaves the draw to torch.
+        """None leaves the draw to torch, as it does if the code has seeded the generator itself.
 
         Activation checkpointing restores torch's generator before it runs a block again. So each draw takes a ticket
         from that, and a ticket that has been seen gets the key that it got then.
         """
-        if self._is_suspended or 0 in shape:
+        asked = torch.default_generator if generator is None else generator
+        if self._is_suspended or 0 in shape or (asked, asked.initial_seed()) not in self._seeds:
             return None
-        self._is_suspended = True
-        if (ticket := (_ticket(torch.default_generator), kind, *shape)) not in self._keys:
-            _ticket(self._tickets)
-            state = None if generator is None else generator.get_state().numpy().tobytes()
-            self._keys[ticket] = self._new_key(kind, Call(tuple(shape), state, by_element))
-        self._is_suspended = False
+        with unintercepted():
+            if (ticket := (_ticket(torch.default_generator), kind, *shape)) not in self._keys:
+                _ticket(self._tickets)
+                self._keys[ticket] = self._new_key(kind, Call(tuple(shape), by_element))
         return self._keys[ticket]
 
     def _new_key(self, kind: str, call: Call) -> Key | None:
         micro, module = self.micro, calling_module(self.drawers.names)
-        place = len(call.shape) if kind == "dropout" else _calling_place()
+        caller = _caller()
+        # A library may reach the same dropout by several ways, with a shortcut or without.
+        is_placed = kind != "dropout" or is_users(caller.f_globals)
+        place = f"{len(call.shape)}d{_place(caller.f_code, caller.f_lasti) if is_placed else ''}"
         site = f"{self._prefix}{module}: {kind} {place}{' packed' * micro.packed}"
         axis = "step" if self._stream == Stream.STEP_LOSS else micro.traits.axes.get(site)
         if axis is None:
@@ -184,7 +191,7 @@ class Draws(Interception):
         if axis is None:
             axis = "pass" if call.shape else "step"
             self.unforeseen |= not (micro.traits.together or micro.traits.by_pass)
-        if axis == "own" or (micro.traits.by_pass and axis != "step"):
+        if micro.traits.by_pass and axis != "step":
             return None
         visit = self._visits[module, kind, self._attended]
         self._visits[module, kind, self._attended] += 1
@@ -216,14 +223,15 @@ def _ticket(generator: torch.Generator) -> int:
     return int(torch.randint(2**62, (), generator=generator, device="cpu"))
 
 
-def _calling_place() -> str:
+def _caller() -> Any:
+    """The frame of the code that draws."""
     frame: Any = inspect.currentframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_THE_CALLER):
         frame = frame.f_back
-    return _place(frame.f_code, frame.f_lasti)
+    return frame
 
 
 @lru_cache(2**10)
 def _place(code: CodeType, offset: int) -> str:
     line, _, column, _ = next(itertools.islice(code.co_positions(), offset // 2, None))
-    return f"at {os.path.basename(code.co_filename)}:{line}:{column}"
+    return f" at {os.path.basename(code.co_filename)}:{line}:{column}"

@@ -11,7 +11,14 @@ from samestep.trainer.step.randomness.keys import Factors, threshold
 
 
 def dropout(states: Tensor, factors: Factors, rate: float) -> Tensor:
+    if is_transformed():
+        return states * kept(factors, rate, states.dtype) / (1 - rate)
     return _Dropout.apply(states, factors, rate)  # type: ignore[no-any-return, no-untyped-call]
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` is at work, as for `jvp`. It takes only plain operators."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def kept(factors: Factors, rate: float, dtype: torch.dtype) -> Tensor:

@@ -77,7 +77,7 @@ def _fill(kind: str, values: Callable[..., Tensor]) -> Callable[..., Any]:
     """For a method such as `uniform_`. `values` takes the key and the tensor, and then the method's arguments."""
 
     def filled(source: Source, tensor: Tensor, *arguments: Any, generator: Any = None, **options: Any) -> Any:
-        if not (key := source.key(kind, tensor.shape, generator)):
+        if tensor.is_complex() or not (key := source.key(kind, tensor.shape, generator)):
             return None
         return tensor.copy_(values(key, tensor, *arguments, **options).reshape(tensor.shape))
 

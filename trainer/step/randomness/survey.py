@@ -11,9 +11,9 @@ from samestep.data.passes import Axis, Scope, Traits
 from samestep.trainer.step.randomness.draws import Call, Draws
 
 
-def has_news(known: Traits, draws: Sequence[Draws]) -> bool:
-    """`draws` are those of one pass and of its `collate`."""
-    return any(each.unforeseen or each.calls.keys() - known.axes.keys() for each in draws)
+def needs_doubling(known: Traits, draws: Sequence[Draws]) -> bool:
+    """Whether a second pass could show anything new. `draws` are those of one pass and of its `collate`."""
+    return any(each.unforeseen or each.streams_left or each.calls.keys() - known.axes.keys() for each in draws)
 
 
 def surveyed(known: Traits, once: Sequence[Draws], twice: Sequence[Draws] | None) -> Traits:
@@ -40,7 +40,7 @@ def _axis(small: list[Call], large: list[Call]) -> Axis:
 
 def _axis_of_call(small: Call, large: Call) -> Axis:
     if small.shape == large.shape:
-        return "own" if small.generator and small.generator == large.generator else "step"
+        return "step"
     if not small.by_element or len(small.shape) != len(large.shape):
         return "pass"
     axis, *others = (at for at, sizes in enumerate(zip(small.shape, large.shape, strict=True)) if len(set(sizes)) > 1)
@@ -49,8 +49,8 @@ def _axis_of_call(small: Call, large: Call) -> Axis:
 
 def _scope(small: Draws, large: Draws | None) -> Scope:
     """Both passes seed the generators alike. If they leave them alike too, what they drew had no rows."""
-    if small.drew_from_torch or (large and large.drew_from_torch):
+    if small.torch_left or (large and large.torch_left):
         return "pass"
-    if small.streams_left != (large and large.streams_left):
+    if small.streams_left != (large.streams_left if large else 0):
         return "pass"
     return "step" if small.streams_left else None

@@ -15,7 +15,7 @@ from samestep.data.batches import to_device
 from samestep.data.packing import Packing, packing_of
 from samestep.trainer.step import devices
 from samestep.trainer.step.devices import sent
-from samestep.trainer.step.passes import is_out_of_memory
+from samestep.trainer.step.out_of_memory import is_out_of_memory
 from samestep.trainer.tasks.huggingface.layout import taken
 
 _TOLERANCE = 0.03  # relative. bf16 has 8 bits

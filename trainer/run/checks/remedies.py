@@ -1,0 +1,111 @@
+"""From a verdict to the fastest plan that takes the same step on every machine, or to a refusal."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from samestep.configs import Refusal
+from samestep.data.passes import WHOLE_STEP, Traits
+from samestep.data.sources.source import Source
+from samestep.trainer.run.checks.diagnosis import MEAN, TOLERANCE
+from samestep.trainer.run.checks.examination import Verdict
+from samestep.trainer.step.batch_norm import CHOICES
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.plan import Plan
+from samestep.trainer.tasks import Task
+from samestep.wording import listed
+
+_UNKEYED = "Some random numbers of this model cannot be keyed by example."
+
+
+def remedied(plan: Plan, verdict: Verdict, task: Task, source: Source, mesh: Mesh) -> tuple[Plan, str | None]:
+    """And what that means for the cut, if anything."""
+    rows_alone = task.one_at_a_time or bool(verdict.plain)
+    plan = replace(plan, rows_alone=rows_alone, plain=bool(verdict.plain), packs=verdict.packs, shares=verdict.shares)
+    if not source.training:
+        return plan, None
+    batch, moving = task.config.batch, verdict.traits.moving_parameters
+    is_mean_of_one = source.known.terms.max() <= 1 and source.group in (batch.micro, batch.together)
+    if verdict.fault and not (verdict.fault == MEAN and is_mean_of_one):
+        raise cut_refusal(verdict.fault)
+    if moving and plan.uses_fsdp(mesh):
+        raise Refusal(
+            f"The loss changes frozen parameters ({listed(moving)}), of which a sharded rank holds only a part. Change "
+            "them in `after_step` or in the loop's body, or set memory.shard=none and memory.offload=false."
+        )
+    traits, note = _passes(verdict, task, source.group, rows_alone)
+    if task.config.run.randomness == "by_pass" and traits.is_random:
+        traits = traits.left_to_torch()
+    elif verdict.unkeyed and traits.is_keyable and traits.streams:  # the survey took its draws for the step's
+        traits = replace(traits, streams="pass")
+    check_one_pass(plan := replace(plan, traits=traits), source, mesh.ranks)
+    return plan, note
+
+
+def _passes(verdict: Verdict, task: Task, group: int, rows_alone: bool) -> tuple[Traits, str | None]:
+    """Which rows have to share a pass, and which must not."""
+    config, together = task.config, task.config.batch.together
+    traits = replace(verdict.traits, together=together)
+    is_whole = bool(traits.batch_norm) and config.batch_norm(task.freezes_batch_norm) == "whole_batch"
+    alone = verdict.alone or (_UNKEYED if verdict.unkeyed and config.run.randomness == "by_example" else None)
+    if rows_alone:
+        if (together or 1) > 1 or (is_whole and config.model.batch_norm == "whole_batch"):
+            key = "batch.together" if together else "model.batch_norm=whole_batch"
+            raise Refusal(f"{key} needs several rows in a pass, but this model takes one at a time. Remove it.")
+        note = "Each row goes alone through this model, so batch norm takes each row's own statistics."
+        return traits.with_together(1), traits.batch_norm and note
+    if is_whole and (alone or verdict.ties_batch_norm):
+        return traits.with_together(WHOLE_STEP), (
+            f"{alone or 'Padding reaches batch norm, or some rows skip it.'} So the whole step is one "
+            "pass on one rank: exact, but more ranks make it no faster. With batch.together=N they do, and batch norm "
+            "then takes N rows."
+        )
+    if is_whole:
+        note = "Batch norm takes its statistics from the whole global batch, so each rank makes one pass."
+        return replace(traits, batch_norm="step"), note
+    if together:
+        return traits, None
+    if alone and not traits.batch_norm:
+        note = f"{alone} So each {'group' if group > 1 else 'row'} has a pass to itself: exact, but slower."
+        return traits.with_together(group), note
+    note = "Batch norm takes its statistics from each micro-batch, so the step depends on the cut."
+    return replace(traits, streams="pass") if alone == _UNKEYED else traits, traits.batch_norm and note
+
+
+def check_one_pass(plan: Plan, source: Source, ranks: int) -> None:
+    """Refuse a `batch.micro` that leaves batch norm no way to see the whole step."""
+    groups = source.most_rows // source.group
+    rows = source.group * (groups if plan.traits.together == WHOLE_STEP else -(-groups // ranks))
+    is_whole = plan.traits.batch_norm == "step" or plan.traits.together == WHOLE_STEP
+    if is_whole and plan.micro and plan.micro < rows:
+        raise Refusal(
+            f"Batch norm takes its statistics from the whole global batch, which needs {rows} rows in one pass, but "
+            f"batch.micro is {plan.micro}. Remove batch.micro, or set {CHOICES}."
+        )
+
+
+def cut_refusal(fault: str) -> Refusal:
+    return Refusal(f"The step would depend on how the batch is cut. {fault}")
+
+
+def notes_on(verdict: Verdict) -> Iterator[str]:
+    if verdict.shares:
+        yield "Rows are packed, without padding, and a prefix that they have in common is computed once."
+    elif verdict.packs:
+        yield "Rows are packed, without padding. They share no prefix, which needs causal attention and no dropout."
+    if verdict.plain:
+        yield f"{verdict.plain} So each row goes alone through the model's own forward pass: exact, but slower."
+    if verdict.difference and verdict.difference > TOLERANCE and not verdict.fault:
+        yield f"This model amplifies rounding: the cut changes its gradient by {verdict.difference:.1e}."
+
+
+def warnings_on(verdict: Verdict) -> Iterator[str]:
+    yield from map(logged_wrongly, verdict.means)
+    if verdict.unreached:
+        yield (
+            f"{len(verdict.unreached)} parameters are set to train, but got no gradient from the rows that were "
+            f"tried: {listed(verdict.unreached)}. If no row needs them, freeze them with model.train_only."
+        )
+
+
+def logged_wrongly(name: str) -> str:
+    return f"{name!r} is logged wrongly: the loss function returns it as a mean. Return its sum over the batch."
