@@ -6,6 +6,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -44,6 +45,7 @@ from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.module_state import persistent_buffers
 from samestep.trainer.step.parallel import local
 from samestep.trainer.step.passes import Unforeseen
+from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.stepper import Result
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.model import weight_count
@@ -173,18 +175,23 @@ class Trainer:
 
     def _gradient(self, share: Share, loss: Loss) -> tuple[Share, Result]:
         """The step is taken again whenever it has done something that the checks had not seen."""
-        stepper, loader = self.stepper, self.loaders["train"]
+        stepper, loader, step = self.stepper, self.loaders["train"], share.index + 1
+        if plan := self._checked(partial(self._checks.spot, loader.source, step)):
+            stepper.plan = plan
+            share = stepper.refilled(loader, share)
         while True:
             with contextlib.suppress(Unforeseen):
                 return share, stepper.backward(loader, share, loss, self._flags)
-            try:
-                plan = self._checks.again(loader.source, share.examples, share.index + 1)
-            except Refusal as refusal:
-                self._halt(refusal)
-            if plan is None:
+            if not (plan := self._checked(partial(self._checks.again, loader.source, share.examples, step))):
                 return self._in_fixed_passes(share, loss)
             stepper.plan = plan
             share = stepper.refilled(loader, share)
+
+    def _checked(self, check: Callable[[], Plan | None]) -> Plan | None:
+        try:
+            return check()
+        except Refusal as refusal:
+            self._halt(refusal)
 
     def _in_fixed_passes(self, share: Share, loss: Loss) -> tuple[Share, Result]:
         """For one step whose draws no survey explains. They are exact if every machine has the same passes."""

@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import samestep
+from samestep.configs.load import load
 from samestep.trainer.step.passes import running
 from samestep.trainer.tasks.text.classification import Classification
 from support import tiny
@@ -163,6 +164,7 @@ def test_two_cuts_agree(name):
             *itertools.product(
                 ["diffusion", "a recurrent layer", "torch's transformer"], ["seed=0", "memory.shard=full"]
             ),
+            ("a reentrant checkpoint", "seed=0"),
             ("layerdrop", "memory={shard: optimizer, recompute: true}"),
         ]
     ),
@@ -180,6 +182,49 @@ def test_compiled_blocks_draw_the_same_numbers():
     compiled = run(task, "compiled", 1, "run.compile=true", "memory.recompute=true", "batch.micro=5")
     assert_same(run(task, "eager"), compiled, task)
     assert not re.search("slower|run again", Path("compiled/logs/rank-0.log").read_text())
+
+
+@pytest.mark.parametrize("family", first_then_long(["wav2vec2", "hubert", "wavlm"]))
+def test_sharded_speech_models_drop_the_same_layers(family):
+    job, losses = JOBS["ctc"](family, dropout=True), []
+    job.lr = 0.01
+    for ranks, shard in (1, "none"), (2, "full"):
+        words = [
+            "data.eval=null",
+            "model.config.layerdrop=0.5",
+            f"run={{dir: {shard}, steps: 4}}",
+            f"memory.shard={shard}",
+        ]
+        losses.append([report.loss for report in train(load(job.settings(), words), ranks)])
+    assert losses[1] == pytest.approx(losses[0], rel=1e-5)
+
+
+def test_a_stock_gpt2_is_recomputed_without_its_cache():
+    def gradient(recompute):
+        torch.manual_seed(0)
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=9, n_embd=8, n_layer=2, n_head=2))
+        rows, settings = torch.randint(9, (6, 5)), {"memory.recompute": recompute}
+        for step in samestep.Loop(model, rows, 6, steps=1, dir=str(recompute), settings=settings):
+            step.backward(lambda model, ids: model(ids, labels=ids).loss * len(ids))
+        return [parameter.grad for parameter in model.parameters()]
+
+    torch.testing.assert_close(gradient(True), gradient(False))
+
+
+@pytest.mark.parametrize("gate", ["a coin", "the step"])
+def test_a_loss_that_mixes_rows_only_in_some_steps_is_refused(gate):
+    def loss(model, points):
+        if torch.rand(1) < 0.15 if gate == "a coin" else step.number > 7:
+            mixed.append(is_planned())
+            points = points.lerp(points.roll(1, 0), 0.4)
+        return model(points).sin().sum()
+
+    mixed = []
+    torch.manual_seed(0)
+    with pytest.raises(samestep.Refusal, match=r"(?s)mixes examples.*Step \d+ is saved"):
+        for step in samestep.Loop(nn.Linear(4, 4), torch.randn(24, 4), 6, steps=60, dir="run"):
+            step.backward(loss)
+    assert not any(mixed)
 
 
 def test_a_draw_without_rows_is_the_steps_and_one_with_rows_the_examples():

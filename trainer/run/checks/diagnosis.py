@@ -9,11 +9,12 @@ from samestep.trainer.run.checks.probe import Comparison, Group, Probe, Row, Way
 MEAN = "The loss is a mean, but has to be a sum: an example twice gives the same loss as once. Use reduction='sum'."
 FOLD = "If the model needs consecutive rows together, set batch.group (or the task's `group`) to their number."
 TOGETHER = "set batch.together=N: each pass then holds the same N rows on any machine."
-PADDING = "A row's loss changes when it is padded, which masking the padding would mend."
+PADDING = "A row's loss changes when it is padded, as under group norm or without a mask."
 MIXING = (
     f"The model or the loss mixes examples, as in-batch negatives, mixup or experts with a capacity do. {FOLD} "
     "A loss over all rows of a step belongs in `step_loss`, or in a Loop needs `outputs=`. "
-    "If the loss adds a penalty, multiply that by the batch's number of loss terms. "
+    "A mean over the batch's tokens or classes has to be a sum. If the loss adds a penalty, multiply that by the "
+    "batch's number of loss terms. "
     f"If rows are meant to influence each other, {TOGETHER}"
 )
 _UNREPEATABLE = (

@@ -17,13 +17,18 @@ from samestep.trainer.checkpoint.store import checksums
 from samestep.trainer.run.checks.examination import Verdict, choose_groups, examine, few_at_a_time, of_a_full_pass
 from samestep.trainer.run.checks.probe import Probe, Way, find_generators, loaded
 from samestep.trainer.run.checks.remedies import cut_refusal, notes_on, remedied, warnings_on
+from samestep.trainer.step.buffers import Buffers
 from samestep.trainer.step.plan import Plan
+from samestep.trainer.step.precision import autocast
+from samestep.trainer.step.randomness.draws import USERS
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
 from samestep.wording import IMPORTANT
 
 log = logging.getLogger(__name__)
 
+_FIRST_SPOT, _SPOT_EVERY = 8, 500  # steps. Between them, every power of two has a spot check too
+_SPOT_TOLERANCE = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 3e-3, "bf16": 2e-2}  # relative
 _FULL = 8  # groups. A pass of more may fill a capacity that the examination's did not
 
 
@@ -40,6 +45,7 @@ class Checks:
         """Try the model, unless it has been tried with these very weights. `count` is the number of groups to try."""
         task, stepper, mesh = self._task, self._stepper, self._stepper.mesh
         groups = choose_groups(source, count or (3 if task.has_plain_path else 4))
+        self._chosen = groups
         self._refuse_max_norm(source)
         find_generators(task, stepper)
         earlier, key = Verdict.of(learnt) if learnt else None, None if learnt else self._key(source, groups)
@@ -70,9 +76,32 @@ class Checks:
         if found is None:
             return None
         log.info("Step %d does something that the checks have not seen, so they run again.", step)
+        return self._examine_again(probe, found)
+
+    def spot(self, source: Source, step: int) -> Plan | None:
+        """Before some steps, whether the losses of two rows still add up. A plan only if there is a new one.
+
+        A user's loss may mix rows on the toss of a coin, as mixup often does, or only from some epoch on.
+        """
+        task, stepper, traits = self._task, self._stepper, self._stepper.plan.traits
+        tosses = traits.streams == "step" or any(axis == "step" and USERS in site for site, axis in traits.axes.items())
+        is_due = tosses or step % _SPOT_EVERY == 0 or (step >= _FIRST_SPOT and step.bit_count() == 1)
+        if task.has_plain_path or traits.together or self.verdict.unkeyed or self.verdict.fault or not is_due:
+            return None
+        probe, chosen = Probe(task, stepper, source, self.verdict.traits, step), self._chosen
+        buffers, is_near = Buffers(stepper.all_slots(traits)), True
+        with autocast(stepper.mesh.device, stepper.plan.precision), probe.attempting("a spot check"):
+            first, second = loaded(source, chosen.take([0, -1]))
+            both, apart = probe.loss(first, second), [probe.loss(each, each) / 2 for each in (first, second)]
+            is_near = not abs(both - sum(apart)) > _SPOT_TOLERANCE[stepper.plan.precision] * sum(map(abs, apart))
+        buffers.restore()
+        return None if stepper.mesh.broadcast(is_near) else self._examine_again(probe, chosen)
+
+    def _examine_again(self, probe: Probe, examples: Examples) -> Plan:
+        mesh = self._stepper.mesh
         probe.traits = mesh.broadcast(probe.traits)
-        verdict = replace(mesh.broadcast(examine(probe, found)).after(self.verdict), unreached=[])
-        plan, self.learnt = self._accept(verdict, source), dataclasses.asdict(verdict)
+        verdict = replace(mesh.broadcast(examine(probe, examples)).after(self.verdict), unreached=[])
+        plan, self.learnt = self._accept(verdict, probe.source), dataclasses.asdict(verdict)
         return plan
 
     def _accept(self, verdict: Verdict, source: Source) -> Plan:

@@ -193,6 +193,8 @@ def _of_gradients(probe: Probe, groups: list[Group]) -> Verdict | None:
                 return None
             unkeyable = Verdict(unkeyed=True)
             if is_rounding(probe, groups, found):
+                if probe.traits.is_keyable and (keyed := _with_other_masks(probe, groups)):
+                    return keyed
                 return replace(unkeyable, difference=_relative(found), ties_batch_norm=found.ties_batch_norm)
             if diagnosis.has_unkeyed_draws(probe) and not task.has_plain_path:
                 reason = diagnosis.cause_despite_draws(probe, groups)
@@ -202,6 +204,16 @@ def _of_gradients(probe: Probe, groups: list[Group]) -> Verdict | None:
         if task.has_plain_path:
             return Verdict(plain=f"Padding or a shortcut changes this model's gradient, by {_relative(found):.1e}.")
         return _faulty(probe, groups, found)
+
+
+def _with_other_masks(probe: Probe, groups: list[Group]) -> Verdict | None:
+    """Rounding may tip a ReLU over under one step's masks. Masks that depend on the cut differ at every step."""
+    with probe.going(Way()):
+        for _ in range(2):
+            probe.step += 1
+            if agree(found := _compared(probe, groups)) and not diagnosis.draws_faintly_apart(probe, groups, found):
+                return Verdict(difference=_relative(found), ties_batch_norm=found.ties_batch_norm)
+    return None
 
 
 def _compared(probe: Probe, groups: list[Group]) -> Comparison:
@@ -310,6 +322,11 @@ def _unreached(probe: Probe, groups: list[Group], is_alone: bool) -> list[str]:
         if names - probe.reached:
             with mode, contextlib.suppress(Exception):  # a model need not have a loss in eval mode
                 probe.mark_reached(few[:1] if task.has_plain_path else few, is_alone)
+    for _ in range(_STEPS if probe.traits.draws_for_step and not task.has_plain_path else 0):
+        probe.step += 1
+        if names - probe.reached:
+            with contextlib.suppress(Exception):
+                probe.mark_reached(few, is_alone)
     return sorted(names - probe.reached)
 
 

@@ -14,8 +14,6 @@ from samestep.trainer.step.plan import Plan
 from samestep.trainer.tasks import Task
 from samestep.wording import listed
 
-_UNKEYED = "Some random numbers of this model cannot be keyed by example."
-
 
 def remedied(plan: Plan, verdict: Verdict, task: Task, source: Source, mesh: Mesh) -> tuple[Plan, str | None]:
     """And what that means for the cut, if anything."""
@@ -46,7 +44,8 @@ def _passes(verdict: Verdict, task: Task, group: int, rows_alone: bool) -> tuple
     config, together = task.config, task.config.batch.together
     traits = replace(verdict.traits, together=together)
     is_whole = bool(traits.batch_norm) and config.batch_norm(task.freezes_batch_norm) == "whole_batch"
-    alone = verdict.alone or (_UNKEYED if verdict.unkeyed and config.run.randomness == "by_example" else None)
+    is_unkeyed = verdict.unkeyed and config.run.randomness == "by_example"
+    alone = verdict.alone or (_unkeyed(verdict.traits) if is_unkeyed else None)
     if rows_alone:
         if (together or 1) > 1 or (is_whole and config.model.batch_norm == "whole_batch"):
             key = "batch.together" if together else "model.batch_norm=whole_batch"
@@ -68,7 +67,12 @@ def _passes(verdict: Verdict, task: Task, group: int, rows_alone: bool) -> tuple
         note = f"{alone} So each {'group' if group > 1 else 'row'} has a pass to itself: exact, but slower."
         return traits.with_together(group), note
     note = "Batch norm takes its statistics from each micro-batch, so the step depends on the cut."
-    return replace(traits, streams="pass") if alone == _UNKEYED else traits, traits.batch_norm and note
+    return replace(traits, streams="pass") if is_unkeyed else traits, traits.batch_norm and note
+
+
+def _unkeyed(traits: Traits) -> str:
+    sites = [site.lstrip(": ") for site, axis in traits.axes.items() if axis == "pass"]
+    return f"Some random numbers of this model cannot be keyed by example{f' ({min(sites)})' if sites else ''}."
 
 
 def check_one_pass(plan: Plan, source: Source, ranks: int) -> None:

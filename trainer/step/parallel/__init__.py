@@ -108,12 +108,17 @@ def local(tensor: Tensor) -> Tensor:
     return part
 
 
-def leaves(value: Tensor) -> set[Tensor]:
-    """The parameters that `value` depends on."""
+def nodes(value: Tensor) -> set[Any]:
+    """Of its graph."""
     seen: set[Any] = {None, value.grad_fn}
     waiting: list[Any] = [value.grad_fn] if value.grad_fn else []
     while waiting:
         new = {node for node, _ in waiting.pop().next_functions} - seen
         seen |= new
         waiting += new
-    return {node.variable for node in seen if hasattr(node, "variable")}
+    return seen - {None}
+
+
+def leaves(value: Tensor) -> set[Tensor]:
+    """The parameters that `value` depends on."""
+    return {node.variable for node in nodes(value) if hasattr(node, "variable")}

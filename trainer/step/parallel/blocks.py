@@ -46,6 +46,7 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], *arguments: Any
         return forward(*arguments, **options)
     # A cache of keys and values would be filled twice.
     options |= {name: None for name in ("cache", "past_key_values") if hasattr(options.get(name), "update")}
+    arguments = tuple(None if hasattr(each, "get_seq_length") else each for each in arguments)
     # torch restores the random state and autocast only for devices that it finds among the positional arguments.
     tensors = [options, list(itertools.islice(block.parameters(), 1))]
     buffers = dict(block.named_buffers()) if running().micro.traits.moves_buffers else {}

@@ -7,12 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from samestep.trainer.step.dtypes import hold
 from samestep.trainer.step.mesh import Mesh, T
-from samestep.trainer.step.parallel import Caller, Strategy
+from samestep.trainer.step.parallel import Caller, Strategy, nodes
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.precision import MIXED
 
@@ -32,6 +33,8 @@ class Replicated(Strategy):
         """Without `values`, the parameters are left for a checkpoint to fill."""
         super().__init__(hold(model, plan.frozen_dtype, mesh.device, values).to(mesh.device), plan.precision in MIXED)
         self.copies, self.can_retry = mesh.ranks, True
+        # DDP takes what a reentrant checkpoint hides for unused, and then fails. Those gradients are exchanged here.
+        self._is_reentrant = self._has_exchanged = False
         self._caller: Any = Caller(model)
         for embedding in (module for module in model.modules() if isinstance(module, nn.Embedding)):
             embedding.sparse = False  # or DDP would expect a gradient that stays sparse
@@ -56,11 +59,19 @@ class Replicated(Strategy):
         super().clear_gradients()
 
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> None:
-        with contextlib.nullcontext() if last or self.copies == 1 else self._caller.no_sync(), self._widening():
+        exchanges = last and self.copies > 1
+        self._has_exchanged |= exchanges
+        is_silent = self.copies > 1 and (not last or self._is_reentrant)
+        with self._caller.no_sync() if is_silent else contextlib.nullcontext(), self._widening():
             value: Tensor = self._caller(loss)
-            self.can_retry = not last or self.copies == 1
+            if self.copies > 1 and not self._has_exchanged:  # in the checks, which all ranks run alike
+                self._is_reentrant |= any(node.name() == "CheckpointFunctionBackward" for node in nodes(value))
+            self.can_retry = not exchanges
             with self._noting_use(self.trained.items()):
                 (value * (weight * self.copies)).backward()  # DDP takes the mean over ranks
+            if exchanges and self._is_reentrant:
+                for gradient in self.gradients():
+                    dist.all_reduce(gradient.div_(self.copies))
             self.can_retry = True
 
     def infer(self, function: Callable[[nn.Module], T]) -> T:

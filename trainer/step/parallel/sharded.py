@@ -78,6 +78,10 @@ class Sharded(Strategy):
                 unit, mesh=grid, mp_policy=self._exchange, offload_policy=offload, reshard_after_forward=reshard
             )
             unit.register_forward_pre_hook(self._note_weights)
+        for stack in model.modules():
+            # transformers takes this mark to mean that ranks may not agree on layerdrop, and then drops no layer.
+            if hasattr(stack, "layers") and not hasattr(stack, "generate"):
+                vars(stack).pop("_is_fsdp_managed_module", None)
         for block in blocks:
             block.register_forward_pre_hook(self._check_order, prepend=True)  # before its collective
 

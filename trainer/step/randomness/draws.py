@@ -31,6 +31,7 @@ from samestep.trainer.step.randomness import functions
 from samestep.trainer.step.randomness.keys import Key, Lines, hash_of, owners_of
 
 COLLATE = "collate "  # starts the names of its sites
+USERS = ", in your code"  # is in the names of such sites
 _SPANS = "_compute_mask_indices"  # SpecAugment, in each of transformers' speech models
 _NOT_THE_CALLER = ("torch.", "samestep.trainer.step.")
 
@@ -178,8 +179,9 @@ class Draws(Interception):
         micro, module = self.micro, calling_module(self.drawers.names)
         caller = _caller()
         # A library may reach the same dropout by several ways, with a shortcut or without.
-        is_placed = kind != "dropout" or is_users(caller.f_globals)
-        place = f"{len(call.shape)}d{_place(caller.f_code, caller.f_lasti) if is_placed else ''}"
+        whose = USERS if is_users(caller.f_globals) else ""
+        is_placed = kind != "dropout" or whose
+        place = f"{len(call.shape)}d{_place(caller.f_code, caller.f_lasti) if is_placed else ''}{whose}"
         site = f"{self._prefix}{module}: {kind} {place}{' packed' * micro.packed}"
         axis = "step" if self._stream == Stream.STEP_LOSS else micro.traits.axes.get(site)
         if axis is None:
