@@ -135,4 +135,5 @@ class Checks:
         padded = {(int(side), int(shapes[row, side] % 2)) for row, side in np.argwhere(shapes < shapes.max(axis=0))}
         settings = config.model.batch_norm, config.batch.together, source.split, source.group, len(shapes)
         libraries = [version(name) for name in ("samestep", "torch", "transformers")]
-        return [task.model_key(), weights.tolist(), settings, mesh.device_type, libraries, sorted(padded)]
+        questions = [field.name for kind in (Verdict, Traits) for field in dataclasses.fields(kind)]
+        return [task.model_key(), weights.tolist(), settings, mesh.device_type, libraries, questions, sorted(padded)]
