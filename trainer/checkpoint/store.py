@@ -4,21 +4,20 @@ import contextlib
 import json
 import logging
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
 from samestep.configs import Failure
 from samestep.trainer.checkpoint import disk, manifest, shards, state
 from samestep.trainer.checkpoint.manifest import Manifest
+from samestep.trainer.step.checksums import checksums
 from samestep.trainer.step.mesh import Mesh
-from samestep.trainer.step.parallel import local
 
 log = logging.getLogger(__name__)
 
@@ -140,11 +139,3 @@ class Store(contextlib.AbstractContextManager["Store"]):
                 for pattern in "rank-*.safetensors", shards.INDEX, state.OUTLINES, manifest.NAME:
                     for path in rest.glob(pattern):
                         path.unlink()
-
-
-def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
-    parts = [local(tensor).reshape(-1).view(torch.uint8) for tensor in tensors.values()]
-    # Summing narrower words would first copy them all into wide ones.
-    words = [part if len(part) % 4 or part.storage_offset() % 4 else part.view(torch.int32) for part in parts]
-    sums = torch.stack([each.sum(dtype=torch.int32) for each in words]).tolist() if words else []
-    return dict(zip(tensors, sums, strict=True))

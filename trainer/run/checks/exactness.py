@@ -13,11 +13,11 @@ from samestep.data import cache
 from samestep.data.passes import Traits
 from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
-from samestep.trainer.checkpoint.store import checksums
 from samestep.trainer.run.checks.examination import Verdict, choose_groups, examine, few_at_a_time, of_a_full_pass
 from samestep.trainer.run.checks.probe import Probe, Way, find_generators, loaded
 from samestep.trainer.run.checks.remedies import cut_refusal, notes_on, remedied, warnings_on
 from samestep.trainer.step.buffers import Buffers
+from samestep.trainer.step.checksums import checksums
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.precision import autocast
 from samestep.trainer.step.randomness.draws import USERS
@@ -127,13 +127,12 @@ class Checks:
         task, mesh, config = self._task, self._stepper.mesh, self._task.config
         if not task.model_key():
             return None
-        # Sums of words add up over shards, so the weights have the same checksum however they are spread.
         own = list(checksums({name: p.detach() for name, p in self._stepper.model.named_parameters()}).values())
-        weights = np.sum(mesh.gather(own)[: self._stepper.plan.shards(mesh)], axis=0) % 2**32
+        weights = mesh.gather(own)[: self._stepper.plan.shards(mesh)]
         # Rows of one length show nothing about padding, and even ones nothing about odd ones.
         shapes = groups.shapes // source.group
         padded = {(int(side), int(shapes[row, side] % 2)) for row, side in np.argwhere(shapes < shapes.max(axis=0))}
         settings = config.model.batch_norm, config.batch.together, source.split, source.group, len(shapes)
         libraries = [version(name) for name in ("samestep", "torch", "transformers")]
         questions = [field.name for kind in (Verdict, Traits) for field in dataclasses.fields(kind)]
-        return [task.model_key(), weights.tolist(), settings, mesh.device_type, libraries, questions, sorted(padded)]
+        return [task.model_key(), weights, settings, mesh.device_type, libraries, questions, sorted(padded)]

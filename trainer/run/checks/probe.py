@@ -20,10 +20,10 @@ from samestep.data.generators import held_by
 from samestep.data.passes import Pass, Traits
 from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
-from samestep.trainer.checkpoint.store import checksums
 from samestep.trainer.step import devices
 from samestep.trainer.step.batch_norm import FixedBatchNorm, batch_norms
 from samestep.trainer.step.buffers import Buffers
+from samestep.trainer.step.checksums import checksums
 from samestep.trainer.step.loss import Loss, named_sums
 from samestep.trainer.step.mesh import T
 from samestep.trainer.step.module_state import Snapshot

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.configs import Refusal
-from samestep.trainer.checkpoint.store import checksums
+from samestep.trainer.step.checksums import checksums
 from samestep.trainer.step.parallel import leaves
 from samestep.wording import IMPORTANT, listed
 
