@@ -13,9 +13,7 @@ _LINE = 4093  # words. A prime, so that the lines cut across a matrix's own rows
 
 def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
     """Of this rank's part of each. Values that only change places change it too."""
-    margins = [_margins(local(tensor)) for tensor in tensors.values()]
-    on_host = torch.cat(margins).cpu().split([len(each) for each in margins]) if margins else ()
-    return {name: zlib.crc32(each.numpy().data) for name, each in zip(tensors, on_host, strict=True)}
+    return {name: zlib.crc32(_margins(local(tensor)).cpu().numpy().data) for name, tensor in tensors.items()}
 
 
 def _margins(tensor: Tensor) -> Tensor:

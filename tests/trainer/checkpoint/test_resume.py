@@ -59,12 +59,16 @@ def test_skipped_rows_are_not_read():
 
     class Watched(Toy):
         def collate(self, examples):
-            collated.extend(example["row"] for example in examples if len(examples) > 1 and example["x"].shape)
+            collated.extend(examples)
             return super().collate(examples)
 
-    stop_at(300, config := toy("run.steps=301", "eval.every=999", "log.every=999"))
-    train(config, 1, Watched)
-    assert 0 < len(collated) < 100
+    def collated_after(done):
+        stop_at(done, config := toy(f"run={{steps: {done + 1}, dir: after-{done}}}", "eval.every=999", "log.every=999"))
+        collated.clear()
+        train(config, 1, Watched)
+        return len(collated)
+
+    assert 0 < collated_after(300) <= collated_after(5)
 
 
 def test_the_loss_scale_carries_on():

@@ -139,7 +139,7 @@ def test_a_planted_leak_on_one_rank_is_reported_within_50_steps():
     train(toy("run.steps=50"), 2, Leaky)
     (warning,) = [line for line in Path("run/logs/rank-0.log").read_text().splitlines() if "grows" in line]
     assert re.search(r"On rank 1: Host memory grows by 2\d\d.\d KiB per step, and will run out near step \d", warning)
-    assert "15 x [128, 512] float32" in warning
+    assert "18 x [128, 512] float32" in warning  # of 15 steps, and the three passes of step 32's spot check
 
 
 @pytest.mark.long
