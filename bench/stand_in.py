@@ -25,7 +25,7 @@ _JOBS = [
         4,
         "classification",
         "stackexchange-en/train.csv",
-        ["optim.lr=2e-4"],
+        ["model.config={hidden_dropout_prob: 0, attention_probs_dropout_prob: 0}", "optim.lr=2e-4"],
     ),
     (
         "HuggingFaceTB/SmolLM2-135M-Instruct",
