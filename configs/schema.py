@@ -175,6 +175,7 @@ class Run:
 class Log:
     every: int = option(10, "Steps between training records.", low=1)
     profile: bool = option(False, "Write a trace of three steps to `logs/`, as `--profile` does.")
+    samples: bool = option(False, "Send a few eval rows and their predictions to wandb. Else they stay in `run.dir`.")
 
 
 @dataclass(frozen=True)

@@ -1,3 +1,6 @@
+import sys
+from pathlib import Path
+
 import pytest
 import wandb
 
@@ -20,6 +23,20 @@ def test_two_nodes_of_two_ranks_make_one_run_with_what_was_logged():
     assert config["batch"]["size"] == 12
     alone = train(toy("run.epochs=1", "run.dir=alone"), 1, Toy)
     assert [row["train/loss"] for row in history(file)[:5]] == pytest.approx([r.loss for r in alone], rel=1e-5)
+
+
+class Previewed(Toy):
+    def preview_sample(self, model, example, prediction):
+        return {"input": "a private row"}
+
+
+@pytest.mark.parametrize("asked", [False, True])
+def test_rows_are_sent_only_on_request_and_the_command_line_never(monkeypatch, asked):
+    monkeypatch.setattr(sys, "argv", ["train.py", "--token", "a-made-up-token"])
+    train(toy("wandb.mode=offline", "run.epochs=1", *["log.samples=true"] * asked), 1, Previewed)
+    sent = b"".join(path.read_bytes() for path in Path("run/wandb").rglob("*") if path.is_file())
+    assert (b"train/loss" in sent, b"a private row" in sent, b"a-made-up-token" in sent) == (True, asked, False)
+    assert "a private row" in Path("run/samples.json").read_text()
 
 
 def test_a_failure_of_wandb_does_not_stop_training(monkeypatch, capsys):

@@ -53,7 +53,7 @@ def test_any_format_rate_and_channels_give_the_same_sound(suffix, codec, rate, c
 @pytest.mark.parametrize("name", first_then_long(["ctc_group_norm", "ctc_unpadded"]))
 def test_transcripts_and_error_rates_are_those_of_each_clip_alone(cases, name):
     case = cases[name]
-    train(case.config("optim.lr=1e-4", "wandb.mode=offline"))
+    train(case.config("optim.lr=1e-4", "wandb.mode=offline", "log.samples=true"))
     model, processor = case.load("run/model"), transformers.AutoProcessor.from_pretrained("run/model")
     folder, expected = Path(case.settings["data"]["eval"]).parent, []
     for row in case.eval:

@@ -30,7 +30,7 @@ def test_it_learns_an_edit_and_an_answer_with_its_own_codebook(cases):
     config = cases["image_lm"].config(
         f"data={{train: {file}, eval: {file}, test: {file}}}",
         "options={tokenizer: patches, image_size: 8, patch_size: 4}",
-        *("optim={name: adamw, lr: 0.01}", "run.steps=60", "eval.every=60", "wandb.mode=offline"),
+        *("optim={name: adamw, lr: 0.01}", "run.steps=60", "eval.every=60", "wandb.mode=offline", "log.samples=true"),
     )
     train(config)
     assert predict(config, ranks=2) == ["predictions/000000.png", "red"]

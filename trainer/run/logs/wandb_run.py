@@ -27,6 +27,8 @@ from samestep.trainer.run.exiting import close_first_at_exit
 log = logging.getLogger(__name__)
 
 _SAMPLES = "eval/samples"
+# The terminal shows rows, and a command line or a script may hold a token. wandb's metadata has the command line.
+_PRIVATE = {"console": "off", "disable_git": True, "save_code": False, "x_disable_meta": True}
 _SERVER = "https://api.wandb.ai"
 _TIMEOUT = 5  # seconds for the server to answer. wandb itself would try for 90, and then record nothing
 
@@ -74,7 +76,8 @@ class WandbRun(contextlib.AbstractContextManager["WandbRun"]):
             self._records.put(record)
 
     def show(self, step: int, samples: list[dict[str, Any]]) -> None:
-        self.write({"step": step, _SAMPLES: samples})
+        if self._config.log.samples:
+            self.write({"step": step, _SAMPLES: samples})
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         if self._thread.is_alive():
@@ -110,7 +113,7 @@ class WandbRun(contextlib.AbstractContextManager["WandbRun"]):
             group=env.get("WANDB_RUN_GROUP") or f"{name}-{self._id}",
             dir=str(self._folder),
             config=dataclasses.asdict(self._config),
-            settings=wandb.Settings(silent=True, console="off", disable_git=True, reinit="create_new"),
+            settings=wandb.Settings(silent=True, reinit="create_new", **_PRIVATE),
         )
         if self._mode == "online":
             try:
