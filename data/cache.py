@@ -16,7 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from samestep.configs import Refusal
-from samestep.data.cache_limit import mark_used
+from samestep.data.cache_limit import hold, mark_used
 
 log = logging.getLogger(__name__)
 
@@ -57,8 +57,10 @@ def entry(key: Any, fill: Callable[[Path], None], fresh: Callable[[Path], bool] 
                 shutil.rmtree(old, ignore_errors=True)
             partial.mkdir()
             try:
-                fill(partial)
-                (partial / _CHECKSUMS).write_text(json.dumps({path.name: _sealed(path) for path in partial.iterdir()}))
+                with hold(partial) or contextlib.nullcontext():  # after a kill, it is evicted like any entry
+                    fill(partial)
+                    seals = {path.name: _sealed(path) for path in partial.iterdir()}
+                    (partial / _CHECKSUMS).write_text(json.dumps(seals))
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)

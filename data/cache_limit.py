@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import shutil
 import sys
 import time
@@ -16,7 +15,7 @@ if sys.platform != "win32":  # where a file that is open cannot be deleted anywa
     import fcntl
 
 _DEFAULT_LIMIT = 100 * 2**30
-_IN_USE = "in-use"
+_MARK = "samestep-entry"  # the file that tells an entry from a user's own folder. Whoever uses the entry locks it
 _GRACE = 5  # seconds, for a process that has found an entry and has yet to hold it
 
 
@@ -27,7 +26,7 @@ def mark_used(entry: Path) -> Path:
 
 
 def hold(entry: Path) -> IO[bytes] | None:
-    """No process evicts the entry while the returned file is open."""
+    """Mark the entry as samestep's own. No process evicts it while the returned file is open."""
     try:
         return _locked(entry, exclusive=False)
     except OSError:  # a read-only cache, or a file system without locks
@@ -36,8 +35,7 @@ def hold(entry: Path) -> IO[bytes] | None:
 
 def make_room(root: Path, wanted: int = 0) -> int:
     """Evict entries until `wanted` more bytes fit within the limit. Returns how many do."""
-    # The folder may hold a user's own files too.
-    entries = [path for path in [*root.glob("*"), *root.glob("frozen/*")] if re.fullmatch(r"[0-9a-f]{24}", path.name)]
+    entries = [mark.parent for folder in ("*", "frozen/*") for mark in root.glob(f"{folder}/{_MARK}")]
     usage = {entry: _last_use_and_size(entry) for entry in entries}
     used = sum(size for _, size in usage.values())
     room = _limit(shutil.disk_usage(root).free + used) - used
@@ -67,7 +65,7 @@ def _last_use_and_size(entry: Path) -> tuple[float, int]:
 
 def _locked(entry: Path, *, exclusive: bool) -> IO[bytes]:
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context((entry / _IN_USE).open("a+b"))
+        file = stack.enter_context((entry / _MARK).open("a+b"))
         if sys.platform != "win32":
             fcntl.flock(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
         stack.pop_all()

@@ -4,6 +4,8 @@ import dataclasses
 import json
 import os
 import shutil
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -143,7 +145,9 @@ def zero_a_block(path):
 def test_a_damaged_cache_is_rebuilt(cases, own_cache, harm, name, files):
     case, setting = cases[name], "model.train_only=[lm_head]"
     train(case.config(setting, "run.dir=first"))
-    for path in (harmed := [path for path in Path("cache").glob(files) if path.stem not in ("checksums", "in-use")]):
+    for path in (
+        harmed := [path for path in Path("cache").glob(files) if path.stem not in ("checksums", "samestep-entry")]
+    ):
         harm(path)
     train(case.config(setting))
     assert harmed
@@ -156,7 +160,12 @@ def test_the_least_recently_used_entries_go_first_but_none_in_use_and_no_file_of
     def fill(folder):
         (folder / "content").write_bytes(bytes(100_000))
 
-    put("cache/notes/mine.txt")
+    mine = [
+        Path("cache", name, "mine.txt") for name in ("notes", "a" * 24, f"frozen/{'b' * 24}", "c" * 24 + ".partial")
+    ]
+    for path in mine:
+        put(path)
+        os.utime(path.parent, (1, 1))
     dataset = create_task(cases["answers"].config()).dataset("train")
     entries = [cache.entry(key, fill) for key in range(4)]
     for age, folder in enumerate([*entries[::-1], dataset.folder], 1):
@@ -165,14 +174,29 @@ def test_the_least_recently_used_entries_go_first_but_none_in_use_and_no_file_of
     monkeypatch.setenv("SAMESTEP_CACHE_LIMIT", "250KB")
     make_room(cache.root())
     assert [folder.exists() for folder in entries] == [True, False, False, True]
-    assert (dataset.folder.exists(), Path("cache/notes/mine.txt").exists()) == (True, True)
+    assert [path for path in [dataset.folder, *mine] if not path.exists()] == []
+
+
+def test_what_a_killed_preparation_left_is_evicted_but_not_one_that_is_under_way(own_cache, monkeypatch):
+    program = "import os, samestep.data.cache as c; c.entry(0, lambda f: (c.tell(f, 'x' * 9999), os._exit(0)))"
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=60)
+    (abandoned,) = cache.root().glob("*.partial")
+
+    def fill(folder):
+        (folder / "content").write_bytes(bytes(9999))
+        for each in abandoned, folder:
+            os.utime(each, (1, 1))
+        make_room(cache.root())
+
+    monkeypatch.setenv("SAMESTEP_CACHE_LIMIT", "2KB")
+    assert ((cache.entry(1, fill) / "content").stat().st_size, abandoned.exists()) == (9999, False)
 
 
 def test_frozen_outputs_stay_within_the_limit(cases, own_cache, monkeypatch):
     monkeypatch.setenv("SAMESTEP_CACHE_LIMIT", "1KB")
     assert_is_reference(cases["ctc_group_norm"], train(cases["ctc_group_norm"].config()))
     train(cases["ctc_group_norm"].config("model.train_only=[lm_head]", "run.dir=head"))
-    assert [path.name for path in Path("cache").glob("frozen/*/*")] == ["in-use"]
+    assert [path.name for path in Path("cache").glob("frozen/*/*")] == ["samestep-entry"]
 
 
 def test_an_own_task_does_not_resume_on_a_corrected_file_and_says_when_its_source_changed(capsys):

@@ -68,7 +68,7 @@ def test_log_probabilities_take_any_weights_and_a_frozen_head_projects_once(tail
 
 
 def frozen_files():
-    return {path for path in Path("cache/frozen").glob("*/*") if path.name != "in-use"}
+    return {path for path in Path("cache/frozen").glob("*/*") if path.name != "samestep-entry"}
 
 
 @pytest.mark.parametrize("trained", first_then_long(["lm_head", "[lm_head, .encoder.]"]))
