@@ -32,11 +32,15 @@ def _dropout(source: Source, input: Tensor, p: float = 0.5, training: bool = Tru
     return _dropped(source, input, p, training, inplace=inplace)
 
 
+def _dropout_key(source: Source, input: Tensor, p: float, train: bool, channels: bool) -> Key | None:
+    shape = (*input.shape[:2], *[1] * (input.ndim - 2)) if channels else input.shape
+    return source.key("dropout", shape) if train and 0 < p < 1 else None
+
+
 def _dropped(
     source: Source, input: Tensor, p: float, train: bool, *, inplace: bool = False, channels: bool = False
 ) -> Any:
-    shape = (*input.shape[:2], *[1] * (input.ndim - 2)) if channels else input.shape
-    if not (train and 0 < p < 1) or not (key := source.key("dropout", shape)):
+    if not (key := _dropout_key(source, input, p, train, channels)):
         return None
     output = input.clone() if source.muted else dropout(input, key.factors(input.device), p).view(input.shape)
     return input.copy_(output) if inplace else output
@@ -45,8 +49,7 @@ def _dropped(
 def _alpha_dropped(
     source: Source, input: Tensor, p: float, train: bool, *, inplace: bool = False, channels: bool = False
 ) -> Any:
-    shape = (*input.shape[:2], *[1] * (input.ndim - 2)) if channels else input.shape
-    if not (train and 0 < p < 1) or not (key := source.key("dropout", shape)):
+    if not (key := _dropout_key(source, input, p, train, channels)):
         return None
     mask = 1 if source.muted else kept(key.factors(input.device), p, input.dtype)
     output = (input * mask + _SELU_FLOOR * (mask - 1 + p)) * ((_SELU_FLOOR**2 * p + 1) * (1 - p)) ** -0.5
