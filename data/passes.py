@@ -55,6 +55,11 @@ class Traits:
         return self.streams == "step" or "step" in self.axes.values()
 
     @property
+    def needs_whole_step(self) -> bool:
+        """Whether batch norm has to see all rows of a step at once, on one rank or on all."""
+        return self.batch_norm == "step" or self.together == WHOLE_STEP
+
+    @property
     def is_cut_free(self) -> bool:
         """Whether any cut gives the same step, and any micro-batch can be halved."""
         return not self.together and self.batch_norm != "step"

@@ -8,7 +8,7 @@ from typing import Any
 
 from samestep.configs import Refusal
 from samestep.configs.script import LOOP
-from samestep.data.passes import WHOLE_STEP, Traits
+from samestep.data.passes import Traits
 from samestep.data.sources.source import Source
 from samestep.trainer.memory.estimate import Estimator
 from samestep.trainer.step.batch_norm import CHOICES
@@ -95,7 +95,7 @@ class Planner(Estimator):
             length = max(int(source.worst.lengths[:, 0].max()) * room // passes, 1)
             ways.append(f"examples of at most about {length} {source.unit}{key('data.max_length')}")
         traits = traits or plan.traits
-        if traits.batch_norm == "step" or traits.together == WHOLE_STEP:
+        if traits.needs_whole_step:
             ways.append("more ranks or a smaller batch.size, since batch norm needs each share in one pass")
             ways.append(CHOICES)
         elif self.task.config.batch.together:

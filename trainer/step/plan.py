@@ -55,9 +55,6 @@ class Plan:
     def traits_for(self, source: Source) -> Traits:
         return self.traits if source.training else self.eval_traits
 
-    def with_traits(self, source: Source, traits: Traits) -> "Plan":
-        return replace(self, traits=traits) if source.training else replace(self, eval_traits=traits)
-
     def limits(self, source: Source, mesh: Mesh) -> Limits:
         traits, most = self.traits_for(source), source.most_rows // source.group
         if self.rows_alone:

@@ -79,8 +79,7 @@ def check_one_pass(plan: Plan, source: Source, ranks: int) -> None:
     """Refuse a `batch.micro` that leaves batch norm no way to see the whole step."""
     groups = source.most_rows // source.group
     rows = source.group * (groups if plan.traits.together == WHOLE_STEP else -(-groups // ranks))
-    is_whole = plan.traits.batch_norm == "step" or plan.traits.together == WHOLE_STEP
-    if is_whole and plan.micro and plan.micro < rows:
+    if plan.traits.needs_whole_step and plan.micro and plan.micro < rows:
         raise Refusal(
             f"Batch norm takes its statistics from the whole global batch, which needs {rows} rows in one pass, but "
             f"batch.micro is {plan.micro}. Remove batch.micro, or set {CHOICES}."
