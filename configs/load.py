@@ -84,9 +84,9 @@ def _as_meant(config: Config) -> Config:
     return dataclasses.replace(config, data=dataclasses.replace(data, **paths, separator=separator))
 
 
-def dump(config: Config) -> str:
-    """YAML that loads as the same config."""
-    values = dataclasses.asdict(config)
+def dump(config: Config, values: dict[str, Any] | None = None) -> str:
+    """YAML that loads as the same config. `values` are its settings, if only some are to be written."""
+    values = values or dataclasses.asdict(config)
     return yaml_text.write(_literal(values) | {"slurm": values["slurm"]})
 
 
@@ -173,6 +173,10 @@ def _check_together(config: Config) -> None:
         )
     if not all(0 < weight < math.inf for weight in weights):
         raise Refusal(f"data.weights is {weights}, but takes numbers above 0. To leave an entry out, remove it.")
+    if (ends := config.data.pixel_range) and (
+        len(ends) != 2 or ends[0] == ends[1] or not all(map(math.isfinite, ends))
+    ):
+        raise Refusal(f"data.pixel_range is {ends}, but takes the values of black and of white, such as [0, 4095].")
     if config.data.stream and config.data.holdout:
         raise Refusal("data.holdout needs all rows in advance, which data.stream avoids. Set data.eval instead.")
     if config.data.separator is not None and (len(config.data.separator) != 1 or config.data.separator in '"\r\n'):

@@ -34,6 +34,9 @@ class Model:
     revision: str | None = option(None, "A branch, tag or commit on the hub. Default: `main`.")
     config: dict[str, Any] = option({}, "Overrides for the model's own config.")
     remote_code: bool = option(False, "Run Python code that comes with the model. Only for one that you trust.")
+    new_weights: list[str] = option(
+        [], "Patterns of parameter names that may start from random values, as a head does."
+    )
     train_only: list[str] = option([], "Patterns of parameter names to train. The rest is frozen.")
     batch_norm: Literal["auto", "whole_batch", "frozen", "micro_batch"] = option(
         "auto",
@@ -73,10 +76,18 @@ class Data:
     media_folder: str | None = option(
         None, "Where media paths start, seen from the table's own folder. Default: there."
     )
-    max_length: int = option(512, "Most tokens in an input. The model's own limit applies too.", low=4)
-    max_target_length: int = option(128, "Most tokens in a generated answer or a seq2seq target.", low=2)
+    pixel_range: list[float] = option(
+        [], "The values of black and white in images of over 8 bits, such as `[0, 4095]`."
+    )
+    max_length: int | Auto = option("auto", "Most tokens in an input. `auto` is the model's own limit.", low=4)
+    max_target_length: int | Auto = option(
+        "auto",
+        "Most tokens in a generated answer or a seq2seq target. `auto` cuts no target, and has room for the longest.",
+        low=2,
+    )
     max_rows: MaxRows = MaxRows()
     skip_bad: bool = option(False, "Skip and count bad rows. Otherwise they stop the run.")
+    ignore: list[str] = option([], "Columns and other parts of the data that may go unused, as refusals name them.")
     encoding: str | None = option(None, "Of all text files, such as `cp1252`. Default: detected for each file.")
     separator: str | None = option(None, "Between the cells of a line. Default: the one that the header has.")
     quotes: bool | Auto = option("auto", "Whether quotes enclose cells. If false, they are just text.")
@@ -99,6 +110,9 @@ class Data:
         """The settings of each source of a mixture. Without weights, all of `train` is one."""
         entries = self.paths("train") if self.weights else ()
         return [replace(self, train=entry, weights=[]) for entry in entries] or [self]
+
+    def ignores(self, part: str) -> bool:
+        return part in self.ignore or "all" in self.ignore
 
     def paths(self, split: Split) -> list[str]:
         given: str | list[str] | None = getattr(self, split)
@@ -162,6 +176,9 @@ class Run:
     compile: bool = option(False, "Run the model's blocks through `torch.compile`. It changes rounding.")
     randomness: Literal["by_example", "by_pass"] = option(
         "by_example", "`by_pass` takes torch's own generators and fused dropout, so cuts agree only statistically."
+    )
+    accept_changes: bool = option(
+        False, "Go on although the script, its arguments, the task's code or other state is not as it was saved."
     )
     restarts: int = option(3, "How often the ranks are restarted after one of them dies.", low=0)
     hang_timeout: float = option(600, "Seconds without any progress that count as a hang.", low=1)

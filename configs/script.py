@@ -1,5 +1,6 @@
 """The config of a user's own script: what its Loop is given, and what the command line overrides."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,8 @@ LOOP = "samestep.Loop"
 
 _OF_THE_LAUNCHER = ("run.restarts.", "slurm.")
 _APPLICABLE = (
-    *("seed.", "device.", "precision.", "model.train_only.", "model.batch_norm."),
-    *("data.shuffle.", "data.workers.", "data.max_rows.", "data.skip_bad."),
+    *("seed.", "device.", "precision.", "model.train_only.", "model.batch_norm.", "model.export_dtype."),
+    *("data.shuffle.", "data.workers.", "data.max_rows.", "data.skip_bad.", "data.ignore."),
     *("batch.", "run.", "log.", "checkpoint.", "memory."),
     *("eval.best.", "eval.patience.", "wandb.", "slurm."),
 )
@@ -33,3 +34,11 @@ def load_script(script: Path, settings: Mapping[str, Any], overrides: Sequence[s
     if key := next((key for key in settings if f"{key}.".startswith(_OF_THE_LAUNCHER)), ""):
         raise Refusal(f"{key} is needed before the script starts. Give it on the command line, as {key}=VALUE.")
     return config
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """To show to users. Those of a script leave out what its own code decides, such as the optimizer."""
+    values = dataclasses.asdict(config)
+    if config.task != LOOP:
+        return values
+    return nested({key: value for key, value in dotted(values) if f"{key}.".startswith(("task.", *_APPLICABLE))})

@@ -5,7 +5,7 @@ A config is saved, sent to wandb and frozen for SLURM, so one that holds a secre
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from samestep.configs.errors import Refusal
@@ -33,6 +33,17 @@ def masked(text: str) -> str:
         if len(value) >= 12 and re.fullmatch(_VARIABLE, name) and not re.match(f"/|{_SPECIAL_TOKEN}", value):
             text = text.replace(value, "***")
     return re.sub("|".join(_SHAPES), "***", text)
+
+
+def masked_arguments(words: Sequence[str]) -> list[str]:
+    """A command line, also without the values of options such as --api-key."""
+    found, is_value = [], False
+    for word in words:
+        name, equals, _ = word.partition("=")
+        is_secret = is_secret_name(name.lstrip("-").replace("-", "_").rpartition(".")[2])
+        found.append("***" if is_value else f"{name}=***" if is_secret and equals else masked(word))
+        is_value = is_secret and not equals and word.startswith("-")
+    return found
 
 
 def refuse_secrets(values: Mapping[str, Any]) -> None:

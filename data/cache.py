@@ -9,7 +9,7 @@ import os
 import re
 import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +17,14 @@ from filelock import FileLock, Timeout
 
 from samestep.configs import Refusal
 from samestep.data.cache_limit import hold, mark_used
+from samestep.data.privacy import restrict
 
 log = logging.getLogger(__name__)
 
 NEWS_EVERY = 5  # seconds
 
 # Raise this whenever the same settings would now prepare something else.
-_VERSION = 10
+_VERSION = 11
 _LARGE = 2**26  # bytes
 _CHECKSUMS = "checksums.json"
 
@@ -42,10 +43,19 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def entry(key: Any, fill: Callable[[Path], None], fresh: Callable[[Path], bool] = lambda _: True) -> Path:
-    """The folder for `key`. `fill` writes it if it is missing, damaged or no longer `fresh`."""
+def entry(
+    key: Any,
+    fill: Callable[[Path], None],
+    fresh: Callable[[Path], bool] = lambda _: True,
+    origins: Callable[[Path], Sequence[Path]] = lambda _: (),
+) -> Path:
+    """The folder for `key`. `fill` writes it if it is missing, damaged or no longer `fresh`.
+
+    `origins` gives the files whose rows a folder holds.
+    """
     folder = root() / key_of(_VERSION, key)
     if _is_intact(folder) and fresh(folder):
+        _restrict(folder, origins(folder))  # they may have been closed since
         return mark_used(folder)
     partial = folder.with_suffix(".partial")
     try:
@@ -56,11 +66,17 @@ def entry(key: Any, fill: Callable[[Path], None], fresh: Callable[[Path], bool] 
             for old in (partial, folder):
                 shutil.rmtree(old, ignore_errors=True)
             partial.mkdir()
+            mode = partial.stat().st_mode
+            with contextlib.suppress(PermissionError):  # a file system may have no modes
+                partial.chmod(mode & ~0o077)  # until its origins are known
             try:
                 with hold(partial) or contextlib.nullcontext():  # after a kill, it is evicted like any entry
                     fill(partial)
+                    _restrict(partial, origins(partial))
                     seals = {path.name: _sealed(path) for path in partial.iterdir()}
                     (partial / _CHECKSUMS).write_text(json.dumps(seals))
+                with contextlib.suppress(PermissionError):
+                    partial.chmod(mode)
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -70,6 +86,11 @@ def entry(key: Any, fill: Callable[[Path], None], fresh: Callable[[Path], bool] 
             "If that disk is full or read-only, set SAMESTEP_CACHE to another folder."
         ) from error
     return folder
+
+
+def _restrict(folder: Path, origins: Sequence[Path]) -> None:
+    for file in folder.iterdir() if origins else ():
+        restrict(file, origins)
 
 
 def _sealed(path: Path) -> tuple[int, list[int] | None]:
@@ -112,13 +133,13 @@ def _acquired(lock: FileLock, news: Path) -> contextlib.AbstractContextManager[A
                 log.info(news.read_text(encoding="utf-8"))
 
 
-def remember(key: Any, compute: Callable[[], Any]) -> Any:
-    """A JSON value that is computed once."""
+def remember(key: Any, compute: Callable[[], Any], origins: Sequence[Path] = ()) -> Any:
+    """A JSON value that is computed once, from the rows of its `origins` if it has any."""
 
     def fill(folder: Path) -> None:
         (folder / "value.json").write_text(json.dumps(compute()))
 
-    return json.loads((entry(key, fill) / "value.json").read_text())
+    return json.loads((entry(key, fill, origins=lambda _: origins) / "value.json").read_text())
 
 
 def stamp(path: str | Path) -> list[int] | None:

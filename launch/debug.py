@@ -14,6 +14,7 @@ from samestep.configs.load import dump, load
 from samestep.launch.check import check
 from samestep.launch.script import Script
 from samestep.trainer.checkpoint import state, weights
+from samestep.trainer.memory.estimate import base_plan
 from samestep.trainer.run import loop
 from samestep.trainer.run.build import at_work
 from samestep.trainer.run.commands import training
@@ -22,7 +23,6 @@ from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.sources import Sources, open_sources
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.parallel import local
-from samestep.trainer.step.precision import choose_precision
 from samestep.trainer.step.rendezvous import join
 from samestep.trainer.tasks import Task, create_task
 
@@ -42,7 +42,7 @@ def debug(config: Config, gpus: int) -> None:
         mesh, task = join(Mesh(), config.device), create_task(config)
         sources = open_sources(task, mesh, ["train", "eval"])
         # A loss scale overflows on purpose.
-        anomalies = torch.autograd.set_detect_anomaly(True, choose_precision(config.precision, mesh) != "fp16")
+        anomalies = torch.autograd.set_detect_anomaly(True, base_plan(task, mesh).precision != "fp16")
         with at_work(config, mesh, StopRequest()), anomalies, collecting_warnings([]) as warnings:
             if _final_sums(task, sources, mesh) != _final_sums(task, sources, mesh):  # the second run only resumes
                 raise Failure("The checkpoint did not load as it was saved.")

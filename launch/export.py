@@ -32,6 +32,9 @@ def export_checkpoint(
     folder, mesh = folder or run / "model", Mesh()
     if export_folder.holds_model(folder) and not export_folder.read_note(folder):
         raise Refusal(f"{folder} holds a model that samestep did not export. Name another folder with --to.")
+    for other in (each.parent for each in (folder.absolute(), folder.resolve()) if each.name == "model"):
+        if (other / "starts.jsonl").exists() and other.resolve() != run.resolve() and folder != run / "model":
+            raise Refusal(f"{folder} is the model of the run in {other}. Name another folder with --to.")
     with printing(True):
         newest = resume.newest_whole(run, mesh)
         if newest is None:
@@ -50,10 +53,10 @@ def export_checkpoint(
         lora = replace(config.model.lora, merge=asked.lora.merge)
         config = replace(config, model=replace(config.model, export_dtype=asked.export_dtype, lora=lora))
         if config.task == LOOP:
-            export_tensors(checkpoint, folder)
+            export_tensors(asked.export_dtype, checkpoint, folder)
         else:
             task = create_task(config, restored_from=resume.restored(checkpoint))
             if doubt := recall_data(task, get_args(Split), newest[1]["data"]["train"]):
-                raise Refusal(doubt)
+                raise Refusal(f"{doubt} Restore those files.")
             export(task, checkpoint, folder)
         log.info("Exported step %d to %s", step, folder)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+from samestep import own_code
 from samestep.configs import STOP_SIGNALS, Config, Stopped
 from samestep.data.processes import cores
 from samestep.launch.mailbox import INTERRUPTED, VARIABLE, Mailbox, Outcome, Worker
@@ -34,14 +35,16 @@ def launch(arguments: list[str], ranks: int, config: Config, rendezvous: tuple[s
     signals: list[int] = []  # those that have come
     for number in STOP_SIGNALS:
         signal.signal(number, lambda number, _: signals.append(number))
-    while True:
-        with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
-            output = WorkerOutput(mailbox := Mailbox(Path(folder)), config.run.folder / "logs", is_script)
-            outcome = _Torchrun(mailbox, output, signals, alone=rendezvous is ONE_NODE).run(command, ranks)
-        if outcome.message:
-            say(outcome.message, sys.stderr)
-        if outcome.kind != "replan":  # these do not count as restarts, because each plan needs less than the last
-            return outcome.status
+    with tempfile.TemporaryDirectory(prefix="samestep-") as lasting:
+        copy = {own_code.COPY: os.environ.get(own_code.COPY, os.path.join(lasting, "code.json"))}
+        while True:
+            with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
+                output = WorkerOutput(mailbox := Mailbox(Path(folder)), config.run.folder / "logs", is_script)
+                outcome = _Torchrun(mailbox, output, signals, alone=rendezvous is ONE_NODE).run(command, ranks, copy)
+            if outcome.message:
+                say(outcome.message, sys.stderr)
+            if outcome.kind != "replan":  # these do not count as restarts, because each plan needs less than the last
+                return outcome.status
 
 
 class _Torchrun:
@@ -53,10 +56,10 @@ class _Torchrun:
         self.explained: set[str] = set()
         self.told: set[str] = set()
 
-    def run(self, command: list[str], ranks: int) -> Outcome:
+    def run(self, command: list[str], ranks: int, variables: dict[str, str]) -> Outcome:
         env = {"OMP_NUM_THREADS": str(max(cores() // ranks, 1)), "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "600", **os.environ}
         # A store that outlived its workers would give the next ones the addresses of the dead.
-        env |= {VARIABLE: str(self.mailbox.folder), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+        env |= {VARIABLE: str(self.mailbox.folder), "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"} | variables
         with self.stderr.open("w") as stderr:
             # In a session of its own, torchrun never sees the terminal's Ctrl-C.
             process = subprocess.Popen(command, env=env, stderr=stderr, start_new_session=True, preexec_fn=_prepare)

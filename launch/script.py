@@ -2,7 +2,6 @@
 
 import json
 import os
-import runpy
 import signal
 import sys
 import threading
@@ -10,7 +9,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from types import ModuleType
 
+from samestep import own_code
 from samestep.configs import Config, Refusal
 from samestep.configs.script import load_script
 from samestep.configs.secrets import refuse_secrets
@@ -45,7 +46,9 @@ class Script:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         sys.argv = [str(self.path), *self.arguments]
         sys.path.insert(0, str(self.path.resolve().parent))
-        runpy.run_path(str(self.path.absolute()), run_name="__main__")
+        main = sys.modules["__main__"] = ModuleType("__main__")
+        main.__file__ = str(self.path.absolute())
+        exec(compile(own_code.content_of(self.path), main.__file__, "exec", dont_inherit=True), vars(main))
 
     def warn_of_unused_overrides(self) -> None:
         unused = [override for override in self.overrides if not override.startswith(_FOR_ANY_SCRIPT)]

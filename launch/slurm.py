@@ -26,6 +26,7 @@ _BODY = """
 # A warning or a TERM becomes a file. The ranks see it, save at the same step, and exit.
 cd {logs} || exit 1
 export SAMESTEP_STOP_FILE="$PWD/.stop-$SLURM_JOB_ID-${{SLURM_RESTART_COUNT:-0}}"
+export SAMESTEP_CODE_COPY="$PWD/.code-$SLURM_JOB_ID.json"  # a requeued job runs the code that it began with
 warned=
 trap 'warned=yes; touch "$SAMESTEP_STOP_FILE"' USR1
 trap 'touch "$SAMESTEP_STOP_FILE"' TERM
@@ -44,6 +45,8 @@ job=$(scontrol show job "$SLURM_JOB_ID")
 if ((status != 0 && ${{SLURM_RESTART_COUNT:-0}} < {most})) &&
     [[ $job == *JobState=RUNNING* && (-n $warned || $job == *PreemptTime=[0-9]*) ]]; then
     scontrol requeue "$SLURM_JOB_ID"
+elif [[ $job == *JobState=RUNNING* ]]; then
+    rm -f "$SAMESTEP_CODE_COPY"
 fi
 exit "$status"
 """

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
+from samestep import own_code
 from samestep.configs import Config, Ending, Restart, Stopped
 from samestep.launch.mailbox import INTERRUPTED, Mailbox, Outcome
 from samestep.launch.process import die_with_parent, import_quickly, libraries_of
@@ -55,6 +56,7 @@ def work_on_script(script: Script, config: Config, place: Mesh) -> int:
 
 
 def _sign_in(config: Config, place: Mesh, *, is_script: bool) -> Mailbox | None:
+    own_code.import_from_copy()
     if mailbox := Mailbox.of_launcher():
         die_with_parent()
         mailbox.sign_in(place.rank, captures_all=is_script)
@@ -138,7 +140,7 @@ def _traceback(error: Exception) -> str:
     """Of a script, from its own first frame on."""
     start = link = error.__traceback__
     while link:
-        if link.tb_frame.f_globals.get("__name__") == "runpy":
+        if link.tb_frame.f_globals.get("__name__") == Script.__module__:
             start = link.tb_next
         link = link.tb_next
     return "".join(traceback.format_exception(type(error), error, start)).rstrip()

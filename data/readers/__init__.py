@@ -14,6 +14,7 @@ from pathlib import Path
 from samestep.configs import Refusal
 from samestep.configs.schema import Data, Split
 from samestep.data.readers import arrow, conll, delimited, excel, image_folder, json_rows
+from samestep.data.readers.grid import TOP
 from samestep.data.readers.row import Row
 from samestep.data.readers.table_file import HUB, TableFile, natural
 
@@ -37,6 +38,13 @@ def sources(data: Data, split: Split) -> list[Iterator[Row]]:
     """The rows of each source of a mixture, or else of the whole split. `data.max_rows` holds for each."""
     entries = data.mixed() if split == "train" else [data]
     return [itertools.islice(_all_rows(entry, split), getattr(data.max_rows, split)) for entry in entries]
+
+
+def first_rows(file: str, data: Data, split: Split) -> list[Row]:
+    """`file` is that of a row."""
+    part = next((part for name, _, part in (given.partition("#") for given in data.paths(split)) if name == file), "")
+    with reading(table := TableFile(file, part or None, data, split)):
+        return list(itertools.islice(reader(table)(table), TOP))
 
 
 def _all_rows(data: Data, split: Split) -> Iterator[Row]:

@@ -148,8 +148,8 @@ def _cell(value: Any, feature: Any) -> Any:
 
 
 def unpacked_media() -> Path:
-    """The folder for audio and images that a table embeds."""
-    return cache.root() / cache.key_of("media")
+    """The folder for audio and images that a table embeds. Each user has one, and reads it alone."""
+    return cache.root() / cache.key_of("media", Path.home())
 
 
 @contextlib.contextmanager
@@ -169,6 +169,7 @@ def _as_file(content: bytes, name: str | None) -> str:
         hashlib.sha256(content).hexdigest() + (Path(name or "").suffix or ".png")
     )
     path.parent.mkdir(parents=True, exist_ok=True)
-    (draft := path.with_suffix(f".{os.urandom(4).hex()}")).write_bytes(content)
+    (draft := path.with_suffix(f".{os.urandom(4).hex()}")).touch(mode=0o600)
+    draft.write_bytes(content)
     draft.replace(path)
     return str(path)

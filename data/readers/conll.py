@@ -34,7 +34,7 @@ def rows(table: TableFile) -> Iterator[Row]:
     for sentence in _sentences(table):
         if not names and _is_header(table, sentence[0][1]):
             names = sentence.pop(0)[1]
-        names = names or _names(table, sentence)
+        names = names or _names(table)
         if odd := next((line for line in sentence if len(line[1]) != len(names)), None):
             fault = f"has {len(odd[1])} fields, but the file's lines have {len(names)}. Put tabs between them."
             yield Row(table.path, odd[0], {}, fault)
@@ -48,11 +48,13 @@ def _is_header(table: TableFile, fields: list[str]) -> bool:
     return wanted <= set(map(plain_name, fields))
 
 
-def _names(table: TableFile, sentence: list[Line]) -> list[str]:
-    ((width, _),) = Counter(len(fields) for _, fields in sentence).most_common(1)
+def _names(table: TableFile) -> list[str]:
+    lines = [fields for sentence in itertools.islice(_sentences(table), TOP) for _, fields in sentence]
+    ((width, _),) = Counter(map(len, lines)).most_common(1)
     if given := table.data.columns:
         return [name for name in given if name != table.data.target or width == len(given)]
-    firsts, lasts = ([fields[at] for _, fields in sentence] for at in (0, -1))
+    columns = list(zip(*(fields for fields in lines if len(fields) == width), strict=True))
+    firsts, lasts = list(columns[0]), columns[-1]
     if width > 2 and firsts[:2] in (["1", "2"], ["0", "1"]):
         raise Refusal(
             f"{table.path} numbers its words, so say what its {width} fields are, as in "
@@ -60,6 +62,14 @@ def _names(table: TableFile, sentence: list[Line]) -> list[str]:
         )
     if all(map(_TAG.fullmatch, firsts)) and not all(map(_TAG.fullmatch, lasts)):
         raise Refusal(f"{table.path} seems to have each tag before its word. Set data.columns=[{_TAGS}, {_WORDS}].")
+    if width > 2 and table.split != "test" and not all(map(_TAG.fullmatch, lasts)):
+        likelier = [at for at in range(1, width - 1) if all(map(_TAG.fullmatch, columns[at]))]
+        if likelier or 2 * sum(last == "_" or "=" in last for last in lasts) > len(lasts):
+            names = [_WORDS, *(_TAGS if at == max(likelier, default=1) else f"field{at + 1}" for at in range(1, width))]
+            raise Refusal(
+                f"The last of the {width} fields of {table.path} does not seem to be the tag. Say which is, as in "
+                f"data.columns=[{', '.join(names)}]."
+            )
     return [_WORDS, *(f"field {at}" for at in range(2, width)), _TAGS][:width]
 
 

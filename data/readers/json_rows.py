@@ -8,12 +8,13 @@ from typing import Any
 
 from samestep.configs import Refusal
 from samestep.data.readers.row import MOST_CHARACTERS, Number, Row, plain_name
-from samestep.data.readers.table_file import TableFile
+from samestep.data.readers.table_file import LONGEST_LINE, TableFile
 
 MOST_DEPTH = 100
 
 _DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=lambda _: None, strict=False)
 _BETWEEN = re.compile(r"[\s,]*")
+_QUOTE = re.compile(r'"(?<=[^\\]")')
 _TOO_DEEP = f"is nested more than {MOST_DEPTH} levels deep."
 
 
@@ -81,8 +82,7 @@ def _decoded(text: str) -> tuple[Any, str | None]:
 
 
 def _values(table: TableFile) -> Iterator[tuple[int, Any, str | None]]:
-    with table.text() as file:
-        text = file.read().lstrip("\ufeff").rstrip()
+    text = "".join(_blocks(table)).lstrip("\ufeff").rstrip()
     at, end, line, counted = len(text) - len(text.lstrip()), len(text), 1, 0
     if text.startswith("[", at):
         if not text.endswith("]"):
@@ -99,6 +99,17 @@ def _values(table: TableFile) -> Iterator[tuple[int, Any, str | None]]:
         except RecursionError:
             raise Refusal(f"{table.path}:{line} {_TOO_DEEP}") from None
         yield line, value, _depth_fault(value, text[counted:at])
+
+
+def _blocks(table: TableFile) -> Iterator[str]:
+    """The whole text, unless one value in it goes on and on. Between two values, a string begins or ends."""
+    with table.text() as file:
+        unbroken = 0
+        while block := file.read(MOST_CHARACTERS):
+            unbroken = 0 if _QUOTE.search(block) else unbroken + len(block)
+            if unbroken >= LONGEST_LINE:
+                raise Refusal(f"{table.path} has a value of over {unbroken:,} characters. Split it into rows.")
+            yield block
 
 
 def _depth_fault(value: Any, text: str) -> str | None:

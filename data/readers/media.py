@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from samestep.data.readers import deep_images
 from samestep.data.readers.row import BadRow
 
 Floats = NDArray[np.float32]
@@ -80,22 +81,23 @@ def read_video(path: Path, fps: int, side: int, rate: int) -> tuple[NDArray[np.u
     return np.stack(frames or [shown]), np.pad(sound, (lead, 0)) if lead > 0 else sound[-lead:]
 
 
-def read_image(path: Path | IO[bytes]) -> Image.Image:
-    """In RGB as a viewer shows it: upright, and on white where it is transparent."""
+def read_image(path: Path | IO[bytes], pixel_range: Sequence[float] = ()) -> Image.Image:
+    """In RGB as a viewer shows it: upright, and on white where it is transparent.
+
+    `pixel_range` has the values of black and of white, for an image of more than 8 bits that does not state them.
+    """
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as stored:
             if stored.width * stored.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
-            image = ImageOps.exif_transpose(stored)
+            image = ImageOps.exif_transpose(deep_images.in_8_bits(stored, pixel_range))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            return image.convert("RGB")
     except Image.DecompressionBombError:
         raise BadRow(f"names {path}, which has more than {MOST_PIXELS:,} pixels. Scale it down.") from None
     except (OSError, ValueError, SyntaxError) as error:
         raise BadRow(f"names {path}, which cannot be decoded: {error}") from None
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
-        image = Image.fromarray((np.asarray(image) // 257).clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
 
 
 def _sound(path: Path, rate: int) -> tuple[float, Floats]:

@@ -13,11 +13,12 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from samestep.configs import Refusal
 from samestep.configs.schema import Data
 from samestep.data import cache, readers
 from samestep.data.readers import arrow, delimited, image_folder, json_rows
 from samestep.data.readers.row import Row, place
-from samestep.data.readers.table_file import SAMPLE, TableFile
+from samestep.data.readers.table_file import LONGEST_LINE, SAMPLE, TableFile
 
 BLOCK = 2**16  # bytes of text in a piece
 _RANGE = 2**19  # bytes in a piece of an Arrow table, if its format allows so few
@@ -84,6 +85,13 @@ def count_rows(files: list[Pieces]) -> int:
             readers.announce_pass(file.table, "to count its rows, since run.steps is not set")
             total += file.count_rows()
     return total
+
+
+def rows_of(files: list[Pieces], why: str) -> Iterator[Row]:
+    for file in files:
+        with readers.reading(file.table):
+            readers.announce_pass(file.table, why)
+            yield from (file.parse(item) for piece in range(file.count) for _, item in file.items(piece))
 
 
 def _of(table: TableFile, group: int) -> Pieces:
@@ -170,7 +178,10 @@ class Lines(Pieces):
                 file.readline(BLOCK + 1)
             start = file.tell()
             content = file.read((piece + 1) * BLOCK - start)
-            return start, content + file.readline() if content and not content.endswith(b"\n") else content
+            rest = file.readline(LONGEST_LINE) if content and not content.endswith(b"\n") else b""
+        if len(rest) == LONGEST_LINE:
+            raise Refusal(f"{self.table.path} has a line of over {len(rest):,} bytes. Put each row on a line.")
+        return start, content + rest
 
     def parse(self, item: Any) -> Row:
         if isinstance(item, Row):

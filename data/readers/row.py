@@ -8,7 +8,7 @@ import os
 import re
 import unicodedata
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +79,10 @@ class Row:
         self.read_if_there[column] = found
         _check_texts(found := self._structured(found), column)
         return found
+
+    def peek(self, column: str) -> Any:
+        """As `optional`, for a cell that only decides whether the row is bad, and so is no part of its content."""
+        return replace(self, read_if_there={}).optional(column)
 
     def text(self, column: str, *, optional: bool = False) -> str:
         """A cell as text. It may be empty only if it is `optional`."""

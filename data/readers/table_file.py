@@ -16,6 +16,7 @@ from samestep.text_files import encoding_of
 
 HUB = "hf:"
 SAMPLE = 2**24
+LONGEST_LINE = 4 * MOST_CHARACTERS
 
 _SPLIT_NAMES = {"train": ["train"], "eval": ["validation", "eval", "valid", "val", "dev"], "test": ["test"]}
 
@@ -64,8 +65,8 @@ class TableFile:
 
     def lines(self) -> Iterator[str]:
         with self.text() as file:
-            for number, line in enumerate(iter(lambda: file.readline(4 * MOST_CHARACTERS), ""), 1):
-                if len(line) == 4 * MOST_CHARACTERS:
+            for number, line in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):
+                if len(line) == LONGEST_LINE:
                     raise Refusal(f"{self.path}:{number} has over {len(line):,} characters. Put each row on a line.")
                 yield line.removeprefix("\ufeff")  # files that were joined keep their marks
 
@@ -74,5 +75,5 @@ class TableFile:
         if self.data.encoding:
             return self.data.encoding
         with self.binary() as file:
-            lines = b"".join(file.readlines(self.sample))
+            lines = file.read(self.sample) + file.readline(LONGEST_LINE)
         return encoding_of(lines + bytes(-len(lines) % 4))  # a line end of UTF-16 or UTF-32 goes on with zeros

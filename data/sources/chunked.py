@@ -3,14 +3,15 @@
 import json
 import logging
 from abc import abstractmethod
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from samestep.configs import Refusal
 from samestep.data.sources.examples import Examples, joined
-from samestep.data.sources.source import Cursor, Halt, Notes, Source
+from samestep.data.sources.source import WARNING, Cursor, Halt, Source
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class Chunk(NamedTuple):
     ends_epoch: bool
     done: tuple[float, float] = (0, 0)  # the shares of the epoch before it and up to its end, as far as is known
     faults: tuple[Fault, ...] = ()
-    notes: Notes = Notes()
+    counts: Sequence[Counter[str]] = ()  # of each group, for the data report
 
     def done_at(self, group: int) -> float:
         """Never 0 or 1, which only the end of an epoch gives."""
@@ -55,6 +56,7 @@ class Chunked(Source):
     skip_bad: bool = False
     _chunks: dict[str, Chunk] = field(default_factory=dict, init=False)  # those that may be asked for again
     _named: set[int] = field(default_factory=set, init=False)
+    _warned: set[str] = field(default_factory=set, init=False)
 
     @abstractmethod
     def fetch(self, epoch: int, place: Any) -> Chunk:
@@ -63,7 +65,7 @@ class Chunked(Source):
     def read(self, cursor: Cursor, groups: int) -> tuple[Examples, Cursor]:
         epoch, place, at, bad = cursor.get("epoch", 0), cursor.get("place"), cursor.get("at", 0), cursor.get("bad", 0)
         self._forget_before(epoch, place)
-        runs: list[Examples] = []
+        runs, counts = list[Examples](), Counter[str](cursor.get("counts"))
         while True:
             chunk = self._chunk(epoch, place)
             count = len(chunk.examples.terms)
@@ -71,12 +73,23 @@ class Chunked(Source):
             passed = range(at, end + 1 if end == count else end)  # the last faults have no group after them
             bad += self._pass([fault for fault in chunk.faults if fault.before in passed])
             runs += [chunk.examples.take(list(range(at, end))).in_epoch(epoch)] if end > at else []
+            for own in chunk.counts[at:end] if epoch == 0 else ():
+                counts.update(own)
             groups -= end - at
             place, at = (place, end) if end < count else (chunk.after, 0)
             ends_epoch = end == count and chunk.ends_epoch
             epoch, done = (epoch + 1, 0.0) if ends_epoch else (epoch, chunk.done_at(end))
             if not groups or (runs and ends_epoch):
-                return joined(runs), {"epoch": epoch, "place": place, "at": at, "bad": bad, "done": done}
+                self._warn_of_new(counts)
+                after = {"epoch": epoch, "place": place, "at": at, "bad": bad, "done": done}
+                return joined(runs), after | ({"counts": dict(counts)} if counts else {})
+
+    def _warn_of_new(self, counts: Counter[str]) -> None:
+        """The closing summary has their numbers."""
+        for key in sorted(key for key in counts if key.startswith(WARNING)):
+            if key not in self._warned and key not in self.notes.counts:
+                self._warned.add(key)
+                log.warning("Further on in data.train, %s", key.removeprefix(WARNING))
 
     def _chunk(self, epoch: int, place: Any) -> Chunk:
         if (key := _key(epoch, place)) not in self._chunks:

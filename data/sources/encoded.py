@@ -15,6 +15,7 @@ class Encoded:
     fields: dict[str, Any]
     size: Size
     counts: dict[str, int] = field(default_factory=dict)  # summed over the split, for the data report
+    answer: int = 0  # the tokens of its longest answer, for which generation needs room
 
 
 Outcome = list[Encoded] | BadRow

@@ -37,7 +37,7 @@ def fingerprint(source: Source, config: Config) -> Fingerprint:
     outline = hashlib.sha256("".join(repr(_outline(example)) for example in sample).encode()).hexdigest()
     if isinstance(source.dataset, list | tuple | torch.Tensor | np.ndarray | TensorDataset):
         sample = _sample(source, min(len(source), _SAMPLED_IN_MEMORY))
-    return {"rows": len(source), "sha256": outline, "files": named_files(config, source.split)} | _values(sample)
+    return {"rows": len(source), "sha256": outline, "files": named_files(config, source.split)} | values_of(sample)
 
 
 def is_same(a: Fingerprint, b: Fingerprint) -> bool:
@@ -71,7 +71,7 @@ def named_files(config: Config, split: Split) -> dict[str, list[str]]:
     return {key: found for key in names if (found := [value for name in names[key] for value in checksums(name)])}
 
 
-def _values(sample: list[Any]) -> Fingerprint:
+def values_of(sample: list[Any]) -> Fingerprint:
     """A checksum of all but the floats, and a signed sum of those with its scale, to be compared within rounding."""
     exact, floats = hashlib.sha256(), [np.zeros(1)]
     for leaf in tree_leaves(sample):

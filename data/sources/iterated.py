@@ -7,6 +7,7 @@ import io
 import itertools
 import logging
 import pickle
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -21,8 +22,8 @@ from samestep.data.seeds import Stream, keeping_streams, reseed
 from samestep.data.sources.chunked import Chunk, Chunked, Fault
 from samestep.data.sources.examples import Examples, Size, objects
 from samestep.data.sources.fingerprint import checksum_of, outline_of
+from samestep.data.sources.rank_split import check_not_split
 from samestep.data.sources.source import Halt
-from samestep.wording import IMPORTANT
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +72,9 @@ class _Iteration:
 @dataclass(frozen=True)
 class IteratedSource(Chunked):
     most: int | None = None  # rows in an epoch
+    is_counted: bool = False  # the run's length follows from the dataset's `len`
+    accepts_changes: bool = False
+    compares_ranks: bool = True
     _running: list[_Iteration] = field(default_factory=list, init=False)
 
     def fetch(self, epoch: int, place: Any) -> Chunk:
@@ -83,7 +87,16 @@ class IteratedSource(Chunked):
                 chunk = refusal
         if not isinstance(sent := self.peers.broadcast(chunk), Chunk):
             raise Halt(str(sent))
+        if (epoch, place) == (0, None) and self.compares_ranks and self.peers.ranks > 1:
+            self._compare_first(sent)
         return sent
+
+    def _compare_first(self, sent: Chunk) -> None:
+        def rows() -> Iterator[Any]:
+            return self._begun(0, state=self._first_state).take(sys.maxsize)
+
+        with keeping_streams(self.generators):
+            check_not_split(self.dataset, self.load_all(sent.examples), rows, self.peers, self.split)
 
     def _chunk_of(self, running: _Iteration) -> Chunk:
         first, rows = running.row, running.take(_CHUNK * self.group if self.tokens else self.batch_size)
@@ -102,13 +115,14 @@ class IteratedSource(Chunked):
         examples = Examples(
             first + np.arange(len(items)), sizes, self.group, contents=objects([row for row, _ in items])
         )
-        done = (first / self.count, running.row / self.count) if self.count else (0, 0)
-        if ends_epoch := not running.ahead:
-            if self.count not in (None, running.row):
-                IMPORTANT.warning(
-                    f"The training dataset gave {running.row:,} rows in an epoch, not the {self.count:,} of its len(), "
-                    "by which run.epochs counts. Mend its __len__, and do not split it by rank."
-                )
+        done = (first / self._length, running.row / self._length) if self._length else (0, 0)
+        ends_epoch = not running.ahead
+        if self.count and (running.row != self.count if ends_epoch else running.row >= self.count):
+            raise Refusal(
+                f"The training dataset gives {'fewer' if running.row < self.count else 'more'} rows in an epoch than "
+                f"the {self.count:,} of its len(), by which run.epochs counts. Mend its __len__, or set run.steps."
+            )
+        if ends_epoch:
             self._running[:] = [running := self._begun(running.epoch + 1)]
         return Chunk(examples, running.place, ends_epoch, done, faults)
 
@@ -145,10 +159,11 @@ class IteratedSource(Chunked):
         running = earlier or self._begun(epoch, state=self._first_state)
         for _ in running.take(row - running.row):
             pass
-        if outline_of(running.ahead) != place["next"]:
-            IMPORTANT.warning(
+        if outline_of(running.ahead) != place["next"] and not self.accepts_changes:
+            raise Refusal(
                 f"Row {row} of the training dataset is not the one that it was before the resume. Its content or its "
-                "order has changed, so this epoch may repeat some rows and miss others."
+                "order has changed, so this epoch would repeat some rows and miss others. Restore or seed it, or set "
+                "run.accept_changes=true."
             )
         return running
 
@@ -156,8 +171,12 @@ class IteratedSource(Chunked):
         assert examples.contents is not None
         return list(map(pickle.loads, examples.contents))
 
-    @cached_property
+    @property
     def count(self) -> int | None:
+        return self._length if self.is_counted else None
+
+    @cached_property
+    def _length(self) -> int | None:
         return min(len(self.dataset), self.most or 2**62) if hasattr(self.dataset, "__len__") else None
 
 

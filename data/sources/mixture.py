@@ -120,6 +120,10 @@ class Mixture(Source):
     def notes(self) -> Notes:
         return self.found
 
+    def notes_until(self, cursor: Cursor) -> Notes | None:
+        found = [part.notes_until(own) for part, own in zip(self._parts, self._state(cursor)[1], strict=True)]
+        return Notes.of_parts(streams) if (streams := list(filter(None, found))) else None
+
     def start(self, in_background: bool) -> None:
         for part in self._parts:
             part.start(in_background)

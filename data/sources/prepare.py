@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from samestep.configs import Refusal
 from samestep.configs.schema import Data, Split
 from samestep.data import cache, readers
 from samestep.data.cache_limit import make_room
+from samestep.data.privacy import among
 from samestep.data.processes import cores, in_parallel
 from samestep.data.readers.row import BadRow, Row
 from samestep.data.seeds import Stream, keeping_streams, reseed
@@ -50,7 +52,10 @@ def prepare(key: Any, data: Data, split: Split, encode: Encode, chunk: int, grou
             raise Refusal(f"{name} has no rows.")
         writer.close(readers.encodings(data, split))
 
-    folder = cache.entry([key, group], fill, media_unchanged)
+    def origins(folder: Path) -> list[Path]:
+        return among(data.paths(split)) + list(map(Path, json.loads((folder / "notes.json").read_text())["media"]))
+
+    folder = cache.entry([key, group], fill, media_unchanged, origins)
     make_room(cache.root())
     return folder
 

@@ -46,6 +46,10 @@ class TableSource(DatasetSource):
         file, line = self.dataset.index[row, [FILE, LINE]]
         return place(self.dataset.facts["files"][file], line)
 
+    @property
+    def media(self) -> list[Path]:
+        return list(map(Path, self.dataset.facts["media"]))
+
     def own_file(self, row: int) -> str | None:
         return self.where(row) if self.dataset.index[row, LINE] == WHOLE_FILE else None
 

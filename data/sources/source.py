@@ -2,9 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -15,6 +16,10 @@ from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.wording import listed
 
 Cursor = dict[str, Any]  # a position in the order of the examples. Checkpoints store it as JSON
+
+
+#: Keys of an example's counts, by how they start.
+WARNING, CLASS = "warning: ", "class: "
 
 
 class Halt(Refusal):
@@ -36,8 +41,16 @@ class Notes:
     input_hashes: Ints = field(default_factory=lambda: np.zeros(0, dtype=np.int64))
 
     @staticmethod
-    def of_parts(parts: "list[Notes]", fingerprint: str) -> "Notes":
-        """What adds up over the parts of a stream's sample."""
+    def of_counts(counts: Mapping[str, int]) -> "Notes":
+        """From the summed counts of a stream's examples."""
+        classes = {key: count for key, count in counts.items() if key.startswith(CLASS)}
+        others = Counter({key: count for key, count in counts.items() if key not in classes})
+        named = Counter({key.removeprefix(CLASS): count for key, count in classes.items()})
+        return Notes(truncated=others.pop("truncated", 0), counts=others, classes=named)
+
+    @staticmethod
+    def of_parts(parts: "list[Notes]", fingerprint: str | None = None) -> "Notes":
+        """What adds up over the streams of a mixture."""
         return Notes(
             fingerprint=fingerprint,
             encodings={file: name for each in parts for file, name in each.encodings.items()},
@@ -184,9 +197,18 @@ class Source(ABC):
     def notes(self) -> Notes:
         return Notes()
 
+    def notes_until(self, cursor: Cursor) -> Notes | None:
+        """Of the rows before `cursor`, each once. None if `notes` has been of all rows from the start."""
+        return None
+
     def where(self, row: int) -> str:
         """A row as the user knows it."""
         return f"row {row}"
+
+    @property
+    def media(self) -> list[Path]:
+        """Some of the files that its rows name, if that is known."""
+        return []
 
     def own_file(self, row: int) -> str | None:
         """Of a row that is a file by itself."""

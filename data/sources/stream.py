@@ -4,30 +4,35 @@ Every rank reads the same windows, encodes its own part of each chunk, and tells
 is then dealt a row encodes it again, which costs less than to send it.
 """
 
+import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from samestep.configs import Refusal
-from samestep.configs.schema import Data
+from samestep.configs.schema import Data, Split
 from samestep.data import cache, readers
-from samestep.data.processes import OneAhead
+from samestep.data.processes import OneAhead, cores, in_parallel
 from samestep.data.readers import arrow, checksums, pieces
-from samestep.data.readers.row import BadRow
+from samestep.data.readers.row import BadRow, Row
 from samestep.data.seeds import Stream, reseed
 from samestep.data.sources.chunked import SAMPLE_ROWS, Chunk, Chunked, Fault
 from samestep.data.sources.encoded import Encode, Encoded, Outcome, encoded_or_bad
 from samestep.data.sources.examples import Examples, Size, joined, objects
 from samestep.data.sources.prepared import Example, Stored
-from samestep.data.sources.source import Halt, Notes
+from samestep.data.sources.sortedness import check_mixed
+from samestep.data.sources.source import CLASS, WARNING, Cursor, Halt, Notes
 from samestep.data.sources.stretch import stretched
 from samestep.data.sources.survey import survey
 from samestep.data.sources.windows import Group, Place, Windows
+from samestep.data.sources.writer import input_hash
+
+_USUAL_WORDS = 512
 
 
 @dataclass(frozen=True)
@@ -38,20 +43,30 @@ class StreamedTable:
     encode: Encode
     load: Callable[[Stored, int], Example]
     rows_at_once: int
+    may_divide: Callable[[Row], bool] | None = None  # whether a row may make several examples, if any can
+    remember: Callable[[str, Callable[[], Any]], Any] = lambda _, compute: compute()  # for these rows and this `encode`
 
-    def some_examples(self) -> list[Encoded]:
+    def some_examples(self, rows: int) -> list[Encoded]:
         with arrow.unpacking_for_now():
-            rows = list(itertools.islice(survey(self.data, most_files=1), 8))
-            outcomes = encoded_or_bad(rows, self.encode) if rows else ()
+            first = list(itertools.islice(survey(self.data, most_files=1), rows))
+            outcomes = encoded_or_bad(first, self.encode) if first else ()
             return [example for outcome in outcomes if isinstance(outcome, list) for example in outcome]
+
+    def further_examples(self, rows: list[Row]) -> int:
+        """How many more examples than rows these make. Bad rows make one, as they do when nothing divides."""
+        divided = []
+        for row in rows:
+            with contextlib.suppress(BadRow):
+                divided += [row] if self.may_divide and self.may_divide(row) else []
+        outcomes = encoded_or_bad(divided, self.encode) if divided else ()
+        return sum(len(outcome) - 1 for outcome in outcomes if isinstance(outcome, list))
 
 
 class _Measure(NamedTuple):
     """Of a good group."""
 
     sizes: list[Size]
-    counts: Counter[str]
-    classes: list[str]
+    counts: list[Counter[str]]
     openings: list[bytes]
     several: list[Encoded] | None = None  # the examples of a row that makes several. They are sent, not made again
 
@@ -79,6 +94,7 @@ def _following(reading: _Reading | Refusal) -> tuple[int, Place] | None:
 class FileStream(Chunked):
     dataset: StreamedTable
     is_counted: bool = False  # the rows are counted in advance, which takes a pass over the files
+    other_inputs: Mapping[Split, set[int]] = field(default_factory=dict)  # the `input_hash`es of eval and test
 
     @cached_property
     def _windows(self) -> Windows:
@@ -106,18 +122,20 @@ class FileStream(Chunked):
         for at, group in enumerate(reading.groups):
             if isinstance(outcome := parts[at % len(parts)][at // len(parts)], _Bad):
                 faults.append(Fault(count, group.row, partial(self._describe, group, outcome)))
-            elif self.is_counted and len(outcome.sizes) > self.group:
+            elif self.is_counted and not self.dataset.may_divide and len(outcome.sizes) > self.group:
                 fault = _Bad(0, "makes several examples, so the steps of an epoch cannot be counted. Set run.steps.")
                 raise Halt(self._describe(group, fault))
             else:
                 good.append((group, outcome))
                 count += len(outcome.sizes) // self.group
         examples = self._examples(good)
+        each = [counts for _, measure in good for counts in measure.counts]
+        counts = [sum(each[at : at + self.group], Counter[str]()) for at in range(0, len(each), self.group)]
         if self.shuffle and count > len(good):  # or the pieces of a document would share a step
-            examples = examples.take(self._windows.shuffled_from(int(examples.rows[0]), count, epoch))
+            order = self._windows.shuffled_from(int(examples.rows[0]), count, epoch)
+            examples, counts = examples.take(order), [counts[at] for at in order]
         after = reading.after and [reading.after.round, list(reading.after.taken), reading.after.start]
-        notes = _notes([measure for _, measure in good])
-        return Chunk(examples, after, after is None, reading.done, tuple(faults), notes)
+        return Chunk(examples, after, after is None, reading.done, tuple(faults), counts)
 
     def _describe(self, group: Group, bad: _Bad) -> str:
         return f"{self._windows.where(group.row, group.items[bad.nth])} {bad.fault}"
@@ -147,12 +165,21 @@ class FileStream(Chunked):
         for some in (groups[start : start + at_once] for start in range(0, len(groups), at_once)):
             rows = [self._windows.parse(group.row, item) for group in some for item in group.items]
             with arrow.unpacking_for_now():
-                outcomes = iter(list(encoded_or_bad(rows, self.dataset.encode)))
+                encoded = list(encoded_or_bad(rows, self.dataset.encode))
+                self._note_shared_inputs(rows, encoded)
+            outcomes = iter(encoded)
             measures += [self._of_group(list(itertools.islice(outcomes, len(group.items)))) for group in some]
         return measures
 
+    def _note_shared_inputs(self, rows: list[Row], outcomes: list[Outcome]) -> None:
+        for row, outcome in zip(rows, outcomes, strict=True):
+            if self.other_inputs and outcome and isinstance(outcome, list):
+                own = input_hash(row, self.dataset.data.inputs)
+                splits = [split for split, hashes in self.other_inputs.items() if own in hashes]
+                outcome[0].counts.update({f"{WARNING}the input is in data.{split} too.": 1 for split in splits})
+
     def _of_group(self, outcomes: list[Outcome]) -> _Measure | _Bad:
-        measure = _Measure([], Counter(), [], [])
+        measure = _Measure([], [], [])
         for nth, outcome in enumerate(outcomes):
             if self.group > 1 and isinstance(outcome, list) and len(outcome) != 1:
                 raise Refusal("data.stream cannot take a task that makes its groups from one row. Turn it off.")
@@ -165,8 +192,8 @@ class FileStream(Chunked):
             for encoded in outcome:
                 measure.sizes.append(encoded.size)
                 measure.openings.append(encoded.fields.get("opening", b""))
-                measure.counts.update(encoded.counts)
-                measure.classes.extend([str(encoded.fields["class"])] if "class" in encoded.fields else [])
+                of_class = {f"{CLASS}{encoded.fields['class']}": 1} if "class" in encoded.fields else {}
+                measure.counts.append(Counter(encoded.counts | of_class))
         return measure
 
     def load_all(self, examples: Examples) -> list[Any]:
@@ -183,15 +210,20 @@ class FileStream(Chunked):
 
     @cached_property
     def worst(self) -> Examples:
-        """A step of the sample's longest group, with its text repeated up to `data.max_length` if the task allows."""
+        """A step of the sample's longest group, with its text repeated if the task allows."""
         longest = self.known.longest(1)
         assert longest.contents is not None
         if self.unit == "tokens" and not isinstance(longest.contents[0], Encoded):
             rows = list(map(self._windows.parse, longest.rows.tolist(), longest.contents))
-            if grown := stretched(rows, self.dataset.data, self.dataset.encode):
+            if grown := stretched(rows, self.dataset.data, self.dataset.encode, self._planned_words):
                 longest = replace(longest, contents=objects(grown[0]), sizes=np.array(grown[1], dtype=np.int64))
         copies = self.tokens // int(self.costs(longest)[0]) + 1 if self.tokens else self.usual_groups
         return joined([longest.take([0] * copies), self.known])
+
+    @property
+    def _planned_words(self) -> int:
+        """A plan for the model's own limit would suit few streams. A longer row gets a new plan when it comes."""
+        return _USUAL_WORDS if (most := self.dataset.data.max_length) == "auto" else most
 
     def first_rows(self, count: int) -> Examples:
         """Of the first file, where lines are quick to count."""
@@ -205,7 +237,25 @@ class FileStream(Chunked):
             return None
         files = self._windows.files
         key = ["rows", [(file.table.path, cache.stamp(file.table.path)) for file in files], self.dataset.data]
-        return int(cache.remember([key, self._sketch], partial(pieces.count_rows, files)))
+        rows = int(cache.remember([key, self._sketch], partial(pieces.count_rows, files)))
+        if not self.dataset.may_divide:
+            return rows
+        return rows + int(self.dataset.remember("further examples", self._count_further))
+
+    def _count_further(self) -> int:
+        def chunks() -> Iterator[tuple[list[Row]]]:
+            rows = pieces.rows_of(self._windows.files, "to count the examples of its rows, since run.steps is not set")
+            while some := list(itertools.islice(rows, self.dataset.rows_at_once)):
+                yield (some,)
+
+        return sum(in_parallel(self.dataset.further_examples, chunks(), self.dataset.data.workers != 0 and cores()))
+
+    @cached_property
+    def known(self) -> Examples:
+        known = super().known
+        if self.shuffle and not self.dataset.data.ignores("order"):
+            check_mixed(self._windows, self.dataset.data, self._sketch)
+        return known
 
     @cached_property
     def _sketch(self) -> str:
@@ -217,18 +267,14 @@ class FileStream(Chunked):
         data, encodings = self.dataset.data, readers.encodings_of(file.table for file in self._windows.files[:16])
         reading = [data.max_rows.train, data.separator, data.quotes, data.columns, data.inputs, data.target]
         fingerprint = cache.key_of(self._sketch, reading, list(encodings.values()))
-        return replace(Notes.of_parts([chunk.notes for chunk in self.sample], fingerprint), encodings=encodings)
+        counts = sum((counts for chunk in self.sample for counts in chunk.counts), Counter[str]())
+        return replace(Notes.of_counts(counts), fingerprint=fingerprint, encodings=encodings)
+
+    def notes_until(self, cursor: Cursor) -> Notes:
+        return Notes.of_counts(cursor.get("counts", {}))
 
     def where(self, row: int) -> str:
         return self._windows.where(row)
-
-
-def _notes(measures: list[_Measure]) -> Notes:
-    counts = Counter[str]()
-    for measure in measures:
-        counts.update(measure.counts)
-    classes = Counter(name for measure in measures for name in measure.classes)
-    return Notes(truncated=counts.pop("truncated", 0), counts=+counts, classes=classes)
 
 
 def _stored(own: int, fields: Example, row: int) -> Example:

@@ -1,4 +1,4 @@
-"""A row as long as any that a stream may yet bring, for the memory plan."""
+"""Rows that are made longer, to plan memory for lengths that no row at hand has."""
 
 from collections import ChainMap
 from collections.abc import Mapping
@@ -14,11 +14,11 @@ from samestep.data.sources.examples import Size
 _OF_A_MESSAGE = ("content", "text", "value")
 
 
-def stretched(rows: list[Row], data: Data, encode: Encode) -> tuple[list[Row], list[Size]] | None:
+def stretched(rows: list[Row], data: Data, encode: Encode, words: int) -> tuple[list[Row], list[Size]] | None:
     """The rows with long inputs and, if the task takes them, long targets. And their sizes."""
     for columns in [*data.inputs, data.target or ""], data.inputs:
         with arrow.unpacking_for_now():
-            long = [_stretched(row, columns, data.max_length) for row in rows]
+            long = [_stretched(row, columns, words) for row in rows]
             sizes = [each[0].size for each in encoded_or_bad(long, encode) if isinstance(each, list) and each]
         if len(sizes) == len(rows):
             return long, sizes

@@ -86,6 +86,12 @@ class Windows:
             place = window.after
         return groups, None
 
+    def each(self, epoch: int) -> Iterator[list[Group]]:
+        place = Place()
+        while place.round * self._lanes < self._firsts[-1]:
+            groups, place = self._at(epoch, place)
+            yield groups
+
     def done(self, epoch: int, place: Place) -> float:
         """The share of the epoch before `place`. A piece counts only once its last window has been read."""
         if place == Place():

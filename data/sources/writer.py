@@ -19,6 +19,7 @@ from samestep.data.sources.examples import Ints
 from samestep.data.sources.prepared import FILE, INPUT
 
 _SHOWN = 5
+_MEDIA = 256  # files that stand for all
 
 _as_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
@@ -35,6 +36,7 @@ class Part:
     arrays: dict[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)
     media: dict[str, list[int] | None] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
+    longest_answer: int = 0
     bad: list[tuple[int, str, str]] = field(default_factory=list)  # the examples before it, its place and its fault
     # Checkpoints store hashes of these, so they follow the user's content: not our encoding, and not where media lie.
     content: str = ""
@@ -50,15 +52,14 @@ def part_of(source: int, rows: list[Row], outcomes: list[Outcome], inputs: list[
         if isinstance(outcome, BadRow):
             part.bad.append((len(records), place(row.file, row.line), str(outcome)))
             continue
-        cells, optional = _by_content(row) if row.media else (row.read, row.read_if_there)
+        cells, optional = _by_content(row)
         content.append(_as_json(cells))
         if optional:
             part.optional.append((len(records), _as_json(optional)))
-        given = repr([*map(cells.get, inputs), *optional.items()]).encode(errors="backslashreplace")
-        identity = int.from_bytes(hashlib.blake2b(given, digest_size=7).digest())
-        file = part.files.setdefault(row.file, len(part.files))
+        file, identity = part.files.setdefault(row.file, len(part.files)), input_hash(row, inputs)
         for nth, example in enumerate(outcome):
             records.append(example.fields)
+            part.longest_answer = max(part.longest_answer, example.answer)
             index.append((*example.size, file, row.line, nth, example.counts.pop("truncated", 0), identity))
             for name, count in example.counts.items():
                 part.counts[name] += count
@@ -67,6 +68,13 @@ def part_of(source: int, rows: list[Row], outcomes: list[Outcome], inputs: list[
         columns = {name: _plain(part, name, [record.get(name) for record in records]) for name in records[0]}
         part.batch, part.index = pa.RecordBatch.from_pydict(columns), np.array(index, dtype=np.int64)
     return part
+
+
+def input_hash(row: Row, inputs: list[str]) -> int:
+    """Of a row that has been encoded. Rows that ask the same have the same, whatever their targets."""
+    cells, optional = _by_content(row)
+    given = repr([*map(cells.get, inputs), *optional.items()]).encode(errors="backslashreplace")
+    return int.from_bytes(hashlib.blake2b(given, digest_size=7).digest())
 
 
 def _plain(part: Part, name: str, values: list[Any]) -> list[Any]:
@@ -83,6 +91,8 @@ def _checksum(path: Path, stamp: str) -> str:
 
 def _by_content(row: Row) -> tuple[Any, Any]:
     """What was read of a row, with checksums in place of the names of media."""
+    if not row.media:
+        return row.read, row.read_if_there
     digests = {cell: _checksum(path, str(cache.stamp(path))) for cell, path in row.media.items()}
 
     def content(value: Any) -> Any:
@@ -100,7 +110,7 @@ def media_unchanged(folder: Path) -> bool:
 class Writer:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.examples = self.bad = 0
+        self.examples = self.bad = self._longest_answer = 0
         self.gaps: list[int] = []
         self._faults: dict[str, tuple[str, int]] = {}  # where each of the first few came first, and how often
         self._file: Any = None
@@ -116,6 +126,7 @@ class Writer:
         self._media |= part.media
         self._arrays |= part.arrays
         self._counts.update(part.counts)
+        self._longest_answer = max(self._longest_answer, part.longest_answer)
         self._fingerprint.update(part.content.encode())
         for before, cells in part.optional:
             self._optional.update(f"[{self.examples + before}, {cells}]".encode())
@@ -152,6 +163,8 @@ class Writer:
             "entries": [source for _, source in self._files],
             "arrays": self._arrays,
             "counts": self._counts,
+            "longest_answer": self._longest_answer,
+            "media": list(self._media)[:: len(self._media) // _MEDIA + 1],
             "gaps": self.gaps,
             "faults": self.faults(),
             "encodings": encodings,

@@ -12,9 +12,11 @@ import jinja2
 from PIL import Image
 
 from samestep.configs import Refusal
+from samestep.data.privacy import among, restrict
 from samestep.launch.report.charts import COLOURS, chart
 from samestep.trainer.run.logs.records import read_records
 
+_WITH_ROWS = ("starts.jsonl", "samples.json", "samples")
 _FIRST = ["train/loss", "eval/loss"]
 _LAST = [
     "train/rows_per_s",
@@ -26,7 +28,6 @@ _LAST = [
 ]
 _HIDDEN = [
     "step",
-    "eval/count",
     "train/epoch",
     "train/skipped",
     "train/seconds_per_step",
@@ -65,7 +66,7 @@ def report(folders: Sequence[Path], path: Path) -> None:
         for at, folder in enumerate(folders)
     ]
     keys = {key: None for run in runs for record in run.records for key in record}
-    metrics = sorted(key for key in keys if key not in (*_FIRST, *_LAST, *_HIDDEN))
+    metrics = sorted(key for key in keys if key not in (*_FIRST, *_LAST, *_HIDDEN) and not _is_count(key))
     charts = [
         chart(key, [(run.colour, run.series(key), run.restarts) for run in runs])
         for key in [*_FIRST, *metrics, *_LAST]
@@ -74,9 +75,14 @@ def report(folders: Sequence[Path], path: Path) -> None:
     page = jinja2.Template(Path(__file__).with_name("page.html").read_text(), autoescape=True, trim_blocks=True)
     text = page.render(runs=runs, charts=charts, columns=[key for key in _FIRST + metrics if key in keys])
     try:
+        restrict(path, among(str(folder / name) for folder in folders for name in _WITH_ROWS))
         path.write_text(text, encoding="utf-8", errors="xmlcharrefreplace")
     except OSError as error:
         raise Refusal(f"{path} cannot be written: {error.strerror}. Name another file with --to.") from None
+
+
+def _is_count(key: str) -> bool:
+    return key.startswith("eval/") and key.endswith("/count")
 
 
 def _read(folder: Path, name: str, colour: str) -> Shown:

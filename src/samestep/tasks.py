@@ -8,6 +8,7 @@ from samestep.data.readers.row import BadRow, Row
 from samestep.data.sources.encoded import Encoded
 from samestep.data.sources.examples import Size
 from samestep.trainer.tasks.frozen import frozen_output
+from samestep.trainer.tasks.huggingface.control_tokens import without_tokens
 from samestep.trainer.tasks.huggingface.generative import GenerativeTask
 from samestep.trainer.tasks.huggingface.loading import Pretrained
 from samestep.trainer.tasks.huggingface.task import HuggingFaceTask
@@ -18,6 +19,6 @@ from samestep.trainer.tasks.user_code import find_code
 __all__ = [  # noqa: RUF022
     "TableTask", "HuggingFaceTask", "GenerativeTask", "Pretrained",
     "Split", "Row", "BadRow", "Encoded", "Size", "read_audio", "read_image", "read_video",
-    "pad", "padded_inputs", "token_targets", "token_loss", "token_log_probs", "frozen_output",
+    "without_tokens", "pad", "padded_inputs", "token_targets", "token_loss", "token_log_probs", "frozen_output",
     "option", "find_code", "Refusal", "did_you_mean",
 ]  # fmt: skip

@@ -275,16 +275,12 @@ def test_the_survey_sees_each_file_and_all_of_a_small_one(ending):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl.gz", "a.csv.gz", "utf-16.jsonl"])
-def test_the_survey_reads_to_the_end_what_cannot_seek_or_says_that_it_did_not(name, monkeypatch, caplog, small_pieces):
+def test_the_survey_reads_to_the_end_what_cannot_seek(name, monkeypatch, small_pieces):
     monkeypatch.setattr("samestep.data.sources.survey._ROWS", 20)
     file = write(name, values := texts(300))
     if name.startswith("utf-16"):
         Path(file).write_text(Path(file).read_text("utf-8"), "utf-16")
     assert [row.text("text") for row in survey(stream(file).dataset.data)] == values
-    assert not caplog.text
-    monkeypatch.setattr("samestep.data.sources.survey._WHOLE_BYTES", 100)
-    assert [row.text("text") for row in survey(stream(file).dataset.data)] == values[:20]
-    assert f"only from the first rows of files that cannot seek, such as {file}" in caplog.text
 
 
 def test_large_rows_of_parquet_are_unpacked_once(monkeypatch):

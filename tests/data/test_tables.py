@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import datasets
@@ -280,3 +281,24 @@ def test_a_task_may_read_any_column_of_a_parquet_file():
     pyarrow.parquet.write_table(pyarrow.table({"text": ["a"], "label": ["x"], "Weight": [0.5]}), "a.parquet")
     (row,) = readers.rows(load({"data": {"train": "a.parquet"}}).data, "train")
     assert (row.value("weight"), row.text("text")) == (0.5, "a")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json.gz", "a.csv.gz"])
+def test_a_value_without_an_end_is_refused_before_it_is_read_whole(name):
+    opening = b"text,label\n" if "csv" in name else b'[{"text": "' if "json." in name else b'{"text": "'
+    saved(name, gzip.compress(opening) + gzip.compress(b"a" * 10**7) * 100)
+    tracemalloc.start()
+    try:
+        with pytest.raises(Refusal, match="over 40,000,000 characters"):
+            read(name)
+        assert tracemalloc.get_traced_memory()[1] < 3 * 10**8
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("lines", ["Bob\tB-PER\t_\nran\tO\tSpaceAfter=No\n", "Bob\tB-PER\tNNP\nran\tO\tVBD\n"])
+def test_a_conll_file_whose_last_field_is_not_the_tag_has_to_name_its_fields(lines):
+    with pytest.raises(Refusal, match=r"data.columns=\[tokens, tags, field3\]"):
+        read(saved("a.conll", lines))
+    data = load({"data": {"train": "a.conll", "input": "tokens", "columns": ["tokens", "tags", "field3"]}}).data
+    assert [row.value("tags") for row in readers.rows(data, "train")] == [["B-PER", "O"]]

@@ -31,6 +31,12 @@ def test_all_ranks_take_the_precision_that_every_card_has(stand_ins, cases, old_
     assert case.error() < 0.05
 
 
+def test_a_family_that_overflows_in_fp16_takes_fp32_on_an_old_card(stand_ins, cases):
+    stand_ins.train(cases["t5"].config("device=auto", "data.eval=null"), 1, STANDIN_OLD="0")
+    assert lines("run/starts.jsonl")[0]["hardware"] == "1 cuda rank, fp32"
+    assert cases["t5"].error() < 1e-5
+
+
 def train_without_a_gpu_on_rank_1(config, place):
     os.environ["STANDIN_COUNT"] = "0" if place.rank else "2"
     gpu.train(config, Toy, place)

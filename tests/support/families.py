@@ -63,9 +63,10 @@ TRIED = [pair for pair in PAIRS if pair[1] not in TOO_BIG_OR_BROKEN and pair not
 _LISTENING = "audioflamingo3 glmasr granite_speech granite_speech_plus moss_transcribe_diarize musicflamingo"
 _LISTENING += " nemo_speechlm omniasr qwen2_audio qwen3_asr voxtral voxtral_realtime"
 REFUSED = {(task, family) for task, family in PAIRS if task.endswith("seq2seq") and family in _LISTENING.split()}
+REFUSED |= {("causal_lm", "cpmant")}  # it sees later tokens
 #: These are not exact with padding or a shortcut, and so take the plain path. No other family may.
 PLAIN = {
-    "causal_lm": {"cpmant", "dory", "kolibri1_1", "prophetnet", "xlm", "xlnet"},
+    "causal_lm": {"dory", "kolibri1_1", "prophetnet", "xlm", "xlnet"},
     "token_classification": {"canine", "convbert", "fnet", "funnel", "ibert", "nystromformer", "yoso"},
     "embedding": {"convbert", "fnet", "ibert", "nystromformer", "yoso"},
     "preference": {"xlm"},
@@ -156,6 +157,8 @@ def config_of(task, family, dropout=False):
     """With `dropout`, it keeps the family's own rates."""
     kind = transformers.CONFIG_MAPPING[family]
     settings = _shrunk(kind(), task, dropout)
+    if task == "causal_lm":
+        settings |= {"xlm": {"causal": True}, "xlnet": {"attn_type": "uni"}}.get(family, {})
     if task.endswith("classification"):
         settings["id2label"] = dict(enumerate("abc"))
     if task == "token_classification" and not dropout:  # which decoders take to be 0.1 unless it is set

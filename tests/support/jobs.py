@@ -120,7 +120,10 @@ class Seq2Seq(Job):
     def decoded(self, model, inputs, labels):
         if hasattr(model, "prepare_decoder_input_ids_from_labels"):  # as DataCollatorForSeq2Seq does
             inputs["decoder_input_ids"] = model.prepare_decoder_input_ids_from_labels(labels=labels)
-        return F.cross_entropy(model(**inputs, labels=labels).logits[0], labels[0], reduction="sum"), labels.numel()
+        output = model(**inputs, labels=labels)
+        if model.config.model_type == "prophetnet":  # whose loss is on more than its logits
+            return output.loss * labels.numel(), labels.numel()
+        return F.cross_entropy(output.logits[0], labels[0], reduction="sum"), labels.numel()
 
 
 class Classification(Job):

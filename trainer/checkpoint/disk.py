@@ -4,12 +4,13 @@ import contextlib
 import itertools
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from samestep.configs import Failure
+from samestep.data.privacy import restrict
 
 
 @contextlib.contextmanager
@@ -41,7 +42,9 @@ def partial(path: Path) -> Path:
     return path.with_name(f".{path.name}.partial")
 
 
-def replace_text(path: Path, text: str) -> None:
+def replace_text(path: Path, text: str, origins: Sequence[Path] = ()) -> None:
+    """`origins` are the files whose rows the text holds."""
+    restrict(partial(path), origins)
     partial(path).write_text(text, encoding="utf-8")
     flush(partial(path))
     partial(path).replace(path)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -13,7 +13,7 @@ from samestep.configs import Config, Split
 from samestep.data import cache
 from samestep.data.passes import Scope, Traits
 from samestep.data.sources.source import Source
-from samestep.trainer.memory.trace import Setting, skeleton, trace
+from samestep.trainer.memory.trace import Setting, skeleton, trace, trace_step_loss
 from samestep.trainer.step.batch_norm import batch_norms
 from samestep.trainer.step.dtypes import held_dtypes
 from samestep.trainer.step.mesh import Mesh
@@ -35,6 +35,7 @@ class Workload(Protocol):
     one_at_a_time: bool
     narrows_frozen: bool
     freezes_batch_norm: bool
+    overflows_fp16: bool
 
     def collate(self, examples: list[Any]) -> Any: ...
     def blocks(self, model: Any) -> list[nn.Module]: ...
@@ -44,7 +45,7 @@ class Workload(Protocol):
 
 def base_plan(task: Workload, mesh: Mesh) -> Plan:
     """The parts of a plan that do not depend on memory."""
-    config, precision = task.config, choose_precision(task.config.precision, mesh)
+    config, precision = task.config, choose_precision(task.config.precision, mesh, task.overflows_fp16)
     frozen: str = config.model.frozen_dtype
     if frozen in ("auto", "nf4"):  # nf4 is for linear layers, and leaves the embeddings
         frozen = precision if precision in MIXED and task.narrows_frozen else "fp32"
@@ -65,6 +66,7 @@ class Estimate:
     optimizer: int
     activations: int  # of the worst train micro-batch
     eval_activations: int  # of the worst eval micro-batch, with generation
+    step_loss: int  # of a loss over the whole step, beside the activations
     exchange: int  # blocks that are gathered or being reduced
     runtime: int  # CUDA's context, NCCL's buffers and the allocator's slack
     checkpoint_copy: int  # on the device only if that is the CPU
@@ -79,7 +81,7 @@ class Estimate:
 
     @property
     def peak(self) -> int:
-        passes = max(self.activations, self.eval_activations) + self.exchange
+        passes = max(self.activations, self.eval_activations) + self.step_loss + self.exchange
         return self.state + max(passes, self.checkpoint_copy) + self.runtime
 
     def fits(self, limit: int | None) -> bool:
@@ -145,7 +147,7 @@ class Estimator:
                 weights += model.gathered
                 exchange = max(model.block + model.block_trained, max(model.outside, reducing) - passes)
         saved = (trained + optimizer) / mesh.ranks
-        runtime = CONTEXT + (_NCCL if mesh.ranks > 1 else 0) + _FRAGMENTATION * (passes + exchange)
+        runtime = CONTEXT + (_NCCL if mesh.ranks > 1 else 0) + _FRAGMENTATION * (passes + self._step_loss + exchange)
         offloaded = (model.weights + 2 * trained + optimizer) / shards if plan.offload else 0  # and a pass's gradients
         loading = (model.built - model.mapped) * (1 if plan.shard == "full" else mesh.per_node)
         host_tensors = offloaded * mesh.per_node + max(loading, saved * mesh.per_node)
@@ -156,6 +158,7 @@ class Estimator:
             optimizer=math.ceil(optimizer * held),
             activations=activations,
             eval_activations=eval_activations,
+            step_loss=self._step_loss,
             exchange=math.ceil(exchange),
             runtime=math.ceil(runtime) if mesh.on_gpu else 0,
             checkpoint_copy=0 if mesh.on_gpu else math.ceil(saved),
@@ -266,6 +269,20 @@ class Estimator:
         # Reading predictions off the device ends the trace, usually after its peak.
         generation = self.task.generation_bytes(len(worst.rows), int(worst.lengths.max(axis=0).sum()), source.split)
         return (peak if source.split == "eval" else max(peak, one_block)) + generation, not traced
+
+    @cached_property
+    def _step_loss(self) -> int:
+        def measure(source: Source, groups: int) -> int:
+            batch = self.task.collate(source.load_all(source.known.longest(1)))
+            return trace_step_loss(self.task, self._model, self._dtypes, batch, groups)
+
+        peaks = [0]
+        for source in (self.train, self.evaluated):
+            if source and source.is_coupled and source.split != "test":
+                groups = min(source.most_rows, source.count or source.most_rows) // source.group
+                key = cache.key_of("step_loss", groups, source.known.longest(1).sizes.tolist(), self.task.config.data)
+                peaks.append(self._remembered(key, partial(measure, source, groups)))
+        return max(peaks)
 
     def _remembered(self, key: str, compute: Callable[[], Any]) -> Any:
         """On disk if the task can say what its model is, so that a second start traces nothing."""

@@ -6,7 +6,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from samestep.configs import Refusal
+from samestep.configs import Refusal, Split
 from samestep.configs.script import LOOP
 from samestep.data.passes import Traits
 from samestep.data.sources.source import Source
@@ -78,12 +78,15 @@ class Planner(Estimator):
             raise Refusal(f"This model cannot be sharded or offloaded (memory.shard, memory.offload): {obstacle}.")
         return possible
 
+    def for_sources(self, sources: dict[Split, Source]) -> "Planner":
+        return Planner(self.task, lambda: self._model, sources, self.mesh)
+
     def least(self, plan: Plan) -> int:
         """The peak with one group at a time."""
         return self.estimate(self._smallest(plan)).peak
 
-    def advice(self, limit: int, traits: Traits | None = None) -> str:
-        """What would make the job fit. `traits` are those that the checks have found."""
+    def advice(self, limit: int, lengths: str | None, traits: Traits | None = None) -> str:
+        """What would make the job fit. `lengths` are settings that do, and `traits` what the checks have found."""
 
         def key(name: str) -> str:
             return "" if self.task.config.task == LOOP else f" ({name})"
@@ -91,9 +94,11 @@ class Planner(Estimator):
         plan = self._smallest(min(self.candidates(), key=self.least))
         estimate, source, ways = self.estimate(plan), self.train or self.evaluated, []
         passes = max(estimate.activations, estimate.eval_activations)
-        if source and 0 < (room := limit - (estimate.peak - passes)) < passes:
+        if lengths:
+            ways.append(lengths)
+        elif source and 0 < (room := limit - (estimate.peak - passes)) < passes:
             length = max(int(source.worst.lengths[:, 0].max()) * room // passes, 1)
-            ways.append(f"examples of at most about {length} {source.unit}{key('data.max_length')}")
+            ways.append(f"examples of at most about {length} {source.unit}")
         traits = traits or plan.traits
         if traits.needs_whole_step:
             ways.append("more ranks or a smaller batch.size, since batch norm needs each share in one pass")
@@ -101,7 +106,8 @@ class Planner(Estimator):
         elif self.task.config.batch.together:
             ways.append("a smaller batch.together, in a new run")
         if source and source.is_coupled:
-            ways.append("a smaller batch.size, if the loss over the whole step is what does not fit")
+            takes = f", which takes {show_bytes(estimate.step_loss)}" if estimate.step_loss else ""
+            ways.append(f"a smaller batch.size, for the loss over the whole step{takes}")
         if estimate.gradients > self.anatomy.weights / self.mesh.ranks / 10:
             saved = show_bytes(estimate.gradients + estimate.optimizer)
             ways.append(f"LoRA{key('model.lora.rank=16')} or freezing (model.train_only), which save up to {saved}")

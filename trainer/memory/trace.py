@@ -14,13 +14,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_unflatten
 
 from samestep.data.batches import map_tensors
 from samestep.trainer.memory.repeats import Repeat, Stack, find_stacks
 from samestep.trainer.step.dtypes import HALF, widening
 from samestep.trainer.step.interception import Interception
 from samestep.trainer.step.loss import named_sums
-from samestep.trainer.step.outputs import weighted_sum
+from samestep.trainer.step.outputs import flattened, weighted_sum
 from samestep.trainer.step.parallel.blocks import recompute
 from samestep.trainer.step.precision import MIXED, autocast
 from samestep.trainer.step.randomness.functions import KEYED
@@ -90,6 +91,25 @@ def _trace(
             logging.getLogger(__name__).debug("the memory trace of %s ended early: %r", method, error)
             return tracker.peak, False
     return tracker.peak, True
+
+
+def trace_step_loss(task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, groups: int) -> int:
+    """The peak bytes of a loss over a step of so many groups, with its outputs. `batch` is one group."""
+    with _silenced(), torch.autograd.set_detect_anomaly(False), FakeTensorMode(allow_non_fake_inputs=True) as fake:
+        tracker = Tracker()
+        try:
+            model = _faked(model, {p: torch.float32 if p.is_floating_point() else p.dtype for p in dtypes}, [])
+            with torch.no_grad(), _Kernels(Setting("cpu", "fp32", "outputs", False, False)):
+                parts, layout = flattened(task.outputs(model, map_tensors(fake.from_tensor, batch)))
+            tracker.ignore([*model.parameters(), *model.buffers()])
+            with tracker:
+                whole = [part.new_empty(len(part) * groups, *part.shape[1:]) for part in parts]
+                # A rank's own outputs are spliced into a copy of the gathered ones.
+                spliced = [leaf.requires_grad_(leaf.is_floating_point()).clone() for leaf in whole]
+                named_sums(task.step_loss(model, tree_unflatten(spliced, layout)))["loss"].backward()
+        except Exception as error:
+            logging.getLogger(__name__).debug("the memory trace of step_loss ended early: %r", error)
+    return tracker.peak
 
 
 class Tracker(TorchDispatchMode):

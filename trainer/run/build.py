@@ -10,6 +10,7 @@ from torch import nn
 
 from samestep.configs import Config, Split
 from samestep.data.loader import Loader
+from samestep.data.privacy import origins_of
 from samestep.data.sources.source import Source
 from samestep.trainer.checkpoint import base, weights
 from samestep.trainer.run.checks import agreement
@@ -34,7 +35,7 @@ from samestep.trainer.tasks.model import is_hugging_face, pack_of
 def at_work(config: Config, mesh: Mesh, stop: StopRequest) -> Iterator[None]:
     """With the run's folder locked, the watchdog on, and the device selected."""
     with (
-        claim(config.run.folder, mesh),
+        claim(config.run.folder, mesh, origins_of(config)),
         watching(mesh, config.run.folder, config.run.hang_timeout, stop.on_hang),
         devices.using(mesh.device, tf32=config.precision == "tf32"),
         without_hub_kernels(),

@@ -10,10 +10,12 @@ from functools import partial
 from pathlib import Path
 
 from samestep.configs import Config, Refusal, Restart, Split, typed
+from samestep.data.loader import Loader
 from samestep.trainer.checkpoint import manifest, state
 from samestep.trainer.run import average as averaging
-from samestep.trainer.run import loop, resume
+from samestep.trainer.run import loop, resume, scoring
 from samestep.trainer.run.build import at_work, build_stepper
+from samestep.trainer.run.changes import refuse_unless_accepted
 from samestep.trainer.run.checks import agreement
 from samestep.trainer.run.checks.exactness import Checks
 from samestep.trainer.run.evaluate import evaluate_split, write_predictions
@@ -32,6 +34,7 @@ from samestep.trainer.run.sources import Sources, fetch, preflight, recall_data
 from samestep.trainer.run.trainer import Trainer
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.rendezvous import join, leaving_together
+from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Restored, Task, create_task, load_model, overrides
 from samestep.trainer.tasks.model import build_model
 
@@ -90,7 +93,13 @@ def training(
 
 
 def evaluate(config: Config, place: Mesh, kind: Kind = None, stop: StopRequest | None = None) -> dict[str, float]:
-    return _with_trained(config, place, kind, stop or StopRequest(), "eval", evaluate_split)
+    def work(
+        task: Task, stepper: Stepper, loader: Loader, journal: Journal, stop: StopRequest, step: int
+    ) -> dict[str, float]:
+        name = scoring.name_of_eval_rows(loader.source, task.config, step) if stepper.mesh.leads else None
+        return evaluate_split(task, stepper, loader, journal, stop, step, name)
+
+    return _with_trained(config, place, kind, stop or StopRequest(), "eval", work)
 
 
 def predict(config: Config, place: Mesh, kind: Kind = None, stop: StopRequest | None = None) -> Path:
@@ -115,7 +124,8 @@ def _with_trained(
             if overrides(task, "state_dict") and step in manifest.saved_steps(config.run.folder):
                 state.restore(task, "task", manifest.step_folder(config.run.folder, step))
             elif overrides(task, "state_dict") and step:
-                log.warning("The checkpoint of step %d is gone, so the task's own state is not restored.", step)
+                gone = f"The checkpoint of step {step} is gone, so the task's own state cannot be restored."
+                refuse_unless_accepted(config, gone, "Restore it from a copy.")
             stepper.plan = Checks(task, stepper).first(sources[split])
             return work(task, stepper, loaders[split], stack.enter_context(Journal(config, mesh.leads)), stop, step)
 
@@ -127,7 +137,7 @@ def _with_trained(
 
 def _trained_task(config: Config, kind: Kind, mesh: Mesh) -> tuple[Task, Path | None, Path | None, int]:
     """The task for the run's export, else for its best or latest checkpoint, else for `model.name`; and the step."""
-    run = config.run.folder
+    run, config = config.run.folder, resume.with_limits_of_run(config)
     exported, checkpoint, step = trained_model(run, mesh)
     log.info(
         "Using %s", exported or checkpoint or f"{config.model.name or 'a new model'}, since {run} has no trained model"
@@ -139,8 +149,10 @@ def _trained_task(config: Config, kind: Kind, mesh: Mesh) -> tuple[Task, Path | 
         task = create_task(replace(config, model=model), kind, resume.restored(checkpoint))
     else:
         task = create_task(config, kind, Restored(exported) if exported else None)
-    if task.restored_from and (doubt := recall_data(task, ["train"], resume.trained_on(run))):
-        log.warning(doubt)
+    if task.restored_from:
+        scoring.check_same_model(task)
+        if doubt := recall_data(task, ["train"], resume.trained_on(run)):
+            refuse_unless_accepted(config, doubt, "Restore those files.")
     return task, exported, checkpoint, step
 
 

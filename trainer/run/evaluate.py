@@ -14,6 +14,7 @@ from samestep.configs import Refusal, Stopped
 from samestep.data.batches import map_tensors
 from samestep.data.loader import Loader
 from samestep.data.passes import Pass
+from samestep.data.privacy import origins_of
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.data.sources.source import Source
 from samestep.trainer.run.checks.evaluation import for_evaluating
@@ -41,9 +42,15 @@ class _Evaluated(NamedTuple):
 
 
 def evaluate_split(
-    task: Task, stepper: Stepper, loader: Loader, journal: Journal, stop: StopRequest, step: int
+    task: Task,
+    stepper: Stepper,
+    loader: Loader,
+    journal: Journal,
+    stop: StopRequest,
+    step: int,
+    name: str | None = None,
 ) -> dict[str, float]:
-    """The eval loss and metrics, the same on every rank."""
+    """The eval loss and metrics, the same on every rank. Rows that are not the run's own are logged under a `name`."""
 
     def evaluate(model: Any, batch: Any) -> _Evaluated:
         value, guesses = task.evaluate(model, batch)
@@ -64,15 +71,18 @@ def evaluate_split(
                 for row, prediction in _by_row(rows, result.predictions, source):
                     predictions[row] = prediction if mesh.leads or row < _SAMPLES else None
 
-    metrics = {name: total / max(all_terms, 1) for name, total in totals.items()} | {"count": len(predictions)}
+    metrics = {key: total / max(all_terms, 1) for key, total in totals.items()} | {"count": len(predictions)}
     if "perplexity" in (task.metric_names or ()):
         metrics["perplexity"] = math.exp(min(metrics["loss"], 700))
     mesh.activity.mark("the computing of metrics", patient=True)
     if mesh.leads:
-        metrics |= {name: float(value) for name, value in task.metrics(predictions, source.dataset).items()}
+        metrics |= {key: float(value) for key, value in task.metrics(predictions, source.dataset).items()}
     metrics = mesh.broadcast(metrics)
     shown = predictions[:_SAMPLES] if overrides(task, "preview_sample") else []
-    journal.metrics(step, metrics, [_sample(task, stepper, source, *pair) for pair in enumerate(shown)])
+    samples = [_sample(task, stepper, source, *pair) for pair in enumerate(shown)]
+    journal.metrics(step, metrics, name)
+    if samples and not name:
+        journal.samples(step, samples, origins_of(task.config) + source.media)
     return metrics
 
 
@@ -107,7 +117,7 @@ def write_predictions(
     results = for_each_row(task, task.predict, stepper, loader, journal, stop)
     path = task.config.run.folder / "predictions.jsonl"
     if stepper.mesh.leads:
-        write_predictions_file(results, path, loader.source)
+        write_predictions_file(results, path, loader.source, task.config)
     for _ in results:  # the other ranks still have their part to compute
         pass
     return path

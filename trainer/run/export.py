@@ -6,15 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 
 from samestep.configs import Config, Refusal
 from samestep.trainer.checkpoint import disk, manifest, shards, state, weights
 from samestep.trainer.memory.trace import skeleton
 from samestep.trainer.run import export_folder
-from samestep.trainer.run.export_weights import convert
+from samestep.trainer.run.export_weights import convert, narrowed
 from samestep.trainer.run.progress import Progress
-from samestep.trainer.run.resume import damage, newest_whole, restored
+from samestep.trainer.run.resume import damage, newest_manifest, newest_whole, restored
+from samestep.trainer.step.dtypes import DTYPES
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.tasks import Task, is_built_in, overrides
 from samestep.trainer.tasks.model import build_model, is_packed
@@ -60,14 +62,22 @@ def export(task: Task, checkpoint: Path, folder: Path) -> None:
     _write(checkpoint, folder, fill, task.config.model.export_dtype)
 
 
-def export_tensors(checkpoint: Path, folder: Path) -> None:
+def export_tensors(dtype: str, checkpoint: Path, folder: Path) -> None:
     """What a Task exports by default, without its model: the one that a script has built may be sharded."""
-    _write(checkpoint, folder, lambda draft: save_file(weights.read_model(checkpoint), draft / "model.safetensors"))
+
+    def fill(draft: Path) -> None:
+        tensors = weights.read_model(checkpoint)
+        for name, tensor in tensors.items():
+            tensors[name] = narrowed(tensor, DTYPES[dtype]) if tensor.dtype == torch.float32 else tensor
+        save_file(tensors, draft / "model.safetensors")
+
+    _write(checkpoint, folder, fill, dtype)
 
 
-def _write(checkpoint: Path, folder: Path, fill: Callable[[Path], None], dtype: str = "fp32") -> None:
-    step, latest = manifest.read(checkpoint)["progress"]["step"], manifest.saved_steps(checkpoint.parents[1])[0]
-    export_folder.write(folder, fill, {"step": step, "latest": latest, "dtype": dtype})
+def _write(checkpoint: Path, folder: Path, fill: Callable[[Path], None], dtype: str) -> None:
+    progress, latest = manifest.read(checkpoint)["progress"], manifest.saved_steps(checkpoint.parents[1])[0]
+    facts = {"step": progress["step"], "latest": latest, "dtype": dtype, "run": progress["wandb_id"]}
+    export_folder.write(folder, fill, facts)
 
 
 def try_export(task: Task, within: Path | None = None) -> None:
@@ -130,5 +140,7 @@ def _has_4_bits(run: Path) -> bool:
 
 
 def _is_current(run: Path, note: dict[str, Any], steps: list[int]) -> bool:
-    """Whether `model/` is whole, and the run has not gone on since its `note` was written."""
+    """Whether `model/` is whole and of this run, which has not gone on since its `note` was written."""
+    if "run" in note and newest_manifest(run).get("progress", {}).get("wandb_id", note["run"]) != note["run"]:
+        return False
     return export_folder.is_complete(run / "model", note) and steps[:1] <= [note.get("latest", note["step"])]

@@ -32,9 +32,7 @@ def convert(task: Task, model: nn.Module, scratch: Path, checkpoint: Path | None
         if parameter in done or not parameter.is_floating_point():
             return
         done.add(parameter)
-        value = parameter.detach().to(dtype)
-        if dtype == torch.float16 and value.isinf().any() and not parameter.isinf().any():
-            raise Failure("A weight is too large for model.export_dtype=fp16. Run the same command with bf16 or fp32.")
+        value = narrowed(parameter.detach(), dtype)
         if is_tight:  # the system can drop a mapped file's pages
             save_file({"value": value.contiguous()}, file := scratch / f"{next(numbers)}.safetensors")
             value = load_file(file)["value"]
@@ -63,3 +61,10 @@ def convert(task: Task, model: nn.Module, scratch: Path, checkpoint: Path | None
             cast_all(layer)
     cast_all(model)
     return model.eval()
+
+
+def narrowed(weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    value = weight.to(dtype)
+    if dtype == torch.float16 and value.isinf().any() and not weight.isinf().any():
+        raise Failure("A weight is too large for model.export_dtype=fp16. Run the same command with bf16 or fp32.")
+    return value

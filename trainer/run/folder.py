@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import secrets
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from samestep.configs import Refusal, Split
+from samestep.data.privacy import restrict
 from samestep.trainer.checkpoint import manifest
 from samestep.trainer.run import export_folder
 from samestep.trainer.run.logs.terminal import log_file
@@ -16,7 +18,7 @@ from samestep.trainer.step.mesh import Mesh
 
 
 @contextlib.contextmanager
-def claim(folder: Path, mesh: Mesh) -> Iterator[None]:
+def claim(folder: Path, mesh: Mesh, origins: list[Path]) -> Iterator[None]:
     """Lock the folder, and open this rank's log. The system frees the lock of a process that dies."""
     with contextlib.ExitStack() as stack:
         fault, token = None, secrets.token_hex(8)
@@ -33,7 +35,8 @@ def claim(folder: Path, mesh: Mesh) -> Iterator[None]:
         if fault:
             raise Refusal(fault)
         _check_shared(folder / "logs" / f".{token}", mesh)
-        stack.enter_context(log_file(folder / "logs" / f"rank-{mesh.rank}.log"))
+        restrict(own_log := folder / "logs" / f"rank-{mesh.rank}.log", origins)  # its messages quote rows
+        stack.enter_context(log_file(own_log))
         yield
 
 
@@ -78,7 +81,8 @@ def _starts_with(*key_sets: set[str]) -> Callable[[Path], bool]:
             record = json.loads(line)
         except ValueError:
             return not line or (line.startswith(b'{"step": ') and not line.endswith(b"\n"))
-        return isinstance(record, dict) and any(keys <= record.keys() for keys in key_sets)
+        found = {re.sub("^eval/.+/", "eval/", key) for key in record} if isinstance(record, dict) else set()
+        return any(keys <= found for keys in key_sets)
 
     return is_ours
 

@@ -17,6 +17,7 @@ from samestep.trainer.checkpoint.disk import writing
 from samestep.trainer.memory import usage
 from samestep.trainer.memory.estimate import base_plan
 from samestep.trainer.memory.planner import Planner
+from samestep.trainer.run.length_limit import fitting_limits
 from samestep.trainer.run.logs import tables
 from samestep.trainer.run.logs.terminal import table
 from samestep.trainer.run.sources import Sources
@@ -88,7 +89,7 @@ class Planning:
         config = self.task.config
         return {
             "job": tables.title(config),
-            "hardware": tables.hardware(config, self.mesh),
+            "hardware": tables.hardware(self.mesh, plan.precision),
             "plan": tables.describe(plan, self._planner),
             "geometry": tables.geometry_rows(config, self.sources, self.mesh, plan),
             "memory": self._memory_rows,
@@ -127,7 +128,8 @@ class Planning:
         smallest = "Not even one example at a time fits"
         if failed.limits(next(iter(self.sources.values())), self.mesh).groups > 1 and not failed.traits.is_cut_free:
             smallest = "That pass cannot be cut, and does not fit"
-        advice = planner.advice(min(self.limit, now * 9 // 10), failed.traits)
+        room = min(self.limit, now * 9 // 10)
+        advice = planner.advice(room, fitting_limits(planner, room), failed.traits)
         raise Refusal(f"{cause} {smallest} in {show_bytes(self.limit)}, with {failed}.\n{advice}") from None
 
     def _restart(self, plan: Plan, cause: str, change: str) -> NoReturn:

@@ -76,7 +76,8 @@ def _of_cache(task: "HuggingFaceTask", source: TableSource, mesh: Mesh, stop: St
     if task.model_key() is None:
         return _computed(task, source, mesh, stop)
     config = task.config
-    arithmetic = mesh.device_type, choose_precision(config.precision, mesh), config.model.frozen_dtype, config.seed
+    precision = choose_precision(config.precision, mesh, task.overflows_fp16)
+    arithmetic = mesh.device_type, precision, config.model.frozen_dtype, config.seed
     key = [source.dataset.content_key(), task.model_key(), task.files.checksum(), arithmetic] if mesh.leads else None
     values = mesh.broadcast(cache.recall(key) if mesh.leads else None) or _computed(task, source, mesh, stop)
     if mesh.leads:

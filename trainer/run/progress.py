@@ -31,6 +31,7 @@ class Progress:
     best_step: int | None = None
     best_value: float | None = None
     evals_since_best: int = 0
+    eval_sets: list[dict[str, Any]] = field(default_factory=list)  # fingerprints of those that a script has not named
     wandb_id: str = field(default_factory=lambda: secrets.token_hex(6))
 
     @staticmethod

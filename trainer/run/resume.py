@@ -4,11 +4,11 @@ import contextlib
 import dataclasses
 import logging
 import shutil
-import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep.configs import Config, Refusal
+from samestep.configs.schema import Data
 from samestep.configs.script import LOOP
 from samestep.configs.typed import dotted
 from samestep.data.sources.epochs import total_steps
@@ -16,10 +16,10 @@ from samestep.data.sources.fingerprint import Fingerprint, changed_files, finger
 from samestep.trainer.checkpoint import manifest, weights
 from samestep.trainer.checkpoint.disk import free_name, writing
 from samestep.trainer.checkpoint.manifest import Damaged, Manifest
+from samestep.trainer.run.changes import check_code, code_of
 from samestep.trainer.run.sources import Sources
 from samestep.trainer.step.mesh import Mesh
-from samestep.trainer.tasks import Restored, Task, create_task, is_built_in
-from samestep.trainer.tasks.user_code import code_checksum
+from samestep.trainer.tasks import Restored, Task, create_task
 from samestep.wording import IMPORTANT
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _MAY_CHANGE = (
     *("device", "precision", "run", "log", "checkpoint", "memory", "wandb", "slurm"),
     *("batch.micro", "batch.uneven", "batch.eval_size", "eval.every", "eval.at_start", "eval.patience", "eval.beams"),
-    *("data.train", "data.eval", "data.test", "data.workers", "data.max_rows", "data.skip_bad"),
+    *("data.train", "data.eval", "data.test", "data.workers", "data.max_rows", "data.skip_bad", "data.ignore"),
     *(
         "data.encoding",
         "data.separator",
@@ -36,10 +36,12 @@ _MAY_CHANGE = (
         "data.columns",
         "data.media_folder",
         "model.remote_code",
+        "model.new_weights",
         "model.export_dtype",
     ),
 )
-_WHERE = {"model.name", "model.revision"}  # they may change too, if they name the same weights
+_KEPT = ("max_length", "max_target_length", "ignore")  # of the section `data`
+WHERE = {"model.name", "model.revision"}  # they may change too, if they name the same weights
 
 
 class Start(NamedTuple):
@@ -48,27 +50,38 @@ class Start(NamedTuple):
     stored: Manifest  # its manifest
 
 
-def _code_checksum(task: Task) -> str | None:
-    if task.config.task == LOOP:
-        return code_checksum(sys.modules["__main__"])
-    return None if is_built_in(task) else code_checksum(type(task))
-
-
 def restored(checkpoint: Path) -> Restored:
     """With it, a task takes its tokenizer, its config and the layout of its parameters from the run's own files."""
     return Restored(manifest.base_of(checkpoint), weights.stored_parameters(checkpoint))
 
 
+def newest_manifest(run: Path) -> Manifest:
+    """Empty if no checkpoint has one that can be read."""
+    for step in manifest.saved_steps(run):
+        with contextlib.suppress(Damaged):
+            return manifest.read(manifest.step_folder(run, step))
+    return {}
+
+
+def with_limits_of_run(config: Config) -> Config:
+    """A run keeps the limits that it began with, and what it has ignored of its data, where the config is silent."""
+    if not (stored := newest_manifest(config.run.folder)):
+        return config
+    then = {"ignore": ["all"]} | stored["config"]["data"]  # before that key, nothing that it names was refused
+    kept = {name: then[name] for name in _KEPT if getattr(config.data, name) == getattr(Data(), name)}
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, **kept))
+
+
 def task_of_run(config: Config, kind: type[Task] | None = None) -> Task:
     """For a run that has begun, `model.name` no longer matters, unless it now names other weights."""
-    run = config.run.folder
+    run, config = config.run.folder, with_limits_of_run(config)
     for folder in (manifest.step_folder(run, step) for step in manifest.saved_steps(run)):
         with contextlib.suppress(Damaged):  # which `find_start` reports
             manifest.verify(manifest.base_folder(run), weights=False)
-            changed = _changed_keys(manifest.verify(folder, weights=False)["config"], dataclasses.asdict(config))
-            if not any(key.startswith(("task", "options.", "model.")) for key in changed.keys() - _WHERE):
+            changed = changed_keys(manifest.verify(folder, weights=False)["config"], dataclasses.asdict(config))
+            if not any(key.startswith(("task", "options.", "model.")) for key in changed.keys() - WHERE):
                 task = create_task(config, kind, restored(folder))
-                if changed.keys().isdisjoint(_WHERE) or task.has_same_weights():
+                if changed.keys().isdisjoint(WHERE) or task.has_same_weights():
                     return task
             break
     return create_task(config, kind)
@@ -76,10 +89,7 @@ def task_of_run(config: Config, kind: type[Task] | None = None) -> Task:
 
 def trained_on(run: Path) -> Fingerprint:
     """Of the run's training data. Empty if no checkpoint says."""
-    for step in manifest.saved_steps(run):
-        with contextlib.suppress(Damaged):
-            return dict(manifest.read(manifest.step_folder(run, step))["data"]["train"])
-    return {}
+    return dict(newest_manifest(run).get("data", {}).get("train", {}))
 
 
 def find_start(task: Task, sources: Sources, mesh: Mesh) -> Start:
@@ -89,13 +99,14 @@ def find_start(task: Task, sources: Sources, mesh: Mesh) -> Start:
         "config": dataclasses.asdict(config),
         "data": {split: fingerprint(source, config) for split, source in sources.items() if split != "test"},
         "steps": total_steps(sources["train"], config.run),
-        "source": _code_checksum(task),
+        **mesh.broadcast(code_of(task)),
     }
     found = newest_whole(run, mesh)
     step = 0
     if found:
         step = found[1]["progress"]["step"]
         _check_same(task, found[1], own)
+        check_code(config, found[1], own)
         for split, then in found[1]["data"].items():  # files that have appeared since are the task's own outputs
             if "files" in then and "files" in (now := own["data"].get(split, {})):
                 now["files"] = {key: value for key, value in now["files"].items() if key in then["files"]}
@@ -105,9 +116,6 @@ def find_start(task: Task, sources: Sources, mesh: Mesh) -> Start:
                 f"Up to step {step}, this run ignored columns such as tools, system, offset and duration. From here on "
                 "they are used."
             )
-        if found[1].get("source") not in (None, own["source"]):
-            code = "The script" if config.task == LOOP else f"The source of {config.task}"
-            IMPORTANT.warning(f"{code} has changed since step {step}, which was trained with the old one.")
         if found[1]["steps"] != own["steps"]:
             schedule = (
                 "A kept scheduler goes on as it was saved." if config.task == LOOP else "The schedule is recomputed."
@@ -151,14 +159,19 @@ def _ways_out(run: Path) -> str:
     return f"Restore {run} from a copy, or set another run.dir to start over."
 
 
-def _changed_keys(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+def changed_keys(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     """Of those that decide which step is taken, each with its two values."""
     # A key that is newer than the checkpoint had its default there.
     before, after = dict(dotted(dataclasses.asdict(Config()))) | dict(dotted(then)), dict(dotted(now))
     if "nf4" not in (before["model.frozen_dtype"], after["model.frozen_dtype"]):  # it is a matter of precision
         before["model.frozen_dtype"] = after["model.frozen_dtype"]
+    if before["data.stream"] and before["data.max_length"] == "auto":  # a row may have come that does not fit
+        before["data.max_length"], before["options.split_long"] = (
+            after["data.max_length"],
+            after.get("options.split_long"),
+        )
     if "together" not in then["batch"]:  # a run from before that key may need one of these to be taken at all
-        before["batch.together"] = after["batch.together"]
+        before["batch.together"], before["data.pixel_range"] = after["batch.together"], after["data.pixel_range"]
         if before["model.batch_norm"] == "auto":
             before["model.batch_norm"] = after["model.batch_norm"]
     return {
@@ -169,8 +182,8 @@ def _changed_keys(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
 
 
 def _check_same(task: Task, stored: Manifest, own: dict[str, Any]) -> None:
-    run, changed = task.config.run.folder, _changed_keys(stored["config"], own["config"])
-    moved = _WHERE if task.restored_from else ()
+    run, changed = task.config.run.folder, changed_keys(stored["config"], own["config"])
+    moved = WHERE if task.restored_from else ()
     changes = [f"{key}: {values}" for key, values in changed.items() if key not in moved]
     # The eval rows matter only if they choose the best model.
     for split in ("train", "eval") if task.config.eval.best else ("train",):

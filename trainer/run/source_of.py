@@ -12,12 +12,14 @@ from samestep.data.sources.chunked import Peers
 from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.iterated import IteratedSource
 from samestep.data.sources.prepared import Prepared, TableSource
+from samestep.data.sources.rank_split import check_not_split
 from samestep.data.sources.source import Source
 from samestep.data.sources.stream import FileStream, StreamedTable
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.tasks import Task, overrides
 
 ALL_SPLITS: tuple[Split, ...] = ("train", "eval", "test")
+_COMPARED = 32  # rows
 
 
 def source_of(task: Task, split: Split, mesh: Mesh | None = None) -> Source | None:
@@ -52,10 +54,22 @@ def source_of(task: Task, split: Split, mesh: Mesh | None = None) -> Source | No
         if not hasattr(dataset, "__iter__"):
             found = type(dataset).__name__
             raise Refusal(f"The {split} dataset needs __len__ and __getitem__, or __iter__. A {found} has not.")
+        compares = not data.ignores("other_ranks")
         if split == "train":
-            return IteratedSource(dataset, **common, peers=peers, skip_bad=data.skip_bad, most=most)
-        dataset = peers.broadcast(list(itertools.islice(dataset, most)) if peers.rank == 0 else None)
+            common |= {"is_counted": not config.run.steps, "accepts_changes": config.run.accept_changes}
+            return IteratedSource(
+                dataset, **common, peers=peers, skip_bad=data.skip_bad, most=most, compares_ranks=compares
+            )
+        dataset = _listed(dataset, split, most, peers, compares)
     if not len(dataset):
         raise Refusal(f"The {split} dataset has no rows.")
     source = (TableSource if isinstance(dataset, Prepared) else DatasetSource)(dataset, **common)
     return source if data.weights and split == "train" else source.first(most)
+
+
+def _listed(dataset: Any, split: Split, most: int | None, peers: Peers, compares: bool) -> list[Any]:
+    """The rows that rank 0 gets from an iterable."""
+    rows: list[Any] = peers.broadcast(list(itertools.islice(dataset, most)) if peers.rank == 0 else None)
+    if compares:
+        check_not_split(dataset, rows[:_COMPARED], lambda: dataset, peers, split)
+    return rows

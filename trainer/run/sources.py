@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from samestep.configs import Refusal, Split, did_you_mean
+from samestep.configs import Config, Refusal, Split, did_you_mean
 from samestep.configs.load import leftover_samples
 from samestep.configs.script import LOOP
 from samestep.data import hub
@@ -15,6 +15,7 @@ from samestep.data.sources.epochs import total_steps
 from samestep.data.sources.fingerprint import Fingerprint, changed_files, named_files
 from samestep.data.sources.mixture import mixture_of
 from samestep.data.sources.source import Source
+from samestep.data.sources.stream import FileStream
 from samestep.trainer.run.logs.data_report import show_data
 from samestep.trainer.run.logs.tables import hardware, title
 from samestep.trainer.run.source_of import ALL_SPLITS, source_of
@@ -27,6 +28,8 @@ from samestep.wording import IMPORTANT, listed
 log = logging.getLogger(__name__)
 
 Sources = dict[Split, Source]
+
+_MOST_UNKNOWN = 0.2  # of the tokens. One such token may stand for a whole sentence
 
 
 def fetch(task: Task, splits: Sequence[Split], mesh: Mesh) -> None:
@@ -41,14 +44,16 @@ def fetch(task: Task, splits: Sequence[Split], mesh: Mesh) -> None:
 
 def preflight(task: Task, mesh: Mesh, splits: Sequence[Split] = ALL_SPLITS) -> Sources:
     """Open the sources, and report on them and on the hardware."""
-    config, precision = task.config, choose_precision(task.config.precision, mesh)
+    config = task.config
     if config.device == "auto" and not mesh.on_gpu:
         log.info("No GPU was found, so this runs on the CPU.")
     sources = open_sources(task, mesh, splits)
-    log.info("%s on %s", title(config), hardware(config, mesh))
+    precision = choose_precision(config.precision, mesh, task.overflows_fp16)
+    log.info("%s on %s", title(config), hardware(mesh, precision))
     if mesh.on_gpu and not mesh.bf16:
         if config.precision == "auto":
-            log.info("Not every GPU has bf16, so all ranks use fp16.")
+            why = ", since this model overflows in fp16" if task.overflows_fp16 else ""
+            log.info("Not every GPU has bf16, so all ranks use %s%s.", precision, why)
         elif precision in ("bf16", "tf32"):
             log.warning("Not every GPU has %s in hardware, so it brings no speed. Try precision=auto.", precision)
     for split in (split for split in leftover_samples(config) if split in sources):
@@ -71,6 +76,11 @@ def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
         found["eval"] = held.first(config.data.max_rows.eval)
     parts = {split: found.get(split) or source_of(task, split, mesh) for split in splits}
     sources: Sources = {split: source for split, source in parts.items() if source is not None}
+    if isinstance(train := sources.get("train"), FileStream):
+        others: dict[Split, set[int]] = {
+            split: set(source.notes.input_hashes.tolist()) for split, source in sources.items() if split != "train"
+        }
+        sources["train"] = replace(train, other_inputs=others)
     if config.data.weights and "train" in sources:
         sources["train"] = mixture_of(sources["train"], config.data)
     if splits[0] not in sources:
@@ -79,9 +89,15 @@ def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
     check_geometry(config.batch, mesh.ranks, rows, task.group, mesh.origin)
     if "train" in sources:
         _check_steps(task, sources["train"])
+        _check_known_tokens(config, sources["train"])
     if "train" in sources and config.task != LOOP and (best := config.eval.best):
         if "eval" not in sources:
             raise Refusal(f"eval.best is {best}, but there is nothing to evaluate. Set data.eval or data.holdout.")
+        if "eval" in leftover_samples(config):
+            raise Refusal(
+                "data.eval is still the recipe's sample, which would choose the best model. Set it to a file of your "
+                "own, or set data.eval=null and data.holdout=0.1."
+            )
         if task.metric_names is not None:
             check_best(task, ["loss", *task.metric_names])
     return sources
@@ -97,6 +113,15 @@ def _check_steps(task: Task, train: Source) -> None:
             f"{train.unit}. One that is over the budget makes a step by itself."
         )
     total_steps(train, task.config.run)
+
+
+def _check_known_tokens(config: Config, train: Source) -> None:
+    unknown, tokens = (train.notes.counts[name] for name in ("unknown", "tokens"))
+    if unknown > _MOST_UNKNOWN * tokens and not config.data.ignores("unknown_tokens"):
+        raise Refusal(
+            f"{unknown / tokens:.0%} of data.train becomes the unknown token, so the model would not see that text. "
+            "Take a model that knows this language, or add unknown_tokens to data.ignore."
+        )
 
 
 def best_is_a_named_sum(task: Task) -> bool:
@@ -131,6 +156,6 @@ def recall_data(task: Task, splits: Sequence[Split], trained_on: Fingerprint) ->
     if names and (changed := changed_files(trained_on, {"files": named_files(task.config, "train")})):
         return (
             f"The files of {', '.join(changed)} have changed since training, so {listed(names)}, which the task's "
-            "`dataset` sets, may no longer fit the weights. Restore those files."
+            "`dataset` sets, may no longer fit the weights."
         )
     return None

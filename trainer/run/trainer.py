@@ -29,6 +29,7 @@ from samestep.trainer.run.build import build_stepper
 from samestep.trainer.run.checks.exactness import Checks
 from samestep.trainer.run.checks.trial import try_worst
 from samestep.trainer.run.export import export_run
+from samestep.trainer.run.logs.data_report import show_stream, truncated_rows
 from samestep.trainer.run.logs.journal import Journal
 from samestep.trainer.run.logs.preview import preview
 from samestep.trainer.run.logs.records import MetricsFile
@@ -298,7 +299,10 @@ class Trainer:
         self.save()
         self.store.wait()
         exported = export_run(self.config, self.mesh, self.progress, export)
-        self.journal.finished(self.progress, self.steps, exported, self._window.data_figures())
+        sources, cursor = {split: loader.source for split, loader in self.loaders.items()}, self.progress.cursor
+        show_stream(sources["train"], cursor)
+        figures, truncated = self._window.data_figures(), truncated_rows(sources, cursor)
+        self.journal.finished(self.progress, self.steps, exported, figures, truncated)
 
     def stop(self) -> NoReturn:
         self.save()

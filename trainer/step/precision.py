@@ -10,12 +10,12 @@ from samestep.trainer.step.mesh import Mesh
 MIXED = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def choose_precision(asked: str, mesh: Mesh) -> str:
+def choose_precision(asked: str, mesh: Mesh, overflows_fp16: bool) -> str:
     if asked != "auto":
         return asked
     if not mesh.on_gpu:
         return "fp32"
-    return "bf16" if mesh.bf16 else "fp16"
+    return "bf16" if mesh.bf16 else "fp32" if overflows_fp16 else "fp16"
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

@@ -70,7 +70,8 @@ def _read(path: Path) -> Tensor | None:
 def _keep(output: Tensor, path: Path) -> None:
     content = save({"output": output.cpu()})
     if _shelf(path.parent).reserve(len(content)):
-        (draft := path.with_suffix(f".{os.urandom(4).hex()}")).write_bytes(_checksum(content) + content)
+        (draft := path.with_suffix(f".{os.urandom(4).hex()}")).touch(mode=0o600)  # much of a row can be read from it
+        draft.write_bytes(_checksum(content) + content)
         draft.replace(path)
 
 

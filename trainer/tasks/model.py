@@ -1,6 +1,7 @@
 """The task's model, made ready to train."""
 
 import fnmatch
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
@@ -19,6 +20,8 @@ from samestep.trainer.tasks.task import Task
 
 if TYPE_CHECKING:
     from samestep.trainer.tasks.huggingface.task import HuggingFaceTask
+
+_OVERFLOWING = "(?<!speech)t5|gemma|switch_transformers|pegasus|pix2struct"  # in the names of families
 
 
 def create_model(task: Task) -> nn.Module:
@@ -73,6 +76,12 @@ def weight_count(model: nn.Module) -> int:
     return sum(
         p.numel() * (1 if layer not in layers else {"packed": 2, "bias": 1}.get(own, 0)) for p, layer, _, own in parts
     )
+
+
+def overflows_fp16(config: Any) -> bool:
+    """Whether a config of transformers is of a family that does, or has such a language model."""
+    parts = [config, *(getattr(config, name, None) for name in getattr(config, "sub_configs", ()))]
+    return any(re.search(_OVERFLOWING, str(getattr(part, "model_type", ""))) for part in parts)
 
 
 def is_hugging_face(task: Task) -> TypeGuard["HuggingFaceTask"]:

@@ -10,6 +10,7 @@ from typing import Any
 
 from samestep.configs import Refusal, Split
 from samestep.data import cache, readers
+from samestep.data.privacy import among
 from samestep.data.readers import checksums
 from samestep.data.readers.row import BadRow, Row
 from samestep.data.sources.by_reference import is_by_reference, with_arrays, without_arrays
@@ -26,6 +27,9 @@ class TableTask(Task):
     """Write `encode` in place of `dataset`."""
 
     rows_at_once = 512  # for `encode`
+
+    #: A method (row) that says whether `encode` may make several examples of it, so that a stream can count them.
+    may_divide: Callable[[Row], bool] | None = None
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         """Each row's examples. May raise BadRow. Test rows have no target."""
@@ -51,11 +55,14 @@ class TableTask(Task):
             return self.load_example(whole, index, split)
 
         if self._is_streamed(split):
-            return StreamedTable(data, encode, load, self.rows_at_once)
+            return StreamedTable(data, encode, load, self.rows_at_once, self.may_divide, self._remember_encoded)
         group = self.config.batch.group if data.skip_bad and self.group == 1 else 1  # a video is whole groups
         key = [self._key(split), self.cache_key(), is_light]
         kept = functools.partial(without_arrays, encode) if is_light else encode
         return Prepared(prepare(key, data, split, kept, self.rows_at_once, group, self.config.seed), load)
+
+    def _remember_encoded(self, name: str, compute: Callable[[], Any]) -> Any:
+        return self.remember("train", [name, self.cache_key()], compute)
 
     def _is_streamed(self, split: Split) -> bool:
         return self.config.data.stream and split == "train"
@@ -68,15 +75,28 @@ class TableTask(Task):
         """Of a stream, a sample."""
         return survey(self.config.data) if self._is_streamed(split) else readers.rows(self.config.data, split)
 
+    def first_rows_of(self, file: str, split: Split) -> list[Row]:
+        """A few, which show what kind of rows one of a split's files has."""
+        return readers.first_rows(file, self.config.data, split)
+
     @property
     def target(self) -> str:
         if self.config.data.target is None:
             raise Refusal(f"Task {self.config.task} needs data.target, the name of the target column.")
         return self.config.data.target
 
+    def leave_out(self, part: str, fault: str) -> dict[str, int]:
+        """For a part of a row that goes unused. It is a bad row, unless `data.ignore` names that part.
+
+        `fault` completes "FILE:LINE", and the result is for `Encoded.counts`.
+        """
+        if not self.config.data.ignores(part):
+            raise BadRow(f"{fault} If that is meant, set data.ignore=[{', '.join([*self.config.data.ignore, part])}].")
+        return {f"rows with {part} ignored": 1}
+
     def remember(self, split: Split, key: Any, compute: Callable[[], Any]) -> Any:
         """A JSON value that is computed once from a split's rows. `key` names it, and whatever else it depends on."""
-        return cache.remember([self._key(split), key], compute)
+        return cache.remember([self._key(split), key], compute, among(self.config.data.paths(split)))
 
     def count_values(self, split: Split, key: Any, read: Callable[[Row], Iterable[str]]) -> dict[str, int]:
         """How often `read` yields each string, such as a label, over a split's rows. It is remembered under `key`."""

@@ -44,6 +44,8 @@ class Task:
     has_plain_path: bool = False
     #: Whether `model.frozen_dtype: auto` may hold frozen weights in half precision. Not if the task updates them.
     narrows_frozen: bool = False
+    #: The model's activations do not fit into fp16, so `precision: auto` takes fp32 on a GPU that lacks bf16.
+    overflows_fp16: bool = False
     #: Whether `model.batch_norm: auto` means `frozen`.
     freezes_batch_norm: bool = False
     #: Set by samestep for a run that has begun.
@@ -153,6 +155,9 @@ class Task:
 
     def startup_warnings(self, precision: str) -> list[str]:
         return []
+
+    def check_model(self, model: Any, batch: Any) -> None:
+        """Raise a Refusal if the model cannot learn the task. It gets one row before step 1, in eval mode and fp32."""
 
     def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
         """What predictions are made from, summed over the rows. Eval and predict check the plain path with it."""

@@ -8,8 +8,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from samestep import own_code
 from samestep.configs import Refusal, did_you_mean
-from samestep.data.cache import sha256_of
 
 
 def find_code(text: str, key: str) -> Any:
@@ -26,7 +26,7 @@ def find_code(text: str, key: str) -> Any:
 def code_checksum(kind: type | ModuleType) -> str | None:
     """Of the file that defines a class or a module. A notebook's has none."""
     try:
-        return sha256_of(Path(inspect.getfile(kind)))
+        return own_code.checksum_of(Path(inspect.getfile(kind)))
     except (OSError, TypeError):
         return None
 
@@ -42,7 +42,7 @@ def _from_file(path: Path, key: str) -> ModuleType:
             return sys.modules[name]
         name += "_"
     _make_importable(path.parent)
-    spec: Any = importlib.util.spec_from_file_location(name, path)
+    spec = own_code.spec_of(name, str(path))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     try:
         spec.loader.exec_module(module)

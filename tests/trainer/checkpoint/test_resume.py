@@ -63,7 +63,11 @@ def test_skipped_rows_are_not_read():
             return super().collate(examples)
 
     def collated_after(done):
-        stop_at(done, config := toy(f"run={{steps: {done + 1}, dir: after-{done}}}", "eval.every=999", "log.every=999"))
+        stop_at(
+            done,
+            config := toy(f"run={{steps: {done + 1}, dir: after-{done}}}", "eval.every=999", "log.every=999"),
+            task=Watched,
+        )
         collated.clear()
         train(config, 1, Watched)
         return len(collated)

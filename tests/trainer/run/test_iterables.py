@@ -15,6 +15,7 @@ import samestep
 from samestep import Refusal
 from samestep.data.sources.iterated import IteratedSource
 from samestep.trainer.run.source_of import source_of
+from samestep.trainer.step.rendezvous import join
 from support.ranks import on_ranks
 from support.toy import Toy, toy
 
@@ -195,7 +196,28 @@ def test_without_a_length_the_steps_have_to_be_stated():
         fit(Plain(), None)
 
 
-@pytest.mark.parametrize("claimed", [ROWS, 2 * ROWS])
-def test_a_wrong_length_is_named(claimed, caplog):
-    list(steps(type("Sized", (Plain,), {"__len__": lambda _: claimed})(), {}, 7))
-    assert ("gave 700 rows in an epoch, not the 1,400" in caplog.text) == (claimed != ROWS)
+@pytest.mark.parametrize(("claimed", "said"), [(300, "more"), (1400, "fewer")])
+def test_a_wrong_length_is_refused_only_if_the_run_goes_by_it(claimed, said):
+    def epochs(claimed, is_counted):
+        dataset = type("Sized", (Plain,), {"__len__": lambda _: claimed})()
+        source, cursor = IteratedSource(dataset, "train", 100, is_counted=is_counted), {}
+        for _ in range(7):
+            cursor = source.next(cursor)[1]
+        return cursor["epoch"]
+
+    assert epochs(claimed, False) == epochs(ROWS, True) == 1
+    with pytest.raises(Refusal, match=f"gives {said} rows in an epoch than the {claimed:,}"):
+        epochs(claimed, True)
+
+
+@pytest.mark.parametrize("split", ["train", "eval"])
+def test_one_that_splits_itself_by_rank_is_refused(split):
+    def first_rows(place, *overrides):
+        task = Toy(toy(*overrides))
+        task.dataset = lambda _: (row for row in torch.eye(40)[place.rank :: 2])
+        task.size = lambda _: samestep.Size()
+        return len(source_of(task, split, join(place, "cpu")).known.rows)
+
+    with pytest.raises(Refusal, match=f"The {split} dataset gives rank 1 other rows than rank 0"):
+        on_ranks(2, first_rows)
+    assert on_ranks(2, lambda place: first_rows(place, "data.ignore=[other_ranks]")) == [20, 20]

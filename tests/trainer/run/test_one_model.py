@@ -57,9 +57,11 @@ def test_untying_the_embeddings_keeps_their_values(cases, name):
     assert loss == pytest.approx(case.mean_loss(case.load("run/model"), case.eval).item(), rel=1e-5)
 
 
-def test_weights_of_another_size_are_never_replaced_silently(cases, capsys):
-    train(cases["answers"].config("model.config.n_positions=600", "run.steps=1"))
-    assert capsys.readouterr().out.count("Warning: These weights start from random values") == 2  # and in the summary
+def test_weights_of_another_size_are_never_replaced_unless_they_are_named(cases):
+    settings = "model.config={n_positions: 600, n_inner: 8}", "run.steps=1"
+    with pytest.raises(Refusal, match="would start from random values") as refusal:
+        train(cases["answers"].config(*settings))
+    assert len(train(cases["answers"].config(*settings, str(refusal.value).rpartition(" set ")[2][:-1]))) == 1
 
 
 @pytest.mark.parametrize(
@@ -107,7 +109,7 @@ def test_training_goes_on_from_an_adapter(cases, lora):
     assert case.mean_loss(model, case.eval).item() == pytest.approx(expected, rel=1e-5)
 
 
-def test_an_adapter_that_is_trained_further_keeps_its_head_and_finds_its_moved_base(cases, capsys):
+def test_an_adapter_that_is_trained_further_keeps_its_head_and_finds_its_moved_base(cases):
     case, lora = cases["classification"], "model.lora={rank: 2, merge: false}"
     train(own_copy(case, lora, "run={dir: first, steps: 1}"))
     Path("given").rename("moved")
@@ -117,8 +119,11 @@ def test_an_adapter_that_is_trained_further_keeps_its_head_and_finds_its_moved_b
     with pytest.raises(Refusal, match="Set model.lora.rank"):
         train(case.config(*further, "model.lora.rank=null", "run.dir=no-rank"))
     case.reference[0].save_pretrained("moved")
-    train(case.config(*further, "run.dir=other"))
-    assert "Warning: The adapter first/model was trained on other weights" in capsys.readouterr().out
+    with pytest.raises(Refusal, match="The adapter first/model was trained on other weights"):
+        train(case.config(*further, "run.dir=other"))
+    assert train(case.config(*further, "run={dir: other, accept_changes: true}"))[-1].scores["loss"] != pytest.approx(
+        loss
+    )
 
 
 def test_a_resume_and_its_export_take_the_tokenizer_and_config_from_the_run(cases):

@@ -114,10 +114,12 @@ def test_killed_on_two_ranks_it_resumes_on_three(first, second):
     with pytest.raises((AssertionError, RuntimeError), match="a rank died|Connection"):
         under_torchrun(2, lambda: bool(run_script(dying)), f"memory.shard={first}", "checkpoint.every=4")
     counting = AFTER.replace("for step in loop:", "taken = []\nfor step in loop:\n    taken.append(step.number)")
-    taken = under_torchrun(3, lambda: run_script(counting)["taken"], f"memory.shard={second}")[0]
+    taken = under_torchrun(
+        3, lambda: run_script(counting)["taken"], f"memory.shard={second}", "run.accept_changes=true"
+    )[0]
     assert taken in (list(range(9, 28)), list(range(13, 28)))  # the save of step 12 may not have been finished
     assert_exported("runs/mine", run_script(BEFORE)["model"])
-    assert "The script has changed" in Path("runs/mine/logs/rank-0.log").read_text()
+    assert "the script has changed" in Path("runs/mine/logs/rank-0.log").read_text()
 
 
 def test_the_speech_example():
@@ -371,18 +373,20 @@ def test_misuse_is_named_and_never_hangs(name):
         under_torchrun(ranks, script)
 
 
-def test_an_optimizer_or_a_scheduler_that_is_not_kept_is_warned_of(capsys):
+@pytest.mark.parametrize("lost", ["optimizer", "scheduler"])
+def test_an_optimizer_or_a_scheduler_that_is_not_kept_is_refused_before_its_first_update(lost):
     loop = samestep.Loop(model := Net(), ROWS, 6, steps=2, settings={"wandb.mode": "disabled"})
-    optimizer = torch.optim.lr_scheduler.StepLR(sgd(model), 1).optimizer
-    for step in loop:
-        step.backward(loss)
-        optimizer.step()
-    output = capsys.readouterr().out
-    assert [output.count(f"loop.keep({name}={name})") for name in ("optimizer", "scheduler")] == [2, 2]
-    assert " rows/s" in output
+    things = {"optimizer": sgd(model)}
+    things["scheduler"] = torch.optim.lr_scheduler.ReduceLROnPlateau(things["optimizer"])
+    loop.keep(**{name: thing for name, thing in things.items() if name != lost})
+    with pytest.raises(samestep.Refusal, match=rf"loop.keep\({lost}={lost}\)"):
+        for step in loop:
+            step.backward(loss)
+            things["optimizer"].step()
+    torch.testing.assert_close(model.state_dict(), Net().state_dict())
 
 
-def test_a_step_whose_update_failed_is_taken_again_and_a_dropped_one_is_warned_of(capsys):
+def test_a_step_whose_update_failed_is_taken_again_and_accumulation_by_hand_is_refused(capsys):
     loop, optimizer = started(settings={"wandb.mode": "disabled"})
     with pytest.raises(AssertionError):
         for step in loop:
@@ -399,14 +403,20 @@ def test_a_step_whose_update_failed_is_taken_again_and_a_dropped_one_is_warned_o
         optimizer.step()
     assert_exported("run", plain(Net()))
     assert "without optimizer.step()" not in capsys.readouterr().out
-    for step in started(dir="other", steps=1, settings={"wandb.mode": "disabled"})[0]:
-        step.backward(loss)
-    assert "without optimizer.step()" in capsys.readouterr().out
+    loop, optimizer = started(dir="other", steps=3, settings={"wandb.mode": "disabled"})
+    with pytest.raises(samestep.Refusal, match="without optimizer.step"):
+        for step in loop:
+            step.backward(loss)
+            if step.number % 2 == 0:
+                optimizer.step()
+    assert step.number == 2
 
 
-def test_a_resume_restores_whatever_the_order_of_keep_and_names_a_changed_rate(capsys):
-    def script(lr, steps):
-        loop = samestep.Loop(model := Net(), ROWS, 6, steps=steps, dir="run", settings={"wandb.mode": "disabled"})
+def test_a_resume_restores_whatever_the_order_of_keep_and_refuses_a_changed_rate():
+    def script(lr, steps, **more):
+        loop = samestep.Loop(
+            model := Net(), ROWS, 6, steps=steps, dir="run", settings={"wandb.mode": "disabled"} | more
+        )
         loop.keep(optimizer=(optimizer := torch.optim.SGD(model.parameters(), lr)))
         scheduler, rates = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: (done + 1) / 10), []
         loop.keep(scheduler=scheduler, notes={"nested": {"rates": rates}})
@@ -419,9 +429,9 @@ def test_a_resume_restores_whatever_the_order_of_keep_and_names_a_changed_rate(c
 
     script(1.0, 2)
     assert script(1.0, 3) == [0.1, 0.2, 0.3]
-    assert "other values" not in capsys.readouterr().out
-    assert script(0.5, 4) == [0.1, 0.2, 0.3, 0.4]
-    assert "other values than when the run began" in capsys.readouterr().out
+    with pytest.raises(samestep.Refusal, match="other values than when the run began"):
+        script(0.5, 3)
+    assert script(0.5, 4, run={"accept_changes": True}) == [0.1, 0.2, 0.3, 0.4]
 
 
 def test_evaluate_reads_the_dataset_as_it_is_now():
@@ -455,14 +465,16 @@ def test_the_best_step_is_exported_when_sharded_and_patience_ends_the_loop(at_to
     assert_exported("run", plain(Net(), epochs=1))
 
 
-def test_a_named_mean_and_gradients_cleared_too_soon_are_warned_of(capsys):
+def test_a_named_mean_and_gradients_cleared_too_soon_are_refused():
+    with pytest.raises(samestep.Refusal, match="returns 'size' as a mean"):
+        for step in started(steps=1, settings={"wandb.mode": "disabled"})[0]:
+            step.backward(lambda model, batch: {"loss": loss(model, batch), "size": batch[0].abs().mean()})
     loop, optimizer = started(steps=1, settings={"wandb.mode": "disabled"})
-    for step in loop:
-        step.backward(lambda model, batch: {"loss": loss(model, batch), "size": batch[0].abs().mean()})
-        optimizer.zero_grad()
-        optimizer.step()
-    output = capsys.readouterr().out
-    assert ("'size' is logged wrongly" in output, "found no gradients" in output) == (True, True)
+    with pytest.raises(samestep.Refusal, match="found no gradients"):
+        for step in loop:
+            step.backward(loss)
+            optimizer.zero_grad()
+            optimizer.step()
 
 
 def test_a_resumed_loop_may_find_its_best_step_before_its_first_backward():

@@ -1,7 +1,10 @@
 """Whole runs on streams, mixtures and steps in tokens. The reference is plain PyTorch on the same rows."""
 
+import gzip
 import itertools
+import json
 import os
+import random
 import signal
 from collections import Counter
 from pathlib import Path
@@ -178,9 +181,7 @@ def test_the_pieces_of_long_documents_are_each_trained_once(cases):
     Path("a.txt").write_text("\n".join(texts))
     data = "data={train: a.txt, input: text, eval: null, test: null, stream: true, max_length: 24}"
     settings = data, "options.split_long=true", "batch.size=500"
-    with pytest.raises(Refusal, match=r"Set run\.steps"):
-        train(case.config(*settings))
-    (streamed,) = train(case.config(*settings, "run.steps=1"), 2)
+    (streamed,) = train(case.config(*settings), 2)
     words, model, sums = transformers.AutoTokenizer.from_pretrained(case.settings["model"]["name"]), case.initial(), []
     start = words("")["input_ids"]
     for ids in (words(text)["input_ids"] + [words.eos_token_id] for text in texts):
@@ -225,3 +226,36 @@ def test_check_says_that_it_saw_a_sample_and_plans_for_the_longest_rows(mixture)
 def test_check_does_not_claim_that_no_eval_row_is_in_a_stream(mixture):
     case, settings, _ = mixture
     assert check(case.config(*settings, "data.eval=small.csv"), 1, 1)["data"]["eval"]["also_in_train"] is None
+
+
+def test_a_stream_reports_what_a_prepared_table_does(cases, capsys):
+    rows = [{"text": str(at), "label": "abc"[at % 3]} for at in range(600)]
+    rows[-1], rows[-2]["label"] = cases["classification"].eval[0], "B"
+    data = f"data={{train: {tiny.write_table('rows.jsonl', rows)}, shuffle: false, test: null}}"
+    reports = []
+    for stream in False, True:
+        train(cases["classification"].config(data, f"data.stream={stream}", "batch.size=300", f"run.dir=run{stream}"))
+        reports.append(capsys.readouterr().out)
+    for start in "  train labels", "  train: 1 labelled 'B'":
+        prepared, streamed = ([line for line in text.splitlines() if line.startswith(start)] for text in reports)
+        assert sorted(streamed[-1].replace(",", "").split()) == sorted(prepared[0].replace(",", "").split())
+    assert "Further on in data.train, the input is in data.eval too" in reports[1]
+    assert "In 1 row of data.train, the input is in data.eval too" in reports[1].partition("Done at")[2]
+
+
+@pytest.mark.parametrize("name", ["rows.jsonl.gz", "rows.csv.gz", "rows.json"])
+def test_a_sorted_file_that_cannot_seek_is_refused_and_a_shuffled_one_is_not(cases, monkeypatch, name):
+    monkeypatch.setattr("samestep.data.sources.windows.WINDOW", 2**16)
+
+    def opened(rows, *overrides):
+        if name.endswith(".gz"):
+            Path(name).write_bytes(gzip.compress(Path(tiny.write_table(name.removesuffix(".gz"), rows)).read_bytes()))
+        else:
+            Path(name).write_text(json.dumps(rows))
+        config = cases["classification"].config(f"data={{train: {name}, stream: true}}", "run.steps=1", *overrides)
+        return len(open_sources(create_task(config), Mesh(), ["train"])["train"].known.rows)
+
+    rows = [{"text": str(at), "label": "ab"[at >= 1800]} for at in range(2000)]
+    with pytest.raises(Refusal, match="sorted by 'label'"):
+        opened(rows)
+    assert opened(rows, "data.ignore=[order]") == opened(random.Random(0).sample(rows, len(rows))) == 256

@@ -89,8 +89,8 @@ def test_an_export_goes_through_a_link_and_keeps_the_users_files(cases):
 def test_an_export_removes_what_the_last_one_wrote_and_it_does_not(cases):
     train(cases["answers"].config("model.lora={rank: 2, merge: false}", "run.dir=adapter"))
     train(cases["answers"].config())
-    assert run_main("export", "run", "--to", "adapter/model") == 0
-    assert {*os.listdir("adapter/model")} == {*os.listdir("run/model")}
+    assert run_main("export", "adapter", "--to", "both") == run_main("export", "run", "--to", "both") == 0
+    assert {*os.listdir("both")} == {*os.listdir("run/model")}
 
 
 def test_a_full_disk_while_the_tokenizer_is_written_gets_the_usual_message(cases, monkeypatch):
@@ -199,13 +199,13 @@ def test_frozen_outputs_stay_within_the_limit(cases, own_cache, monkeypatch):
     assert [path.name for path in Path("cache").glob("frozen/*/*")] == ["samestep-entry"]
 
 
-def test_an_own_task_does_not_resume_on_a_corrected_file_and_says_when_its_source_changed(capsys):
+def test_an_own_task_does_not_resume_on_a_corrected_file_or_on_other_source():
     config = load(init("own_task"), ["wandb.mode=disabled", "run.steps=1", "device=cpu"])
     train(config)
     source, table = Path("samples/own_task/my_task.py"), Path(config.data.train)
     source.write_text(source.read_text() + "# edited\n")
-    train(config)
-    assert "Warning: The source of samples/own_task/my_task.py:MyTask has changed" in capsys.readouterr().out
+    with pytest.raises(Refusal, match="the source of samples/own_task/my_task.py:MyTask has changed"):
+        train(config)
     rows = table.read_text().splitlines()
     rows[2] = rows[2][:-1] + str((int(rows[2][-1]) + 1) % 3)
     table.write_text("\n".join(rows))

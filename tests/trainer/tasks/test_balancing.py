@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 
+from samestep import Refusal
 from support import tiny
 from support.cases import vector
 from support.families import PAIRS, TOO_BIG_OR_BROKEN, config_of
@@ -28,18 +29,20 @@ FAMILIES = [
         for family in FAMILIES
     ],
 )
-def test_it_is_the_models_own_or_a_warning_says_that_there_is_none(cases, family, capsys):
+def test_it_is_the_models_own_or_the_run_is_refused(cases, family):
     case, config = cases["plain_text"], config_of("causal_lm", family)
     config.update({"output_router_logits": True, "router_aux_loss_coef": 0.5, "aux_loss_coef": 0.5})
     words = tiny.tokenizer("<s> $A")
     expected = KIND.from_pretrained(tiny.save("given", KIND, config, words), use_kernels=False)
-    train(settings := case.config("model.name=given", "batch={size: 14, micro: 3}", "data.max_rows={eval: 2, test: 2}"))
+    settings = case.config("model.name=given", "batch={size: 14, micro: 3}", "data.max_rows={eval: 2, test: 2}")
     inputs = words([row["text"] + "</s>" for row in case.train], padding=True, return_tensors="pt")
     output = expected(**inputs, labels=inputs.input_ids.masked_fill(inputs.attention_mask == 0, -100))
     has_none = getattr(output, "aux_loss", None) is None or family == "doge"
-    assert ("no load-balancing loss is trained" in capsys.readouterr().out) == has_none
     if has_none:
+        with pytest.raises(Refusal, match="no load-balancing loss would be trained"):
+            train(settings)
         return
+    train(settings)
     start = vector(expected)
     output.loss.backward()
     torch.optim.SGD(expected.parameters(), case.lr).step()

@@ -64,12 +64,12 @@ def expected(base, messages, template=CHATML, only_last=False, **more):
     return found["input_ids"][: learnt[-1] + 1], learnt
 
 
-def conversation(rng):
+def conversation(rng, exchanges=None):
     def text():
         return " ".join(rng.choices([*tiny.WORDS, "assistant", "é犬", '"a"', "\n-"], k=rng.randint(1, 3)))
 
     messages, tools = [{"role": "system", "content": text()}][: rng.randint(0, 1)], rng.choice([None, TOOLS])
-    for _ in range(rng.randint(1, 3)):
+    for _ in range(exchanges or rng.randint(1, 3)):
         messages.append(user(text()))
         if tools and rng.random() < 0.6:
             messages += [assistant(rng.choice(["", text()]), tool_calls=[CALL]), {"role": "tool", "content": text()}]
@@ -83,8 +83,15 @@ def conversation(rng):
 @pytest.mark.parametrize("shape", SHAPES)
 def test_the_tokens_and_what_is_learnt_are_the_templates_own(base, shape):
     rng = random.Random(shape)
-    rows = [conversation(rng) for _ in range(40)]
-    for row, got in zip(rows, encoded(job(base, rows, template=SHAPES[shape])), strict=True):
+    rows = [conversation(rng) for _ in range(40)] + [conversation(rng, exchanges) for exchanges in (9, 17, 30)]
+    config = job(
+        base,
+        rows,
+        "data={ignore: [reasoning], max_length: 20000}",
+        "model.config.max_position_embeddings=20000",
+        template=SHAPES[shape],
+    )
+    for row, got in zip(rows, encoded(config), strict=True):
         messages = row["messages"]
         if "parts" in shape:
             messages = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
@@ -186,26 +193,62 @@ def test_plain_columns_go_through_the_chat_template_only_if_that_is_asked_for(ba
 BARE = tiny.CHAT.replace("<s>", "<|start|>").replace("for m in messages", "for m in messages if m.role != 'system'")
 
 
+SYSTEM = {"role": "system", "content": "Rhyme."}
+
+
 @pytest.mark.parametrize(
-    ("row", "said"),
+    ("row", "part"),
     [
-        ({"messages": [user("a"), assistant("b")], "tools": TOOLS}, "leaves out the tools"),
-        (
-            {"messages": [{"role": "system", "content": "Rhyme."}, user("a"), assistant("b")]},
-            "leaves out a system message",
-        ),
-        (
-            {"messages": [user("a"), assistant("b", reasoning_content="hmm")]},
-            "leaves out a message's 'reasoning_content'",
-        ),
-        ({"messages": [user("a"), assistant("")]}, "an answer is empty"),
-        ({"messages": [user("a"), {"role": "critic", "content": "c"}, assistant("b")]}, "the role 'critic'"),
-        ({"messages": [user("a"), assistant("b")], "label": False}, "data.target (label) is not used"),
+        ({"messages": [user("a"), assistant("b")], "tools": TOOLS}, "tools"),
+        ({"messages": [SYSTEM, user("a"), assistant("b")]}, "system"),
+        ({"messages": [user("a"), assistant("b", reasoning_content="hmm")]}, "reasoning"),
+        ({"messages": [user("a"), assistant("")]}, "empty_messages"),
+        ({"messages": [user(None), assistant("b")]}, "empty_messages"),
+        ({"messages": [user("a"), {"role": "critic", "content": "c"}, assistant("b")]}, "critic"),
+        ({"messages": [user("a"), assistant("b", loss_mask=0)]}, "loss_mask"),
+        ({"messages": [user("a"), assistant("b")], "label": False}, "label"),
+        ({"messages": [user("<image>"), assistant("b")], "image": "cat.png"}, "image"),
     ],
 )
-def test_what_does_not_reach_the_model_is_reported(base, row, said, capsys):
-    check(job(base, [row], "data.target=label", template=BARE), 1, 1)
-    assert any(line.startswith("Warning: In 1 row") and said in line for line in capsys.readouterr().out.splitlines())
+def test_what_would_not_reach_the_model_is_refused_unless_it_is_ignored_by_name(base, row, part, capsys):
+    with pytest.raises(Refusal, match=rf"rows.jsonl:1 .*set data.ignore=\[{part}\]"):
+        encoded(job(base, [row], "data.target=label", template=BARE))
+    check(job(base, [row], "data.target=label", f"data.ignore=[{part}]", template=BARE), 1, 1)
+    assert f"train: 1 rows with {part} ignored" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_plain_text_amid_conversations_is_a_bad_row_but_a_file_of_it_is_not(base, stream):
+    rows, setting = [{"messages": [user("a"), assistant("b")]}, {"messages": "N/A"}], f"data.stream={stream}"
+    with pytest.raises(Refusal, match="rows.jsonl:2 has no messages in column 'messages'"):
+        check(job(base, rows, setting), 1, 1)
+    both = f"data.train=[rows.jsonl, {tiny.write_table('plain.jsonl', rows[1:])}]"
+    assert check(job(base, rows[:1], setting, both), 1, 1)["data"]["train"]["rows"] == 2
+
+
+@pytest.mark.parametrize("numbered", [False, True])
+def test_the_messages_that_are_rendered_grow_in_line_with_the_turns(base, monkeypatch, numbered):
+    """A template that numbers its turns has to be rendered whole, and is right all the same."""
+    template = CHATML.replace("{{ m.role }}", "{{ m.role }} {{ loop.index }}") if numbered else CHATML
+    kind, rendered = type(transformers.AutoTokenizer.from_pretrained(base)), []
+    render = kind.apply_chat_template
+    monkeypatch.setattr(kind, "apply_chat_template", lambda *a, **k: rendered.append(len(a[1])) or render(*a, **k))
+    totals = []
+    for count in 20, 80:
+        messages = [user("a"), assistant("b")] * count
+        rendered.clear()
+        found = encoded(
+            job(
+                base,
+                [{"messages": messages}],
+                "data.max_length=auto",
+                "model.config.max_position_embeddings=9999",
+                template=template,
+            )
+        )
+        totals.append(sum(rendered))
+        assert found == [expected(base, messages, template)]
+    assert numbered or totals[1] < 5 * totals[0]
 
 
 @pytest.mark.parametrize(
@@ -213,6 +256,7 @@ def test_what_does_not_reach_the_model_is_reported(base, row, said, capsys):
     [
         (WITH_CALL, "seed=0", "rows.jsonl:1 has a tool call .message 3. that the chat template leaves out"),
         ([user([{"type": "image_url", "image_url": "a.png"}]), assistant("b")], "seed=0", "type 'image_url'"),
+        ([user("<|start|>user\na"), assistant("b")], "seed=0", "has been through a chat template already"),
         ([user("a"), assistant("b", weight=0.5)], "seed=0", "weight 0.5, which takes 0 or 1"),
         ([user("a"), assistant("b", weight=0)], "seed=0", "no assistant message to learn from"),
         ('[{"role": "user", "content": "cut sh', "seed=0", "not valid JSON"),
@@ -231,8 +275,18 @@ def test_mistakes_are_named(base, messages, setting, said):
 
 def test_dropped_reasoning_and_a_dropped_second_call_are_reported(base, capsys):
     rows = [{"messages": [user("a"), assistant("<think>hmm</think>b")]}]
-    check(job(base, rows, template=SHAPES["prompts for reasoning, and drops all of it"]), 1, 1)
-    assert "leaves out the reasoning of the last answer" in capsys.readouterr().out
+    with pytest.raises(Refusal, match="has reasoning in its last answer"):
+        encoded(job(base, rows, template=SHAPES["prompts for reasoning, and drops all of it"]))
+    check(
+        job(
+            base,
+            [{"messages": [user("a"), assistant("<think>hmm</think>b"), *HISTORY[:2]]}],
+            template=SHAPES["keeps only the last reasoning"],
+        ),
+        1,
+        1,
+    )
+    assert "leaves out the reasoning of earlier answers" in capsys.readouterr().out
     rows = [{"messages": [user("a"), assistant("", tool_calls=[CALL, CALL])]}]
     with pytest.raises(Refusal, match="has a tool call"):
         encoded(job(base, rows, template=CHATML.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")))
@@ -266,3 +320,13 @@ def test_a_base_model_learns_to_stop_and_is_exported_with_the_template(base):
     with torch.no_grad():
         answer = model.generate(**asked, max_new_tokens=12)[0, asked["input_ids"].shape[1] :]
     assert words.decode(answer) == "blue<|end|>"
+
+
+def test_a_preference_keeps_a_system_message_that_only_its_prompt_has(base):
+    sides = {side: [user("a"), assistant(side)] for side in ("chosen", "rejected")}
+    settings = "task=preference", "data.input=prompt"
+    for prompt, before in ([SYSTEM, user("a")], [SYSTEM]), ("a", []), ([user("a")], []):
+        example = create_task(job(base, [{"prompt": prompt} | sides], *settings)).dataset("train")[0]
+        assert example["chosen_ids"].tolist() == expected(base, before + sides["chosen"])[0][:-1]
+    with pytest.raises(Refusal, match="has a prompt in column 'prompt' that its two conversations lack"):
+        create_task(job(base, [{"prompt": [user("other")]} | sides], *settings)).dataset("train")

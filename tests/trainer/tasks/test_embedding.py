@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from samestep import Refusal
+from samestep.launch.check import check
+from samestep.trainer.tasks import create_task
 from support import tiny
 from support.cases import vector
 from support.ranks import evaluate, first_then_long, predict, train
@@ -96,8 +98,8 @@ def test_what_cannot_be_trained_is_refused(cases):
         train(case.config("data.input=a"))
     with pytest.raises(Refusal, match="train.csv:2 .*has nothing in column 'c'"):
         train(case.config("data.input=[a, c]"))
-    listed = tiny.write_table("lists.csv", [{"a": "cat", "b": "meows", "c": ["barks", "sings"]}])
-    with pytest.raises(Refusal, match="lists.csv:2 has a list in column 'c'"):
+    listed = tiny.write_table("lists.csv", [{"a": "cat", "b": [], "c": ["barks", "sings"]}])
+    with pytest.raises(Refusal, match="lists.csv:2 has nothing in column 'b'"):
         train(case.config(f"data.train={listed}"))
     published(case)
     Path("given/modules.json").write_text(json.dumps([{"path": "", "type": "sentence_transformers.models.Router"}]))
@@ -105,7 +107,56 @@ def test_what_cannot_be_trained_is_refused(cases):
         train(case.config("model.name=given"))
 
 
-def test_a_column_of_scores_is_not_ignored_in_silence(cases, capsys):
-    file = tiny.write_table("rows.csv", [{"a": "cat", "b": "barks", "label": 0}])
-    evaluate(cases["embedding"].config(f"data={{eval: {file}, input: [a, b]}}"))
-    assert "the column 'label' is not used, and the pair counts as a match" in capsys.readouterr().out
+@pytest.mark.parametrize(("column", "cell"), [("label", 0), ("label", "false"), ("label", 0.4), ("score", "0.0")])
+def test_a_pair_that_is_labelled_as_no_match_is_refused(cases, column, cell):
+    file = tiny.write_table(
+        "rows.csv", [{"a": "cat", "b": "meows", column: 1}, {"a": "cat", "b": "barks", column: cell}]
+    )
+    with pytest.raises(Refusal, match=f"1 bad row:\n  rows.csv:3 is not labelled as a match in column '{column}'"):
+        evaluate(cases["embedding"].config(f"data={{eval: {file}, input: [a, b]}}"))
+
+
+@pytest.mark.parametrize(
+    ("file", "settings", "ranks"), [("a.jsonl", ["batch.micro=1"], 2), ("a.csv", ["data.stream=true"], 1)]
+)
+def test_positives_and_negatives_may_be_lists_of_any_length(cases, file, settings, ranks):
+    rows = [
+        {"a": "cat", "b": ["meows", "purrs"], "c": ["barks"]},
+        {"a": "dog", "b": "howls", "c": []},
+        {"a": "bird", "b": ["sings"], "c": ["swims", "digs deep", "roars"]},
+    ]
+    anchors, texts = (
+        ["cat", "cat", "dog", "bird"],
+        ["meows", "purrs", "howls", "sings", "barks", "barks", *rows[2]["c"]],
+    )
+    case, data = cases["embedding"], f"data={{train: {tiny.write_table(file, rows)}, eval: null}}"
+    model, words = case.initial(), tiny.tokenizer("<s> $A </s>")
+
+    def embedded(texts):
+        return F.normalize(torch.cat([model(words(t, return_tensors="pt").input_ids)[0].mean(dim=1) for t in texts]))
+
+    scores = 20 * embedded(anchors) @ embedded(texts).T
+    scores[0, 1] = scores[1, 0] = -torch.inf  # the anchor's other positive
+    (loss := F.cross_entropy(scores, torch.arange(4))).backward()
+    torch.optim.SGD(model.parameters(), case.lr).step()
+    (report,) = train(case.config(data, *settings), ranks)
+    assert (report.loss, len(report.rows)) == (pytest.approx(loss.item(), rel=1e-5), 4)
+    assert case.error(expected=model) < 1e-4
+
+
+def test_the_plan_counts_the_loss_over_the_whole_step(cases):
+    rows = [{"a": f"a{at}", "b": f"b{at}"} for at in range(2048)]
+    config = cases["embedding"].config(
+        f"data={{train: {tiny.write_table('a.csv', rows)}, input: [a, b]}}", "batch.size=2048"
+    )
+    planned, task = check(config, 1, 1)["memory"]["step_loss"], create_task(config)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        task.step_loss(
+            None, (torch.randn(2048, 2, 32, requires_grad=True), torch.arange(1, 4097).view(-1, 2))
+        ).backward()
+    changes = sorted(
+        (event.start_ns(), event.nbytes())
+        for event in profile.profiler.kineto_results.events()
+        if event.name() == "[memory]"
+    )
+    assert planned == pytest.approx(max(np.cumsum([size for _, size in changes])), rel=0.1)

@@ -5,6 +5,7 @@ The reference is plain transformers on each row alone. docs/tasks.md has the cou
 
 import contextlib
 import copy
+import json
 import re
 import shutil
 from dataclasses import replace
@@ -63,6 +64,23 @@ def check(job, only=None):
     assert samestep.evaluate(settings)["loss"] == pytest.approx(loss, rel=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("task", "family", "changes", "way"),
+    [
+        ("causal_lm", "bert", {"is_decoder": False}, "Set model.config.is_decoder=true"),
+        ("causal_lm", "xlnet", {"attn_type": "bi"}, "Set model.config.attn_type=uni"),
+        ("preference", "xlm", {"causal": False}, "Set model.config.causal=true"),
+        ("causal_lm", "llama", {"is_causal": False}, "Set model.config.is_causal=true"),
+    ],
+)
+def test_a_model_that_sees_later_tokens_is_refused(task, family, changes, way, untraced):
+    job = JOBS[task](family)
+    job.lr, config = 1, json.loads(Path("given/config.json").read_text())
+    Path("given/config.json").write_text(json.dumps(config | changes))
+    with pytest.raises(samestep.Refusal, match=f"depend on later tokens.*{way}"):
+        samestep.train(job.settings())
+
+
 def marks_of(pair):
     if pair in USUAL:
         return []
@@ -81,7 +99,9 @@ def test_a_family_is_exact_or_refused_before_step_1(task, family, capsys, reques
         )
         return
     job.lr = 1
-    with pytest.raises(samestep.Refusal, match="needs an encoder and a decoder"):
+    with pytest.raises(
+        samestep.Refusal, match="later tokens" if family == "cpmant" else "needs an encoder and a decoder"
+    ):
         next(samestep.steps(job.settings()))
     assert not Path("run/checkpoints").exists()
 

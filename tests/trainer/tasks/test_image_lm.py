@@ -144,4 +144,7 @@ def test_an_overlap_is_refused(setting, said):
 def test_a_second_set_of_codes_is_not_added_in_silence():
     config = with_own_codes()[1]
     task = create_task(dataclasses.replace(config, model=dataclasses.replace(config.model, config={})))
-    assert "set model.config.image_token_offset" in task.startup_warnings("fp32")[0]
+    with pytest.raises(Refusal, match="set model.config.image_token_offset.*model.new_weights"):
+        task.dataset("train")
+    model = dataclasses.replace(config.model, config={}, new_weights=["image_codes"])
+    assert create_task(dataclasses.replace(config, model=model)).offset == task.pretrained_config.vocab_size

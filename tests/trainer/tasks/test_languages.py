@@ -1,6 +1,7 @@
 """One choice of language decides the labels, the start of generation, the adapter and the export."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -85,10 +86,30 @@ def test_a_translation_trains_predicts_and_exports_in_the_chosen_languages(famil
     assert exported.generate(**its_words("a b c", return_tensors="pt"), max_new_tokens=6)[0].equal(outputs[0])
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_row_may_have_its_own_languages(family):
+    *_, one, other, start = FAMILIES[family]
+    config = translation(family, "options.source_language=from")
+    rows = [ROWS[0] | {"from": one, "tgt_lang": other}, ROWS[1] | {"from": other, "tgt_lang": one}]
+    tiny.write_table("rows.jsonl", [rows[0] | {"en": f"{one} {rows[0]['en']}</s>"}, rows[1]])
+    model, inputs, texts = transformers.AutoModelForSeq2SeqLM.from_pretrained("base"), [], []
+    for row in rows:
+        words = transformers.AutoTokenizer.from_pretrained("base", src_lang=row["from"], tgt_lang=row["tgt_lang"])
+        inputs.append(words(row["en"], text_target=row["de"], return_tensors="pt"))
+        told = {start: words.convert_tokens_to_ids(row["tgt_lang"]), "max_new_tokens": 6}
+        texts += words.batch_decode(model.generate(inputs[-1].input_ids, **told), skip_special_tokens=True)
+    total = sum(model(**row).loss.item() * row.labels.numel() for row in inputs)
+    assert train(config)[0].loss == pytest.approx(total / sum(row.labels.numel() for row in inputs), rel=1e-5)
+    assert predict(config) == texts
+    with pytest.raises(Refusal, match="rows.jsonl:2 has another language in column 'tgt_lang'"):
+        train(replace(config, options={"source_language": "from", "target_language": other}))
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        ("{}", "has to be told which"),
+        ("{}", "has to be told which.*options.target_language"),
+        ("{target_language: deu_Latn}", "has to be told which.*options.source_language"),
         ("{target_language: deu}", r"'deu', which the model does not know. Did you mean deu_Latn"),
     ],
 )
@@ -104,7 +125,7 @@ def test_a_marian_model_with_several_targets_gets_its_tag(cases, monkeypatch):
         return task.tokenizer.decode(task.dataset("train")[0]["ids"])
 
     assert first_input("options.target_language=fra").startswith(">>fra<< ")
-    with pytest.raises(Refusal, match="names no target language.*such as deu"):
+    with pytest.raises(Refusal, match="has to be told which.*such as deu"):
         first_input("data.max_length=99")
 
 
@@ -145,7 +166,7 @@ def test_mms_trains_and_exports_the_adapter_and_the_vocabulary_of_the_language(c
     train(load(settings, ["options.language=fra", "model.lora={rank: 2, merge: false}", "run.dir=lora"]))
     kept = load_file("lora/model/adapter_model.safetensors")
     torch.testing.assert_close({name: kept[f"base_model.model.{name}"] for name in french}, french)
-    train(load(settings, ["run.dir=unchosen"]))
-    assert "Warning: This model has 2 languages, and uses eng" in capsys.readouterr().out
+    with pytest.raises(Refusal, match="has 2 languages, and has to be told which"):
+        train(load(settings, ["run.dir=unchosen"]))
     with pytest.raises(Refusal, match="'fre', which the model lacks. Did you mean fra"):
         train(load(settings, ["options.language=fre", "run.dir=wrong"]))

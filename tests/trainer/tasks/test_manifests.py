@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 from samestep.configs.errors import Refusal
-from samestep.launch.check import check
 from samestep.trainer.tasks import create_task
 from support import tiny
 
@@ -57,11 +56,19 @@ def test_a_segment_outside_its_recording_is_a_bad_row(cases, row, said):
         clips(cases, [{"audio": tiny.write_audio("a.wav", CHIRP[None])} | row])
 
 
-def test_clips_may_lie_in_a_folder_and_other_times_are_reported(cases, capsys):
+def test_clips_may_lie_in_a_folder(cases):
     Path("clips").mkdir()
-    tiny.write_audio("clips/a.wav", CHIRP[None, :3000])
-    rows = [{"audio": "a.wav", "start": 12, "end": 13}]
+    rows = [{"audio": Path(tiny.write_audio("clips/a.wav", CHIRP[None, :3000])).name}]
     with pytest.raises(Refusal, match="data.media_folder"):
         clips(cases, rows)
-    check(config(cases, rows, "data.media_folder=clips"), 1, 1)
-    assert "the whole file is used, whatever start and end say" in capsys.readouterr().out
+    assert len(clips(cases, rows, "data.media_folder=clips")[0]) == 3000
+
+
+def test_other_times_are_refused_unless_the_file_was_cut_to_them(cases):
+    name = tiny.write_audio("a.wav", CHIRP[None])
+    cut = [{"start": 12, "end": 18}, {"start_time": 500, "end_time": 6500}, {"start": "01:00", "end": "01:06.2"}]
+    assert list(map(len, clips(cases, [{"audio": name} | row for row in cut]))) == [len(CHIRP)] * 3
+    rows = [{"audio": name, "start": 1, "end": 2}]
+    with pytest.raises(Refusal, match=r"all 6.0 s of its file would be used.*data.ignore=\[times\]"):
+        clips(cases, rows)
+    assert len(clips(cases, rows, "data.ignore=[times]")[0]) == len(CHIRP)

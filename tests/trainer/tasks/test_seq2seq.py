@@ -1,7 +1,7 @@
 import pytest
 import transformers
 
-from samestep.configs.errors import Failure
+from samestep.configs.errors import Failure, Refusal
 from samestep.launch.check import check
 from samestep.trainer.tasks.text.overlap import overlap
 from support import tiny
@@ -61,10 +61,12 @@ def test_mt5_in_fp16_is_warned_of_and_stopped_and_bf16_works(cases, capsys):
     assert not any(report.skipped for report in train(cases["t5"].config(*settings, "precision=bf16")))
 
 
-def test_a_tokenizer_that_does_not_know_the_language_is_warned_of(cases, capsys):
+def test_a_tokenizer_that_does_not_know_the_language_is_refused(cases, capsys):
     model = tiny.t5("latin")
     transformers.BertTokenizer(
         {word: at for at, word in enumerate(["[PAD]", "[SEP]", "[UNK]", "[CLS]", "[MASK]", "cat"])}
     ).save_pretrained(model)
-    check(cases["t5"].config(f"model.name={model}"), 1, 1)
+    with pytest.raises(Refusal, match="of data.train becomes the unknown token.*data.ignore"):
+        check(cases["t5"].config(f"model.name={model}"), 1, 1)
+    check(cases["t5"].config(f"model.name={model}", "data.ignore=[unknown_tokens]"), 1, 1)
     assert "of data.train becomes the unknown token" in capsys.readouterr().out

@@ -30,9 +30,7 @@ def test_the_language_and_the_task_start_targets_predictions_and_the_exports_gen
     assert predict(config) == texts
 
 
-@pytest.mark.parametrize(
-    ("language", "said"), [("null", "has to be told the spoken language"), ("germn", "Did you mean german")]
-)
+@pytest.mark.parametrize(("language", "said"), [("null", "has to be told which"), ("germn", "Did you mean german")])
 def test_the_language_has_to_be_known(cases, language, said):
     with pytest.raises(Refusal, match=said):
         train(cases["whisper"].config(f"options.language={language}"))
@@ -63,3 +61,29 @@ def test_a_multilingual_model_whose_files_name_no_languages_is_refused(cases):
     Path("given/generation_config.json").write_text("{}")
     with pytest.raises(Refusal, match="generation_config.json of given is outdated"):
         train(cases["whisper"].config(f"model={{name: {given}, config: {{vocab_size: 51865}}}}"))
+
+
+def test_each_row_may_have_its_own_language(cases, monkeypatch):
+    case, noise = cases["whisper"], np.random.default_rng(0).normal(0, 0.2, (1, 8000)).astype("float32")
+    rows = [{"audio": tiny.write_audio("a.wav", noise), "text": "ab", "locale": name} for name in ("en", "Chinese")]
+    file = tiny.write_table("rows.csv", rows)
+    config = case.config(f"data={{train: {file}, test: {file}, eval: null}}", "options.language=null", "optim.lr=0")
+    model, processor = case.initial(), transformers.AutoProcessor.from_pretrained(case.settings["model"]["name"])
+    inputs, losses, texts = processor(audio=noise[0], sampling_rate=16000, return_tensors="pt"), [], []
+    for code in "en", "zh":
+        processor.tokenizer.set_prefix_tokens(language=code, task="transcribe")
+        losses.append(
+            model(**inputs, labels=processor.tokenizer("ab", return_tensors="pt").input_ids[:, 1:]).loss.item()
+        )
+        (ids,) = model.generate(**inputs, language=code, max_new_tokens=6, force_unique_generate_call=True)
+        texts.append(processor.decode(ids, skip_special_tokens=True).strip())
+    generate, started = transformers.GenerationMixin.generate, []
+
+    def noting(*arguments, **options):
+        started.append(options["decoder_input_ids"].tolist())
+        return generate(*arguments, **options)
+
+    monkeypatch.setattr(transformers.GenerationMixin, "generate", noting)
+    assert train(config)[0].loss == pytest.approx(np.mean(losses), rel=1e-5)
+    assert predict(config) == texts
+    assert [row[1] for row in started[-1]] == processor.tokenizer.convert_tokens_to_ids(["<|en|>", "<|zh|>"])

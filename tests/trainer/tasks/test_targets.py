@@ -52,10 +52,11 @@ def test_a_cell_that_may_list_labels_is_not_taken_for_a_number(cases):
     assert task_of(case, ["3,5", "4", "2,5"]).dataset("train").column("label") == [3.5, 4, 2.5]
 
 
-def test_classes_that_look_like_lists_get_a_warning(cases):
+def test_classes_that_look_like_lists_are_asked_about(cases):
     case = cases["classification"]
-    assert "'x;y' is taken for one class" in task_of(case, ["x;y", "y"]).startup_warnings("fp32")[0]
-    assert task_of(case, ["arts, culture", "sport"]).startup_warnings("fp32") == []
+    with pytest.raises(Refusal, match="'x;y' may list several classes"):
+        task_of(case, ["x;y", "y"]).dataset("train")
+    assert task_of(case, ["arts, culture", "sport"]).dataset("train").column("class") == ["arts, culture", "sport"]
 
 
 def logits_of(case, folder):
@@ -116,3 +117,26 @@ def test_a_trained_head_keeps_each_class_when_they_are_put_in_another_order(case
 def test_numbered_classes_take_their_weights_without_quotes(cases):
     task = task_of(cases["classification"], ["0", "1"], "options.class_weights={1: 5}")
     assert task.model_config.class_weights == [1, 5]
+
+
+def test_a_reranker_keeps_its_head_and_takes_binary_cross_entropy(cases):
+    case = cases["pair_regression"]
+    rows = [row | {"label": at % 2} for at, row in enumerate(case.train)]
+    file, words = (
+        tiny.write_table("rows.csv", rows),
+        transformers.AutoTokenizer.from_pretrained(case.settings["model"]["name"]),
+    )
+
+    def logits(model):
+        return torch.cat([model(**words(row["a"], row["b"], return_tensors="pt")).logits[0] for row in rows])
+
+    expected, labels = case.initial(), torch.arange(len(rows)) % 2.0
+    (loss := F.binary_cross_entropy_with_logits(logits(expected), labels)).backward()
+    torch.optim.SGD(expected.parameters(), case.lr).step()
+    config = case.config(f"data={{train: {file}, eval: {file}, test: {file}}}", "batch.size=14")
+    assert evaluate(config)["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    (report,) = train(config)
+    assert case.error(expected=expected) < 1e-5
+    chances = logits(expected).sigmoid().tolist()
+    assert predict(config) == pytest.approx(chances, rel=1e-5)
+    assert report.scores["average_precision"] == pytest.approx(metrics.average_precision_score(labels, chances))

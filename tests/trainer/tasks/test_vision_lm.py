@@ -128,6 +128,6 @@ def test_a_resume_notices_a_changed_image(case, row):
         train(case.config(settings, "run.epochs=2"))
 
 
-def test_a_column_of_images_is_not_ignored_in_silence(case, capsys):
-    evaluate(case.config(f"data.eval={tiny.write_table('rows.jsonl', [{'messages': PLAIN, 'photo': 'a.png'}])}"))
-    assert "the column 'photo' names an image, but is not used" in capsys.readouterr().out
+def test_a_column_of_images_is_not_ignored_in_silence(case):
+    with pytest.raises(Refusal, match="names an image in column 'photo', which is not used"):
+        evaluate(case.config(f"data.eval={tiny.write_table('rows.jsonl', [{'messages': PLAIN, 'photo': 'a.png'}])}"))

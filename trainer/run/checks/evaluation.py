@@ -13,12 +13,11 @@ from samestep.trainer.run.checks import diagnosis
 from samestep.trainer.run.checks.diagnosis import MEAN
 from samestep.trainer.run.checks.examination import choose_groups, few_at_a_time
 from samestep.trainer.run.checks.probe import Probe, Way, loaded
-from samestep.trainer.run.checks.remedies import logged_wrongly
+from samestep.trainer.run.checks.remedies import named_mean
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
-from samestep.wording import IMPORTANT
 
 log = logging.getLogger(__name__)
 
@@ -48,5 +47,5 @@ def check_eval_sums(task: Task, source: Source, stepper: Stepper) -> None:
         means = stepper.mesh.broadcast(diagnosis.means(probe, loaded(source, choose_groups(source, 4))))
     if "loss" in means:
         raise Refusal(MEAN)
-    for name in means:
-        IMPORTANT.warning(logged_wrongly(name))
+    if means:
+        raise named_mean(means[0])

@@ -15,7 +15,7 @@ from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
 from samestep.trainer.run.checks.examination import Verdict, choose_groups, examine, few_at_a_time, of_a_full_pass
 from samestep.trainer.run.checks.probe import Probe, Way, find_generators, loaded
-from samestep.trainer.run.checks.remedies import cut_refusal, notes_on, remedied, warnings_on
+from samestep.trainer.run.checks.remedies import check_adapters, cut_refusal, notes_on, remedied, warnings_on
 from samestep.trainer.step.buffers import Buffers
 from samestep.trainer.step.checksums import checksums
 from samestep.trainer.step.plan import Plan
@@ -106,6 +106,8 @@ class Checks:
 
     def _accept(self, verdict: Verdict, source: Source) -> Plan:
         plan, note = remedied(self._stepper.plan, verdict, self._task, source, self._stepper.mesh)
+        if self._task.config.model.lora.rank and not self._task.restored_from:
+            check_adapters(verdict.unreached, self._stepper.strategy.trained)
         self.verdict = verdict
         for say, texts in (log.info, [*notes_on(verdict), note]), (IMPORTANT.warning, list(warnings_on(verdict))):
             for text in filter(None, texts):

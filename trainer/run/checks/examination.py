@@ -86,6 +86,8 @@ def examine(probe: Probe, chosen: Examples) -> Verdict:
         return Verdict(probe.traits)
     groups = loaded(source, chosen)
     with probe.steady():
+        if overrides(task, "check_model"):
+            probe.check_model(groups[0][0])
         if not source.training:
             return replace(_of_packing(probe, groups) or _of_outputs(probe, groups), traits=probe.traits)
         verdict = _of_training(probe, groups)

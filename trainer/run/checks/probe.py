@@ -26,7 +26,7 @@ from samestep.trainer.step.buffers import Buffers
 from samestep.trainer.step.checksums import checksums
 from samestep.trainer.step.loss import Loss, named_sums
 from samestep.trainer.step.mesh import T
-from samestep.trainer.step.module_state import Snapshot
+from samestep.trainer.step.module_state import Snapshot, in_eval_mode
 from samestep.trainer.step.out_of_memory import is_out_of_memory, name_the_pass
 from samestep.trainer.step.outputs import Part, joined
 from samestep.trainer.step.parallel import Strategy, local
@@ -279,6 +279,10 @@ class Probe:
         sizes: list[int] = []
         map_tensors(lambda tensor: sizes.append(tensor.numel()), self._collated([group], plain=True)[0].batch)
         return sum(sizes)
+
+    def check_model(self, row: Row) -> None:
+        with in_eval_mode(self.strategy.model), self.going(Way(muted=True)), self.attempting("the task's own check"):
+            self._pass([[row]], True, self.task.check_model, self.strategy.infer, watched=True)
 
     def try_plain(self, group: Group) -> None:
         if self.trained:

@@ -1,6 +1,6 @@
 """From a verdict to the fastest plan that takes the same step on every machine, or to a refusal."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 from samestep.configs import Refusal
@@ -25,6 +25,8 @@ def remedied(plan: Plan, verdict: Verdict, task: Task, source: Source, mesh: Mes
     is_mean_of_one = source.known.terms.max() <= 1 and source.group in (batch.micro, batch.together)
     if verdict.fault and not (verdict.fault == MEAN and is_mean_of_one):
         raise cut_refusal(verdict.fault)
+    if verdict.means and not is_mean_of_one:
+        raise named_mean(verdict.means[0])
     if moving and plan.uses_fsdp(mesh):
         raise Refusal(
             f"The loss changes frozen parameters ({listed(moving)}), of which a sharded rank holds only a part. Change "
@@ -102,7 +104,6 @@ def notes_on(verdict: Verdict) -> Iterator[str]:
 
 
 def warnings_on(verdict: Verdict) -> Iterator[str]:
-    yield from map(logged_wrongly, verdict.means)
     if verdict.unreached:
         yield (
             f"{len(verdict.unreached)} parameters are set to train, but got no gradient from the rows that were "
@@ -110,5 +111,20 @@ def warnings_on(verdict: Verdict) -> Iterator[str]:
         )
 
 
-def logged_wrongly(name: str) -> str:
-    return f"{name!r} is logged wrongly: the loss function returns it as a mean. Return its sum over the batch."
+def named_mean(name: str) -> Refusal:
+    return Refusal(f"The loss function returns {name!r} as a mean, which would be logged wrongly. Return its sum.")
+
+
+def check_adapters(unreached: list[str], trained: Collection[str]) -> None:
+    """Some models use a layer's weight without calling the layer, and so never run its adapter."""
+
+    def layers(names: Iterable[str]) -> set[str]:
+        return {name.partition(".lora_A.")[0].rpartition(".")[2] for name in names if ".lora_A." in name}
+
+    working = layers(set(trained) - set(unreached))
+    if idle := sorted(layers(unreached) - working):
+        way = f"Set model.lora.targets=[{','.join(sorted(working))}]." if working else "Name other model.lora.targets."
+        raise Refusal(
+            f"The adapters on {', '.join(idle)} would get no gradient: for these rows, the model never calls those "
+            f"layers. {way}"
+        )

@@ -1,19 +1,19 @@
 """What the rows are like, as it is shown before a device is taken."""
 
 import logging
+from collections import Counter
 from typing import Any
 
 import numpy as np
 
 from samestep.configs.schema import Data, Split
 from samestep.data.sources.examples import Ints
-from samestep.data.sources.source import Source
+from samestep.data.sources.source import WARNING, Cursor, Notes, Source
 from samestep.trainer.run.logs.terminal import table
 from samestep.wording import IMPORTANT, counted
 
 log = logging.getLogger(__name__)
 
-_WARNING = "warning: "  # at the start of a key of `Encoded.counts`
 _BARS = " .:-=+*#"
 _BINS, _SHOWN = 12, 6
 
@@ -35,17 +35,34 @@ def show_data(data: Data, sources: dict[Split, Source]) -> None:
         for split in (split for split, found in facts.items() if found["is_sample"]):
             longest = f"{sources[split].worst.lengths[:, 0].max():,} {unit}"
             log.info("  The %s figures are of a sample. The memory plan assumes rows of %s.", split, longest)
-    for split, found in facts.items():
-        if labels := found["labels"]:
-            shares = [f"{name[:30]} {count:,} ({count / found['rows']:.0%})" for name, count in labels.items()]
-            shown = shares if len(shares) <= 2 * _SHOWN else [*shares[:_SHOWN], f"({len(shares)} in all)", shares[-1]]
-            log.info("  %s labels: %s", split, ", ".join(shown))
+    for split, source in sources.items():
+        _show_classes(split, source.notes.classes)
     for split, source in sources.items():
         if count := facts[split]["also_in_train"]:
             names = source.names(_also_in_train(source, sources["train"]), 3)
             log.warning("%d rows of data.%s are in data.train too: %s", count, split, names)
         if data.paths(split):  # what is held out was reported as a part of data.train
             _show_notes(data, source)
+
+
+def show_stream(source: Source, cursor: Cursor) -> None:
+    """At the end of a run, what a prepared table says at its start."""
+    if notes := source.notes_until(cursor):
+        _show_classes(source.split, notes.classes)
+        _show_counts(source.split, notes)
+
+
+def truncated_rows(sources: dict[Split, Source], cursor: Cursor) -> dict[Split, int]:
+    """`cursor` is that of the training rows."""
+    counts = {split: (source.notes_until(cursor) or source.notes).truncated for split, source in sources.items()}
+    return {split: count for split, count in counts.items() if count}
+
+
+def _show_classes(split: Split, classes: Counter[str]) -> None:
+    shares = [f"{name[:30]} {count:,} ({count / classes.total():.0%})" for name, count in classes.most_common()]
+    if shares:
+        shown = shares if len(shares) <= 2 * _SHOWN else [*shares[:_SHOWN], f"({len(shares)} in all)", shares[-1]]
+        log.info("  %s labels: %s", split, ", ".join(shown))
 
 
 def _facts(data: Data, source: Source, train: Source | None) -> dict[str, Any]:
@@ -83,13 +100,18 @@ def _show_notes(data: Data, source: Source) -> None:
             log.warning("%s is not UTF-8, and is read as %s. If that is wrong, set data.encoding.", file, encoding)
     if notes.gaps:
         log.warning("\n  ".join([f"Skipping {counted(len(notes.gaps), 'bad row')} of data.{split}:", *notes.faults]))
+    _show_counts(split, notes, " in the sample" if source.is_sampled else "")
+
+
+def _show_counts(split: Split, notes: Notes, which: str = "") -> None:
     counts = notes.counts.copy()
     unknown, tokens = counts.pop("unknown", 0), counts.pop("tokens", 0)
     if unknown > tokens / 100:
         share = f"{unknown / tokens:.0%} of data.{split}"
         log.warning("%s becomes the unknown token. Does the model know this language?", share)
-    for key in [key for key in +counts if key.startswith(_WARNING)]:
-        IMPORTANT.warning(f"In {counted(counts.pop(key), 'row')} of data.{split}, {key.removeprefix(_WARNING)}")
+    for key in [key for key in +counts if key.startswith(WARNING)]:
+        logger = log if which else IMPORTANT  # of a stream, the closing summary has the whole count
+        logger.warning(f"In {counted(counts.pop(key), 'row')}{which} of data.{split}, {key.removeprefix(WARNING)}")
     others = (+counts).most_common()
     for what, count in others[:_SHOWN]:
         log.info("  %s: %d %s", split, count, what)

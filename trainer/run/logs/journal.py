@@ -5,9 +5,10 @@ import logging
 import re
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any, Self
 
-from samestep.configs import Config
+from samestep.configs import Config, Split
 from samestep.trainer.run.logs.records import MetricsFile
 from samestep.trainer.run.logs.terminal import Bar
 from samestep.trainer.run.logs.wandb_run import WandbRun, choose_mode
@@ -58,11 +59,16 @@ class Journal(contextlib.ExitStack):
             seen = f"{record[f'data/{name}/rows']:,} rows  {record[f'data/{name}/epochs']:.2f} epochs"
             log.log(logging.DEBUG if self._bar.visible else logging.INFO, "  %s: %s%s", name, seen, loss)
 
-    def metrics(self, step: int, metrics: dict[str, float], samples: list[dict[str, Any]]) -> None:
-        self.write({"step": step} | {f"eval/{name}": value for name, value in metrics.items()})
-        for sink in self._sinks if samples else ():
-            sink.show(step, samples)
-        log.info("eval at step %d  %s", step, _listed(metrics))
+    def metrics(self, step: int, metrics: dict[str, float], name: str | None) -> None:
+        """Rows that are not the run's own have a `name`."""
+        section = f"eval/{name}" if name else "eval"
+        self.write({"step": step} | {f"{section}/{key}": value for key, value in metrics.items()})
+        log.info("%s at step %d  %s", section, step, _listed(metrics))
+
+    def samples(self, step: int, samples: list[dict[str, Any]], origins: list[Path]) -> None:
+        """`origins` are the files that they come from."""
+        for sink in self._sinks:
+            sink.show(step, samples, origins)
 
     def track(self, name: str, items: Iterable[T], total: int) -> Iterator[T]:
         try:
@@ -72,7 +78,9 @@ class Journal(contextlib.ExitStack):
         finally:
             self._bar.remove(name)
 
-    def finished(self, progress: Progress, steps: int, exported_step: int, of_data: dict[str, float]) -> None:
+    def finished(
+        self, progress: Progress, steps: int, exported_step: int, of_data: dict[str, float], truncated: dict[Split, int]
+    ) -> None:
         folder, best = self.config.run.folder, self.config.eval.best
         self._bar.remove("train")
         early = f", early: {best} had stopped improving" if best and progress.step < steps else ""
@@ -81,6 +89,8 @@ class Journal(contextlib.ExitStack):
             lines.append(f"  skipped      {counted(progress.skipped, 'step')} whose loss or gradient was not finite")
         if bad := sum(count for name, count in of_data.items() if name.rpartition("/")[2] == "bad_rows"):
             lines.append(f"  skipped      {counted(int(bad), 'bad row')} of data.train")
+        for split, count in truncated.items():
+            lines.append(f"  truncated    {counted(count, 'row')} of data.{split}")
         if progress.metrics:
             lines.append(f"  last eval    {_listed(progress.metrics)}")
         why = f", best {best} {progress.best_value:.4f}" if exported_step == progress.best_step else ""

@@ -6,7 +6,7 @@ from typing import Any
 from samestep.data.sources.source import Source
 from samestep.trainer.tasks import Task, overrides
 
-_MOST = 2000  # characters of a piece. Its middle is left out
+_MOST = 2000  # characters of a piece that is not learnt. Its middle is left out
 
 
 def preview(task: Task, source: Source, count: int) -> list[dict[str, Any]]:
@@ -15,7 +15,10 @@ def preview(task: Task, source: Source, count: int) -> list[dict[str, Any]]:
         return []
     first = source.first_rows(count)
     return [
-        {"row": source.where(row), "pieces": [[_short(text), learnt] for text, learnt in task.show_example(example)]}
+        {
+            "row": source.where(row),
+            "pieces": [[text if learnt else _short(text), learnt] for text, learnt in task.show_example(example)],
+        }
         for row, example in zip(first.rows.tolist(), source.load_all(first), strict=True)
     ]
 

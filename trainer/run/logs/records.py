@@ -1,17 +1,26 @@
 """A run's files of one JSON object a line, such as metrics.jsonl and predictions.jsonl."""
 
+import itertools
 import json
 import logging
 import math
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from samestep.configs import Config
 from samestep.data.cache import sha256_of
+from samestep.data.privacy import origins_of, restrict
+from samestep.data.sources.fingerprint import fingerprint
 from samestep.data.sources.source import Source
 from samestep.trainer.checkpoint.disk import keep_as_users, replace_text, writing
+
+log = logging.getLogger(__name__)
+
+_CHECKSUM, _ROWS = "logs/predictions.sha256", "logs/predictions.json"  # of the latest predictions
 
 
 def read_records(path: Path) -> list[dict[str, Any]]:
@@ -47,40 +56,70 @@ class MetricsFile:
         with writing(self.path), self.path.open("a", encoding="utf-8") as file:
             file.write(as_lines([plain]))
 
-    def show(self, step: int, samples: list[dict[str, Any]]) -> None:
+    def show(self, step: int, samples: list[dict[str, Any]], origins: Sequence[Path]) -> None:
         """samples.json, beside the metrics, holds those of the latest evaluation."""
         folder = self.path.parent
         rows = [
-            {name: _storable(value, folder, f"samples/{at}-{name}.png") for name, value in sample.items()}
+            {name: _storable(value, folder, f"samples/{at}-{name}.png", origins) for name, value in sample.items()}
             for at, sample in enumerate(samples)
         ]
         with writing(folder / "samples.json"):
-            replace_text(folder / "samples.json", json.dumps({"step": step, "rows": rows}, ensure_ascii=False))
+            replace_text(folder / "samples.json", json.dumps({"step": step, "rows": rows}, ensure_ascii=False), origins)
 
 
-def write_predictions_file(results: Iterable[tuple[int, Any]], path: Path, source: Source) -> None:
+def write_predictions_file(results: Iterable[tuple[int, Any]], path: Path, source: Source, config: Config) -> None:
     """A line per test row, in the file's order. Bad rows that were skipped get null."""
-    folder = path.parent
+    folder, origins = path.parent, origins_of(config)
+    rows = {"title": title_of(source, config), "sha256": fingerprint(source, config)["sha256"]}
+    with writing(path):
+        _make_way(path, rows)
     lines = [(gap - 0.5, '{"prediction": null}') for gap in source.notes.gaps]
     for row, prediction in results:
-        record = {"prediction": _storable(prediction, folder, f"predictions/{row:06}.png")}
+        record = {"prediction": _storable(prediction, folder, f"predictions/{row:06}.png", origins)}
         if file := source.own_file(row):
             record["file"] = file
         lines.append((row, json.dumps(record, ensure_ascii=False, default=lambda value: value.tolist())))
-    checksum = folder / "logs" / "predictions.sha256"
     with writing(path):
-        if path.exists() and checksum.exists() and checksum.read_text() != sha256_of(path):
-            keep_as_users(path)
-        replace_text(path, "".join(f"{line}\n" for _, line in sorted(lines)))
-        replace_text(checksum, sha256_of(path))
-    logging.getLogger(__name__).info("Wrote %s", path)
+        replace_text(path, "".join(f"{line}\n" for _, line in sorted(lines)), origins)
+        replace_text(folder / _CHECKSUM, sha256_of(path))
+        replace_text(folder / _ROWS, json.dumps(rows))
+    log.info("Wrote %s", path)
 
 
-def _storable(value: Any, folder: Path, name: str) -> Any:
+def _make_way(path: Path, rows: dict[str, str]) -> None:
+    """Predictions that were edited, or that are for other `rows`, stay under another name."""
+    folder, checksum = path.parent, path.parent / _CHECKSUM
+    if not path.exists():
+        return
+    if checksum.exists() and checksum.read_text() != sha256_of(path):
+        keep_as_users(path)
+        return
+    earlier = json.loads((folder / _ROWS).read_bytes()) if (folder / _ROWS).exists() else {"title": "earlier"}
+    if earlier.get("sha256") == rows["sha256"]:
+        return
+    first = f"predictions-{earlier['title']}"
+    names = itertools.chain([first], (f"{first}-{number}" for number in itertools.count(2)))
+    name = next(name for name in names if not any((folder / each).exists() for each in (name, f"{name}.jsonl")))
+    text = path.read_text("utf-8").replace('{"prediction": "predictions/', f'{{"prediction": "{name}/')
+    replace_text(folder / f"{name}.jsonl", text, [path])
+    if f'"{name}/' in text and (folder / "predictions").is_dir():
+        (folder / "predictions").rename(folder / name)
+    path.unlink()
+    log.info("The predictions for other rows are kept as %s.jsonl.", folder / name)
+
+
+def title_of(source: Source, config: Config) -> str:
+    """A word for a split's rows, from the name of their file."""
+    name = Path(next(iter(config.data.paths(source.split)), source.split)).name
+    return re.sub(r"[^\w-]+", "_", name.partition(".")[0])[:40].strip("_") or source.split
+
+
+def _storable(value: Any, folder: Path, name: str, origins: Sequence[Path]) -> Any:
     """An image is saved under `name` and stands as that name. Anything else stands for itself."""
     if not isinstance(value, Image.Image):
         return value
     with writing(folder / name):
         (folder / name).parent.mkdir(exist_ok=True)
+        restrict(folder / name, origins)
         value.save(folder / name)
     return name

@@ -10,7 +10,9 @@ from typing import Any
 
 from samestep.configs import Config, Refusal, yaml_text
 from samestep.configs.load import dump
+from samestep.configs.script import settings_of
 from samestep.data.cache import sha256_of
+from samestep.data.privacy import origins_of
 from samestep.trainer.checkpoint.disk import replace_text, writing
 from samestep.trainer.run.logs.preview import as_text
 from samestep.trainer.run.logs.records import as_lines, read_records
@@ -20,8 +22,9 @@ log = logging.getLogger(__name__)
 
 
 def record_start(config: Config, step: int, facts: dict[str, Any]) -> None:
-    run, text = config.run.folder, dump(config)
+    run, text = config.run.folder, dump(config, settings_of(config))
     starts, saved = read_records(run / "starts.jsonl"), run / "config.yaml"
+    origins = origins_of(config)
     checksum = hashlib.sha256(text.replace("\n", os.linesep).encode()).hexdigest()
     start = {"step": step, "time": time.strftime("%Y-%m-%d %H:%M:%S %Z"), **facts, "config_sha256": checksum}
     with writing(run):
@@ -29,9 +32,9 @@ def record_start(config: Config, step: int, facts: dict[str, Any]) -> None:
             replace_text(saved, text)
         else:
             log.info("%s was written by hand, and stays. Each checkpoint's manifest has the resolved config.", saved)
-        replace_text(run / "starts.jsonl", as_lines([*starts, start]))
+        replace_text(run / "starts.jsonl", as_lines([*starts, start]), origins)
         if facts["preview"]:
-            replace_text(run / "logs" / "preview.txt", f"{harmless(as_text(facts['preview']))}\n")
+            replace_text(run / "logs" / "preview.txt", f"{harmless(as_text(facts['preview']))}\n", origins)
 
 
 def _is_unedited(path: Path, starts: list[dict[str, Any]]) -> bool:

@@ -9,10 +9,10 @@ from samestep.data.sources.epochs import total_steps
 from samestep.data.sources.source import Source
 from samestep.trainer.memory.estimate import Estimate
 from samestep.trainer.memory.planner import Planner
+from samestep.trainer.run.length_limit import fitting_limits
 from samestep.trainer.run.logs.terminal import table
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.plan import Plan
-from samestep.trainer.step.precision import choose_precision
 from samestep.wording import counted, show_bytes
 
 
@@ -20,8 +20,8 @@ def title(config: Config) -> str:
     return f"{config.task} of {config.model.name}" if config.model.name else config.task
 
 
-def hardware(config: Config, mesh: Mesh) -> str:
-    return f"{counted(mesh.ranks, f'{mesh.device_type} rank')}, {choose_precision(config.precision, mesh)}"
+def hardware(mesh: Mesh, precision: str) -> str:
+    return f"{counted(mesh.ranks, f'{mesh.device_type} rank')}, {precision}"
 
 
 def geometry_facts(config: Config, source: Source, mesh: Mesh, plan: Plan) -> dict[str, Any]:
@@ -59,6 +59,7 @@ def memory_rows(estimate: Estimate, limit: int | None) -> list[list[str]]:
         "optimizer": estimate.optimizer,
         "activations, train": estimate.activations,
         "activations, eval": estimate.eval_activations,
+        "loss over the whole step": estimate.step_loss,
         "gathered blocks": estimate.exchange,
         "copy for a checkpoint": estimate.checkpoint_copy,
         "CUDA and NCCL (allowance)": estimate.runtime,
@@ -90,7 +91,7 @@ def shortfall(planner: Planner, plan: Plan, limit: int) -> str:
     message = f"It does not fit: the plan that needs least is {show_bytes(estimate.peak - limit)} short."
     if not estimate.is_hopeless(limit):
         message += " That is within the estimate's error, so `samestep train` will try it."
-    return f"{message}\n{planner.advice(limit)}"
+    return f"{message}\n{planner.advice(limit, fitting_limits(planner, limit))}"
 
 
 def host_shortfall(estimate: Estimate, plan: Plan, room: int | None) -> str | None:

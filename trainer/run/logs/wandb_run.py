@@ -1,7 +1,6 @@
 """wandb, on a thread of its own, so that neither its start nor its failure holds up training."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import logging
@@ -22,6 +21,8 @@ from PIL import Image
 
 from samestep.configs import Restart, Stopped
 from samestep.configs.schema import Config, Wandb
+from samestep.configs.script import settings_of
+from samestep.data.privacy import restrict
 from samestep.trainer.run.exiting import close_first_at_exit
 
 log = logging.getLogger(__name__)
@@ -75,8 +76,10 @@ class WandbRun(contextlib.AbstractContextManager["WandbRun"]):
         if self._thread.is_alive():
             self._records.put(record)
 
-    def show(self, step: int, samples: list[dict[str, Any]]) -> None:
+    def show(self, step: int, samples: list[dict[str, Any]], origins: list[Path]) -> None:
         if self._config.log.samples:
+            (self._folder / "wandb").mkdir(exist_ok=True)
+            restrict(self._folder / "wandb", origins)
             self.write({"step": step, _SAMPLES: samples})
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
@@ -112,7 +115,7 @@ class WandbRun(contextlib.AbstractContextManager["WandbRun"]):
             tags=asked.tags or None,
             group=env.get("WANDB_RUN_GROUP") or f"{name}-{self._id}",
             dir=str(self._folder),
-            config=dataclasses.asdict(self._config),
+            config=settings_of(self._config),
             settings=wandb.Settings(silent=True, reinit="create_new", **_PRIVATE),
         )
         if self._mode == "online":

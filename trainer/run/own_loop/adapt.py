@@ -14,7 +14,7 @@ from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.outputs import Outputs
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.hub_kernels import built_without_hub_kernels
-from samestep.trainer.tasks.model import configured
+from samestep.trainer.tasks.model import configured, overflows_fp16
 
 
 class ScriptTask(Task):
@@ -54,6 +54,7 @@ def prepared_model(model: nn.Module, task: Task, mesh: Mesh) -> nn.Module:
         raise Refusal("The model is wrapped or sharded already. Give the Loop a plain model: it does that itself.")
     if any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters()):
         model.float()
+    task.overflows_fp16 = any(overflows_fp16(vars(module).get("config")) for module in model.modules())
     built_without_hub_kernels(lambda: model)
     if mesh.ranks > 1:
         tensors = [*model.cpu().parameters(), *model.buffers()]

@@ -1,16 +1,18 @@
 """Mistakes in a user's loop that would otherwise train the wrong thing, or lose state on a resume, in silence."""
 
 import contextlib
+import gc
 import weakref
 from collections.abc import Iterator, Sized
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from samestep.configs import Refusal
+from samestep.configs import Config, Refusal
+from samestep.trainer.run.changes import refuse_unless_accepted
 from samestep.trainer.step.checksums import checksums
 from samestep.trainer.step.parallel import leaves
 from samestep.wording import IMPORTANT, listed
@@ -24,18 +26,23 @@ _OUTSIDE = (
     "is neither summed over the ranks nor saved. Give the Loop one module that holds all that trains, such as an "
     "nn.ModuleDict."
 )
+_NO_GRADIENTS = "optimizer.step() found no gradients. Call zero_grad() after it, or before step.backward."
+_NO_UPDATE = (
+    "A step ended without optimizer.step(), so its gradient is lost. step.backward does not accumulate over steps: "
+    "make batch_size the whole batch of an update, and samestep cuts it to fit. To drop a step, call zero_grad()."
+)
 
 
 class Guards:
     """`before` has the model's parameters from before it was spread over the ranks. `kept` is what is saved."""
 
-    def __init__(self, model: nn.Module, before: list[nn.Parameter], kept: dict[str, Any]) -> None:
-        self._model, self._kept, self._own = model, kept, set(model.parameters())
+    def __init__(self, model: nn.Module, before: list[nn.Parameter], kept: dict[str, Any], config: Config) -> None:
+        self._model, self._kept, self._config, self._own = model, kept, config, set(model.parameters())
         self._trained = self._names_that_train()
         self._untrainable = WeakIdKeyDictionary({old: _REPLACED for old in before if old not in self._own})
         self._checked = weakref.WeakSet[Optimizer]()
         self._first_weights = self._weights()
-        self.expects_gradients = False
+        self.expects_gradients = self._has_lost_a_gradient = False
         self.updates = 0  # steps of torch optimizers so far
 
     def note_loss(self, loss: Tensor) -> None:
@@ -69,6 +76,12 @@ class Guards:
         has_optimizer = self.updates or any(isinstance(kept, Optimizer) for kept in self._kept.values())
         return bool(has_optimizer) and self.updates == since
 
+    def note_step(self, since: int) -> None:
+        """At the end of a step. A script that drops one on purpose clears its gradient."""
+        if self.has_skipped_update(since) and any(parameter.grad is not None for parameter in self._own):
+            self._has_lost_a_gradient = True
+            IMPORTANT.warning(_NO_UPDATE)
+
     @contextlib.contextmanager
     def watching_optimizers(self) -> Iterator[None]:
         with register_optimizer_step_pre_hook(lambda optimizer, *_: self._before_step(optimizer)):
@@ -76,10 +89,12 @@ class Guards:
 
     def _before_step(self, optimizer: Optimizer) -> None:
         self.updates += 1
+        if self._has_lost_a_gradient and self.updates <= 2:  # as accumulation by hand does from the start
+            raise Refusal(_NO_UPDATE)
         if self.expects_gradients and all(parameter.grad is None for parameter in self._own):
-            IMPORTANT.warning(
-                "optimizer.step() found no gradients. Call zero_grad() after it, or before step.backward."
-            )
+            if self.updates == 1:
+                raise Refusal(_NO_GRADIENTS)
+            IMPORTANT.warning(_NO_GRADIENTS)  # later on, a script may well drop a step
         self.expects_gradients = False
         if optimizer in self._checked:
             return
@@ -88,11 +103,15 @@ class Guards:
         if self._own.isdisjoint(_parameters(optimizer)):
             return
         kept = self._kept.values()
-        if not any(isinstance(each, Optimizer) and each.state is optimizer.state for each in kept):
-            IMPORTANT.warning("A resume would lose the optimizer's state. Save it with loop.keep(optimizer=optimizer).")
-        has_scheduler = any("initial_lr" in group for group in optimizer.param_groups)
+        is_kept = any(isinstance(each, Optimizer) and each.state is optimizer.state for each in kept)
+        has_scheduler = _has_scheduler(optimizer)
+        is_plain = type(optimizer) is SGD and not any(group["momentum"] for group in optimizer.param_groups)
+        lost = [] if is_kept or (is_plain and not has_scheduler) else ["optimizer"]
         if has_scheduler and not any(hasattr(each, "optimizer") and not isinstance(each, Optimizer) for each in kept):
-            IMPORTANT.warning("A resume would lose the scheduler's state. Save it with loop.keep(scheduler=scheduler).")
+            lost.append("scheduler")
+        if lost:
+            way = f"Before the loop, call loop.keep({', '.join(f'{name}={name}' for name in lost)})."
+            refuse_unless_accepted(self._config, f"A resume would lose the {' and the '.join(lost)}'s state.", way)
 
     def _names_that_train(self) -> set[str]:
         return {name for name, parameter in self._model.named_parameters() if parameter.requires_grad}
@@ -122,6 +141,14 @@ class DatasetGuard:
         members = getattr(self._dataset, "__dict__", {}).items()
         plain = {name: repr(value) if isinstance(value, int | float | str) else id(value) for name, value in members}
         return plain | {"its length": len(self._dataset) if isinstance(self._dataset, Sized) else None}
+
+
+def _has_scheduler(optimizer: Optimizer) -> bool:
+    """An optimizer does not know of its scheduler, but that refers to it."""
+    holders = (
+        each if isinstance(each, dict) else getattr(each, "__dict__", {}) for each in gc.get_referrers(optimizer)
+    )
+    return any(holder.get("optimizer") is optimizer and "last_epoch" in holder for holder in holders)
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

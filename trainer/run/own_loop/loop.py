@@ -6,6 +6,7 @@ import logging
 import math
 import weakref
 from collections.abc import Generator, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from samestep.trainer.checkpoint import state
 from samestep.trainer.checkpoint.optimizer_state import OptimizerState
 from samestep.trainer.run import resume
 from samestep.trainer.run.build import at_work, start_loader
+from samestep.trainer.run.changes import refuse_unless_accepted
 from samestep.trainer.run.checks import agreement
 from samestep.trainer.run.checks.evaluation import check_eval_sums
 from samestep.trainer.run.commands import prepare
@@ -28,6 +30,7 @@ from samestep.trainer.run.export import export_tensors
 from samestep.trainer.run.logs.profile import profiled
 from samestep.trainer.run.logs.terminal import collecting_warnings, printing
 from samestep.trainer.run.own_loop.adapt import DictState, ScriptTask, prepared_model
+from samestep.trainer.run.own_loop.eval_sets import name_of
 from samestep.trainer.run.own_loop.guards import DatasetGuard, Guards
 from samestep.trainer.run.own_loop.roll_call import Doing, RollCall
 from samestep.trainer.run.own_loop.step import Forward, Step
@@ -41,7 +44,6 @@ from samestep.trainer.step.loss import Loss, Sums, named_sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.rendezvous import join
 from samestep.trainer.tasks.objective import objective_of
-from samestep.wording import IMPORTANT
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +55,9 @@ class OwnLoop:
         self._config, self._stop = config, stop
         self._kept: dict[str, Any] = {}
         self._warnings: list[str] = []
-        self._warnings_of_keep: list[str] = []  # they wait until the logs are open
+        self._changes: list[str] = []  # of what is kept. They count only if the script goes on to train
+        self._other_metrics: set[str] = set()  # of the evaluations that eval.best does not name
+        self._scored: tuple[int, float] | None = None  # the latest value of eval.best, with its step
         self._is_open = self._has_begun = self._has_failed = self._is_ending = False
         self._step: Step | None = None
 
@@ -69,7 +73,7 @@ class OwnLoop:
                 start = resume.find_start(task, sources, mesh)
                 self._trainer = Trainer(task, lambda: model, sources, mesh, start, stop, self._resources)
         model.zero_grad()
-        self._guards, self._roll_call = Guards(model, before, self._kept), RollCall(mesh)
+        self._guards, self._roll_call = Guards(model, before, self._kept, config), RollCall(mesh)
         is_iterated = isinstance(sources["train"], IteratedSource)  # by no worker
         self._dataset_guard = DatasetGuard(dataset, may_change=config.data.workers == 0 or is_iterated)
         self._resources.callback(_last_wait, self._roll_call)
@@ -111,9 +115,9 @@ class OwnLoop:
             if isinstance(held, OptimizerState):
                 held.restore_groups()  # a scheduler that was made since has set the learning rates
                 if name in objects and held.given != held.first:
-                    self._warnings_of_keep.append(
+                    self._changes.append(
                         f"The optimizer {name!r} has other values than when the run began: {held.given} now, "
-                        f"{held.first} then. The checkpoint's are used. To change them, set them after loop.keep."
+                        f"{held.first} then. A resume takes the checkpoint's, unless they are set after loop.keep."
                     )
 
     def stop(self) -> None:
@@ -151,9 +155,17 @@ class OwnLoop:
                     self._step = None
                 if self._end(step):
                     break
-            trainer.finish(export_tensors)
+            self._finish()
             for warning in self._warnings:
                 log.warning(warning)
+
+    def _finish(self) -> None:
+        trainer, best = self._trainer, self._config.eval.best
+        if best and self._other_metrics and trainer.progress.best_step is None:
+            trainer.save()
+            trainer.store.wait()
+            check_best(self._task, sorted(self._other_metrics))
+        trainer.finish(partial(export_tensors, self._config.model.export_dtype))
 
     def _backward(self, step: Step, loss: Loss, outputs: Forward | None) -> Any:
         if step is not self._step or step._result:
@@ -203,11 +215,8 @@ class OwnLoop:
                 f"Step {step.number} ended without step.backward(loss). Call it once in every step, on every rank."
             )
         is_ending, is_stopping = self._meet(Doing.END_OF_STEP, self._is_ending, self._stop.requested())
-        if step._result.finite and self._guards.has_skipped_update(step._updates_before):
-            IMPORTANT.warning(
-                "A step ended without optimizer.step(), so its gradient is lost. step.backward does not accumulate "
-                "over steps: make batch_size the whole batch of an update, and samestep cuts it to fit."
-            )
+        if step._result.finite:
+            self._guards.note_step(step._updates_before)
         trainer.report(step._share, step._result, step._lr, step._logged)
         trainer.save_if_due(step._result)
         if is_stopping and not is_ending:
@@ -227,8 +236,11 @@ class OwnLoop:
             )
             log.info("The loop was left in step %d. %s loop.stop() saves and exports.", step.number, saved)
 
-    def evaluate(self, dataset: Any, loss: Loss, outputs: Forward | None = None) -> Any:
-        """The mean loss over every row once, in eval mode, the same on every rank. For named sums, a dict of means."""
+    def evaluate(self, dataset: Any, loss: Loss, outputs: Forward | None = None, *, name: str | None = None) -> Any:
+        """The mean loss over every row once, in eval mode, the same on every rank. For named sums, a dict of means.
+
+        With a `name`, it is logged as eval/NAME/loss, and that is how `eval.best` names it: NAME/loss.
+        """
         trainer, task = self._trainer, self._task
         with self._together(Doing.EVALUATE):
             task.use(loss, outputs)
@@ -238,29 +250,39 @@ class OwnLoop:
             # Rows that the ranks do not divide leave some of them idle for a moment, which is no reason to refuse.
             check_geometry(self._config.batch, 1, {"eval": source.count or 0})
             agreement.check_data(task, {"eval": source}, self._mesh)
+            name = name or name_of(source, self._config, trainer.progress, in_loop=bool(self._step))
             plan = trainer.stepper.plan  # which knew no eval rows. They need less memory than training rows
             trainer.stepper.plan = dataclasses.replace(plan, eval_budget=plan.eval_budget or plan.budget)
             check_eval_sums(task, source, trainer.stepper)
             loader = start_loader(task, source, self._mesh)
             try:
                 metrics = evaluate_split(
-                    task, trainer.stepper, loader, trainer.journal, StopRequest(), trainer.progress.step
+                    task, trainer.stepper, loader, trainer.journal, StopRequest(), trainer.progress.step, name
                 )
             finally:
                 loader.stop()
-            self._note_metrics(metrics)
-        return (
-            {name: mean for name, mean in metrics.items() if name != "count"} if task.returns_names else metrics["loss"]
-        )
+            self._note_metrics(metrics, name)
+        return {key: mean for key, mean in metrics.items() if key != "count"} if task.returns_names else metrics["loss"]
 
-    def _note_metrics(self, metrics: dict[str, float]) -> None:
+    def _note_metrics(self, metrics: dict[str, float], name: str | None) -> None:
         """Only an evaluation within the loop can choose the best step."""
         progress, asked = self._trainer.progress, self._config.eval
         progress.metrics = metrics
         if not (asked.best and self._step and progress.step):
             return
-        check_best(self._task, list(metrics))
-        progress.note_metrics(metrics, asked.best, asked.best in self._task.minimise)
+        its_set, named = asked.best.rpartition("/")[0], [f"{name}/{key}" if name else key for key in metrics]
+        if asked.best not in named and its_set != (name or ""):
+            self._other_metrics.update(named)
+            return
+        check_best(self._task, named)
+        value = metrics[best := asked.best.removeprefix(f"{name}/")]
+        if self._scored and self._scored[0] == progress.step and abs(self._scored[1] - value) > 1e-6 * abs(value):
+            raise Refusal(
+                f"Step {progress.step} has two evaluations with other values of {asked.best!r}, which is eval.best. "
+                'Give the one that does not choose the best model a name, as in loop.evaluate(..., name="other").'
+            )
+        self._scored = progress.step, value
+        progress.note_metrics(metrics, best, best in self._task.minimise)
         self._is_ending |= bool(asked.patience and progress.evals_since_best >= asked.patience)
         if progress.best_step == progress.step and not self._step._result:  # the weights are still the last step's
             self._trainer.save()
@@ -319,15 +341,13 @@ class OwnLoop:
 
     def _compare_kept(self) -> None:
         if (checkpoint := self._trainer.resumed) and not self._has_begun:
-            for warning in self._warnings_of_keep:
-                IMPORTANT.warning(warning)
-            stored = state.outlines(checkpoint).keys()
+            stored, changes = state.outlines(checkpoint).keys(), list(self._changes)
             for name in sorted(stored - self._kept.keys()):
-                IMPORTANT.warning(
-                    f"The checkpoint holds {name!r}, which loop.keep was not given, so it is not restored."
-                )
+                changes.append(f"The checkpoint holds {name!r}, which loop.keep was not given.")
             for name in sorted(self._kept.keys() - stored):
-                IMPORTANT.warning(f"The checkpoint does not hold {name!r}, so that is not restored.")
+                changes.append(f"The checkpoint does not hold {name!r}, so that cannot be restored.")
+            if changes:
+                refuse_unless_accepted(self._config, " ".join(changes))
 
 
 def _last_wait(roll_call: RollCall) -> None:

@@ -69,6 +69,11 @@ class CTC(HuggingFaceTask):
                 f"options.language is {code!r}, which the model lacks.{kit.did_you_mean(code, codes)} "
                 "For a new language, leave it out and set options.vocabulary=rebuild."
             )
+        if len(codes) > 1 and not code and not self.restored_from and not self.rebuilds:
+            raise Refusal(
+                f"{self.files.name} has {len(codes)} languages, and has to be told which. Set options.language, such "
+                f"as {self.given_tokenizer.target_lang}. For a new language, set options.vocabulary=rebuild."
+            )
         return str(self.given_tokenizer.target_lang) if codes else None
 
     @cached_property
@@ -76,7 +81,12 @@ class CTC(HuggingFaceTask):
         """None if the model's own weights are those to start from."""
         if self.restored_from or not self.language or not getattr(self.pretrained_config, "adapter_attn_dim", None):
             return None
-        return self.files.root.file(f"adapter.{self.language}.safetensors")
+        file = self.files.root.file(name := f"adapter.{self.language}.safetensors")
+        if not file and self.language != super().load_tokenizer().target_lang:
+            raise Refusal(
+                f"{self.files.name} lacks {name}, and its own weights are for another language. Add that file."
+            )
+        return file
 
     def fetch_files(self, splits: Sequence[Split]) -> None:
         super().fetch_files(splits)
@@ -84,17 +94,9 @@ class CTC(HuggingFaceTask):
             log.info("Using the adapter and the head for %s.", self.language)
 
     def startup_warnings(self, precision: str) -> list[str]:
-        codes, found = vocabulary.languages(self.given_tokenizer), super().startup_warnings(precision)
-        if len(codes) > 1 and not self.options.language:
-            found.append(
-                f"This model has {len(codes)} languages, and uses {self.language}. To choose, set options.language."
-            )
-        if self.options.language and not codes and not self.restored_from:
+        found = super().startup_warnings(precision)
+        if self.options.language and not self.language and not self.restored_from:
             found.append("This model has one vocabulary, so options.language has no effect.")
-        if len(codes) > 1 and not self.language_adapter and not self.restored_from:
-            found.append(
-                f"There is no adapter.{self.language}.safetensors, so the model's weights are used as they are."
-            )
         return found
 
     @cached_property
@@ -124,11 +126,12 @@ class CTC(HuggingFaceTask):
         ):
             return given
         spell = vocabulary.Speller(() if self.rebuilds else given.get_vocab())
-        key = ["characters", sorted(spell.characters)]
-        found = list(self.count_values("train", key, lambda row: spell(row.text(self.target)).replace(" ", "")))
+        split = (lambda text: text.replace(" ", "")) if self.rebuilds else given.tokenize
+        key = ["symbols", [] if self.rebuilds else sorted(given.get_vocab())]
+        found = list(self.count_values("train", key, lambda row: split(spell(row.text(self.target)))))
         if self.rebuilds:
             return vocabulary.rebuilt(found)
-        if new := [character for character in found if character not in spell.characters]:
+        if new := [character for character in found if character not in given.get_vocab()]:
             log.info("The vocabulary grows by %d characters: %s", len(new), "".join(new[:40]))
         return vocabulary.extended(given, found, 0 if self.language_adapter else self.pretrained_config.vocab_size)
 
@@ -189,7 +192,7 @@ class CTC(HuggingFaceTask):
 
     def _clip(self, row: Row, split: Split) -> Encoded:
         rate = self.extractor.sampling_rate
-        audio, counts = manifest.clip_of(row, row.path(row.text(self.config.data.inputs[0])), rate)
+        audio, counts = manifest.clip_of(self, row, row.path(row.text(self.config.data.inputs[0])), rate)
         length = f"{len(audio) / rate:.2f} s"
         frames = acoustic.frames_of(self._skeleton, self._input_length(audio)) if len(audio) > rate // 50 else 0
         if frames < 1:
@@ -200,14 +203,24 @@ class CTC(HuggingFaceTask):
 
         text = self.spell(row.text(self.target))
         labels, unknown = self._symbols(text)
+        if self.blank in labels:
+            raise BadRow(f"has {self.tokenizer.convert_ids_to_tokens(self.blank)} in its text, which is CTC's blank.")
         if unknown and split == "train":
             raise BadRow(f"has {unknown!r}, which the vocabulary lacks. Set options.vocabulary=extend.")
         # A blank has to come between two equal symbols.
         needed = len(labels) + sum(a == b for a, b in itertools.pairwise(labels))
         if frames < needed:
             raise BadRow(f"has a clip of {length}, or {frames} frames, but CTC needs {needed} for its transcript.")
-        fields |= {"labels": np.array(labels, dtype=np.int32), "reference": text}
+        fields |= {"labels": np.array(labels, dtype=np.int32), "reference": self._written(text)}
         return Encoded(fields, Size(frames), counts | {"tokens": len(labels), "unknown": len(unknown)})
+
+    def _written(self, text: str) -> str:
+        """The text as a prediction that is right would read. The tokenizer joins some symbols to their neighbours."""
+        if not vocabulary.is_by_character(self.tokenizer):
+            return text
+        return " ".join(
+            "".join(self.tokenizer.tokenize(text)).replace(self.tokenizer.word_delimiter_token, " ").split()
+        )
 
     def _symbols(self, text: str) -> tuple[list[int], str]:
         """The symbols' numbers, and the characters that have none."""
@@ -215,8 +228,9 @@ class CTC(HuggingFaceTask):
         if not vocabulary.is_by_character(tokenizer):
             ids = tokenizer(text, add_special_tokens=False)["input_ids"]
             return ids, "?" * ids.count(tokenizer.unk_token_id)
-        ids = tokenizer.convert_tokens_to_ids(list(text.replace(" ", tokenizer.word_delimiter_token)))
-        return ids, "".join(character for character, id in zip(text, ids, strict=True) if id == tokenizer.unk_token_id)
+        ids = tokenizer.convert_tokens_to_ids(symbols := tokenizer.tokenize(text))
+        unknown = (symbol for symbol, id in zip(symbols, ids, strict=True) if id == tokenizer.unk_token_id)
+        return ids, "".join(symbol for symbol in unknown if symbol != tokenizer.unk_token)
 
     def _features(self, audio: Any) -> Any:
         """Of one clip alone, so that its normalisation never sees padding."""
@@ -260,7 +274,8 @@ class CTC(HuggingFaceTask):
         return self._loss(logits, batch), self._decode(logits, batch)
 
     def metrics(self, predictions: list[Any], dataset: Any) -> dict[str, float]:
-        return text_scores.error_rates(list(map(self.spell, predictions)), dataset.column("reference"))
+        both = predictions, dataset.column("reference")
+        return text_scores.error_rates(*([self.spell.in_one_case(self.spell(text)) for text in each] for each in both))
 
     def _logits(self, model: Any, batch: Any) -> Tensor:
         asked, is_streamed = self.options.cache_encoder, self.config.data.stream  # its outputs would fill the disk

@@ -1,20 +1,23 @@
 """The clip that a row names: a whole file, or a segment of one, as in NeMo's manifests."""
 
+import contextlib
 import math
 from pathlib import Path
 from typing import Any
 
-from samestep.tasks import BadRow, Row, read_audio
+from samestep.tasks import BadRow, Row, TableTask, read_audio
 
 _SLACK = 0.5  # seconds by which a duration may be rounded
-_OTHER_TIMES = ("start", "end", "start_time", "end_time", "begin_time")
+_STARTS = ("offset", "start", "start_time", "begin_time")
+_ENDS = ("end", "end_time")
 
 
-def clip_of(row: Row, path: Path, rate: int) -> tuple[Any, dict[str, int]]:
+def clip_of(task: TableTask, row: Row, path: Path, rate: int) -> tuple[Any, dict[str, int]]:
     """Its samples, and counts for the data report."""
     offset, duration = _seconds(row, "offset"), _seconds(row, "duration")
     if offset is None:
-        audio, counts = read_audio(path, rate), ignored_times(row, _OTHER_TIMES)
+        audio = read_audio(path, rate)
+        counts = unused_times(task, row, len(audio) / rate, rate)
         if duration and duration < len(audio) / rate - _SLACK:  # most tables only note each file's length there
             return audio[: round(duration * rate)], counts | {
                 "warning: the clip is cut to its duration, which is shorter than its file.": 1
@@ -29,11 +32,25 @@ def clip_of(row: Row, path: Path, rate: int) -> tuple[Any, dict[str, int]]:
     return audio, {}
 
 
-def ignored_times(row: Row, columns: tuple[str, ...]) -> dict[str, int]:
-    """Such times may be those in a longer recording, from which the file was cut already."""
-    found = [column for column in columns if row.optional(column) is not None]
-    advice = "Only speech is cut, by the columns offset and duration."
-    return {f"warning: the whole file is used, whatever {' and '.join(found)} say. {advice}": 1} if found else {}
+def unused_times(task: TableTask, row: Row, seconds: float, rate: int) -> dict[str, int]:
+    """For a file of this length that is used whole. Its times may be those in a recording that it was cut from."""
+    start, end = (next((name for name in names if row.peek(name) is not None), None) for names in (_STARTS, _ENDS))
+    cells = {name: row.optional(name) for name in (start, end) if name}
+    with contextlib.suppress(ValueError):
+        first, last = (_time(cells[name]) if name else 0 for name in (start, end))
+        if any(abs((last - first) / unit - seconds) <= _SLACK for unit in (1, 1000, rate)) or first == last == 0:
+            return {}
+    return task.leave_out(
+        "times",
+        f"has times in {' and '.join(map(repr, cells))}, but all {seconds:.1f} s of its file would be used. Only "
+        "speech is cut, by the columns offset and duration, in seconds.",
+    )
+
+
+def _time(cell: Any) -> float:
+    """A number, or hours, minutes and seconds."""
+    parts = str(cell).replace(",", ".").split(":")
+    return sum(float(part) * 60.0**at for at, part in enumerate(reversed(parts)))
 
 
 def _seconds(row: Row, column: str) -> float | None:

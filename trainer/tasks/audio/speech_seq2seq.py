@@ -1,5 +1,6 @@
 """Speech recognition and translation with an encoder and a decoder, as in Whisper."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -9,13 +10,13 @@ import numpy as np
 import regex
 import transformers
 from torch import Tensor
-from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from samestep import tasks as kit
 from samestep.tasks import BadRow, Encoded, Refusal, Row, Size, Split, option
-from samestep.trainer.tasks.audio import manifest
+from samestep.trainer.tasks.audio import manifest, whisper
 from samestep.trainer.tasks.text import overlap as text_scores
 from samestep.trainer.tasks.text.encoder_decoder import EncoderDecoder
+from samestep.trainer.tasks.text.languages import Languages
 
 _MULTILINGUAL = 51865  # tokens, at least
 _FRAMES = 50  # a second, as Whisper's encoder has them
@@ -31,7 +32,7 @@ class SpeechSeq2Seq(EncoderDecoder):
     @dataclass(frozen=True)
     class Options:
         language: str | None = option(
-            None, "For a multilingual Whisper: the spoken language, such as `ko` or `korean`."
+            None, "For a multilingual Whisper: the spoken language, such as `ko`, or the column that has each row's."
         )
         task: Literal["transcribe", "translate"] = option("transcribe", "For Whisper. It translates into English.")
 
@@ -52,12 +53,11 @@ class SpeechSeq2Seq(EncoderDecoder):
         return files.load(transformers.GenerationConfig) if is_there else None
 
     @cached_property
-    def language(self) -> str | None:
-        """The code of a multilingual Whisper's. None for any other model."""
-        asked = self.options.language
+    def languages(self) -> Languages | None:
+        """Those of a multilingual Whisper. None for any other model."""
         is_large = self.is_whisper and self.pretrained_config.vocab_size >= _MULTILINGUAL
         if not (self.is_whisper and getattr(self._whisper, "is_multilingual", is_large)):
-            if self.options.task != "transcribe" or (asked or "en").lower() not in ("en", "english"):
+            if self.options.task != "transcribe" or (self.options.language or "en").lower() not in ("en", "english"):
                 raise Refusal(f"{self.files.name} has no tokens for options.language and options.task. Remove them.")
             return None
         if not getattr(self._whisper, "lang_to_id", None):
@@ -65,26 +65,23 @@ class SpeechSeq2Seq(EncoderDecoder):
                 f"The generation_config.json of {self.files.name} is outdated, and names no languages. Download the "
                 "model into a folder, and replace that file by the one of the Whisper that it was trained from."
             )
-        if not (name := str(asked or getattr(self._whisper, "language", None) or "").lower().strip("<|>")):
-            raise Refusal(f"{self.files.name} has to be told the spoken language. Set options.language, such as en.")
-        if f"<|{(code := TO_LANGUAGE_CODE.get(name, name))}|>" not in self._whisper.lang_to_id:
-            hint = kit.did_you_mean(name, [*LANGUAGES, *TO_LANGUAGE_CODE])
-            raise Refusal(f"options.language is {asked!r}, which the model does not know.{hint}")
-        return str(code)
+        codes, saved = whisper.codes_among(self._whisper.lang_to_id), getattr(self._whisper, "language", None)
+        return Languages(self, "language", codes, ("language", "lang", "locale"), saved)
 
     def load_tokenizer(self) -> Any:
         if not self.is_whisper:
             return super().load_tokenizer()
         chosen: Any = {
-            "language": self.language,
-            "task": self.language and self.options.task,
+            "language": self.languages and self.languages.for_all,
+            "task": self.languages and self.options.task,
             "predict_timestamps": False,
         }
         return self.files.holding("tokenizer_config.json").load(transformers.AutoTokenizer, **chosen)
 
     def configure_generation(self, settings: Any) -> None:
-        if self.language:
-            settings.language, settings.task, settings.forced_decoder_ids = self.language, self.options.task, None
+        if self.languages:  # with no one language, the export detects each clip's
+            settings.language, settings.task = self.languages.for_all, self.options.task
+            settings.forced_decoder_ids = None
         if self.is_whisper:  # whose `generate` takes one end token
             settings.eos_token_id, settings.return_timestamps = self.tokenizer.eos_token_id, False
 
@@ -93,15 +90,16 @@ class SpeechSeq2Seq(EncoderDecoder):
         self.extractor.save_pretrained(folder)
 
     def cache_key(self) -> Any:
-        return [self.config_values(), super().cache_key(), self.extractor.to_dict(), self.language]
-
-    @cached_property
-    def max_targets(self) -> int:
-        return int(getattr(self.pretrained_config, "max_target_positions", None) or self.max_positions)
+        return [
+            self.config_values(),
+            super().cache_key(),
+            self.extractor.to_dict(),
+            self.languages and self.languages.for_all,
+        ]
 
     @property
     def new_tokens(self) -> int:
-        return min(self.config.data.max_target_length, self.max_targets - 4)  # after Whisper's first four
+        return min(super().new_tokens, self.max_target_positions - 4)  # after Whisper's first four
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         data = self.config.data
@@ -111,7 +109,7 @@ class SpeechSeq2Seq(EncoderDecoder):
 
     def _clip(self, row: Row, split: Split) -> Encoded:
         rate, window = self.extractor.sampling_rate, getattr(self.extractor, "n_samples", None)
-        audio, counts = manifest.clip_of(row, row.path(row.text(self.config.data.inputs[0])), rate)
+        audio, counts = manifest.clip_of(self, row, row.path(row.text(self.config.data.inputs[0])), rate)
         if window and len(audio) > window:
             raise BadRow(
                 f"has a clip of {len(audio) / rate:.2f} s, but the model hears only {window / rate:g} s. Split it "
@@ -120,19 +118,32 @@ class SpeechSeq2Seq(EncoderDecoder):
         if not window and len(audio) < rate // 10:
             raise BadRow(f"has a clip of {len(audio) / rate:.2f} s, too short for the model.")
         frames = (window or len(audio)) * _FRAMES // rate
+        cell = "" if split == "test" else row.text(self.target)
+        given = whisper.Transcript.of(cell) if self.is_whisper else whisper.Transcript(self._unmarked(cell), None, None)
+        language = self.languages.of(row, given.language, counts) if self.languages else None
+        fields = {"audio": audio, "language": language or ""}
         if split == "test":
-            return Encoded({"audio": audio}, Size(frames, 0, self.new_tokens), counts)
-        labels = self._labels(text := row.text(self.target))
-        if len(labels) > self.max_targets:
-            raise BadRow(f"has a text of {len(labels)} tokens, but the model writes at most {self.max_targets}.")
-        if len(labels) > self.new_tokens and split == "eval":
+            return Encoded(fields, Size(frames, 0, self.new_tokens), counts)
+        labels = self._labels(given, language)
+        if len(labels) > (most := self.max_target_positions):
+            raise BadRow(f"has a text of {len(labels)} tokens, but the model writes at most {most}.")
+        if split == "eval" and self.config.data.max_target_length != "auto" and len(labels) > self.new_tokens:
             counts["warning: the text is longer than what is generated. Raise data.max_target_length."] = 1
-        fields = {"audio": audio, "labels": np.array(labels, dtype=np.int32), "reference": text}
-        return Encoded(fields, Size(frames, len(labels), len(labels)), counts | self.token_counts(labels, False))
+        fields |= {"labels": np.array(labels, dtype=np.int32), "reference": given.words}
+        size = Size(frames, len(labels), len(labels))
+        return Encoded(fields, size, counts | self.token_counts(labels, False), answer=len(labels))
 
-    def _labels(self, text: str) -> list[int]:
+    @cached_property
+    def _unmarked(self) -> Callable[[str], str]:
+        return kit.without_tokens([self.tokenizer.bos_token, self.tokenizer.eos_token])
+
+    def _labels(self, given: whisper.Transcript, language: str | None) -> list[int]:
         """Without the token that the decoder is given first, and with the end token."""
-        ids, end = self.tokenizer(text)["input_ids"], self.tokenizer.eos_token_id
+        tokenizer, end = self.tokenizer, self.tokenizer.eos_token_id
+        if self.is_whisper:
+            opening = tokenizer.convert_tokens_to_ids(given.opening(language, self.options.task))
+            return [*opening, *tokenizer(given.text, add_special_tokens=False)["input_ids"], end]
+        ids = tokenizer(given.text)["input_ids"]
         ids = ids[1:] if ids[0] == self.model_config.decoder_start_token_id else ids
         return list(ids if ids[-1:] == [end] else [*ids, end])
 
@@ -140,7 +151,8 @@ class SpeechSeq2Seq(EncoderDecoder):
         # Each clip alone, so that its normalisation never sees padding.
         settings = {"sampling_rate": self.extractor.sampling_rate, "return_attention_mask": True}
         clips = [self.extractor(example["audio"], **settings, return_tensors="np") for example in examples]
-        return self.batch_of({name: kit.pad([clip[name][0] for clip in clips], 0) for name in clips[0]}, examples)
+        inputs = {name: kit.pad([clip[name][0] for clip in clips], 0) for name in clips[0]}
+        return *self.batch_of(inputs, examples), [example["language"] for example in examples]
 
     def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
         if batch[1] is not None:
@@ -151,8 +163,10 @@ class SpeechSeq2Seq(EncoderDecoder):
 
     def predict(self, model: Any, batch: Any) -> list[Any]:
         # Otherwise Whisper goes on from a timestamp that it has written, as for a long recording.
-        once = {"force_unique_generate_call": True} if self.is_whisper else {}
-        rows = self.generate(model, batch[0], self.new_tokens, **once)
+        more: dict[str, Any] = {"force_unique_generate_call": True} if self.is_whisper else {}
+        rows = self.generate(
+            model, batch[0], self.new_tokens, **more | ({"language": batch[3]} if self.languages else {})
+        )
         return [self.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in rows]
 
     def metrics(self, predictions: list[Any], dataset: Any) -> dict[str, float]:
@@ -160,7 +174,8 @@ class SpeechSeq2Seq(EncoderDecoder):
 
     def show_example(self, example: Any) -> list[tuple[str, bool]]:
         clip = f"[{len(example['audio']) / self.extractor.sampling_rate:.2f} s of audio]"
-        return [(clip, False), (self.tokenizer.decode(example["labels"]), True)]
+        tokens = self.tokenizer.convert_ids_to_tokens(example["labels"].tolist())  # `decode` would hide timestamps
+        return [(clip, False), (self.tokenizer.convert_tokens_to_string(tokens), True)]
 
     def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
         return {"prediction": prediction, "target": example["reference"]}

@@ -1,6 +1,7 @@
 """The characters that a CTC model can write, and spelling transcripts in them."""
 
 import json
+import re
 import tempfile
 import unicodedata
 from collections.abc import Iterable
@@ -16,13 +17,21 @@ class Speller:
     """Brings a transcript to the Unicode form and the letter case that a vocabulary has."""
 
     def __init__(self, symbols: Iterable[str]) -> None:
+        symbols = sorted(symbols, key=len, reverse=True)
         self.characters = {symbol for symbol in symbols if len(symbol) == 1}
         upper, lower = (any(map(test, self.characters)) for test in (str.isupper, str.islower))
         self._case: Any = str if upper == lower else str.upper if upper else str.lower
+        longer = [symbol for symbol in symbols if len(symbol) > 1]  # such as digraphs, phonemes and tags
+        as_they_are = [re.escape(symbol) for symbol in longer if self._case(symbol) != symbol]
+        self._as_they_are = re.compile(f"({'|'.join(as_they_are) or '(?!)'})")
 
     def __call__(self, text: str) -> str:
-        composed = unicodedata.normalize("NFC", " ".join(text.split()))
-        return "".join(map(self._known_form, unicodedata.normalize("NFC", self._case(composed))))
+        pieces = self._as_they_are.split(unicodedata.normalize("NFC", " ".join(text.split())))
+        return "".join(piece if at % 2 else self.in_one_case(piece) for at, piece in enumerate(pieces))
+
+    def in_one_case(self, text: str) -> str:
+        """Also its tags, as error rates compare them."""
+        return "".join(map(self._known_form, unicodedata.normalize("NFC", self._case(text))))
 
     def _known_form(self, character: str) -> str:
         if character in self.characters:

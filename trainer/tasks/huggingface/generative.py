@@ -10,13 +10,50 @@ from torch import Tensor
 
 from samestep.configs import Split
 from samestep.data.readers.row import Row
+from samestep.data.sources.prepared import Prepared
+from samestep.data.sources.stream import StreamedTable
+from samestep.trainer.tasks.huggingface import positions
 from samestep.trainer.tasks.huggingface.task import HuggingFaceTask
 from samestep.trainer.tasks.task import overrides
 
 _GENERATION = "generation_config.json"
+_LEAST_ROOM = 128  # tokens, for a generated answer
 
 
 class GenerativeTask(HuggingFaceTask):
+    def dataset(self, split: Split) -> Any:
+        dataset = super().dataset(split)
+        if self.config.data.max_target_length != "auto" or split == "test":
+            return dataset
+        if isinstance(dataset, StreamedTable):
+            self._make_room(max((example.answer for example in dataset.some_examples(self.rows_at_once)), default=0))
+        elif isinstance(dataset, Prepared):
+            self._make_room(dataset.facts["longest_answer"])
+        return dataset
+
+    def _make_room(self, answer: int) -> None:
+        """The run's files and its export keep the length, so that `predict` needs no training rows."""
+        if answer > self._answer_room:
+            self._published_generation.longest_answer = answer
+
+    @property
+    def _answer_room(self) -> int:
+        return int(getattr(self._published_generation, "longest_answer", _LEAST_ROOM))
+
+    @cached_property
+    def max_target_positions(self) -> int:
+        """The longest sequence that the model's decoder takes."""
+        return positions.most(self.pretrained_config, "decoder")
+
+    @property
+    def new_tokens(self) -> int:
+        """The most that are generated for a row."""
+        asked = self.config.data.max_target_length
+        return self._answer_room if asked == "auto" else asked
+
+    def _key(self, split: Split) -> Any:
+        return [super()._key(split), self.new_tokens if split == "test" else None]
+
     @property
     def text_columns(self) -> list[str]:
         """Those of the inputs that make the prompt."""
@@ -26,8 +63,8 @@ class GenerativeTask(HuggingFaceTask):
         """`data.prefix`, and then `data.template` filled in, or else the input cells, one to a line."""
         data = self.config.data
         cells = row.joined(self.text_columns)  # at least one has to hold something
-        pieces = (text + (row.text(column, optional=True) if column else "") for text, column in data.layout)
-        return data.prefix + ("".join(pieces) if data.template else cells)
+        pieces = (text + (self.bare(row.text(column, optional=True)) if column else "") for text, column in data.layout)
+        return self.prefixed(data.prefix, "".join(pieces) if data.template else cells)
 
     def configure_generation(self, settings: Any) -> None:
         """Make generation start and stop as training teaches. It holds for metrics, predictions and the export."""
@@ -55,6 +92,11 @@ class GenerativeTask(HuggingFaceTask):
             setattr(settings, name, None)
         return settings
 
+    @property
+    def stop_tokens(self) -> list[int]:
+        """Those at which generation ends."""
+        return [token for token in _end_tokens(self._published_generation) if token is not None]
+
     def generate(self, model: Any, inputs: dict[str, Any], most: int, **more: Any) -> list[list[int]]:
         """Each row's new tokens, up to its first end token."""
         model.generation_config = self._generation
@@ -67,7 +109,7 @@ class GenerativeTask(HuggingFaceTask):
             **more,
         )
         start = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1]
-        ends = set(_end_tokens(self._generation))
+        ends = set(self.stop_tokens)
         rows = output[:, start:].tolist()
         return [row[: next((at for at, token in enumerate(row) if token in ends), len(row))] for row in rows]
 
@@ -78,7 +120,7 @@ class GenerativeTask(HuggingFaceTask):
         heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
         width = heads * (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
         # Keys and values, which a beam search copies as it reorders them, and a few rows of scores.
-        tokens = length + (self.config.data.max_target_length if split == "eval" else 0)
+        tokens = length + (self.new_tokens if split == "eval" else 0)
         cached = 2 * config.num_hidden_layers * width * tokens
         return int(4 * rows * beams * (cached * min(beams, 2) + 4 * config.vocab_size))
 

@@ -44,8 +44,9 @@ def attach(model: Any, settings: Lora, whole: list[str], stored: Collection[str]
     peft = _library()
     assert settings.rank is not None
     layers, experts = _linear_layers(model, whole), _expert_weights(model)
+    layers += _vocabulary_layers(model, whole, settings.targets)
     if stored is not None:
-        adapted = {name.partition(".lora_A.")[0] for name in stored if ".lora_A." in name}
+        adapted = {name.partition(".lora_")[0] for name in stored if ".lora_" in name}
         layers = [name for name in layers if name in adapted]
         experts = [name for name in experts if name.rpartition(".")[0] in adapted]
     chosen = _targeted([*layers, *experts], settings.targets)
@@ -63,7 +64,8 @@ def attach(model: Any, settings: Lora, whole: list[str], stored: Collection[str]
         target_parameters=experts or None,
         fan_in_fan_out=not experts and all(isinstance(model.get_submodule(name), Conv1D) for name in layers),
     )
-    with _seeming_fp32(model):
+    with _seeming_fp32(model), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # a config may say so of layers that are not tied
         vars(model)["peft_wrapper"] = peft.get_peft_model(model, config)  # not as a submodule: that would be a cycle
     for name in layers if experts and settings.dropout else ():
         model.get_submodule(name).lora_dropout["default"] = nn.Dropout(settings.dropout)
@@ -97,6 +99,28 @@ def _linear_layers(model: Any, whole: list[str]) -> list[str]:
     ] or [name for name, module in modules.items() if type(module) is nn.Conv2d and module.groups == 1]
 
 
+def _vocabulary_layers(model: Any, whole: list[str], targets: list[str]) -> list[str]:
+    """The embeddings and the output layer, which are adapted only where `targets` name them."""
+    found, modules = [], dict(model.named_modules())
+    for name in (name for name in modules if any(f".{name}".endswith(f".{target}") for target in targets)):
+        if not (isinstance(layer := modules[name], nn.Embedding) or layer is model.get_output_embeddings()):
+            continue
+        if _is_within(name, whole):
+            raise Refusal(f"{name} trains in full, since it is new or has grown. Take it out of model.lora.targets.")
+        if tied := [other for other, each in modules.items() if other != name and _has(each, layer.weight)]:
+            way = "Set model.config.tie_word_embeddings=false, or take" if len(tied) == 1 else "Take"
+            raise Refusal(
+                f"{name} is tied to {tied[0]}, so merging an adapter into one would change both. {way} it out of "
+                "model.lora.targets."
+            )
+        found.append(name)
+    return found
+
+
+def _has(module: nn.Module, weight: Any) -> bool:
+    return any(own is weight for own in module.parameters(recurse=False))
+
+
 def _expert_weights(model: Any) -> list[str]:
     """A mixture of experts holds one layer of all its experts in a single parameter."""
     return [name for name, parameter in model.named_parameters() if parameter.ndim == 3 and ".experts." in name]
@@ -106,7 +130,10 @@ def _targeted(names: list[str], targets: list[str]) -> list[str]:
     for target in targets:
         if not any(f".{name}".endswith(f".{target}") for name in names):
             known = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
-            raise Refusal(f"model.lora.targets has {target!r}, but the model's linear layers are {known}.")
+            raise Refusal(
+                f"model.lora.targets has {target!r}, but LoRA can adapt only {known}, "
+                "the embeddings and the output layer."
+            )
     return [name for name in names if any(f".{name}".endswith(f".{target}") for target in targets or [name])]
 
 
@@ -213,8 +240,10 @@ def carry_on(adapted: Any, settings: Lora, whole: list[str]) -> Any:
 
 
 def _factors(model: Any) -> dict[str, tuple[torch.Tensor, torch.Tensor, float]]:
-    return {
-        name: (layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"])
-        for name, layer in model.named_modules()
-        if "default" in getattr(layer, "lora_A", ())
-    }
+    found = {}
+    for name, layer in model.named_modules():
+        if "default" in getattr(layer, "lora_A", ()):
+            found[name] = layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
+        elif "default" in getattr(layer, "lora_embedding_A", ()):
+            found[name] = layer.lora_embedding_A["default"], layer.lora_embedding_B["default"], layer.scaling["default"]
+    return found

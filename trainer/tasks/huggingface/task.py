@@ -4,8 +4,10 @@ import contextlib
 import copy
 import json
 import logging
+import re
 import shutil
 from collections.abc import Callable, Sequence
+from fnmatch import fnmatch
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,18 +24,20 @@ from samestep.trainer.tasks import nf4
 from samestep.trainer.tasks.huggingface import (
     attention,
     balancing,
+    control_tokens,
     expert_capacity,
     lora,
     packed,
+    positions,
     quick_tokens,
     tokenizing,
     weights,
 )
 from samestep.trainer.tasks.huggingface.loading import Pretrained, download_bars_only
-from samestep.trainer.tasks.model import has_4_bits
+from samestep.trainer.tasks.model import has_4_bits, overflows_fp16
 from samestep.trainer.tasks.table import TableTask
 from samestep.trainer.tasks.task import is_built_in, overrides
-from samestep.wording import IMPORTANT, listed
+from samestep.wording import listed
 
 log = logging.getLogger(__name__)
 
@@ -61,6 +65,10 @@ class HuggingFaceTask(TableTask):
     @property
     def narrows_frozen(self) -> bool:  # type: ignore[override]
         return not overrides(self, "after_step")
+
+    @cached_property
+    def overflows_fp16(self) -> bool:  # type: ignore[override]
+        return overflows_fp16(self.pretrained_config)
 
     @cached_property
     def one_at_a_time(self) -> bool:  # type: ignore[override]
@@ -95,9 +103,10 @@ class HuggingFaceTask(TableTask):
         if self._stored is not None:
             return
         self.files.download()
-        if self.restored_from is None and self._base_has_changed():
-            IMPORTANT.warning(
-                f"The adapter {self.files.name} was trained on other weights than {self.files.root.name} has now."
+        if self.restored_from is None and not self.config.run.accept_changes and self._base_has_changed():
+            raise Refusal(
+                f"The adapter {self.files.name} was trained on other weights than {self.files.root.name} has now. "
+                "Restore those weights, or set run.accept_changes=true."
             )
 
     def _base_has_changed(self) -> bool:
@@ -165,16 +174,27 @@ class HuggingFaceTask(TableTask):
     def dataset(self, split: Split) -> Any:
         if split == "train":
             expert_capacity.check(self.pretrained_config, self.config.batch.together)
+            self._check_balancing()
         dataset = super().dataset(split)
         if dataset is not None and self._may_have_added_tokens(dataset):
             self._grow_vocabulary(split)
         return dataset
 
+    def _check_balancing(self) -> None:
+        """A classifier's own loss has no such term, whatever its checkpoint's config says."""
+        is_asked = hasattr(self, "generate") or "output_router_logits" in self.config.model.config
+        if is_asked and balancing.is_asked_for(self.model_config) and not (self.balances_experts or self.restored_from):
+            raise Refusal(
+                "output_router_logits is on, but no load-balancing loss would be trained: for this task, "
+                f"{self.model_config.model_type} models have none, or one in an unusual form. Set "
+                "model.config.output_router_logits=false to go without it."
+            )
+
     def _may_have_added_tokens(self, dataset: Any) -> bool:
         """A stream may yet bring any token, if the task counts tokens at all."""
         if not isinstance(dataset, StreamedTable):
             return bool(dataset.facts["counts"].get(_ADDED))
-        return any(_ADDED in example.counts for example in dataset.some_examples())
+        return any(_ADDED in example.counts for example in dataset.some_examples(8))
 
     def _grow_vocabulary(self, split: Split) -> None:
         """Only where the data needs it. Some published tokenizers have a token more than their model, unused."""
@@ -190,22 +210,12 @@ class HuggingFaceTask(TableTask):
     @cached_property
     def max_positions(self) -> int:
         """The longest sequence that the model takes."""
-        config = self.pretrained_config.get_text_config()
-        stated = getattr(config, "max_position_embeddings", None) or 0
-        if self._unnumbered is not None:
-            stated -= self._unnumbered + 1
-        return stated if stated > 0 else 2**30
-
-    @cached_property
-    def _unnumbered(self) -> int | None:
-        """The padding token of a model that numbers its positions from after it."""
-        config = self.pretrained_config.get_text_config()
-        counts_on = any(family in config.model_type for family in ("roberta", "camembert", "mpnet", "longformer"))
-        return config.pad_token_id if counts_on else None
+        return positions.most(self.pretrained_config, "encoder")
 
     @cached_property
     def max_length(self) -> int:
-        return min(self.config.data.max_length, self.max_positions)
+        asked = self.config.data.max_length
+        return self.max_positions if asked == "auto" else min(asked, self.max_positions)
 
     def cache_key(self) -> Any:
         if self.tokenizer is None:
@@ -219,8 +229,21 @@ class HuggingFaceTask(TableTask):
         return tokenizing.settings_key(self.tokenizer, self.files.holding("tokenizer_config.json").folder())
 
     def tokenize(self, most: int, **texts: list[str]) -> list[tuple[dict[str, Any], bool]]:
-        """Each text, or pair, in at most `most` tokens, and whether it was truncated."""
-        return quick_tokens.truncated(self.tokenizer, most, texts)
+        """Each text, or pair, in at most `most` tokens, and whether it was truncated. See `bare` too."""
+        bare = {name: list(map(self.bare, column)) for name, column in texts.items()}
+        return quick_tokens.truncated(self.tokenizer, most, bare)
+
+    @cached_property
+    def bare(self) -> Callable[[str], str]:
+        """From a text to the same without the tokens at its ends that the tokenizer is going to put there."""
+        return control_tokens.without_tokens(control_tokens.around_a_text(self.tokenizer))
+
+    def prefixed(self, prefix: str, text: str) -> str:
+        """A prefix such as "query: " is not put before a text that starts with it."""
+        if not prefix:
+            return text
+        text = self.bare(text)
+        return text if prefix.rstrip().endswith(":") and text.lstrip().startswith(prefix) else prefix + text
 
     def without_middle(self, text: str, most: int) -> str:
         """A text that is quick to tokenize, and has the same first and last `most` tokens."""
@@ -280,7 +303,7 @@ class HuggingFaceTask(TableTask):
 
     def packed(self, inputs: dict[str, Any], share: float) -> dict[str, Any]:
         """For `pack`: inputs that are padded on the right, marked so that `forward` and `token_loss` pack them."""
-        return packed.with_packing(inputs, share, self._unnumbered)
+        return packed.with_packing(inputs, share, positions.unnumbered(self.pretrained_config))
 
     def without_weights(self) -> nn.Module:
         config = copy.deepcopy(self.model_config)
@@ -319,12 +342,15 @@ class HuggingFaceTask(TableTask):
         """A new head is what users expect. New weights anywhere else undo some of the pretraining."""
         usual = (*self._head(model), "masked_spec_embed")
         lost = [name for name in fresh if not any(f".{part}." in f".{name}." for part in usual)]
+        lost = [name for name in lost if not any(fnmatch(name, f"*{each}*") for each in self.config.model.new_weights)]
         if expected := [name for name in fresh if name not in lost]:
             log.info("Newly initialised: %s", listed(expected))
         if lost:
-            IMPORTANT.warning(
-                f"These weights start from random values, because {self.files.name} lacks them or has them in "
-                f"another size: {listed(lost)}. Check model.config, and that the model suits the task."
+            owners = dict.fromkeys(re.sub(r"\d+", "*", name.rpartition(".")[0] or name) for name in lost)
+            raise Refusal(
+                f"These weights would start from random values, because {self.files.name} lacks them or has them in "
+                f"another size: {listed(lost)}. Check model.config, and that the model suits the task. If they are "
+                f"meant to be new, set model.new_weights={json.dumps(list(owners))}."
             )
 
     def _head(self, model: Any) -> list[str]:
@@ -351,7 +377,7 @@ class HuggingFaceTask(TableTask):
         return [name for name, module in model.named_modules() if module in layers]
 
     def load(self, folder: Path) -> nn.Module:
-        if self._base_has_changed():
+        if not self.config.run.accept_changes and self._base_has_changed():
             raise Refusal(
                 f"The adapter in {folder} was trained on other weights than {self.files.root.name} has now. "
                 "Restore those weights, or the run's checkpoints/ and base/."
@@ -424,14 +450,9 @@ class HuggingFaceTask(TableTask):
 
     def startup_warnings(self, precision: str) -> list[str]:
         family, found = self.model_config.model_type, []
-        if precision == "fp16" and any(name in family for name in ("t5", "gemma", "switch_transformers")):
+        if precision == "fp16" and self.overflows_fp16:
             found += [
                 f"{family} models are known to overflow in fp16. If steps are skipped, set precision=bf16 or fp32."
-            ]
-        if balancing.is_asked_for(self.model_config) and not self.balances_experts:
-            found += [
-                f"output_router_logits is on, but no load-balancing loss is trained: for this task, {family} models "
-                "have none, or one in an unusual form. Set model.config.output_router_logits=false to go without it."
             ]
         for key in self.config.model.config.keys() & _DTYPE:
             found += [

@@ -35,6 +35,8 @@ def token_targets(labels: Tensor) -> dict[str, Tensor]:
 def token_loss(model: Any, inputs: dict[str, Any], targets: dict[str, Tensor]) -> Tensor:
     """The sum over targets."""
     head, hidden, finish, finish_learns = _before_projection(model, inputs, targets)
+    if hasattr(head, "base_layer"):  # it has an adapter
+        return -_recomputed(head, hidden, targets["ids"], finish).sum()
     if finish_learns or not _is_one_product(head, hidden):
         return _cross_entropy(finish, head(hidden), targets["ids"])
     return _in_chunks(head, hidden, targets["ids"], finish, "sum")
@@ -45,11 +47,16 @@ def token_log_probs(model: Any, inputs: dict[str, Any], targets: dict[str, Tenso
     head, hidden, finish, finish_learns = _before_projection(model, inputs, targets)
     if _is_one_product(head, hidden) and not (finish_learns or any(p.requires_grad for p in head.parameters())):
         return -_in_chunks(head, hidden, targets["ids"], finish, "none")
+    return _recomputed(head, hidden, targets["ids"], finish)
+
+
+def _recomputed(head: Any, hidden: Tensor, ids: Tensor, finish: Finish) -> Tensor:
+    """The log-probabilities, by chunks that are projected again in the backward pass."""
 
     def of_chunk(states: Tensor, ids: Tensor) -> Tensor:
         return -_cross_entropy(finish, head(states), ids, "none")
 
-    chunks = zip(hidden.split(_chunk_size(hidden)), targets["ids"].split(_chunk_size(hidden)), strict=True)
+    chunks = zip(hidden.split(_chunk_size(hidden)), ids.split(_chunk_size(hidden)), strict=True)
     return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
 

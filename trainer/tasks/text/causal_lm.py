@@ -1,11 +1,13 @@
 """Next-token prediction on plain text, on prompts with answers, or on conversations."""
 
+import contextlib
 import itertools
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -16,6 +18,7 @@ from torch import Tensor
 from samestep import tasks as kit
 from samestep.tasks import BadRow, Encoded, GenerativeTask, Refusal, Row, Size, Split, option
 from samestep.trainer.tasks.text import conversation
+from samestep.trainer.tasks.text.causality import check_causal
 from samestep.trainer.tasks.text.chat import Chat
 from samestep.trainer.tasks.text.openings import opening_of
 
@@ -25,6 +28,11 @@ _PAST_THE_TEMPLATE = (
     "warning: the prompt and the answer are plain text, although the model has a chat template. "
     "To train them as a conversation, set options.chat=true."
 )
+_NO_END_TOKEN = (
+    "warning: the chat template ends an answer with no special token. The end token is added after the last "
+    "answer, but the model will not learn to stop after the others."
+)
+_CONTEXT = 8  # tokens that are decoded before a piece of the preview, which alone may lose its first space
 _SAMPLE_TOKENS = 32  # of an answer that is only generated to be looked at
 
 
@@ -42,7 +50,9 @@ class CausalLM(GenerativeTask):
 
     @dataclass(frozen=True)
     class Options(ChatOptions):
-        split_long: bool = option(False, "Train on all of a long plain text, in pieces that each count as a row.")
+        split_long: bool | Literal["auto"] = option(
+            "auto", "Train a long plain text in pieces that each count as a row. `auto`: if `data.max_length` is."
+        )
 
     def load_tokenizer(self) -> Any:
         tokenizer, given = super().load_tokenizer(), getattr(self.options, "chat_template", None)
@@ -50,11 +60,17 @@ class CausalLM(GenerativeTask):
             tokenizer.chat_template = template_of(given)
         return tokenizer
 
-    def dataset(self, split: Split) -> Any:
-        is_split = getattr(self.options, "split_long", False)
-        if is_split and split == "train" and self.config.data.stream and not self.config.run.steps:
-            raise Refusal("The steps in an epoch of a stream cannot be counted with options.split_long. Set run.steps.")
-        return super().dataset(split)
+    @property
+    def splits_long(self) -> bool:
+        asked, data = getattr(self.options, "split_long", False), self.config.data
+        return data.max_length == "auto" and data.target is None if asked == "auto" else bool(asked)
+
+    @property
+    def may_divide(self) -> Callable[[Row], bool] | None:  # type: ignore[override]
+        """A token has at least a byte."""
+        if not self.splits_long:
+            return None
+        return lambda row: len(self.prompt(row).encode()) + len(self.start) + 2 > self.max_length
 
     @cached_property
     def chat(self) -> Chat:
@@ -76,9 +92,9 @@ class CausalLM(GenerativeTask):
             raise Refusal(f"The tokenizer of {self.files.name} has no end token. Is it a causal language model?")
         return [self.tokenizer.eos_token_id]
 
-    @cached_property
+    @property
     def new_tokens(self) -> int:
-        return min(self.config.data.max_target_length, self.max_positions // 2)
+        return min(super().new_tokens, self.max_positions // 2)
 
     @property
     def takes_last_token(self) -> bool:
@@ -94,16 +110,20 @@ class CausalLM(GenerativeTask):
 
     def tokens(self, texts: list[str]) -> list[list[int]]:
         """Only `split_long` has a use for the middle of a long text."""
-        if not getattr(self.options, "split_long", False):
-            texts = [self.without_middle(text, self.config.data.max_length) for text in texts]
+        if not self.splits_long:
+            texts = [self.without_middle(text, self.max_length) for text in texts]
         return self.tokenizer(texts, add_special_tokens=False)["input_ids"]  # type: ignore[no-any-return]
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         chats = [self.conversation_of(row, split) for row in rows]
-        if self.options.split_long and (self.config.data.target or any(chats)):
+        if self.options.split_long is True and (self.config.data.target or any(chats)):
             raise Refusal("options.split_long is for plain text, with data.target=null. A prompt cannot be split.")
         plain = iter(self._plain([row for row, chat in zip(rows, chats, strict=True) if not chat], split))
-        return [[self.chat_example(chat, split)] if chat else next(plain) for chat in chats]
+        encoded = [[self.chat_example(chat, split)] if chat else next(plain) for chat in chats]
+        for row, chat, examples in zip(rows, chats, encoded, strict=True):
+            if chat or self.config.data.target:
+                examples[0].counts.update(self.unused_images(row))
+        return encoded
 
     def _plain(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         if not rows:
@@ -113,22 +133,36 @@ class CausalLM(GenerativeTask):
         if split == "test":
             return [[self.test_example(ids)] for ids in prompts]
         if data.target is None:
-            return [self._document(ids + self.end) for ids in prompts]
+            return [self._document(self.ended(ids)) for ids in prompts]
         answers = self.tokens([row.text(data.target) for row in rows])
         return [self.answered(prompt, [answer], split) for prompt, answer in zip(prompts, answers, strict=True)]
 
     def prompt_tokens(self, rows: list[Row], is_answered: bool) -> list[list[int]]:
         ending = "\n" if is_answered and not self.config.data.template else ""
-        return [self.start + ids for ids in self.tokens([self.prompt(row) + ending for row in rows])]
+        return [self.start + self._unstarted(ids) for ids in self.tokens([self.prompt(row) + ending for row in rows])]
+
+    def _unstarted(self, ids: list[int]) -> list[int]:
+        return ids[len(self.start) :] if ids[: len(self.start)] == self.start else ids
+
+    def ended(self, ids: list[int]) -> list[int]:
+        """With the end token, unless the text has one of its own. A line end after that is dropped."""
+        for end in range(len(ids), max(len(ids) - 3, 0), -1):
+            if ids[end - 1] in self._ends and not self.tokenizer.decode(ids[end:]).strip():
+                return ids[:end]
+        return ids + self.end
+
+    @cached_property
+    def _ends(self) -> set[int]:
+        return {*self.end, *self.stop_tokens}
 
     def _document(self, ids: list[int]) -> list[Encoded]:
         """A later piece begins as a text does, and with the token that the piece before it has predicted last."""
-        first, given = ids[: self.max_length] if self.options.split_long else ids, len(self.start) + 1
+        first, given = ids[: self.max_length] if self.splits_long else ids, len(self.start) + 1
         pieces = [self.training_example(first, [True] * len(first))]
         for at in range(len(first), len(ids), self.max_length - given):
             piece = [*self.start, *ids[at - 1 : at + self.max_length - given]]
             pieces.append(self.training_example(piece, [False] * given + [True] * (len(piece) - given)))
-        return pieces
+        return [replace(piece, answer=0) for piece in pieces]
 
     def training_example(self, ids: list[int], learn: list[bool], *, truncated: bool = False) -> Encoded:
         """A training example. Position i predicts token i + 1, so the last token need not be an input."""
@@ -140,11 +174,13 @@ class CausalLM(GenerativeTask):
             raise BadRow(f"has nothing to learn from in its first {self.max_length} tokens (data.max_length).")
         labels = np.pad(labels, (0, int(self.takes_last_token)), constant_values=IGNORE)
         fields = {"ids": tokens[: len(labels)], "labels": labels, "opening": opening_of(tokens[: len(labels)])}
-        return Encoded(fields, Size(len(labels), terms), self.token_counts(ids, truncated))
+        edges = np.flatnonzero(np.diff(labels != IGNORE, prepend=False, append=False))
+        answer = int(np.diff(edges)[::2].max())
+        return Encoded(fields, Size(len(labels), terms), self.token_counts(ids, truncated), answer)
 
     def answered(self, prompt: list[int], answers: list[list[int]], split: Split) -> list[Encoded]:
         """An example for each answer. A long prompt gives way until the longest has half of the room."""
-        answers = [answer + self.end for answer in answers]
+        answers = [self.ended(self._unstarted(answer)) for answer in answers]
         kept = _shorten(prompt, max(self.max_length - max(map(len, answers)), self.max_length // 2))
         examples = [
             self.training_example(kept + answer, [False] * len(kept) + [True] * len(answer), truncated=kept != prompt)
@@ -164,62 +200,83 @@ class CausalLM(GenerativeTask):
         is_cell = self.text_columns and not self.config.data.template
         return conversation.messages_in(row, self.text_columns[0]) if is_cell else None
 
+    def _check_plain(self, row: Row, split: Split) -> None:
+        """Plain text amid conversations is a placeholder, such as N/A."""
+        if row.file not in self._holds_conversations:
+            kinds = []
+            for first in self.first_rows_of(row.file, split):
+                with contextlib.suppress(BadRow):
+                    kinds.append(self.history(first) is not None)
+            self._holds_conversations[row.file] = 2 * sum(kinds) >= len(kinds) > 0
+        if self._holds_conversations[row.file]:
+            raise BadRow(f"has no messages in column {self.text_columns[0]!r}, although other rows of its file have.")
+
+    @cached_property
+    def _holds_conversations(self) -> dict[str, bool]:
+        return {}
+
     def asked(self, row: Row) -> list[Any]:
         return [{"role": "user", "content": self.prompt(row)}]
 
     def conversation_of(self, row: Row, split: Split) -> conversation.Conversation | None:
         """None if the row is plain text."""
-        data, history, warnings = self.config.data, self.history(row), []
+        data, history, unused = self.config.data, self.history(row), {}
         target = None if split == "test" else data.target
         is_whole = conversation.ends_with_answer(history or [])
-        if history is not None and target == _UNSET_TARGET and row.optional(target) is None:
+        if target and history is not None and (is_whole or target == _UNSET_TARGET) and row.optional(target) is None:
             target = None
-        if is_whole and target and (target == _UNSET_TARGET or row.optional(target) is None):
-            warnings.append(f"the conversation ends with its answer, and data.target ({target}) is not used.")
+        if is_whole and target == _UNSET_TARGET:
+            unused[target] = f"ends with its answer, which is learnt whatever the column {target!r} says."
             target = None
         answer = conversation.messages_in(row, target) if target else None
         if history is None and answer is None and not self.chats_only:
+            self._check_plain(row, split)
             return None
         if history is None and split != "test" and target is None:
             raise Refusal("A conversation needs an answer for each prompt. Set data.target to its column.")
-        if history is not None and (data.prefix or self.text_columns[1:]):
-            warnings.append("the first input is a conversation, so data.prefix and further inputs are not used.")
+        for name in [*self.text_columns[1:], *["prefix"] * bool(data.prefix)] if history is not None else ():
+            unused[name] = "has a conversation as its first input, so data.prefix and further inputs are not used."
         history = self.asked(row) if history is None else history
         if target and answer is None:
             answer = [{"role": "assistant", "content": row.text(target)}]
         chat = conversation.read(row, history, answer)
-        chat.warnings += warnings
+        chat.unused |= unused
         return chat
+
+    def unused_images(self, row: Row) -> dict[str, int]:
+        counts: dict[str, int] = {}
+        for column in (column for column in conversation.IMAGE_COLUMNS if column in row.cells and row.peek(column)):
+            counts |= self.leave_out(column, f"has an image in column {column!r}, which only task vision_lm takes.")
+        return counts
 
     def chat_example(self, chat: conversation.Conversation, split: Split) -> Encoded:
         if kinds := [part["type"] for message in chat.messages for part in conversation.images_of(message)]:
             raise BadRow(f"has a message with a part of type {kinds[0]!r}, but only task vision_lm takes images.")
         if split == "test":
-            text, left_out = self.chat.question(chat)
-            example = self.test_example(self.tokens([text])[0])
+            example = self.test_example(self.tokens([self.chat.question(chat)])[0])
         else:
-            _, ids, learn, left_out = self.chat.example(chat)
-            example = self.training_example(ids, learn)
-        example.counts.update(self.chat_warnings(chat, left_out, split))
+            example = self.training_example(*self.chat.example(chat)[1:])
+        example.counts.update(self.chat_counts(chat, split))
         return example
 
-    def chat_warnings(self, chat: conversation.Conversation, left_out: list[str], split: Split) -> dict[str, int]:
-        warnings = [*chat.warnings, *(f"the chat template leaves out {what}." for what in left_out)]
+    def chat_counts(self, chat: conversation.Conversation, split: Split) -> dict[str, int]:
+        """Once the conversation has been through the template."""
+        counts = {f"warning: {warning}": 1 for warning in chat.warnings}
         if not self.chat.end_tokens and split == "train":
-            warnings.append(
-                "the chat template ends an answer with no special token. The end token is added after the last "
-                "answer, but the model will not learn to stop after the others."
-            )
-        return {f"warning: {warning}": 1 for warning in warnings}
+            counts[_NO_END_TOKEN] = 1
+        for part, fault in chat.unused.items():
+            counts |= self.leave_out(part, fault)
+        return counts
 
     def show_example(self, example: Any) -> list[tuple[str, bool]]:
         labels = example["labels"].tolist()
         ids = [*example["ids"].tolist(), *(labels[-1:] if labels[-1] != IGNORE else [])]
-        pieces, end, shown = [], 0, ""
+        pieces, start = [], 0
         for is_learnt, run in itertools.groupby([False, *map(IGNORE.__ne__, labels)][: len(ids)]):
-            text = self.decode_all(ids[: (end := end + len(list(run)))])  # a piece alone may lose its first space
-            pieces.append((text[len(os.path.commonprefix([shown, text])) :], is_learnt))
-            shown = text
+            lead, end = ids[max(start - _CONTEXT, 0) : start], start + len(list(run))
+            before, text = self.decode_all(lead), self.decode_all(lead + ids[start:end])
+            pieces.append((text[len(os.path.commonprefix([before, text])) :], is_learnt))
+            start = end
         return pieces
 
     def decode_all(self, ids: list[int]) -> str:
@@ -240,21 +297,29 @@ class CausalLM(GenerativeTask):
         return self.plain_loss(model, *batch) if self.plain_path else kit.token_loss(model, *batch)
 
     def plain_loss(self, model: Any, inputs: dict[str, Tensor], wanted: dict[str, Tensor]) -> Tensor:
-        if not self.takes_last_token:  # the model gets the whole row, as it would from its own tokenizer
-            ids = torch.cat([inputs["input_ids"], wanted["ids"][None, -1:]], dim=1)
-            inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-        logits = model(**inputs).logits
+        logits = model(**self._whole_row(inputs, wanted)).logits
         return F.cross_entropy(logits[0, wanted["at"]].float(), wanted["ids"], reduction="sum")
+
+    def _whole_row(self, inputs: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, Tensor]:
+        """With its last token, as the model would get it from its own tokenizer."""
+        if self.takes_last_token:
+            return inputs
+        ids = torch.cat([inputs["input_ids"], wanted["ids"][None, -1:]], dim=1)
+        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+    def check_model(self, model: Any, batch: Any) -> None:
+        """Only the answers are changed, since a model may well read its prompt or an image in both directions."""
+        if not isinstance(batch, tuple):
+            return
+        inputs = self._whole_row(*batch)
+
+        def logits_of(ids: Tensor) -> Any:
+            return model(**inputs | {"input_ids": ids}).logits
+
+        check_causal(logits_of, inputs["input_ids"], batch[1]["at"] + 1, self.tokenizer, model.config)
 
     def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
         return [self.loss(model, batch)] if isinstance(batch, tuple) else super().raw_outputs(model, batch)
-
-    def startup_warnings(self, precision: str) -> list[str]:
-        config, found = self.model_config, super().startup_warnings(precision)
-        is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not config.is_encoder_decoder
-        if is_encoder and getattr(config, "is_decoder", None) is False:
-            found.append("This model sees the very tokens that it is to predict. Set model.config.is_decoder=true.")
-        return found
 
     def predict(self, model: Any, batch: Any) -> list[Any]:
         rows = self.generate(model, batch, self.new_tokens)

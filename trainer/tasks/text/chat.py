@@ -6,16 +6,25 @@ again with one message changed, and comparing.
 
 import contextlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any
 
 import jinja2
+import numpy as np
 
-from samestep.tasks import BadRow, Refusal
-from samestep.trainer.tasks.text.conversation import Conversation, Message, names_a_function, spellings, text_of
+from samestep.tasks import BadRow, Refusal, without_tokens
+from samestep.trainer.tasks.text.conversation import (
+    REASONING,
+    Conversation,
+    Message,
+    names_a_function,
+    spellings,
+    text_of,
+)
 
+_EXCERPT = 8  # answers
 _MARK = "Zq7Marker"
 _ASKED = {"role": "user", "content": "Hello"}
 _CALL = {"id": "call00001", "type": "function", "function": {"name": "find", "arguments": {"what": _MARK}}}
@@ -28,13 +37,14 @@ class Chat:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
 
-    def example(self, chat: Conversation) -> tuple[str, list[int], list[bool], list[str]]:
-        """The text, its tokens, whether each is learnt, and what the template leaves out. Answers include their end."""
-        messages, text = self._spelt(chat.messages, chat.arguments, ask=False)
+    def example(self, chat: Conversation) -> tuple[str, list[int], list[bool]]:
+        """The text, its tokens, and whether each is learnt, as an answer's end is. `chat` is told what is left out."""
+        messages, text = self._spelt(list(map(self._bare, chat.messages)), chat.arguments, ask=False)
+        _note_left_out(chat, messages, text)
         turns = [turn for turn, is_learnt in enumerate(chat.learnt) if is_learnt and turn]
         if not turns:
             raise BadRow("has no assistant message to learn from.")
-        spans = [self._span(messages, chat.arguments, text, turn) for turn in turns]
+        spans = self._spans(messages, chat.arguments, text, turns)
         if self._openers:
             text += self._opener_after(messages[-1]) if turns[-1] == len(messages) - 1 else ""
             spans = [
@@ -51,16 +61,48 @@ class Chat:
         kept = text[: spans[-1][1]]
         encoded = self._tokenizer(kept, add_special_tokens=False, return_offsets_mapping=True)
         ids = encoded["input_ids"]
-        learn = [any(a < end and start < b for start, end in spans) for a, b in encoded["offset_mapping"]]
+        (starts, ends), (firsts, lasts) = np.array(spans).T, np.array(encoded["offset_mapping"]).T
+        learn = (starts.searchsorted(lasts) > ends.searchsorted(firsts, side="right")).tolist()  # it overlaps a span
         if ids[-1] not in self._tokenizer.added_tokens_decoder:
             kept, ids, learn = kept + self._tokenizer.eos_token, [*ids, self._tokenizer.eos_token_id], [*learn, True]
-        return kept, ids, learn, list(_left_out(messages, chat.arguments, text))
+        return kept, ids, learn
 
-    def question(self, chat: Conversation) -> tuple[str, list[str]]:
-        """The prompt for the next answer, and what it leaves out. A final answer that is already there is dropped."""
+    def question(self, chat: Conversation) -> str:
+        """The prompt for the next answer. A final answer that is already there is dropped."""
         asked = chat.messages[:-1] if chat.messages[-1]["role"] == "assistant" else chat.messages
-        messages, text = self._spelt(asked, chat.arguments, ask=True)
-        return text, list(_left_out(messages, chat.arguments, text))
+        messages, text = self._spelt(list(map(self._bare, asked)), chat.arguments, ask=True)
+        _note_left_out(chat, messages, text)
+        return text
+
+    def _bare(self, message: Message) -> Message:
+        """Without the tokens that the template is going to put around its text."""
+
+        def bare(text: str) -> str:
+            if (text := self._strip(text)).lstrip().startswith(self._turn_markers):
+                raise BadRow(
+                    f"has a message that starts with {text.lstrip()[:20]!r}, so it has been through a chat template "
+                    "already. Give the plain messages, or train it as plain text."
+                )
+            return text
+
+        if isinstance(content := message["content"], str):
+            return message | {"content": bare(content)}
+        return message | {
+            "content": [part | {"text": bare(part["text"])} if "text" in part else part for part in content]
+        }
+
+    @cached_property
+    def _strip(self) -> Callable[[str], str]:
+        ends = self._tokenizer.convert_ids_to_tokens([] if self._openers else self.end_tokens)
+        return without_tokens([self._tokenizer.bos_token, self._tokenizer.eos_token, *ends])
+
+    @cached_property
+    def _turn_markers(self) -> tuple[str, ...]:
+        """The special tokens with which the template opens a conversation."""
+        with contextlib.suppress(BadRow):
+            opening = self._spelt([{"role": "user", "content": _MARK}], {}, ask=False)[1].partition(_MARK)[0]
+            return tuple(self._tokenizer.convert_ids_to_tokens(self._markers(opening)))
+        return ()
 
     @cached_property
     def closing(self) -> str:
@@ -97,7 +139,7 @@ class Chat:
 
     def _through_opener(self, text: str, end: int, answer: Message) -> int:
         opener = self._opener_after(answer)
-        return text.index(opener, end) + len(opener) if text[end:].lstrip().startswith(opener) else end
+        return text.index(opener, end) + len(opener) if text[end : end + 100].lstrip().startswith(opener) else end
 
     def _markers(self, text: str) -> list[int]:
         """Its special tokens or, if it has none, the last of its added tokens."""
@@ -122,6 +164,44 @@ class Chat:
         if not fallbacks:
             raise faults[0] if faults else BadRow("has messages whose form the chat template does not take.")
         return fallbacks[0]
+
+    def _spans(
+        self, messages: list[Message], arguments: dict[str, Any], text: str, turns: list[int]
+    ) -> list[tuple[int, int]]:
+        """Where the answers lie in `text`. Each takes a few renderings, so a long conversation goes in excerpts."""
+        spans: list[tuple[int, int]] = []
+        for at in range(0, len(turns), _EXCERPT):
+            found = None
+            if len(turns) > _EXCERPT:
+                with contextlib.suppress(BadRow):  # the whole conversation says which message is at fault
+                    found = self._spans_by_excerpt(messages, arguments, text, turns, at, spans[-1][1] if at else 0)
+            spans += found or [self._span(messages, arguments, text, turn) for turn in turns[at : at + _EXCERPT]]
+        return spans
+
+    def _spans_by_excerpt(
+        self, messages: list[Message], arguments: dict[str, Any], text: str, turns: list[int], at: int, known: int
+    ) -> list[tuple[int, int]] | None:
+        """Of the answers from `turns[at]` on. The one before them ends at `known`.
+
+        The excerpt has the conversation's opening, an answer on either side, and the last question, since templates
+        look at all of those. None if it does not give the same text, as when a template numbers the turns.
+        """
+        own = turns[max(at - 1, 0) : at + _EXCERPT]
+        end = turns[at + _EXCERPT] + 1 if at + _EXCERPT < len(turns) else len(messages)
+        last_question = next(
+            (turn for turn in reversed(range(end, len(messages))) if messages[turn]["role"] == "user"), 0
+        )
+        excerpt = [
+            *messages[: turns[0]],
+            *messages[own[0] : end],
+            *([messages[last_question]] if last_question else []),
+        ]
+        local = self._render(excerpt, arguments)
+        spans = [self._span(excerpt, arguments, local, turn - own[0] + turns[0]) for turn in own]
+        origin = spans.pop(0)[1] if at else 0
+        if not text.startswith(local[origin : spans[-1][1]], known):
+            return None
+        return [(start - origin + known, end - origin + known) for start, end in spans]
 
     def _span(self, messages: list[Message], arguments: dict[str, Any], text: str, turn: int) -> tuple[int, int]:
         """Where an answer lies in `text`: from the end of the prompt for it to the end of its closing token."""
@@ -189,21 +269,27 @@ def _shows(text: str, value: str) -> bool:
     return any(form in text for form in (last, json.dumps(last)[1:-1], json.dumps(last, ensure_ascii=False)[1:-1]))
 
 
-def _left_out(messages: list[Message], arguments: dict[str, Any], text: str) -> Iterator[str]:
-    if not all(
-        _shows(text, name) for name in _called({"tool_calls": filter(names_a_function, arguments.get("tools", ()))})
-    ):
-        yield "the tools"
-    if not _shows(text, text_of(messages[-1]).rpartition("</think>")[0].removeprefix("<think>")):
-        yield "the reasoning of the last answer, which is then not learnt"
+def _note_left_out(chat: Conversation, messages: list[Message], text: str) -> None:
+    def note(part: str, what: str) -> None:
+        chat.unused[part] = (
+            f"has {what}, which the chat template leaves out. Give one that does not as options.chat_template."
+        )
+
+    tools = _called({"tool_calls": filter(names_a_function, chat.arguments.get("tools", ()))})
+    if not all(_shows(text, name) for name in tools):
+        note("tools", "tools")
     for turn, message in enumerate(messages):
-        if message["role"] != "assistant" and not _shows(text, text_of(message)):
-            yield f"a {message['role'][:20]} message"
+        role, is_last = message["role"][:20], turn == len(messages) - 1
+        if role != "assistant" and not _shows(text, text_of(message)):
+            note(role, f"a {role} message")
         if not all(_shows(text, name) for name in _called(message)):
-            yield "a tool call"
-        # Templates drop earlier reasoning on purpose, and a tool's name is in its call.
-        for key in (
-            message.keys() - _BOOKKEEPING if turn == len(messages) - 1 or message["role"] in ("user", "system") else ()
-        ):
-            if isinstance(message[key], str) and message["role"] != "tool" and not _shows(text, message[key]):
-                yield f"a message's {key[:40]!r}"
+            note("tool_calls", "a tool call")
+        inline = text_of(message).rpartition("</think>")[0].removeprefix("<think>") if role == "assistant" else ""
+        if not all(_shows(text, str(thought)) for thought in [inline, *(message.get(key, "") for key in REASONING)]):
+            if is_last:
+                note("reasoning", "reasoning in its last answer")
+            elif chat.learnt[turn]:  # as the model will see such a turn when it is served
+                chat.warnings.append("the chat template leaves out the reasoning of earlier answers.")
+        for key in message.keys() - {*_BOOKKEEPING, *REASONING} if is_last or role in ("user", "system") else ():
+            if isinstance(message[key], str) and role != "tool" and not _shows(text, message[key]):
+                chat.warnings.append(f"the chat template leaves out a message's {key[:40]!r}.")

@@ -50,7 +50,7 @@ class Classification(Classifier):
         columns = self.config.data.inputs
         if len(columns) > 2:
             raise Refusal(f"data.input has {len(columns)} columns, but classification takes a text or a pair.")
-        texts = {"text": [self.config.data.prefix + row.text(columns[0]) for row in rows]}
+        texts = {"text": [self.prefixed(self.config.data.prefix, row.text(columns[0])) for row in rows]}
         if len(columns) == 2:
             texts["text_pair"] = [row.text(columns[1]) for row in rows]
         examples = []

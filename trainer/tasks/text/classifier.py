@@ -13,7 +13,7 @@ from torch import Tensor
 from samestep import tasks as kit
 from samestep.tasks import BadRow, HuggingFaceTask, Pretrained, Refusal, Row, Split, option
 from samestep.trainer.tasks.text import label_lists, labels
-from samestep.trainer.tasks.text.targets import Number, OneClass, SeveralClasses, balanced_weights
+from samestep.trainer.tasks.text.targets import Number, OneClass, Relevance, SeveralClasses, balanced_weights
 
 _MULTI_LABEL = "multi_label_classification"
 _WEIGHTS = "class_weights"
@@ -46,11 +46,14 @@ class Classifier(HuggingFaceTask):
 
     def configure(self, config: Any) -> None:
         has_head = labels.has_head(config, self.auto_class)
-        if self.config.data.train or not has_head:
+        is_reranker = has_head and self._is_reranker(config)
+        if is_reranker:
+            config.problem_type = _MULTI_LABEL  # under which transformers takes the same loss
+        elif self.config.data.train or not has_head:
             self._fit_head(config, has_head)
         for key in _SEVERAL, _WEIGHTS:
             vars(config).pop(key, None)
-        if config.problem_type == _MULTI_LABEL:
+        if config.problem_type == _MULTI_LABEL and not is_reranker:
             setattr(config, _SEVERAL, True)
         if self.options.class_weights:  # in the config, so that evaluating later needs no training data
             setattr(config, _WEIGHTS, self._weights(config))
@@ -58,6 +61,17 @@ class Classifier(HuggingFaceTask):
     def load_pretrained(self, files: Pretrained, config: Any) -> Any:
         model = super().load_pretrained(files, config)
         return labels.reorder_head(model, self.pretrained_config.id2label) if files == self.files else model
+
+    def _is_reranker(self, head: Any) -> bool:
+        """Whether a trained head has one logit, which was not for regression, and the labels are 0 and 1."""
+        asked, data = self.options, self.config.data
+        if head.num_labels != 1 or asked.labels or True in (asked.regression, asked.multi_label):
+            return False
+        if (head.problem_type == "regression" and asked.regression == "auto") or getattr(head, _SEVERAL, False):
+            return False
+        if not (data.train or data.eval):
+            return bool(head.problem_type == _MULTI_LABEL)
+        return set(map(labels.plain, self._cells("train" if data.train else "eval"))) <= labels.YES_OR_NO.keys()
 
     def _fit_head(self, config: Any, has_head: bool) -> None:
         asked = self.options
@@ -76,6 +90,8 @@ class Classifier(HuggingFaceTask):
             if config.num_labels == 1:
                 cause = "data.max_rows takes the first rows" if self.config.data.max_rows.train else "Check data.target"
                 raise Refusal(f"Every training row has the label {config.id2label[0]!r}. {cause}.")
+            for name in label_lists.combined(list(config.id2label.values()))[:1] if asked.multi_label == "auto" else ():
+                raise Refusal(f"The label {name!r} may list several classes. Set options.multi_label: true or false.")
             config.problem_type = "single_label_classification"
 
     def _is_multi_label(self, head: Any) -> bool:
@@ -135,18 +151,22 @@ class Classifier(HuggingFaceTask):
         return label_lists.Reader(classes, cache(lambda split: label_lists.flag_count(self._cells(split))))
 
     @cached_property
-    def kind(self) -> OneClass | SeveralClasses | Number:
+    def kind(self) -> OneClass | SeveralClasses | Number | Relevance:
         config = self.model_config
         classes, weights = labels.Classes(config.id2label), getattr(config, _WEIGHTS, None)
         if getattr(config, _SEVERAL, False):
             return SeveralClasses(classes, weights, self._reader(classes))
-        return OneClass(classes, weights) if config.num_labels > 1 else Number(self._mark)
+        if config.num_labels > 1:
+            return OneClass(classes, weights)
+        return Relevance() if config.problem_type == _MULTI_LABEL else Number(self._mark)
 
     def _weights(self, config: Any) -> list[float]:
         asked, classes = self.options.class_weights, labels.Classes(config.id2label)
-        is_multi_label, listed = config.problem_type == _MULTI_LABEL, self._reader(classes)
+        is_multi_label, listed = getattr(config, _SEVERAL, False), self._reader(classes)
         if config.num_labels == 1 and not is_multi_label:
-            raise Refusal("options.class_weights is set, but the targets are numbers. Set options.regression=false.")
+            raise Refusal(
+                "options.class_weights is set, but the model has one output. List the classes in options.labels."
+            )
         if asked == "balanced":
             rows, found = Counter[Any](), self._label_counts(lambda c: listed(c, "train") if is_multi_label else [c])
             for label, count in found.items():
@@ -163,19 +183,6 @@ class Classifier(HuggingFaceTask):
             raise Refusal(f"options.class_weights is {asked}, but a weight is 0, or from 0.001 to 1000. Not all are 0.")
         return weights
 
-    @cached_property
-    def _combined(self) -> list[str]:
-        return label_lists.combined(list(self.model_config.id2label.values()))
-
-    def startup_warnings(self, precision: str) -> list[str]:
-        found = super().startup_warnings(precision)
-        if isinstance(self.kind, OneClass) and self.options.multi_label == "auto":
-            found += [
-                f"The label {name!r} is taken for one class. If it lists several, set options.multi_label=true."
-                for name in self._combined[:1]
-            ]
-        return found
-
     def cache_key(self) -> Any:
         config = self.model_config
         return [super().cache_key(), config.id2label, config.problem_type, getattr(config, _WEIGHTS, None)]
@@ -185,8 +192,7 @@ class Classifier(HuggingFaceTask):
         if split == "test":
             return {}, 1
         if not (cell := self._cell(row, optional=True)) and not isinstance(self.kind, SeveralClasses):
-            hint = " If that means no label of several, set options.multi_label=true." if self._combined else ""
-            raise BadRow(f"has nothing in column {self.target!r}.{hint}")
+            raise BadRow(f"has nothing in column {self.target!r}.")
         return self.kind.read(cell, split, counts)
 
     def labels_of(self, examples: list[Any]) -> Tensor | None:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,10 +11,14 @@ from samestep.tasks import BadRow, Row
 
 Message = dict[str, Any]
 
+IMAGE_COLUMNS = ("images", "image")
+REASONING = ("reasoning_content", "reasoning", "thinking")  # keys of a message
+
 _COLUMNS = ("messages", "conversations", "conversation")
 _ROLES = {"human": "user", "observation": "tool", "function": "tool"}
 _ROLES |= dict.fromkeys(["gpt", "chatgpt", "bot", "model"], "assistant")
 _KNOWN_ROLES = {"system", "developer", "user", "assistant", "tool", "ipython"}
+_ABOUT_THE_LOSS = re.compile("loss|mask|learn|label|train|weight|skip|ignore", re.IGNORECASE)
 _EXAMPLE = '{"role": "user", "content": "..."} or {"from": "human", "value": "..."}'
 
 
@@ -23,6 +28,7 @@ class Conversation:
     learnt: list[bool]  # for each message
     arguments: dict[str, Any] = field(default_factory=dict)  # for the template, such as the tools
     warnings: list[str] = field(default_factory=list)
+    unused: dict[str, str] = field(default_factory=dict)  # what the model does not get, by its name in `data.ignore`
 
 
 def messages_in(row: Row, column: str) -> list[Any] | None:
@@ -48,6 +54,13 @@ def ends_with_answer(messages: list[Any]) -> bool:
     return any(_is_message(last) and _message(last)["role"] == "assistant" for last in messages[-1:])
 
 
+def gist(message: Any) -> tuple[str, str]:
+    """Its role and its text, in whichever form it is written."""
+    if not _is_message(message):
+        raise BadRow(f"must hold messages such as {_EXAMPLE}.")
+    return (usual := _message(message))["role"], text_of(usual).strip()
+
+
 def read(row: Row, history: list[Any], answer: list[Any] | None) -> Conversation:
     """With an `answer`, only that is learnt. Otherwise all that the assistant writes is."""
     given = [*history, *(answer or [])]
@@ -57,28 +70,16 @@ def read(row: Row, history: list[Any], answer: list[Any] | None) -> Conversation
     learnt = [_weight(message) and message["role"] == "assistant" for message in messages]
     if answer is not None:
         learnt[: len(history)] = [False] * len(history)
+    unused = dict(_unused(messages, learnt))
     warnings = [
-        f"a message has the role {m['role'][:20]!r}, which is not learnt."
-        for m in messages
-        if m["role"] not in _KNOWN_ROLES
-    ]
-    warnings += [
         f"a message has the key {key[:40]!r}, which samestep only passes on to the chat template."
-        for m in messages
-        for key, value in m.items()
-        if isinstance(value, int | float | list) and value != [] and key not in ("content", "tool_calls", "id")
+        for message in messages
+        for key in _flags(message)
+        if key[:40] not in unused
     ]
-    if any(
-        is_learnt and m.keys() == {"role", "content"} and not text_of(m).strip()
-        for m, is_learnt in zip(messages, learnt, strict=True)
-    ):
-        warnings.append("an answer is empty, and is learnt so.")
     if (system := row.optional("system")) is not None and messages[0]["role"] in ("system", "developer"):
-        warnings += (
-            []
-            if system == text_of(messages[0])
-            else ["the column 'system' is not used, since there is a system message."]
-        )
+        if system != text_of(messages[0]):
+            unused["system"] = "has a system message, so its column 'system' is not used."
     elif system is not None:
         text = system if isinstance(system, str) else json.dumps(system, ensure_ascii=False)
         messages, learnt = [{"role": "system", "content": text}, *messages], [False, *learnt]
@@ -88,7 +89,25 @@ def read(row: Row, history: list[Any], answer: list[Any] | None) -> Conversation
     if not isinstance(arguments, dict) or not isinstance(tools, list | None):
         raise BadRow("must have a list in the column 'tools', and an object in 'chat_template_kwargs'.")
     arguments = {name: value for name, value in arguments.items() if value is not None}
-    return Conversation(messages, learnt, arguments | ({"tools": list(map(_parsed, tools))} if tools else {}), warnings)
+    return Conversation(
+        messages, learnt, arguments | ({"tools": list(map(_parsed, tools))} if tools else {}), warnings, unused
+    )
+
+
+def _unused(messages: list[Message], learnt: list[bool]) -> Iterator[tuple[str, str]]:
+    for message, is_learnt in zip(messages, learnt, strict=True):
+        if (role := message["role"][:20]) not in _KNOWN_ROLES:
+            yield role, f"has a message with the role {role!r}, which is not learnt. An answer's role is 'assistant'."
+        has_more = images_of(message) or any(message.get(key) for key in ("tool_calls", *REASONING))
+        if (is_learnt or role == "user") and not has_more and not text_of(message).strip():
+            yield "empty_messages", f"has a message of the {role} whose content is empty or null."
+        for key in filter(_ABOUT_THE_LOSS.search, _flags(message)):
+            yield key[:40], f'has a message with the key {key[:40]!r}. Only "weight": 0 keeps one out of the loss.'
+
+
+def _flags(message: Message) -> list[str]:
+    keys = (key for key, value in message.items() if isinstance(value, int | float | list) and value != [])
+    return [key for key in keys if key not in ("content", "tool_calls", "id")]
 
 
 def _message(given: Message) -> Message:

@@ -1,9 +1,12 @@
 """Text embeddings, by a contrastive loss whose negatives are all the other texts of the global batch."""
 
+import contextlib
 import hashlib
-from collections.abc import Sequence
+import itertools
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +18,13 @@ from torch import Tensor, nn
 
 from samestep import tasks as kit
 from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Refusal, Row, Size, Split, option
-from samestep.trainer.tasks.text import label_lists
+from samestep.trainer.tasks.text import label_lists, labels
 from samestep.trainer.tasks.text.sentence_model import SentenceModel
 
-_MISSING = 0  # the key of an empty cell
+_MISSING = 0  # the key of a negative that a row lacks
+_SAMPLE = 200_000  # rows of a stream
+_MATCHES = ("1", "true", "yes", "positive", "entailment")
+_MISMATCHES = ("false", "no", "negative", "contradiction", "neutral", "not_entailment")
 _ANCHORS_AT_ONCE = 256  # that are ranked
 
 
@@ -101,44 +107,98 @@ class Embedding(HuggingFaceTask):
             raise Refusal(
                 "Task embedding needs data.input=[ANCHOR, POSITIVE], and any columns of negatives after them."
             )
-        used = columns[:1] if split == "test" else columns
-        cells = [[_text(row, column, optional=at > 1) for row in rows] for at, column in enumerate(used)]
-        tokens = [self._tokens(texts, "document" if at else "query") for at, texts in enumerate(cells)]
-        by_row = zip(zip(*cells, strict=True), zip(*tokens, strict=True), strict=True)
-        examples, target = [self._example(texts, encodings) for texts, encodings in by_row], self.config.data.target
-        for row, example in zip(rows, examples, strict=True):
-            if split != "test" and target and target not in columns and row.optional(target) is not None:
-                example.counts[f"warning: the column {target!r} is not used, and the pair counts as a match."] = 1
-        return [[example] for example in examples]
+        texts = [self._texts(row, split) for row in rows]
+        queries = self._tokens([each[0] for of_row in texts for each in of_row], "query")
+        documents = self._tokens([text for of_row in texts for each in of_row for text in each[1:]], "document")
+        width = 1 if split == "test" else self._most_texts(split)
+        examples = [
+            [self._example(each, [queries[each[0]], *map(documents.__getitem__, each[1:])], width) for each in of_row]
+            for of_row in texts
+        ]
+        for row, (first, *_) in zip(rows, examples, strict=True):
+            first.counts.update({} if split == "test" else self._unused_labels(row))
+        return examples
 
-    def _tokens(self, texts: list[str], kind: str) -> list[tuple[dict[str, Any], bool]]:
-        texts = [self.prompts[kind] + text for text in texts]
-        lower = self.sentence.setting("do_lower_case")
-        return self.tokenize(self.max_length, text=[text.lower() for text in texts] if lower else texts)
+    def _texts(self, row: Row, split: Split) -> list[tuple[str, ...]]:
+        """For each of the row's positives: the anchor, that positive, and all negatives."""
+        if split == "test":
+            return [(row.text(self.config.data.inputs[0]),)]
+        anchor, positive, *others = self.config.data.inputs
+        if not (positives := _texts_in(row, positive)):
+            raise BadRow(f"has nothing in column {positive!r}.")
+        negatives = [text for column in others for text in _texts_in(row, column)]
+        if 2 + len(negatives) > self._most_texts(split):
+            raise BadRow(
+                f"has {len(negatives)} negatives, more than any in the stream's sample. Put it first in its file."
+            )
+        return [(row.text(anchor), text, *negatives) for text in positives]
 
-    def _example(self, texts: Sequence[str], encodings: Sequence[tuple[dict[str, Any], bool]]) -> Encoded:
-        keys = [_key_of(text.strip()) if text.strip() else _MISSING for text in texts]
-        # An empty negative takes no part in the loss. Its place is kept with the positive's tokens.
-        ids = [encodings[at if key else 1][0]["input_ids"] for at, key in enumerate(keys)]
+    @cached_property
+    def _most_texts(self) -> Callable[[Split], int]:
+        """In one example of a split. All examples of a step have to have as many outputs."""
+
+        def count(split: Split) -> int:
+            most, columns = len(self.config.data.inputs), self.config.data.inputs[2:]
+            for row in itertools.islice(
+                self.rows(split), _SAMPLE if self.config.data.stream and split == "train" else None
+            ):
+                with contextlib.suppress(BadRow):  # encoding names these rows
+                    most = max(most, 2 + sum(len(_texts_in(row, column)) for column in columns))
+            return most
+
+        has_negatives = len(self.config.data.inputs) > 2
+        return cache(lambda split: self.remember(split, "most texts", lambda: count(split)) if has_negatives else 2)
+
+    def may_divide(self, row: Row) -> bool:
+        return len(_texts_in(row, self.config.data.inputs[1])) > 1
+
+    def _unused_labels(self, row: Row) -> dict[str, int]:
+        """Every pair trains as a match, which its label may deny."""
+        data, counts = self.config.data, dict[str, int]()
+        for column in dict.fromkeys(filter(None, [data.target, "label", "score"])):
+            cell = None if column in data.inputs else (row.optional if column == data.target else row.peek)(column)
+            if cell is None or (label := labels.plain(str(cell))) in _MATCHES:
+                continue
+            number = labels.read_number(label)
+            if label in _MISMATCHES or (number is not None and (number <= 0 or column == data.target)):
+                counts |= self.leave_out(
+                    column,
+                    f"is not labelled as a match in column {column!r}, but every pair trains as one. Keep only the "
+                    "matches, or train a reranker with task classification.",
+                )
+            elif column == data.target:
+                counts[f"warning: the column {column!r} is not used, and the pair counts as a match."] = 1
+        return counts
+
+    def _tokens(self, texts: list[str], kind: str) -> dict[str, tuple[dict[str, Any], bool]]:
+        distinct = list(dict.fromkeys(texts))
+        prompted = [self.prefixed(self.prompts[kind], text) for text in distinct]
+        if self.sentence.setting("do_lower_case"):
+            prompted = [self.bare(text).lower() for text in prompted]
+        return dict(zip(distinct, self.tokenize(self.max_length, text=prompted), strict=True))
+
+    def _example(self, texts: Sequence[str], encodings: Sequence[tuple[dict[str, Any], bool]], width: int) -> Encoded:
+        keys = [_key_of(text.strip()) for text in texts] + [_MISSING] * (width - len(texts))
+        ids = [tokens["input_ids"] for tokens, _ in encodings]
         counts = self.token_counts([i for each in ids for i in each], any(cut for _, cut in encodings))
         size = Size(len(ids[0]), 1, len(ids[1:]) * max(map(len, ids[1:]), default=0))
         return Encoded({"ids": ids, "keys": keys}, size, counts)
 
     def collate(self, examples: list[Any]) -> Any:
-        columns = zip(*(example["ids"] for example in examples), strict=True)
-        inputs = [kit.padded_inputs(ids, self.tokenizer.pad_token_id) for ids in columns]
-        return inputs, torch.tensor([example["keys"] for example in examples])
+        """Anchors are mostly shorter than the other texts, so they are padded by themselves."""
+        anchors, others = [e["ids"][0] for e in examples], [ids for e in examples for ids in e["ids"][1:]]
+        inputs = [kit.padded_inputs(ids, self.tokenizer.pad_token_id) for ids in (anchors, others) if ids]
+        return inputs, *_keys_and_places(examples)
 
     def pack(self, examples: list[Any], share: float) -> Any:
-        """All columns in one pass."""
-        texts = [ids for column in zip(*(example["ids"] for example in examples), strict=True) for ids in column]
-        inputs = self.packed(kit.padded_inputs(texts, self.tokenizer.pad_token_id), share)
-        return [inputs], torch.tensor([example["keys"] for example in examples])
+        """All texts in one pass."""
+        texts = [e["ids"][0] for e in examples] + [ids for e in examples for ids in e["ids"][1:]]
+        return [self.packed(kit.padded_inputs(texts, self.tokenizer.pad_token_id), share)], *_keys_and_places(examples)
 
     def outputs(self, model: Any, batch: Any) -> tuple[Tensor, Tensor]:
-        """Rows x columns x width, and the texts' keys."""
-        vectors, keys = torch.cat([self._embedded(model, inputs) for inputs in batch[0]]), batch[1]
-        return vectors.unflatten(0, (-1, len(keys))).transpose(0, 1), keys
+        """Rows x texts x width, and the texts' keys."""
+        vectors, (keys, places) = torch.cat([self._embedded(model, inputs) for inputs in batch[0]]), batch[1:]
+        return vectors[places], keys
 
     def _embedded(self, model: Any, inputs: dict[str, Tensor]) -> Tensor:
         states = self.forward(model, inputs).last_hidden_state
@@ -180,19 +240,31 @@ class Embedding(HuggingFaceTask):
         return {"recall@1": float(np.mean(np.equal(ranks, 1))), "mrr": float(np.mean(1 / np.array(ranks)))}
 
     def show_example(self, example: Any) -> list[tuple[str, bool]]:
-        texts = enumerate(zip(example["ids"], example["keys"], strict=True))
         kinds = "anchor", "positive", "negative"
-        return [(f"{kinds[min(at, 2)]}: {self.tokenizer.decode(ids)}", at > 0) for at, (ids, key) in texts if key]
+        return [(f"{kinds[min(at, 2)]}: {self.tokenizer.decode(ids)}", at > 0) for at, ids in enumerate(example["ids"])]
 
     def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
         anchor, positive = self.tokenizer.batch_decode(example["ids"][:2], skip_special_tokens=True)
         return {"anchor": anchor, "positive": positive, "cosine": round(float(prediction[0] @ prediction[1]), 4)}
 
 
-def _text(row: Row, column: str, optional: bool) -> str:
-    if isinstance(cell := row.value(column), list) or (str(cell)[:2] in ("['", '["') and label_lists.bracketed(cell)):
-        raise BadRow(f"has a list in column {column!r}. Give each positive a row, and each negative a column.")
-    return row.text(column, optional=optional)
+def _texts_in(row: Row, column: str) -> list[str]:
+    """A cell's text or its list of texts, without those that are empty."""
+    if not isinstance(items := row.value(column), list):
+        text = row.text(column, optional=True)
+        items = label_lists.bracketed(text) if re.match(r"""\[\s*["'\]]""", text) else None
+        items = [text] if items is None else items
+    if not all(isinstance(item, str | None) for item in items):
+        raise BadRow(f"has a list in column {column!r} whose items are not all texts.")
+    return [str(item) for item in items if item and item.strip()]
+
+
+def _keys_and_places(examples: list[Any]) -> tuple[Tensor, Tensor]:
+    """Both are rows x texts. A text's place counts the anchors first. One that is missing stands in as its anchor."""
+    keys = torch.tensor([example["keys"] for example in examples])
+    places, is_there = torch.arange(len(keys))[:, None].repeat(1, keys.shape[1]), keys[:, 1:] != _MISSING
+    places[:, 1:][is_there] = len(keys) + torch.arange(int(is_there.sum()))
+    return keys, places
 
 
 def _key_of(text: str) -> int:

@@ -8,6 +8,7 @@ from torch import Tensor
 from samestep import tasks as kit
 from samestep.tasks import GenerativeTask, Refusal
 from samestep.trainer.tasks.text.causal_lm import IGNORE
+from samestep.trainer.tasks.text.causality import check_causal
 
 
 class EncoderDecoder(GenerativeTask):
@@ -30,7 +31,7 @@ class EncoderDecoder(GenerativeTask):
         return inputs, labels, kit.token_targets(labels)
 
     def loss(self, model: Any, batch: Any) -> Tensor:
-        inputs, labels, wanted = batch
+        inputs, labels, wanted = batch[:3]
         if hasattr(model, "prepare_decoder_input_ids_from_labels"):
             inputs = inputs | {"decoder_input_ids": model.prepare_decoder_input_ids_from_labels(labels=labels)}
         elif not self.plain_path:
@@ -38,6 +39,17 @@ class EncoderDecoder(GenerativeTask):
             shifted = F.pad(filled[:, :-1], (1, 0), value=model.config.decoder_start_token_id)
             inputs = inputs | {"decoder_input_ids": shifted}
         if self.plain_path:
-            logits = model(**inputs, labels=labels, use_cache=False).logits
-            return F.cross_entropy(logits[0].float(), labels[0], reduction="sum")
+            output = model(**inputs, labels=labels, use_cache=False)
+            if "logits_ngram" in output:  # ProphetNet's own loss is also on the tokens that it predicts further ahead
+                return output.loss * labels.numel()  # type: ignore[no-any-return]
+            return F.cross_entropy(output.logits[0].float(), labels[0], reduction="sum")
         return kit.token_loss(model, inputs, wanted)
+
+    def check_model(self, model: Any, batch: Any) -> None:
+        inputs, labels = batch[:2]
+
+        def logits_of(ids: Tensor) -> Any:
+            return model(**inputs, decoder_input_ids=ids, use_cache=False).logits
+
+        if labels is not None:
+            check_causal(logits_of, labels[:, [0, 0]], labels.new_ones(1), self.tokenizer, model.config)

@@ -8,6 +8,8 @@ from typing import Any
 
 from samestep.tasks import BadRow, did_you_mean
 
+YES_OR_NO = {"0": 0, "1": 1, "false": 0, "true": 1, "no": 0, "yes": 1}
+
 _FORMS = {
     mark: re.compile(rf"[-+]?(?:[1-9]\d{{0,2}}(?:[{thousands} ']\d{{3}})+|\d*)(?:[{mark}]\d*)?(?:[eE][-+]?\d+)?")
     for mark, thousands in (".,", ",.")

@@ -1,43 +1,70 @@
-"""The languages of a multilingual translation model. One choice decides its inputs, its labels and its generation."""
+"""Which language a row is in. An option names one for all rows, or the column that has each row's."""
 
-import contextlib
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from samestep.tasks import Refusal, did_you_mean
-
-
-def has_languages(tokenizer: Any) -> bool:
-    """As NLLB, M2M100 and mBART do."""
-    return hasattr(tokenizer, "src_lang") and hasattr(tokenizer, "tgt_lang")
+from samestep.tasks import BadRow, Refusal, Row, TableTask, did_you_mean
 
 
-def choose(tokenizer: Any, side: str, code: str) -> None:
-    """`side` is source or target. The tokenizer is saved with the choice."""
-    name = {"source": "src_lang", "target": "tgt_lang"}[side]
-    codes = list(
-        getattr(tokenizer, "lang_code_to_id", None)
-        or set(tokenizer.get_added_vocab()) - {*tokenizer.special_tokens_map.values()}
-    )
-    if code not in codes:
+@dataclass(frozen=True)
+class Languages:
+    task: TableTask
+    option: str
+    codes: Mapping[str, str]  # the model's own, by each name that they may have in lower case
+    columns: tuple[str, ...]  # in which rows usually have their language
+    saved: str | None = None  # with the model
+
+    @property
+    def _given(self) -> str | None:
+        return getattr(self.task.options, self.option) or None
+
+    @property
+    def for_all(self) -> str | None:
+        """The code that the option gives every row. A run that ignores the rows' own keeps the one that it had."""
+        if self._given:
+            return self._code(self._given)
+        is_kept = self.task.restored_from and self.task.config.data.ignores(self.columns[0])
+        return self._code(self.saved) if is_kept else None
+
+    def of(self, row: Row, in_text: str | None, counts: dict[str, int]) -> str:
+        """The row's code. `in_text` is that of a tag which its text has already. It may add to `counts`."""
+        usual = next((column for column in self.columns if row.peek(column) is not None), None)
+        if self.for_all:
+            if usual and not in_text and self._code(row.peek(usual)) not in (None, self.for_all):
+                counts |= self.task.leave_out(
+                    usual,
+                    f"has another language in column {usual!r} than {self.for_all}, which every row is given. "
+                    f"For each row's own, set options.{self.option}={usual}.",
+                )
+            return in_text or self.for_all
+        if column := self._given or usual:
+            if (own := self._in_column(row, column)) != (in_text or own):
+                raise BadRow(f"has the language {own} in column {column!r}, but the tag of {in_text} in its text.")
+            return own
+        if in_text:
+            return in_text
         raise Refusal(
-            f"options.{side}_language is {code!r}, which the model does not know.{did_you_mean(code, codes)} "
-            f"Its codes look like {', '.join(sorted(codes)[:3])}."
+            f"{self.task.config.model.name} knows many languages, and has to be told which {row.file}:{row.line} has. "
+            f"Set options.{self.option} to a code, such as {self._code(self.saved) or min(self.codes.values())}, or "
+            "to the column that has each row's."
         )
-    setattr(tokenizer, name, code)
-    tokenizer.init_kwargs[name] = code
 
+    def _in_column(self, row: Row, column: str) -> str:
+        try:
+            row.value(column)
+        except BadRow:
+            if row.fault:
+                raise
+            raise Refusal(
+                f"options.{self.option} is {column!r}, which the model does not know.{self._hint(column)} "
+                f"Nor has {row.file}:{row.line} such a column."
+            ) from None
+        if code := self._code(cell := row.text(column)):
+            return code
+        raise BadRow(f"has the language {cell[:40]!r}, which the model does not know.{self._hint(cell[:40])}")
 
-def start_generation(tokenizer: Any, model_type: str, settings: Any) -> None:
-    """As the labels start. mBART's end with the language, which its decoder is then given first."""
-    with contextlib.suppress(ValueError):
-        labels = tokenizer(text_target="")["input_ids"]
-        (language,) = (token for token in labels if token != tokenizer.eos_token_id)
-        if labels[0] == language:
-            settings.forced_bos_token_id = language
-        elif model_type in ("mbart", "plbart"):
-            settings.decoder_start_token_id = language
+    def _code(self, name: object) -> str | None:
+        return self.codes.get(str(name).strip().lower()) if name else None
 
-
-def marian_tags(tokenizer: Any) -> list[str]:
-    """A Marian model with several target languages takes one as a tag before its input, such as >>deu<<."""
-    return list(getattr(tokenizer, "supported_language_codes", ()))
+    def _hint(self, name: str) -> str:
+        return did_you_mean(name, [code if code.lower() == other else other for other, code in self.codes.items()])

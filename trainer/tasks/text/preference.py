@@ -39,7 +39,10 @@ class Preference(CausalLM):
         return model
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
-        return [[self._question(row) if split == "test" else self._pair(*self._answers(row, split))] for row in rows]
+        examples = [self._question(row) if split == "test" else self._pair(*self._answers(row, split)) for row in rows]
+        for row, example in zip(rows, examples, strict=True):
+            example.counts.update(self.unused_images(row))
+        return [[example] for example in examples]
 
     def _question(self, row: Row) -> Encoded:
         if (history := self.history(row)) is None and not self.chats_only:
@@ -50,8 +53,10 @@ class Preference(CausalLM):
         columns = self.options.chosen, self.options.rejected
         given = [conversation.messages_in(row, column) for column in columns]
         history: list[Any] | None
+        counts: dict[str, int] = {}
         if all(given) and (shared := _shared_turns(*given)):  # each is a whole conversation, with its prompt
-            history, given = shared, [messages[len(shared) :] for messages in given]  # type: ignore[index]
+            given = [messages[len(shared) :] for messages in given]  # type: ignore[index]
+            history, counts = self._with_prompt(row, shared)
         elif (history := self.history(row)) is None and not any(given) and not self.chats_only:
             texts = [row.text(column) for column in columns]
             return self.answered(self.prompt_tokens([row], is_answered=True)[0], self.tokens(texts), split)
@@ -61,7 +66,27 @@ class Preference(CausalLM):
         ]
         if not all(conversation.ends_with_answer(answer[:1]) for answer in answers):
             raise BadRow(f"must have the assistant's answers to one prompt in {' and '.join(map(repr, columns))}.")
-        return [self.chat_example(conversation.read(row, history or self.asked(row), a), split) for a in answers]
+        examples = [self.chat_example(conversation.read(row, history or self.asked(row), a), split) for a in answers]
+        examples[0].counts.update(counts)
+        return examples
+
+    def _with_prompt(self, row: Row, shared: list[Any]) -> tuple[list[Any], dict[str, int]]:
+        """The messages before the answers, where a column has a prompt too, and counts for the data report."""
+        column = self.text_columns[0]
+        if not (cell := row.peek(column)):
+            return shared, {}
+        said = [conversation.gist(message) for message in shared]
+        if not isinstance(cell, list):
+            is_there = any(str(cell).strip() in text for _, text in said)
+            return shared, {} if is_there else {
+                f"warning: the answers are whole conversations, so {column!r} is not used.": 1
+            }
+        asked = [conversation.gist(message) for message in cell]
+        if asked in (said[: len(asked)], said[-len(asked) :]):
+            return shared, {}
+        if asked[-len(said) :] == said and not self.config.data.ignores(column):  # it has more, as a system message
+            return list(row.value(column, parse_json=True)), {}
+        return shared, self.leave_out(column, f"has a prompt in column {column!r} that its two conversations lack.")
 
     def _pair(self, chosen: Encoded, rejected: Encoded) -> Encoded:
         sides = zip(_SIDES, (chosen, rejected), strict=True)
@@ -70,7 +95,7 @@ class Preference(CausalLM):
         counts = Counter(chosen.counts) | Counter(rejected.counts)
         if all(np.array_equal(value, rejected.fields[name]) for name, value in chosen.fields.items()):
             counts["warning: both answers are the same within data.max_length, so nothing is learnt."] = 1
-        return Encoded(fields, Size(chosen.size.length, 1, rejected.size.length), dict(counts))
+        return Encoded(fields, Size(chosen.size.length, 1, rejected.size.length), dict(counts), chosen.answer)
 
     def collate(self, examples: list[Any]) -> Any:
         if "ids" in examples[0]:  # prompts to answer
@@ -102,6 +127,9 @@ class Preference(CausalLM):
             "reward_accuracy": (margins > 0).sum(),
             "reward_margin": margins.sum(),
         }
+
+    def check_model(self, model: Any, batch: Any) -> None:
+        super().check_model(model, batch[0][0] if isinstance(batch, tuple) else batch)
 
     def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
         is_pair = isinstance(batch, tuple)

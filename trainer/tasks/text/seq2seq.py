@@ -1,17 +1,31 @@
 """Summarisation and translation, with an encoder and a decoder."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 import transformers
 from torch import Tensor
 
 from samestep import tasks as kit
-from samestep.tasks import BadRow, Encoded, Refusal, Row, Size, Split, did_you_mean, option
-from samestep.trainer.tasks.text import languages
+from samestep.tasks import Encoded, Row, Size, Split, option
 from samestep.trainer.tasks.text import overlap as text_scores
+from samestep.trainer.tasks.text import translators
 from samestep.trainer.tasks.text.encoder_decoder import EncoderDecoder
+from samestep.trainer.tasks.text.languages import Languages
+
+_SIDES = ("src_lang", "tgt_lang")
+
+
+class _Pair(NamedTuple):
+    text: str
+    answer: str
+    languages: tuple[str, str] | None  # of both, if the tokenizer has to be told
+    counts: dict[str, int]
 
 
 class Seq2Seq(EncoderDecoder):
@@ -21,51 +35,46 @@ class Seq2Seq(EncoderDecoder):
 
     @dataclass(frozen=True)
     class Options:
-        source_language: str | None = option(None, "For NLLB, M2M100 and mBART: its code, such as `eng_Latn`.")
+        source_language: str | None = option(
+            None, "For NLLB, M2M100 and mBART: its code, such as `eng_Latn`, or the column that has each row's."
+        )
         target_language: str | None = option(None, "The same for the target, also for a multilingual Marian model.")
 
     def load_tokenizer(self) -> Any:
-        tokenizer, asked = super().load_tokenizer(), self.options
-        if not languages.has_languages(tokenizer):
-            return tokenizer
-        for side, code in ("source", asked.source_language), ("target", asked.target_language):
-            if code:
-                languages.choose(tokenizer, side, code)
-        if not tokenizer.tgt_lang and not self.restored_from:
-            raise Refusal(
-                f"{self.files.name} translates between many languages, and has to be told which. "
-                f"Set options.source_language and options.target_language, to codes such as {tokenizer.src_lang}."
-            )
+        tokenizer = super().load_tokenizer()
+        for name, languages in zip(_SIDES, self._languages_of(tokenizer), strict=True):
+            if translators.has_languages(tokenizer) and languages.for_all:
+                translators.choose(tokenizer, name, languages.for_all)
         return tokenizer
 
+    def _languages_of(self, tokenizer: Any) -> tuple[Languages, Languages]:
+        """Of the source and of the target."""
+        codes = {code.lower(): code for code in translators.tags_of(tokenizer)}
+        source, target = (getattr(tokenizer, name, None) for name in _SIDES)
+        return (
+            Languages(self, "source_language", codes, ("source_language", "source_lang", "src_lang"), source),
+            Languages(self, "target_language", codes, ("target_language", "target_lang", "tgt_lang"), target),
+        )
+
+    @cached_property
+    def _languages(self) -> tuple[Languages, Languages]:
+        return self._languages_of(self.tokenizer)
+
+    @cached_property
+    def _tags(self) -> dict[str, str]:
+        return translators.tags_of(self.tokenizer)
+
     def configure_generation(self, settings: Any) -> None:
-        if languages.has_languages(self.tokenizer) and self.tokenizer.tgt_lang:
-            languages.start_generation(self.tokenizer, self.model_config.model_type, settings)
+        if translators.has_languages(self.tokenizer) and self._languages[1].for_all:
+            vars(settings).update(translators.start_of_generation(self.tokenizer, self.model_config.model_type))
 
     def startup_warnings(self, precision: str) -> list[str]:
         asked, found = self.options, super().startup_warnings(precision)
-        if languages.has_languages(self.tokenizer) and not (asked.source_language and asked.target_language):
-            found.append(
-                f"The rows are taken to be translations from {self.tokenizer.src_lang} into {self.tokenizer.tgt_lang}. "
-                "If they are not, set options.source_language and options.target_language."
-            )
-        has_use = languages.has_languages(self.tokenizer) or languages.marian_tags(self.tokenizer)
-        if (asked.source_language or asked.target_language) and not has_use:
+        if (asked.source_language or asked.target_language) and not self._tags:
             found.append(
                 "This model has no language tokens, so the options for them have no effect. T5 takes data.prefix."
             )
         return found
-
-    def prompt(self, row: Row) -> str:
-        text, tags, code = super().prompt(row), languages.marian_tags(self.tokenizer), self.options.target_language
-        if len(tags) < 2 or text.startswith(">>") or (not code and self.restored_from):
-            return text
-        if not code:
-            raise BadRow(f"names no target language. Set options.target_language, such as {tags[0][2:-2]}.")
-        if f">>{code}<<" not in tags:
-            hint = did_you_mean(code, [tag[2:-2] for tag in tags])
-            raise Refusal(f"options.target_language is {code!r}, which the model does not know.{hint}")
-        return f">>{code}<< {text}"
 
     def cache_key(self) -> Any:
         return [super().cache_key(), [getattr(self.tokenizer, name, None) for name in ("src_lang", "tgt_lang")]]
@@ -75,39 +84,72 @@ class Seq2Seq(EncoderDecoder):
 
     @property
     def target_length(self) -> int:
-        return min(self.config.data.max_target_length, self.max_positions - 1)
+        asked = self.config.data.max_target_length
+        return self.max_target_positions - 1 if asked == "auto" else min(asked, self.max_target_positions - 1)
+
+    @property
+    def new_tokens(self) -> int:
+        return min(super().new_tokens, self.target_length)
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
-        inputs = self.tokenize(self.max_length, text=list(map(self.prompt, rows)))
-        if split == "test":
-            return [[self._example(tokens, truncated)] for tokens, truncated in inputs]
-        texts = [row.text(self.target) for row in rows]
-        answers = self.tokenize(self.target_length, text_target=texts)
-        return [
-            [self._example(tokens, truncated or answer_truncated, answer["input_ids"], text)]
-            for (tokens, truncated), (answer, answer_truncated), text in zip(inputs, answers, texts, strict=True)
-        ]
+        pairs, examples = [self._pair(row, split) for row in rows], dict[int, Encoded]()
+        for languages in dict.fromkeys(pair.languages for pair in pairs):
+            alike = {at: pair for at, pair in enumerate(pairs) if pair.languages == languages}
+            with translators.translating(self.tokenizer, *languages) if languages else contextlib.nullcontext():
+                start = (
+                    translators.start_of_generation(self.tokenizer, self.model_config.model_type) if languages else {}
+                )
+                examples.update(zip(alike, self._examples(list(alike.values()), start, split), strict=True))
+        return [[examples[at]] for at in range(len(rows))]
 
-    def _example(
-        self, tokens: dict[str, Any], truncated: bool, labels: list[int] | None = None, text: str = ""
-    ) -> Encoded:
-        ids = tokens["input_ids"]
-        fields: dict[str, Any] = {"ids": np.array(ids, dtype=np.int32)}
-        if labels is None:
-            return Encoded(fields, Size(len(ids), 0, self.target_length), self.token_counts(ids, truncated))
-        fields |= {"labels": np.array(labels, dtype=np.int32), "reference": text}
-        return Encoded(fields, Size(len(ids), len(labels), len(labels)), self.token_counts(ids + labels, truncated))
+    def _pair(self, row: Row, split: Split) -> _Pair:
+        text, answer, counts = self.prompt(row), "" if split == "test" else row.text(self.target), dict[str, int]()
+        if not self._tags:
+            return _Pair(text, answer, None, counts)
+        sources, targets = self._languages
+        text, tag = translators.untagged(text, self._tags, self.tokenizer.eos_token)
+        if not translators.has_languages(self.tokenizer):  # Marian takes the target's tag before its input
+            if self.restored_from and self.config.data.ignores("target_language") and not (tag or targets.for_all):
+                return _Pair(text, answer, None, counts)
+            return _Pair(f"{self._tags[targets.of(row, tag, counts)]} {text}", answer, None, counts)
+        answer, its_tag = translators.untagged(answer, self._tags, self.tokenizer.eos_token)
+        target = targets.of(row, its_tag, counts)
+        return _Pair(text, answer, (sources.of(row, tag, counts), target), counts)
+
+    def _examples(self, pairs: list[_Pair], start: dict[str, int], split: Split) -> Iterator[Encoded]:
+        """Of rows that have the same languages."""
+        inputs = self.tokenize(self.max_length, text=[pair.text for pair in pairs])
+        answers: list[Any] = [({"input_ids": []}, False)] * len(pairs)
+        if split != "test":
+            answers = self.tokenize(self.target_length, text_target=[pair.answer for pair in pairs])
+        for pair, (given, truncated), (answer, answer_truncated) in zip(pairs, inputs, answers, strict=True):
+            ids, labels = given["input_ids"], answer["input_ids"]
+            fields: dict[str, Any] = {"ids": np.array(ids, dtype=np.int32), **start}
+            if split != "test":
+                fields |= {"labels": np.array(labels, dtype=np.int32), "reference": self.bare(pair.answer)}
+            size = Size(len(ids), len(labels), self.new_tokens if split == "test" else len(labels))
+            counts = pair.counts | self.token_counts(ids + labels, truncated or answer_truncated)
+            yield Encoded(fields, size, counts, answer=len(labels))
 
     def collate(self, examples: list[Any]) -> Any:
         inputs = kit.padded_inputs([example["ids"] for example in examples], self.tokenizer.pad_token_id)
-        return self.batch_of(inputs, examples)
+        return *self.batch_of(inputs, examples), self._language_starts(examples)
+
+    def _language_starts(self, examples: list[Any]) -> dict[str, Any]:
+        """The arguments with which each row's generation starts in its own language."""
+        if "forced_bos_token_id" in examples[0]:
+            first = self.model_config.decoder_start_token_id
+            return {"decoder_input_ids": torch.tensor([[first, e["forced_bos_token_id"]] for e in examples])}
+        name = "decoder_start_token_id"
+        return {name: [example[name] for example in examples]} if name in examples[0] else {}
 
     def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
         losses = [] if batch[1] is None else [self.loss(model, batch)]
         return losses + super().raw_outputs(model, batch[0])
 
     def predict(self, model: Any, batch: Any) -> list[Any]:
-        rows = self.generate(model, batch[0], self.target_length)
+        given = "decoder_input_ids" in batch[3]  # the language's tag is one of the new tokens all the same
+        rows = self.generate(model, batch[0], self.new_tokens - given, **batch[3])
         return [self.tokenizer.decode(ids, skip_special_tokens=True) for ids in rows]
 
     def metrics(self, predictions: list[Any], dataset: Any) -> dict[str, float]:

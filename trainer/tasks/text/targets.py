@@ -116,6 +116,38 @@ class Number:
         return {"mse": np.square(errors).mean(), "mae": np.abs(errors).mean()}
 
 
+class Relevance:
+    """One logit for yes or no, as a reranker has it. A prediction is the probability of yes."""
+
+    metric_names = ("accuracy", "f1", "average_precision")
+
+    def read(self, cell: str, split: Split, counts: dict[str, int]) -> tuple[dict[str, Any], int]:
+        if (label := labels.YES_OR_NO.get(labels.plain(cell))) is None:
+            raise BadRow(f"has the label {cell[:80]!r}, but this model takes 0 or 1.")
+        return {"label": float(label), "class": str(label)}, 1
+
+    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(logits[:, 0], targets.float(), reduction="sum")
+
+    def decide(self, logits: Tensor) -> list[Any]:
+        return logits[:, 0].double().sigmoid().tolist()
+
+    def shown(self, label: Any) -> Any:
+        return int(label)
+
+    def metrics(self, predictions: list[Any], truth: list[Any]) -> dict[str, float]:
+        from sklearn import metrics
+
+        guesses = np.greater(predictions, 0.5)
+        return {
+            "accuracy": metrics.accuracy_score(truth, guesses),
+            "f1": metrics.f1_score(truth, guesses, zero_division=0),
+            "average_precision": metrics.average_precision_score(truth, np.nan_to_num(predictions))
+            if any(truth)
+            else 0,
+        }
+
+
 def balanced_weights(rows: Mapping[int, int], total: int, classes: int, is_multi_label: bool) -> list[float]:
     """From each class's number of `rows`, of the `total`. As scikit-learn has them, or else negatives / positives."""
     counts = Counter(rows)

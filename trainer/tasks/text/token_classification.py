@@ -72,6 +72,8 @@ class TokenClassification(HuggingFaceTask):
 
     def _sentence(self, row: Row, split: Split) -> Encoded:
         words = _items(row, self.config.data.inputs[0])
+        if added := [word for word in (words[0], words[-1]) if self.bare(word) != word]:
+            raise BadRow(f"has {added[0]} among its words, which the tokenizer adds itself. Remove it, with its tag.")
         windows, firsts = zip(*self._windows(words), strict=True)
         counts = self.token_counts([token for window in windows for token in window], truncated=False)
         counts["read in several windows"] = len(windows) > 1
@@ -79,6 +81,8 @@ class TokenClassification(HuggingFaceTask):
         if split != "test":
             if len(tags := _items(row, self.target)) != len(words):
                 raise BadRow(f"has {len(words)} words, but {len(tags)} tags.")
+            if "-100" in tags and "-100" not in self.options.labels:
+                raise BadRow("has the tag -100, as if its words were tokens. Give whole words, each with its own tag.")
             fields["tags"] = [self.classes.find(tag.strip(), counts) for tag in tags]
         return Encoded(fields, Size(len(windows) * max(map(len, windows)), len(words)), counts)
 

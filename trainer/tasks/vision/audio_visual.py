@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.audio_utils import mel_filter_bank
 
 from samestep.tasks import BadRow, Encoded, Refusal, Row, Size, Split, TableTask, find_code, option, read_video
-from samestep.trainer.tasks.audio.manifest import ignored_times
+from samestep.trainer.tasks.audio.manifest import unused_times
 from samestep.trainer.tasks.vision.sync_model import AUDIO_FEATURES, GROUP, SyncModel
 
 _RATE, _WINDOW = 16_000, 1024
@@ -69,7 +69,7 @@ class AudioVisual(TableTask):
         count, least = len(frames) // GROUP * GROUP, GROUP if split == "test" else 2 * GROUP
         if count < least:
             raise BadRow(f"names {path}, which has {len(frames)} frames. It needs at least {least}.")
-        audio, times = _log_mel(sound, count, self.options.fps), ignored_times(row, ("offset", "start", "end"))
+        audio, times = _log_mel(sound, count, self.options.fps), unused_times(self, row, len(sound) / _RATE, _RATE)
         return [
             Encoded(
                 {"frame": frames[at], "audio": audio[at], "at": at, "count": count},

@@ -52,14 +52,14 @@ class ImageClassification(Classifier):
         return [[self._example(row, split)] for row in rows]
 
     def _example(self, row: Row, split: Split) -> Encoded:
-        content = images.checked_content(row.path(row.text(self.config.data.inputs[0])))
+        content = images.checked_content(row.path(row.text(self.config.data.inputs[0])), self.config.data.pixel_range)
         counts: dict[str, int] = {}
         target, terms = self.target_of(row, split, counts)
         return Encoded({"image": content} | target, Size(terms=terms), counts)
 
     def load_example(self, stored: Callable[[int], dict[str, Any]], index: int, split: Split) -> dict[str, Any]:
         example = stored(index)
-        image = images.decoded(example["image"])
+        image = images.decoded(example["image"], self.config.data.pixel_range)
         for name in self.options.augment if split == "train" else ():
             image = _AUGMENTATIONS[name](image)
         return example | {"image": image}

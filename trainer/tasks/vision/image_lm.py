@@ -5,7 +5,7 @@ Without a template, a row becomes `INPUT INPUT ... \\n ANSWER END`, and an image
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,7 +16,18 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from samestep.tasks import BadRow, Encoded, Pretrained, Refusal, Row, Split, find_code, option, read_image
+from samestep.tasks import (
+    BadRow,
+    Encoded,
+    Pretrained,
+    Refusal,
+    Row,
+    Split,
+    find_code,
+    option,
+    read_image,
+    without_tokens,
+)
 from samestep.trainer.tasks.text.causal_lm import CausalLM
 from samestep.trainer.tasks.vision.image_codes import ImageTokenizer, PatchCodebook, PretrainedVQ, encode_all
 
@@ -85,7 +96,9 @@ class ImageLM(CausalLM):
         for row in self.rows("train"):
             with contextlib.suppress(BadRow):  # encoding names these rows later
                 cells = _cells(row, [*self.config.data.inputs, self.target])
-                yield from [read_image(row.path(cell)) for cell in cells if _names_image(cell)]
+                yield from [
+                    read_image(row.path(cell), self.config.data.pixel_range) for cell in cells if _names_image(cell)
+                ]
 
     @property
     def offset(self) -> int:
@@ -94,6 +107,7 @@ class ImageLM(CausalLM):
 
     def configure(self, config: Any) -> None:
         if not hasattr(config, "image_token_offset"):
+            self._check_no_own_codes(config)
             config.image_token_offset = max(len(self.tokenizer), config.vocab_size)
             config.vocab_size = config.image_token_offset + self.codec.vocab_size
             return
@@ -124,15 +138,14 @@ class ImageLM(CausalLM):
             )
         config.vocab_size = max(config.vocab_size, max(self.marks) + 1)
 
-    def startup_warnings(self, precision: str) -> list[str]:
-        published, found = self.pretrained_config, super().startup_warnings(precision)
-        spare = published.vocab_size - self.tokenizer.vocab_size
-        if not hasattr(published, "image_token_offset") and spare >= self.codec.vocab_size:
-            found.append(
-                f"New, untrained image codes are added from id {self.offset}, although the model has {spare} tokens "
-                "beyond its text. If those are its image codes, set model.config.image_token_offset to the first."
+    def _check_no_own_codes(self, config: Any) -> None:
+        spare = config.vocab_size - self.tokenizer.vocab_size
+        if spare >= self.codec.vocab_size and "image_codes" not in self.config.model.new_weights:
+            raise Refusal(
+                f"New, untrained image codes would be added, although the model has {spare} tokens beyond its text. "
+                "If those are its image codes, set model.config.image_token_offset to the first. If they are not, set "
+                "model.new_weights=[image_codes]."
             )
-        return found
 
     def _is_code(self, token: Any) -> Any:
         return (token >= self.offset) & (token < self.offset + self.codec.vocab_size)
@@ -166,7 +179,7 @@ class ImageLM(CausalLM):
         book = self.codec.book.tolist() if isinstance(self.codec, PatchCodebook) else None
         return [super().cache_key(), self.offset, list(map(int, probe)), book]
 
-    @cached_property
+    @property
     def new_tokens(self) -> int:
         return max(super().new_tokens, self.codec.length + 3)
 
@@ -180,7 +193,7 @@ class ImageLM(CausalLM):
         return [[self._example(row, split)] for row in rows]
 
     def _encode_images(self, paths: list[Path], may_use_gpu: bool) -> None:
-        found = encode_all(self.codec, map(read_image, paths), may_use_gpu)
+        found = encode_all(self.codec, (read_image(path, self.config.data.pixel_range) for path in paths), may_use_gpu)
         for path, codes in zip(paths, (np.array(each, dtype=np.int32).reshape(-1) for each in found), strict=True):
             if len(codes) != self.codec.length or codes.min() < 0 or codes.max() >= self.codec.vocab_size:
                 raise Refusal(f"options.tokenizer must give `length` codes below `vocab_size`, and did not for {path}.")
@@ -208,7 +221,13 @@ class ImageLM(CausalLM):
     def _part(self, row: Row, cell: str) -> Part:
         if _names_image(cell):
             return Part([self.marks[0], *self._codes(row, cell), self.marks[1]], True)
-        return Part(self._text(self.tokenizer(cell, add_special_tokens=False, split_special_tokens=True)), False)
+        return Part(
+            self._text(self.tokenizer(self._unmarked(cell), add_special_tokens=False, split_special_tokens=True)), False
+        )
+
+    @cached_property
+    def _unmarked(self) -> Callable[[str], str]:
+        return without_tokens([self.tokenizer.bos_token, self.tokenizer.eos_token])
 
     def _codes(self, row: Row, cell: str) -> list[int]:
         return (self._seen[row.path(cell)] + self.offset).tolist()  # type: ignore[no-any-return]
@@ -226,7 +245,7 @@ class ImageLM(CausalLM):
         }
         images = [cell for _, column in data.layout if column for cell in cells[column] if _names_image(cell)]
         texts = {
-            column: "".join("".join(marks) if _names_image(cell) else cell for cell in cells[column])
+            column: "".join("".join(marks) if _names_image(cell) else self._unmarked(cell) for cell in cells[column])
             for column in cells
         }
         shortenable = [column for column in cells if not any(map(_names_image, cells[column]))]

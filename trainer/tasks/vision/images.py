@@ -10,13 +10,13 @@ from PIL import Image
 from samestep.tasks import read_image
 
 
-def checked_content(path: Path) -> bytes:
-    read_image(path)
+def checked_content(path: Path, pixel_range: list[float]) -> bytes:
+    read_image(path, pixel_range)
     return path.read_bytes()
 
 
-def decoded(content: bytes) -> Image.Image:
-    return read_image(io.BytesIO(content))
+def decoded(content: bytes, pixel_range: list[float]) -> Image.Image:
+    return read_image(io.BytesIO(content), pixel_range)
 
 
 def cropped(image: Image.Image) -> Image.Image:

@@ -14,7 +14,9 @@ from samestep.trainer.tasks.vision import images
 _MARK = "<image>"  # as LLaVA's and ShareGPT's files have it
 
 
-def taken_out(chat: Conversation, row: Row, cells: list[str]) -> tuple[Conversation, list[bytes]]:
+def taken_out(
+    chat: Conversation, row: Row, cells: list[str], pixel_range: list[float]
+) -> tuple[Conversation, list[bytes]]:
     """The conversation with a bare part in each image's place, and the images' files in order.
 
     A part may name its own image. The others take the row's `cells` in turn. With no such part, these open the first
@@ -35,7 +37,7 @@ def taken_out(chat: Conversation, row: Row, cells: list[str]) -> tuple[Conversat
             raise BadRow("has an image in an answer. To generate images, use task image_lm.")
         names += [_named_by(part) or next(waiting) for part in parts if is_image(part)]
         messages.append(message | {"content": [{"type": "image"} if is_image(part) else part for part in parts]})
-    return replace(chat, messages=messages), [_content(name, row) for name in names]
+    return replace(chat, messages=messages), [_content(name, row, pixel_range) for name in names]
 
 
 def _parts(content: Any) -> list[dict[str, Any]]:
@@ -54,15 +56,17 @@ def _named_by(part: dict[str, Any]) -> Any:
     return name.get("url") or name.get("path") if isinstance(name, dict) else name
 
 
-def _content(name: Any, row: Row) -> bytes:
+def _content(name: Any, row: Row, pixel_range: list[float]) -> bytes:
     if not isinstance(name, str):
         raise BadRow("has an image that is neither a path nor a data: URL.")
     if re.match("https?://", name):
         raise BadRow(f"names the image {name[:200]}. Download it, and name its file.")
     if not name.startswith("data:"):
-        return images.checked_content(row.path(name.removeprefix("file://")))
+        return images.checked_content(row.path(name.removeprefix("file://")), pixel_range)
     try:
-        read_image(io.BytesIO(content := base64.b64decode(name.partition(",")[2])))
-    except (binascii.Error, BadRow):
+        read_image(io.BytesIO(content := base64.b64decode(name.partition(",")[2])), pixel_range)
+    except (binascii.Error, BadRow) as fault:
+        if "data.pixel_range" in str(fault):
+            raise
         raise BadRow("has a data: URL that cannot be decoded as an image.") from None
     return content

@@ -17,7 +17,6 @@ from samestep.trainer.tasks.text import conversation, label_lists
 from samestep.trainer.tasks.text.causal_lm import IGNORE, CausalLM, template_of
 from samestep.trainer.tasks.vision import images, pictures_in_chat
 
-_IMAGE_COLUMNS = ("images", "image")
 _IMAGE_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?)('\])?$", re.IGNORECASE)
 
 
@@ -77,7 +76,7 @@ class VisionLM(CausalLM):
 
     @cached_property
     def _image_columns(self) -> tuple[str, ...]:
-        return (self.options.images,) if self.options.images else _IMAGE_COLUMNS
+        return (self.options.images,) if self.options.images else conversation.IMAGE_COLUMNS
 
     @property
     def text_columns(self) -> list[str]:
@@ -101,27 +100,29 @@ class VisionLM(CausalLM):
     def _example(self, row: Row, split: Split) -> Encoded:
         given = self.conversation_of(row, split)
         assert given is not None
-        chat, files = pictures_in_chat.taken_out(given, row, self._image_cells(row))
+        chat, files = pictures_in_chat.taken_out(given, row, self._image_cells(row), self.config.data.pixel_range)
         if split == "test":
-            text, left_out = self.chat.question(chat)
+            text = self.chat.question(chat)
             bare, ids = self.tokens([text])[0], self._written_out(text, files)
             _check_room(ids, len(ids), min(self.max_length, self.max_positions - self.new_tokens))
             example = self.test_example(ids)
         else:
-            text, bare, learn, left_out = self.chat.example(chat)
+            text, bare, learn = self.chat.example(chat)
             answered = chat.messages[: max(at for at, is_learnt in enumerate(chat.learnt) if is_learnt)]
             files = files[: sum(len(conversation.images_of(message)) for message in answered)]
             learn = _carried(bare, learn, ids := self._written_out(text, files))
             images_end = len(ids) - len(os.path.commonprefix([bare[::-1], ids[::-1]]))
             _check_room(ids, learn.index(True, images_end) + 1, self.max_length)
             example = self.training_example(ids, learn)
-        counts = example.counts | self.chat_warnings(chat, left_out, split) | {"without an image": not files}
-        for column in () if files else (name for name in row.cells if _IMAGE_FILE.search(str(row.cells[name]))):
-            counts[f"warning: the column {column[:40]!r} names an image, but is not used. Set options.images."] = 1
+        counts = example.counts | self.chat_counts(chat, split) | {"without an image": not files}
+        for column in _unused_images(row):
+            counts |= self.leave_out(
+                column, f"names an image in column {column!r}, which is not used (options.images)."
+            )
         again = max(len(ids) - len(bare), 1) if files else 0  # for the part of the model that makes these tokens
         size = Size(example.size.length, example.size.terms, example.size.target_length + again)
         packed = {"images": np.frombuffer(b"".join(files), np.uint8), "bytes": np.array([*map(len, files)], np.int64)}
-        return Encoded(example.fields | {"text": text} | packed, size, counts)
+        return Encoded(example.fields | {"text": text} | packed, size, counts, example.answer)
 
     def _written_out(self, text: str, files: list[bytes]) -> list[int]:
         """The tokens, with as many for each image as the processor gives it."""
@@ -135,10 +136,13 @@ class VisionLM(CausalLM):
         files = np.split(example["images"], np.cumsum(example["bytes"]))[:-1]
         return dict(example, images=[file.tobytes() for file in files])
 
+    def _decoded(self, content: bytes) -> Any:
+        return images.decoded(content, self.config.data.pixel_range)
+
     def _inputs(self, examples: list[Any], side: str = "right") -> dict[str, Tensor]:
         """As the processor's own `apply_chat_template` makes them."""
         texts, start = [example["text"] for example in examples], self.tokenizer.bos_token
-        pictures = [list(map(images.decoded, example["images"])) for example in examples]
+        pictures = [list(map(self._decoded, example["images"])) for example in examples]
         settings = {"padding": True, "padding_side": side, "return_tensors": "pt"}
         settings |= {"add_special_tokens": False} if start and texts[0].startswith(start) else {}
         return dict(self.processor(text=texts, images=pictures if any(pictures) else None, **settings))
@@ -161,8 +165,20 @@ class VisionLM(CausalLM):
         return list(example["ids"][: np.flatnonzero(learnt & ~np.roll(learnt, 1))[-1] + 1].tolist())
 
     def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
-        first = images.decoded(example["images"][0]) if example["images"] else ""
+        first = self._decoded(example["images"][0]) if example["images"] else ""
         return {"image": first} | super().preview_sample(model, example, prediction)
+
+
+def _unused_images(row: Row) -> list[str]:
+    """The columns that name an image which the row has not been given."""
+    used, others = (
+        {Path(cell).name for cell in row.media},
+        row.cells.keys() - row.read.keys() - row.read_if_there.keys(),
+    )
+    cells = {
+        column: cell[0] if isinstance(cell := row.cells[column], list) and cell else cell for column in sorted(others)
+    }
+    return [c for c, cell in cells.items() if _IMAGE_FILE.search(str(cell)) and Path(str(cell)).name not in used]
 
 
 def _check_room(ids: list[int], needed: int, room: int) -> None:

@@ -1,0 +1,80 @@
+"""The user's own Python files: which they are, and keeping them as they were for a job's restarts.
+
+A job may be restarted or requeued long after its script was edited for the next experiment. So the launcher names a
+file in an environment variable. The job's first start copies its code there, and later starts run that copy.
+"""
+
+import functools
+import hashlib
+import importlib.abc
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+COPY = "SAMESTEP_CODE_COPY"
+
+
+def modules_in(folders: Collection[Path]) -> dict[str, Path]:
+    """The loaded modules that lie there and were not installed, with their files."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and name.partition(".")[0] != "samestep":
+            is_installed = "-packages" in file or name.partition(".")[0] in sys.stdlib_module_names
+            if not is_installed and any(Path(os.path.realpath(file)).is_relative_to(each) for each in folders):
+                found[name] = Path(file).resolve()
+    return {name: file for name, file in found.items() if str(file) in _copied() or file.is_file()}
+
+
+def content_of(file: Path) -> bytes:
+    copied = _copied().get(str(file.resolve()))
+    return file.read_bytes() if copied is None else copied["content"].encode("latin-1")
+
+
+def checksum_of(file: Path) -> str:
+    return hashlib.sha256(content_of(file)).hexdigest()
+
+
+def keep_for_restarts(modules: dict[str, Path]) -> None:
+    if not (path := os.environ.get(COPY)) or os.path.exists(path):
+        return
+    copies = {
+        str(file): {"name": name, "content": content_of(file).decode("latin-1")} for name, file in modules.items()
+    }
+    with tempfile.NamedTemporaryFile("w", dir=Path(path).parent, delete=False) as draft:  # which only its owner reads
+        json.dump(copies, draft)
+    os.replace(draft.name, path)
+
+
+@functools.cache
+def _copied() -> dict[str, Any]:
+    path = os.environ.get(COPY)
+    return dict(json.loads(Path(path).read_bytes())) if path and os.path.exists(path) else {}
+
+
+class _Loader(importlib.machinery.SourceFileLoader):
+    """It runs the copy if there is one, under the name of the original."""
+
+    def get_code(self, fullname: str) -> Any:
+        return compile(content_of(Path(self.path)), self.path, "exec", dont_inherit=True)
+
+
+def spec_of(name: str, file: str) -> Any:
+    return importlib.util.spec_from_file_location(name, file, loader=_Loader(name, file))
+
+
+class _Finder(importlib.abc.MetaPathFinder):
+    def find_spec(self, fullname: str, *_: Any, **__: Any) -> Any:
+        file = next((file for file, copy in _copied().items() if copy["name"] == fullname), None)
+        return spec_of(fullname, file) if file else None
+
+
+def import_from_copy() -> None:
+    if _copied():
+        sys.meta_path.insert(0, _Finder())
