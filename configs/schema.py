@@ -10,6 +10,9 @@ from samestep.configs.typed import parse_bytes
 Auto = Literal["auto"]
 Split = Literal["train", "eval", "test"]
 
+#: In `data.ignore` of a run that began before that key: it goes on without all that it has gone without.
+AS_BEFORE = "as_before"
+
 
 def option(default: Any, meaning: str, *, low: float | None = None, high: float | None = None) -> Any:
     """A dataclass field. `low` and `high` are inclusive bounds for numbers."""
@@ -112,7 +115,7 @@ class Data:
         return [replace(self, train=entry, weights=[]) for entry in entries] or [self]
 
     def ignores(self, part: str) -> bool:
-        return part in self.ignore or "all" in self.ignore
+        return part in self.ignore or AS_BEFORE in self.ignore
 
     def paths(self, split: Split) -> list[str]:
         given: str | list[str] | None = getattr(self, split)

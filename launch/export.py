@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import get_args
 
-from samestep.configs import Config, Refusal, Split, typed
+from samestep.configs import Refusal, Split, typed
 from samestep.configs.load import load, parse_override
 from samestep.configs.script import LOOP
 from samestep.trainer.checkpoint import manifest
@@ -45,7 +45,7 @@ def export_checkpoint(
         checkpoint = manifest.step_folder(run, step)
         if checkpoint != newest[0] and (fault := resume.damage(checkpoint, mesh)):
             raise Refusal(f"{checkpoint} is damaged: {fault}.")
-        config = typed.build(Config, manifest.read(checkpoint)["config"])
+        config = resume.config_of(manifest.read(checkpoint))
         if config.model.remote_code and not remote_code:  # a checkpoint's own word is not enough
             raise Refusal(f"{run} needs the code of {config.model.name}. If you trust the run, add --remote-code.")
         last = export_folder.read_note(run / "model").get("dtype", config.model.export_dtype)  # a resume may change it

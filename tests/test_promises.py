@@ -32,6 +32,7 @@ from samestep.trainer.run.own_loop.loop import OwnLoop
 from samestep.trainer.run.own_loop.step import Step
 from support import tiny
 from support.ranks import lines, run_main, train
+from support.scripts import run_script, under_torchrun
 
 HERE = Path(__file__).parent
 
@@ -164,3 +165,11 @@ def test_a_stored_cursor_of_a_stream_leads_to_the_rows_that_it_did(ending, check
     source = FileStream(dataset, "train", 400, seed=3)
     examples, _ = source.next({"epoch": 1, "place": [0, [], 30_000], "at": 7})
     assert hashlib.sha256(json.dumps(source.load_all(examples)).encode()).hexdigest()[:12] == checksum
+
+
+def test_a_loop_of_release_0_2_resumes():
+    """Its script ran to step 2 there. A copy of that run went on to end.safetensors."""
+    shutil.copytree(HERE / "format_2/loop", ".", dirs_exist_ok=True)
+    under_torchrun(1, lambda: run_script(Path("train.txt").read_text()), "run.steps=4")
+    assert "Resuming from run/checkpoints/step-00000002" in Path("run/logs/rank-0.log").read_text()
+    torch.testing.assert_close(load_file("run/model/model.safetensors"), load_file("end.safetensors"))

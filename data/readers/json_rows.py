@@ -4,7 +4,7 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import IO, Any
 
 from samestep.configs import Refusal
 from samestep.data.readers.row import MOST_CHARACTERS, Number, Row, plain_name
@@ -13,8 +13,10 @@ from samestep.data.readers.table_file import LONGEST_LINE, TableFile
 MOST_DEPTH = 100
 
 _DECODER = json.JSONDecoder(parse_float=Number, parse_int=Number, parse_constant=lambda _: None, strict=False)
-_BETWEEN = re.compile(r"[\s,]*")
-_QUOTE = re.compile(r'"(?<=[^\\]")')
+_BETWEEN = re.compile(r"[\s,\ufeff]*")
+_WRAPPER = re.compile(r"\{[^[]{1,100000}\[\s*\{")  # its first list holds objects
+_BLOCK = LONGEST_LINE // 2**5  # characters. Doubling it comes to the limit
+_LONGEST_WORD = 12  # such as -Infinity, or an escape. An error so near the end of the text may only be due to that end
 _TOO_DEEP = f"is nested more than {MOST_DEPTH} levels deep."
 
 
@@ -82,34 +84,68 @@ def _decoded(text: str) -> tuple[Any, str | None]:
 
 
 def _values(table: TableFile) -> Iterator[tuple[int, Any, str | None]]:
-    text = "".join(_blocks(table)).lstrip("\ufeff").rstrip()
-    at, end, line, counted = len(text) - len(text.lstrip()), len(text), 1, 0
-    if text.startswith("[", at):
-        if not text.endswith("]"):
-            raise Refusal(f"{table.path}:{text.count(chr(10)) + 1} ends before its array does. Copy the file again.")
-        at, end = at + 1, end - 1
-    while (at := _BETWEEN.match(text, at).end()) < end:  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, at), at
-        try:
-            value, at = _DECODER.raw_decode(text, at)
-        except json.JSONDecodeError as error:
-            raise Refusal(
-                f"{table.path}:{error.lineno} is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
-            ) from None
-        except RecursionError:
-            raise Refusal(f"{table.path}:{line} {_TOO_DEEP}") from None
-        yield line, value, _depth_fault(value, text[counted:at])
-
-
-def _blocks(table: TableFile) -> Iterator[str]:
-    """The whole text, unless one value in it goes on and on. Between two values, a string begins or ends."""
+    """The items of an array, or objects one after another."""
     with table.text() as file:
-        unbroken = 0
-        while block := file.read(MOST_CHARACTERS):
-            unbroken = 0 if _QUOTE.search(block) else unbroken + len(block)
-            if unbroken >= LONGEST_LINE:
-                raise Refusal(f"{table.path} has a value of over {unbroken:,} characters. Split it into rows.")
-            yield block
+        reader = _Reader(table, file)
+        is_array = reader.skip("[")
+        while reader.next_character() not in ("", "]" if is_array else ""):
+            yield reader.value(may_be_wrapper=not is_array)
+        if is_array and not reader.skip("]"):
+            raise Refusal(f"{table.path}:{reader.line} ends before its array does. Copy the file again.")
+        if reader.next_character():
+            raise Refusal(f"{table.path}:{reader.line} is not JSON: it goes on after its array.")
+
+
+class _Reader:
+    """It holds only the text of the value that is being read."""
+
+    def __init__(self, table: TableFile, file: IO[str]) -> None:
+        self._table, self._file, self._text, self._at, self.line = table, file, "", 0, 1
+
+    def next_character(self) -> str:
+        """After any spaces and commas. Empty at the end of the file."""
+        while True:
+            self._move_to(_BETWEEN.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_on(_BLOCK):
+                return self._text[self._at : self._at + 1]
+
+    def skip(self, character: str) -> bool:
+        is_next = self.next_character() == character
+        self._at += is_next
+        return is_next
+
+    def value(self, may_be_wrapper: bool) -> tuple[int, Any, str | None]:
+        """Its line, the value, and what is wrong with it. An object around all rows may have any size."""
+        path, line = self._table.path, self.line
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._text, self._at)
+                break
+            except json.JSONDecodeError as error:
+                held, at = len(self._text) - self._at, line + self._text.count("\n", self._at, error.pos)
+                is_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - _LONGEST_WORD
+                if is_cut and held >= LONGEST_LINE and not (may_be_wrapper and _WRAPPER.match(self._text, self._at)):
+                    raise Refusal(f"{path}:{line} has over {LONGEST_LINE:,} characters in one row. Split it.") from None
+                if is_cut and self._read_on(max(held, _BLOCK)):
+                    continue
+                if is_cut and not may_be_wrapper and not self._text.rstrip().endswith("]"):
+                    raise Refusal(f"{path}:{at} ends before its array does. Copy the file again.") from None
+                raise Refusal(
+                    f"{path}:{at} is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
+                ) from None
+            except RecursionError:
+                raise Refusal(f"{path}:{line} {_TOO_DEEP}") from None
+        fault = _depth_fault(value, self._text[self._at : end])
+        self._move_to(end)
+        return line, value, fault
+
+    def _move_to(self, at: int) -> None:
+        self.line, self._at = self.line + self._text.count("\n", self._at, at), at
+
+    def _read_on(self, characters: int) -> bool:
+        more = self._file.read(characters)
+        self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
 
 
 def _depth_fault(value: Any, text: str) -> str | None:

@@ -1,6 +1,7 @@
 """Decoding audio, video and images. PyAV is imported on use, so that images load without it."""
 
 import contextlib
+import io
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -86,6 +87,7 @@ def read_image(path: Path | IO[bytes], pixel_range: Sequence[float] = ()) -> Ima
 
     `pixel_range` has the values of black and of white, for an image of more than 8 bits that does not state them.
     """
+    name = "an embedded image" if isinstance(path, io.BytesIO) else path
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path) as stored:
             if stored.width * stored.height > MOST_PIXELS:
@@ -95,9 +97,9 @@ def read_image(path: Path | IO[bytes], pixel_range: Sequence[float] = ()) -> Ima
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             return image.convert("RGB")
     except Image.DecompressionBombError:
-        raise BadRow(f"names {path}, which has more than {MOST_PIXELS:,} pixels. Scale it down.") from None
+        raise BadRow(f"names {name}, which has more than {MOST_PIXELS:,} pixels. Scale it down.") from None
     except (OSError, ValueError, SyntaxError) as error:
-        raise BadRow(f"names {path}, which cannot be decoded: {error}") from None
+        raise BadRow(f"names {name}, which cannot be decoded: {error}") from None
 
 
 def _sound(path: Path, rate: int) -> tuple[float, Floats]:

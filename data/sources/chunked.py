@@ -65,6 +65,8 @@ class Chunked(Source):
     def read(self, cursor: Cursor, groups: int) -> tuple[Examples, Cursor]:
         epoch, place, at, bad = cursor.get("epoch", 0), cursor.get("place"), cursor.get("at", 0), cursor.get("bad", 0)
         self._forget_before(epoch, place)
+        if at and cursor.get("of") not in (None, len(self._chunk(epoch, place).examples.terms)):
+            at = 0  # a new limit on length divides its rows otherwise, so they are taken again
         runs, counts = list[Examples](), Counter[str](cursor.get("counts"))
         while True:
             chunk = self._chunk(epoch, place)
@@ -81,7 +83,7 @@ class Chunked(Source):
             epoch, done = (epoch + 1, 0.0) if ends_epoch else (epoch, chunk.done_at(end))
             if not groups or (runs and ends_epoch):
                 self._warn_of_new(counts)
-                after = {"epoch": epoch, "place": place, "at": at, "bad": bad, "done": done}
+                after = {"epoch": epoch, "place": place, "at": at, "of": count, "bad": bad, "done": done}
                 return joined(runs), after | ({"counts": dict(counts)} if counts else {})
 
     def _warn_of_new(self, counts: Counter[str]) -> None:

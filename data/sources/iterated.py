@@ -96,7 +96,7 @@ class IteratedSource(Chunked):
             return self._begun(0, state=self._first_state).take(sys.maxsize)
 
         with keeping_streams(self.generators):
-            check_not_split(self.dataset, self.load_all(sent.examples), rows, self.peers, self.split)
+            check_not_split(self.load_all(sent.examples), rows, self.peers, self.split)
 
     def _chunk_of(self, running: _Iteration) -> Chunk:
         first, rows = running.row, running.take(_CHUNK * self.group if self.tokens else self.batch_size)

@@ -49,7 +49,7 @@ def _has_classes_apart(windows: Windows, data: Data) -> bool:
 
     each = windows.each(epoch=0)
     first = next(each, [])
-    if 2 * len(sample := targets(first[:_FIRST_ROWS])) > sample.total():  # texts, not classes
+    if 2 * len(sample := targets(first[:_FIRST_ROWS])) >= sample.total():  # texts, or nothing
         return False
     readers.announce_pass(windows.files[0].table, "to see whether it is sorted")
     counts = [targets(groups) for groups in itertools.chain([first], each)]

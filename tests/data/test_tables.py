@@ -283,10 +283,30 @@ def test_a_task_may_read_any_column_of_a_parquet_file():
     assert (row.value("weight"), row.text("text")) == (0.5, "a")
 
 
-@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json.gz", "a.csv.gz"])
-def test_a_value_without_an_end_is_refused_before_it_is_read_whole(name):
-    opening = b"text,label\n" if "csv" in name else b'[{"text": "' if "json." in name else b'{"text": "'
-    saved(name, gzip.compress(opening) + gzip.compress(b"a" * 10**7) * 100)
+@pytest.mark.parametrize("size", [1, 7, 64])
+def test_a_json_array_gives_the_same_rows_wherever_its_blocks_end(monkeypatch, size):
+    monkeypatch.setattr("samestep.data.readers.json_rows._BLOCK", size)
+    rows = [
+        {"text": f'\U0001f600 "{at}"\\', "label": "x", "more": [True, None, -1.5e10, float("-inf")]} for at in range(30)
+    ]
+    data = load({"data": {"train": saved("a.json", json.dumps(rows, indent=1))}}).data
+    assert [(row.line, row.text("text")) for row in readers.rows(data, "train")] == [
+        (2 + 10 * at, row["text"]) for at, row in enumerate(rows)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("name", "opening", "repeated"),
+    [
+        ("a.jsonl.gz", b'{"text": "', b"a"),
+        ("a.json.gz", b'[{"text": "', b"a"),
+        ("a.json.gz", b'[{"text": [', b'"%s",' % (b"a" * 997)),
+        ("a.csv.gz", b"text,label\n", b"a"),
+    ],
+    ids=["a line", "a text", "a list", "a cell"],
+)
+def test_a_value_without_an_end_is_refused_before_it_is_read_whole(name, opening, repeated):
+    saved(name, gzip.compress(opening) + gzip.compress(repeated * (10**7 // len(repeated))) * 100)
     tracemalloc.start()
     try:
         with pytest.raises(Refusal, match="over 40,000,000 characters"):

@@ -57,6 +57,8 @@ def check_code(config: Config, stored: dict[str, Any], own: dict[str, Any]) -> N
 
 def refuse_unless_accepted(config: Config, change: str, way: str = "For a new run, set another run.dir.") -> None:
     if not config.run.accept_changes:
-        setting = 'pass settings={"run.accept_changes": True}' if config.task == LOOP else "set run.accept_changes=true"
-        raise Refusal(f"{change} {way} To go on all the same, {setting}.")
+        where = ", as in `samestep train SCRIPT run.accept_changes=true` or in the Loop's settings" * (
+            config.task == LOOP
+        )
+        raise Refusal(f"{change} {way} To go on all the same, set run.accept_changes=true{where}.")
     log.info("%s That is accepted (run.accept_changes).", change)

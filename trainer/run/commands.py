@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from samestep.configs import Config, Refusal, Restart, Split, typed
+from samestep.configs import Config, Refusal, Restart, Split
 from samestep.data.loader import Loader
 from samestep.trainer.checkpoint import manifest, state
 from samestep.trainer.run import average as averaging
@@ -143,8 +143,7 @@ def _trained_task(config: Config, kind: Kind, mesh: Mesh) -> tuple[Task, Path | 
         "Using %s", exported or checkpoint or f"{config.model.name or 'a new model'}, since {run} has no trained model"
     )
     if checkpoint:
-        stored = manifest.read(checkpoint)
-        model = typed.build(Config, stored["config"]).model  # its settings decide which parameters there are
+        model = resume.config_of(manifest.read(checkpoint)).model  # its settings decide which parameters there are
         model = replace(config.model, config=model.config, train_only=model.train_only, lora=model.lora)
         task = create_task(replace(config, model=model), kind, resume.restored(checkpoint))
     else:

@@ -41,8 +41,10 @@ def step_to_export(run: Path, progress: Progress, mesh: Mesh) -> int:
     if progress.best_step is None or progress.best_step == progress.step:
         return progress.step
     if fault := damage(manifest.step_folder(run, progress.best_step), mesh):
-        log.warning("The best checkpoint, step %d, is damaged (%s). Using the last.", progress.best_step, fault)
-        return progress.step
+        raise Refusal(
+            f"The best checkpoint, step {progress.best_step}, is damaged: {fault}. Restore it, or export the last one "
+            f"with `samestep export {run} --step {progress.step}`."
+        )
     return progress.best_step
 
 

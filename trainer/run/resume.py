@@ -7,8 +7,8 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samestep.configs import Config, Refusal
-from samestep.configs.schema import Data
+from samestep.configs import Config, Refusal, typed
+from samestep.configs.schema import AS_BEFORE
 from samestep.configs.script import LOOP
 from samestep.configs.typed import dotted
 from samestep.data.sources.epochs import total_steps
@@ -40,7 +40,7 @@ _MAY_CHANGE = (
         "model.export_dtype",
     ),
 )
-_KEPT = ("max_length", "max_target_length", "ignore")  # of the section `data`
+_LIMITS = ("max_length", "max_target_length")  # of the section `data`
 WHERE = {"model.name", "model.revision"}  # they may change too, if they name the same weights
 
 
@@ -63,13 +63,19 @@ def newest_manifest(run: Path) -> Manifest:
     return {}
 
 
+def config_of(stored: Manifest) -> Config:
+    """The one that a checkpoint was trained with."""
+    return typed.build(Config, stored["config"] | {"data": {"ignore": [AS_BEFORE]} | stored["config"]["data"]})
+
+
 def with_limits_of_run(config: Config) -> Config:
-    """A run keeps the limits that it began with, and what it has ignored of its data, where the config is silent."""
-    if not (stored := newest_manifest(config.run.folder)):
-        return config
-    then = {"ignore": ["all"]} | stored["config"]["data"]  # before that key, nothing that it names was refused
-    kept = {name: then[name] for name in _KEPT if getattr(config.data, name) == getattr(Data(), name)}
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, **kept))
+    """A run from before the limits were `auto` keeps those that it began with, where the config names none."""
+    stored, now = newest_manifest(config.run.folder), config.data
+    kept: dict[str, Any] = {"ignore": [name for name in now.ignore if name != AS_BEFORE]}
+    if stored and AS_BEFORE in (then := config_of(stored).data).ignore:
+        kept["ignore"].append(AS_BEFORE)
+        kept |= {name: getattr(then, name) for name in _LIMITS if getattr(now, name) == "auto"}
+    return dataclasses.replace(config, data=dataclasses.replace(now, **kept))
 
 
 def task_of_run(config: Config, kind: type[Task] | None = None) -> Task:
@@ -166,10 +172,8 @@ def changed_keys(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
     if "nf4" not in (before["model.frozen_dtype"], after["model.frozen_dtype"]):  # it is a matter of precision
         before["model.frozen_dtype"] = after["model.frozen_dtype"]
     if before["data.stream"] and before["data.max_length"] == "auto":  # a row may have come that does not fit
-        before["data.max_length"], before["options.split_long"] = (
-            after["data.max_length"],
-            after.get("options.split_long"),
-        )
+        for key in "data.max_length", "data.max_target_length", "options.split_long":
+            before[key] = after.get(key)
     if "together" not in then["batch"]:  # a run from before that key may need one of these to be taken at all
         before["batch.together"], before["data.pixel_range"] = after["batch.together"], after["data.pixel_range"]
         if before["model.batch_norm"] == "auto":

@@ -71,5 +71,5 @@ def _listed(dataset: Any, split: Split, most: int | None, peers: Peers, compares
     """The rows that rank 0 gets from an iterable."""
     rows: list[Any] = peers.broadcast(list(itertools.islice(dataset, most)) if peers.rank == 0 else None)
     if compares:
-        check_not_split(dataset, rows[:_COMPARED], lambda: dataset, peers, split)
+        check_not_split(rows[:_COMPARED], lambda: dataset, peers, split)
     return rows

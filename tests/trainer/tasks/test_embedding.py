@@ -107,7 +107,9 @@ def test_what_cannot_be_trained_is_refused(cases):
         train(case.config("model.name=given"))
 
 
-@pytest.mark.parametrize(("column", "cell"), [("label", 0), ("label", "false"), ("label", 0.4), ("score", "0.0")])
+@pytest.mark.parametrize(
+    ("column", "cell"), [("label", 0), ("label", "false"), ("label", "unrelated"), ("score", "0.04")]
+)
 def test_a_pair_that_is_labelled_as_no_match_is_refused(cases, column, cell):
     file = tiny.write_table(
         "rows.csv", [{"a": "cat", "b": "meows", column: 1}, {"a": "cat", "b": "barks", column: cell}]

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import transformers
 from samestep import Refusal
 from samestep.configs.load import load
 from samestep.launch.check import check
+from samestep.trainer.run.resume import with_limits_of_run
 from samestep.trainer.tasks import create_task
 from samestep.trainer.tasks.huggingface import positions
 from support import tiny
@@ -67,11 +69,13 @@ def test_no_target_is_cut_and_predict_has_room_for_the_longest_without_the_train
     assert predict(config) == [words.decode(output, skip_special_tokens=True)]
 
 
-def test_a_stored_run_keeps_the_limits_that_it_began_with(cases, untraced):
-    rows = [{"text": text} for text in TEXTS]
-    train(job(cases, "plain_text", rows, "data.max_length=40", "run.steps=1"))
-    (report,) = train(job(cases, "plain_text", rows, "run.steps=2"))
-    assert report.tokens == sum(min(len(text) + 1, 39) for text in TEXTS)
+def test_a_stream_resumes_with_a_limit_in_steps_of_the_same_size(cases, untraced):
+    rows, settings = [{"text": text} for text in TEXTS] * 3, ("data.stream=true", "batch.size=4")
+    train(job(cases, "plain_text", rows, *settings, "model.config.max_position_embeddings=64", "run.steps=5"))
+    settings += "model.config.max_position_embeddings=64", "data.max_length=32"
+    assert [len(report.rows) for report in train(job(cases, "plain_text", rows, *settings, "run.steps=7"))] == [4, 4]
+    with pytest.raises(Refusal, match="data.max_length: 32 then, 'auto' now"):
+        train(job(cases, "plain_text", rows, *settings[:-1], "run.steps=8"))
 
 
 def test_a_run_of_release_0_2_resumes_from_a_config_that_names_no_limits(untraced):
@@ -80,6 +84,8 @@ def test_a_run_of_release_0_2_resumes_from_a_config_that_names_no_limits(untrace
     shutil.copy(here / "release_0_1/halfway/rows.csv", ".")
     config = load("run/config.yaml", ["data={max_length: auto, max_target_length: auto}"])
     assert [report.step for report in train(config)] == [4, 5, 6, 7, 8]
+    assert [report.step for report in train(replace(config, run=replace(config.run, steps=9)))] == [9]
+    assert create_task(with_limits_of_run(load("run/config.yaml", ["run.dir=new"]))).config.data.ignore == []
 
 
 @pytest.mark.parametrize("name", ["plain_text", "t5"])

@@ -36,7 +36,10 @@ _NO_UPDATE = (
 class Guards:
     """`before` has the model's parameters from before it was spread over the ranks. `kept` is what is saved."""
 
-    def __init__(self, model: nn.Module, before: list[nn.Parameter], kept: dict[str, Any], config: Config) -> None:
+    def __init__(
+        self, model: nn.Module, before: list[nn.Parameter], kept: dict[str, Any], config: Config, is_new: bool
+    ) -> None:
+        self._is_new = is_new  # the run does not resume
         self._model, self._kept, self._config, self._own = model, kept, config, set(model.parameters())
         self._trained = self._names_that_train()
         self._untrainable = WeakIdKeyDictionary({old: _REPLACED for old in before if old not in self._own})
@@ -89,10 +92,12 @@ class Guards:
 
     def _before_step(self, optimizer: Optimizer) -> None:
         self.updates += 1
-        if self._has_lost_a_gradient and self.updates <= 2:  # as accumulation by hand does from the start
+        if (
+            self._is_new and self._has_lost_a_gradient and self.updates <= 2
+        ):  # as accumulation by hand does from the start
             raise Refusal(_NO_UPDATE)
         if self.expects_gradients and all(parameter.grad is None for parameter in self._own):
-            if self.updates == 1:
+            if self._is_new and self.updates == 1:
                 raise Refusal(_NO_GRADIENTS)
             IMPORTANT.warning(_NO_GRADIENTS)  # later on, a script may well drop a step
         self.expects_gradients = False
@@ -107,7 +112,7 @@ class Guards:
         has_scheduler = _has_scheduler(optimizer)
         is_plain = type(optimizer) is SGD and not any(group["momentum"] for group in optimizer.param_groups)
         lost = [] if is_kept or (is_plain and not has_scheduler) else ["optimizer"]
-        if has_scheduler and not any(hasattr(each, "optimizer") and not isinstance(each, Optimizer) for each in kept):
+        if has_scheduler and not any(map(_schedules, kept)):
             lost.append("scheduler")
         if lost:
             way = f"Before the loop, call loop.keep({', '.join(f'{name}={name}' for name in lost)})."
@@ -144,11 +149,16 @@ class DatasetGuard:
 
 
 def _has_scheduler(optimizer: Optimizer) -> bool:
-    """An optimizer does not know of its scheduler, but that refers to it."""
-    holders = (
-        each if isinstance(each, dict) else getattr(each, "__dict__", {}) for each in gc.get_referrers(optimizer)
+    """An optimizer does not know of its scheduler, but that refers to it, perhaps through its `__dict__`."""
+    holders = gc.get_referrers(optimizer)
+    holders += gc.get_referrers(*(each for each in holders if isinstance(each, dict) and "optimizer" in each))
+    return any(
+        hasattr(type(each), "step") and hasattr(type(each), "load_state_dict") and _schedules(each) for each in holders
     )
-    return any(holder.get("optimizer") is optimizer and "last_epoch" in holder for holder in holders)
+
+
+def _schedules(thing: Any) -> bool:
+    return hasattr(thing, "optimizer") and not isinstance(thing, Optimizer | nn.Module)
 
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:

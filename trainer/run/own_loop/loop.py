@@ -52,6 +52,7 @@ class OwnLoop:
     def __init__(
         self, model: nn.Module, dataset: Any, config: Config, place: Mesh, stop: StopRequest, **methods: Any
     ) -> None:
+        config = resume.with_limits_of_run(config)
         self._config, self._stop = config, stop
         self._kept: dict[str, Any] = {}
         self._warnings: list[str] = []
@@ -73,7 +74,7 @@ class OwnLoop:
                 start = resume.find_start(task, sources, mesh)
                 self._trainer = Trainer(task, lambda: model, sources, mesh, start, stop, self._resources)
         model.zero_grad()
-        self._guards, self._roll_call = Guards(model, before, self._kept, config), RollCall(mesh)
+        self._guards, self._roll_call = Guards(model, before, self._kept, config, not start.checkpoint), RollCall(mesh)
         is_iterated = isinstance(sources["train"], IteratedSource)  # by no worker
         self._dataset_guard = DatasetGuard(dataset, may_change=config.data.workers == 0 or is_iterated)
         self._resources.callback(_last_wait, self._roll_call)
@@ -267,7 +268,8 @@ class OwnLoop:
     def _note_metrics(self, metrics: dict[str, float], name: str | None) -> None:
         """Only an evaluation within the loop can choose the best step."""
         progress, asked = self._trainer.progress, self._config.eval
-        progress.metrics = metrics
+        if not name:
+            progress.metrics = metrics
         if not (asked.best and self._step and progress.step):
             return
         its_set, named = asked.best.rpartition("/")[0], [f"{name}/{key}" if name else key for key in metrics]

@@ -19,6 +19,7 @@ from transformers.activations import NewGELUActivation
 
 from samestep.configs import Refusal, Split, did_you_mean
 from samestep.data import cache
+from samestep.data.sources.prepared import Prepared
 from samestep.data.sources.stream import StreamedTable
 from samestep.trainer.tasks import nf4
 from samestep.trainer.tasks.huggingface import (
@@ -61,6 +62,7 @@ class HuggingFaceTask(TableTask):
     #: A method (examples, share) that gives what `collate` does, but with the model's inputs `packed`.
     pack: Callable[[list[Any], float], Any] | None = None
     _fresh: Sequence[str] = ()  # the parameters that the pretrained checkpoint lacks
+    _longest_row = 0  # of the splits that have been opened, with what is generated for it
 
     @property
     def narrows_frozen(self) -> bool:  # type: ignore[override]
@@ -70,11 +72,12 @@ class HuggingFaceTask(TableTask):
     def overflows_fp16(self) -> bool:  # type: ignore[override]
         return overflows_fp16(self.pretrained_config)
 
-    @cached_property
+    @property
     def one_at_a_time(self) -> bool:  # type: ignore[override]
         """LongRoPE changes its frequencies for a whole pass when one row of it is long."""
         rope = getattr(self.pretrained_config.get_text_config(), "rope_parameters", None) or {}
-        return rope.get("rope_type") == "longrope" and self.max_length > rope["original_max_position_embeddings"]
+        longest = min(self._longest_row or self.max_length, self.max_length)
+        return rope.get("rope_type") == "longrope" and longest > rope["original_max_position_embeddings"]
 
     def configure(self, config: Any) -> None:
         """Fit the model's config to the data. Not called for a config that a run has saved."""
@@ -176,6 +179,10 @@ class HuggingFaceTask(TableTask):
             expert_capacity.check(self.pretrained_config, self.config.batch.together)
             self._check_balancing()
         dataset = super().dataset(split)
+        if dataset is not None:
+            is_known = isinstance(dataset, Prepared)
+            longest = int((dataset.index[:, 0] + dataset.index[:, 2]).max()) if is_known else self.max_length
+            self._longest_row = max(self._longest_row, longest)
         if dataset is not None and self._may_have_added_tokens(dataset):
             self._grow_vocabulary(split)
         return dataset

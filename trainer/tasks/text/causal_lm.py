@@ -30,7 +30,7 @@ _PAST_THE_TEMPLATE = (
 )
 _NO_END_TOKEN = (
     "warning: the chat template ends an answer with no special token. The end token is added after the last "
-    "answer, but the model will not learn to stop after the others."
+    "answer, and the others end with the template's own text."
 )
 _CONTEXT = 8  # tokens that are decoded before a piece of the preview, which alone may lose its first space
 _SAMPLE_TOKENS = 32  # of an answer that is only generated to be looked at

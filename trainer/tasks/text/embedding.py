@@ -24,7 +24,7 @@ from samestep.trainer.tasks.text.sentence_model import SentenceModel
 _MISSING = 0  # the key of a negative that a row lacks
 _SAMPLE = 200_000  # rows of a stream
 _MATCHES = ("1", "true", "yes", "positive", "entailment")
-_MISMATCHES = ("false", "no", "negative", "contradiction", "neutral", "not_entailment")
+_LABELS = ("label", "labels", "score", "is_duplicate")  # columns
 _ANCHORS_AT_ONCE = 256  # that are ranked
 
 
@@ -155,19 +155,16 @@ class Embedding(HuggingFaceTask):
     def _unused_labels(self, row: Row) -> dict[str, int]:
         """Every pair trains as a match, which its label may deny."""
         data, counts = self.config.data, dict[str, int]()
-        for column in dict.fromkeys(filter(None, [data.target, "label", "score"])):
+        for column in dict.fromkeys(filter(None, [data.target, *_LABELS])):
             cell = None if column in data.inputs else (row.optional if column == data.target else row.peek)(column)
             if cell is None or (label := labels.plain(str(cell))) in _MATCHES:
                 continue
-            number = labels.read_number(label)
-            if label in _MISMATCHES or (number is not None and (number <= 0 or column == data.target)):
+            if column == data.target or label in labels.YES_OR_NO or labels.read_number(label) is not None:
                 counts |= self.leave_out(
                     column,
                     f"is not labelled as a match in column {column!r}, but every pair trains as one. Keep only the "
                     "matches, or train a reranker with task classification.",
                 )
-            elif column == data.target:
-                counts[f"warning: the column {column!r} is not used, and the pair counts as a match."] = 1
         return counts
 
     def _tokens(self, texts: list[str], kind: str) -> dict[str, tuple[dict[str, Any], bool]]:

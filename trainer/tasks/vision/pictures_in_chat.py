@@ -65,8 +65,6 @@ def _content(name: Any, row: Row, pixel_range: list[float]) -> bytes:
         return images.checked_content(row.path(name.removeprefix("file://")), pixel_range)
     try:
         read_image(io.BytesIO(content := base64.b64decode(name.partition(",")[2])), pixel_range)
-    except (binascii.Error, BadRow) as fault:
-        if "data.pixel_range" in str(fault):
-            raise
+    except binascii.Error:
         raise BadRow("has a data: URL that cannot be decoded as an image.") from None
     return content
