@@ -66,12 +66,11 @@ REFUSED = {(task, family) for task, family in PAIRS if task.endswith("seq2seq") 
 REFUSED |= {("causal_lm", "cpmant")}  # it sees later tokens
 #: These are not exact with padding or a shortcut, and so take the plain path. No other family may.
 PLAIN = {
-    "causal_lm": {"dory", "kolibri1_1", "prophetnet", "xlm", "xlnet"},
+    "causal_lm": {"dory", "kolibri1_1", "prophetnet", "xlnet"},
     "token_classification": {"canine", "convbert", "fnet", "funnel", "ibert", "nystromformer", "yoso"},
     "embedding": {"convbert", "fnet", "ibert", "nystromformer", "yoso"},
-    "preference": {"xlm"},
     "speech_seq2seq": {"moonshine", "seamless_m4t", "seamless_m4t_v2", "speech_to_text", "speecht5"},
-    "seq2seq": {"encoder-decoder", "fsmt", "prophetnet"},
+    "seq2seq": {"fsmt", "prophetnet"},
     "classification": {"canine", "convbert", "fnet", "funnel", "ibert", "nystromformer", "t5gemma", "t5gemma2", "yoso"},
 }
 #: With their own dropout, these draw something that cannot be keyed, and so each row has a pass to itself.
@@ -159,6 +158,8 @@ def config_of(task, family, dropout=False):
     settings = _shrunk(kind(), task, dropout)
     if task == "causal_lm":
         settings |= {"xlm": {"causal": True}, "xlnet": {"attn_type": "uni"}}.get(family, {})
+    if family == "encoder-decoder":
+        settings["decoder"].update({"is_decoder": True, "add_cross_attention": True})
     if task.endswith("classification"):
         settings["id2label"] = dict(enumerate("abc"))
     if task == "token_classification" and not dropout:  # which decoders take to be 0.1 unless it is set

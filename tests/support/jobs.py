@@ -204,15 +204,18 @@ class SpeechSeq2Seq(Listening, Seq2Seq):
         kind = transformers.FEATURE_EXTRACTOR_MAPPING.get(type(model.config), transformers.Wav2Vec2FeatureExtractor)
         if not model.config.is_encoder_decoder:  # it is refused
             return self.clip_rows()
-        self.extractor = kind(chunk_length=1) if model.config.model_type == "whisper" else kind()
-        self.extractor.save_pretrained("given")
+        self.opening = "<|notimestamps|>" if model.config.model_type == "whisper" else ""
+        self.extractor = kind(chunk_length=1) if self.opening else kind()
+        self.words.add_tokens(self.opening, special_tokens=True)
+        for part in self.extractor, self.words:
+            part.save_pretrained("given")
         return self.clip_rows()
 
     def in_training(self, model):
         return model.eval()  # batch norm keeps its statistics
 
     def row_loss(self, model, text, label):
-        return self.decoded(model, self.inputs(text), self.words(label, return_tensors="pt").input_ids)
+        return self.decoded(model, self.inputs(text), self.words(self.opening + label, return_tensors="pt").input_ids)
 
 
 class ImageClassification(Classification):

@@ -203,6 +203,16 @@ def test_the_best_is_kept_and_exported_and_patience_ends_the_run():
     assert train(toy(*settings), 1, Peaking) == []
 
 
+def test_the_last_step_is_not_exported_in_place_of_a_damaged_best_one():
+    config = toy("eval={every: 2, best: quality, patience: 3}", "checkpoint={every: 1, keep: 1}")
+    train(config, 1, Peaking)
+    shutil.rmtree("run/model")
+    Path("run/checkpoints/step-00000004/index.json").write_text("")
+    with pytest.raises(Refusal, match=r"step 4, is damaged.*--step 10"):
+        train(config, 1, Peaking)
+    assert not Path("run/model").exists()
+
+
 def test_frozen_weights_are_written_once_and_export_needs_neither_model_nor_data(cases):
     case = cases["classification"]
     shutil.copytree(case.settings["model"]["name"], "given")
