@@ -24,6 +24,8 @@ def in_8_bits(image: Any, pixel_range: Sequence[float]) -> Image.Image:
         raise BadRow("has an image with pixels that are not finite.")
     black, white = stated or pixel_range or _evident_range(shades)
     scaled = ((shades.astype(np.float32) - black) * (255 / (white - black))).round().clip(0, 255)
+    if (low := shades.min()) > max(black, white) or shades.max() < min(black, white):
+        raise BadRow(f"has an image whose values all lie outside data.pixel_range: {low:g} to {shades.max():g}.")
     narrow = Image.fromarray((scaled if is_grey else np.dstack([scaled, pixels[..., 3] // 257])).astype(np.uint8))
     narrow.getexif()[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
     return narrow
@@ -48,11 +50,16 @@ def _stated_range(image: Any) -> tuple[float, float] | None:
     return (0, 2**bits - 1) if bits < 16 else None
 
 
+def _bright(pixels: Any) -> float:
+    """The highest value, but for a few hot pixels."""
+    return float(np.quantile(pixels[pixels > 0], 0.999, method="lower"))
+
+
 def _evident_range(pixels: Any) -> tuple[float, float]:
     low, high = pixels.min(), pixels.max()
     if pixels.dtype.kind == "f" and 0 <= low <= high <= 1:
         return 0, 1
-    if pixels.dtype.kind != "f" and low >= 0 and (high == 0 or _FOURTEEN_BITS <= high <= _WHITE):
+    if pixels.dtype.kind != "f" and low >= 0 and high <= _WHITE and (high == 0 or _bright(pixels) >= _FOURTEEN_BITS):
         return 0, _WHITE
     raise BadRow(
         f"has an image of more than 8 bits with values from {low:g} to {high:g}, which leaves open what white is. "

@@ -32,6 +32,13 @@ def modules_in(folders: Collection[Path]) -> dict[str, Path]:
     return {name: file for name, file in found.items() if str(file) in _copied() or file.is_file()}
 
 
+def folders_on_path() -> set[Path]:
+    """Those that modules are imported from, other than Python's own."""
+    folders = {Path(entry).resolve() for entry in sys.path}
+    prefixes = [Path(prefix).resolve() for prefix in (sys.prefix, sys.base_prefix)]
+    return {folder for folder in folders if not any(map(folder.is_relative_to, prefixes))}
+
+
 def content_of(file: Path) -> bytes:
     copied = _copied().get(str(file.resolve()))
     return file.read_bytes() if copied is None else copied["content"].encode("latin-1")

@@ -68,3 +68,13 @@ def test_the_range_reaches_a_task(cases):
         create_task(cases["image_classification"].config(settings)).dataset("train")
     dataset = create_task(cases["image_classification"].config(settings, "data.pixel_range=[0,4095]")).dataset("train")
     np.testing.assert_array_equal(dataset[0]["image"], np.dstack([GREY] * 3))
+
+
+def test_a_hot_pixel_does_not_settle_the_range_and_a_wrong_range_is_refused():
+    pixels = np.random.default_rng(0).integers(1000, 4096, (64, 64)).astype(np.uint16)
+    pixels[0, 0] = 65535
+    Image.fromarray(pixels).save("a.png")
+    with pytest.raises(BadRow, match="leaves open what white is"):
+        read_image(Path("a.png"))
+    with pytest.raises(BadRow, match="all lie outside data.pixel_range"):
+        read_image(Path("a.png"), [0, 255])

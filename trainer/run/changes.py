@@ -1,6 +1,7 @@
 """The code and the arguments that a run was trained with. A resume under others would be a mix of two experiments."""
 
 import logging
+import os
 import shlex
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ from samestep.trainer.tasks.user_code import code_checksum
 log = logging.getLogger(__name__)
 
 _OF_THE_RANK = ("--local-rank=", "--local_rank=")  # as torch.distributed.launch adds it
+_SETTINGS, _MOST_BYTES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".gin"), 2**20
 
 
 def code_of(task: Task) -> dict[str, Any]:
@@ -27,16 +29,29 @@ def code_of(task: Task) -> dict[str, Any]:
         value.rpartition(":")[0] for value in (config.model.name, *config.options.values()) if isinstance(value, str)
     )
     files = filter(None, [file, *(name for name in named if name.endswith(".py"))])
-    modules = own_code.modules_in({Path(each).expanduser().resolve().parent for each in files})
+    folders = {Path(each).expanduser().resolve().parent for each in files}
+    modules = own_code.modules_in(folders and folders | own_code.folders_on_path())
     own_code.keep_for_restarts(modules)
-    arguments = masked_arguments([word for word in sys.argv[1:] if not word.startswith(_OF_THE_RANK)])
+    arguments: list[str] | None = masked_arguments([word for word in sys.argv[1:] if not word.startswith(_OF_THE_RANK)])
+    if not (is_script and file):  # a notebook's are those of its kernel
+        arguments = None
     return {
         "source": code_checksum(main) if file else None,
         "modules": {
             name: own_code.checksum_of(path) for name, path in modules.items() if sys.modules[name] is not main
         },
-        "arguments": arguments if is_script and file else None,  # a notebook's are those of its kernel
+        "arguments": arguments,
+        "argument_files": {
+            word: own_code.checksum_of(Path(word))
+            for word in _parted(arguments or [])
+            if word.endswith(_SETTINGS) and os.path.isfile(word) and os.path.getsize(word) < _MOST_BYTES
+        },
     }
+
+
+def _parted(arguments: list[str]) -> list[str]:
+    """--rate=1 is --rate 1."""
+    return [part for word in arguments for part in word.split("=", 1)]
 
 
 def check_code(config: Config, stored: dict[str, Any], own: dict[str, Any]) -> None:
@@ -47,7 +62,10 @@ def check_code(config: Config, stored: dict[str, Any], own: dict[str, Any]) -> N
     for name, checksum in stored.get("modules", {}).items():
         if own["modules"].get(name, checksum) != checksum:
             changes.append(f"the module {name} has changed")
-    if stored.get("arguments") not in (None, own["arguments"]):
+    for name, checksum in stored.get("argument_files", {}).items():
+        if own["argument_files"].get(name, checksum) != checksum:
+            changes.append(f"the file {name} has changed")
+    if stored.get("arguments") is not None and _parted(stored["arguments"]) != _parted(own["arguments"] or []):
         then, now = (shlex.join(each["arguments"] or []) or "none" for each in (stored, own))
         changes.append(f"the script's arguments were {then}, and are now {now}")
     if changes:

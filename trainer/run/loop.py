@@ -11,7 +11,7 @@ from samestep.trainer.run.average import MovingAverage
 from samestep.trainer.run.evaluate import evaluate_split
 from samestep.trainer.run.export import export
 from samestep.trainer.run.optim import Optimizer
-from samestep.trainer.run.progress import Report
+from samestep.trainer.run.progress import Report, is_minimised
 from samestep.trainer.run.sources import check_best
 from samestep.trainer.run.trainer import Trainer
 from samestep.trainer.tasks.objective import objective_of
@@ -71,5 +71,5 @@ def _evaluate(trainer: Trainer, average: MovingAverage | None) -> dict[str, floa
         trainer.save()
         check_best(task, list(metrics))
     if step:  # the untrained model has no checkpoint, and so cannot be the best
-        trainer.progress.note_metrics(metrics, best, best in task.minimise)
+        trainer.progress.note_metrics(metrics, best, is_minimised(best or "", task.minimise))
     return metrics

@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 from torch import nn
 
 from samestep.configs import Refusal, Restart
+from samestep.data.sources.dataset import DatasetSource
+from samestep.data.sources.examples import Examples, Size
 from samestep.data.sources.source import Source
 from samestep.trainer.checkpoint.disk import writing
 from samestep.trainer.memory import usage
@@ -31,6 +33,7 @@ from samestep.wording import show_bytes
 
 log = logging.getLogger(__name__)
 
+_GROWTH = 1.2  # of the longest row, from which on its memory is estimated again
 _BUDGETS = ("budget", "eval_budget", "gather_to_generate")
 
 
@@ -49,6 +52,7 @@ class Planning:
         self.limit = min(mesh.gather(usage.limit_of(config.memory, mesh, mesh.device)))
         self._host_room = min(mesh.gather(usage.host_room()))
         usage.enforce(config.memory, mesh.device)
+        self._longest = 0  # tokens
         self._memory_rows: list[list[str]] | None = None  # if the plan is a new one
         self.first = mesh.broadcast((self._recall(stored) or self._choose()) if mesh.leads else Plan())
         if mesh.leads:
@@ -94,6 +98,20 @@ class Planning:
             "geometry": tables.geometry_rows(config, self.sources, self.mesh, plan),
             "memory": self._memory_rows,
         }
+
+    def outgrown(self, plan: Plan, examples: Examples) -> OutOfMemory | None:
+        """For a step of a stream, whose rows may be longer than those that were planned for. All ranks call it."""
+        source, longest = self.sources["train"], examples.longest(1)
+        if not source.is_sampled or longest.padded <= _GROWTH * max(self._longest, source.worst.longest(1).padded):
+            return None
+        rows, size = source.load_all(longest), Size(*longest.sizes.max(axis=0).tolist())
+        alone = DatasetSource(rows, "train", len(rows), size=lambda _: size, is_coupled=source.is_coupled)
+        planner, self._longest = self._planner.for_sources({"train": alone}), longest.padded
+        if not self.mesh.broadcast(self.mesh.leads and planner.estimate(plan).is_hopeless(self.limit)):
+            return None
+        self._planner = planner
+        cause = f"The row {source.names(longest.rows)} is longer than those that were planned for."
+        return OutOfMemory(cause, finer=None, in_place=False)
 
     def lowered(self, plan: Plan, source: Source) -> None:
         """The ranks have agreed on a lower budget, and go on."""

@@ -1,6 +1,8 @@
 """Where a run stands. None of it belongs to a rank, so it resumes on any number of them."""
 
+import re
 import secrets
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -53,6 +55,11 @@ class Progress:
         self.evals_since_best += 1
         if sign * value > (float("-inf") if self.best_value is None else sign * self.best_value):
             self.best_step, self.best_value, self.evals_since_best = self.step, value, 0
+
+
+def is_minimised(metric: str, names: Collection[str]) -> bool:
+    """Whether it is one of `names`, or has one among its words, as val_loss does."""
+    return metric in names or any(word in names for word in re.split(r"[\W_]", metric.lower()))
 
 
 @dataclass(frozen=True)

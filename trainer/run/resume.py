@@ -116,6 +116,8 @@ def find_start(task: Task, sources: Sources, mesh: Mesh) -> Start:
         for split, then in found[1]["data"].items():  # files that have appeared since are the task's own outputs
             if "files" in then and "files" in (now := own["data"].get(split, {})):
                 now["files"] = {key: value for key, value in now["files"].items() if key in then["files"]}
+        for name in own["argument_files"].keys() - found[1].get("argument_files", own["argument_files"]):
+            del own["argument_files"][name]  # so are these
         log.info("Resuming from %s", found[0])
         if own["data"]["train"].get("optional") and "optional" not in found[1]["data"]["train"]:
             IMPORTANT.warning(

@@ -16,7 +16,7 @@ from samestep.data.sources.fingerprint import Fingerprint, changed_files, named_
 from samestep.data.sources.mixture import mixture_of
 from samestep.data.sources.source import Source
 from samestep.data.sources.stream import FileStream
-from samestep.trainer.run.logs.data_report import show_data
+from samestep.trainer.run.logs.data_report import show_data, unknown_share
 from samestep.trainer.run.logs.tables import hardware, title
 from samestep.trainer.run.source_of import ALL_SPLITS, source_of
 from samestep.trainer.step.loss import named_sums
@@ -116,10 +116,9 @@ def _check_steps(task: Task, train: Source) -> None:
 
 
 def _check_known_tokens(config: Config, train: Source) -> None:
-    unknown, tokens = (train.notes.counts[name] for name in ("unknown", "tokens"))
-    if unknown > _MOST_UNKNOWN * tokens and not config.data.ignores("unknown_tokens"):
+    if (share := unknown_share(train.notes)) > _MOST_UNKNOWN and not config.data.ignores("unknown_tokens"):
         raise Refusal(
-            f"{unknown / tokens:.0%} of data.train becomes the unknown token, so the model would not see that text. "
+            f"{share:.0%} of data.train becomes the unknown token, so the model would not see that text. "
             "Take a model that knows this language, or add unknown_tokens to data.ignore."
         )
 

@@ -157,6 +157,10 @@ class Trainer:
     def backward(self, share: Share, loss: Loss) -> tuple[Share, Result]:
         """Find the step's gradient, without its bad rows. The result's flags say whether to stop and to save."""
         loader, progress = self.loaders["train"], self.progress
+        if too_long := self.planning.outgrown(self.stepper.plan, share.examples):
+            self.save()
+            self.store.wait()
+            raise too_long
         share, result = self._gradient(share, loss)
         bad = () if math.isfinite(result.sums["loss"]) else bad_groups(self.stepper, loader, share, loss)
         has_only_bad_rows = len(bad) == len(share.examples.terms)

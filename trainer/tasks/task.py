@@ -33,7 +33,7 @@ class Task:
     #: How many consecutive rows the model needs together.
     group: int = 1
     #: The metrics for which `eval.best` keeps the lowest. For all others it keeps the highest.
-    minimise: tuple[str, ...] = ("loss", "perplexity", "wer", "cer", "mse", "mae")
+    minimise: tuple[str, ...] = ("loss", "perplexity", "wer", "cer", "mse", "rmse", "mae", "nll", "ppl", "error")
     #: The names that `metrics` returns, so that `eval.best` is checked before training. "perplexity" is computed.
     metric_names: tuple[str, ...] | None = None
     #: What `Size.length` counts, for messages.
@@ -158,6 +158,10 @@ class Task:
 
     def check_model(self, model: Any, batch: Any) -> None:
         """Raise a Refusal if the model cannot learn the task. It gets one row before step 1, in eval mode and fp32."""
+
+    def shortened(self, example: Any, most: int) -> Any:
+        """An example of about `most` tokens, for the checks. Only built-in tasks are asked."""
+        return example
 
     def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
         """What predictions are made from, summed over the rows. Eval and predict check the plain path with it."""

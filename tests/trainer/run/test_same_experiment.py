@@ -69,6 +69,30 @@ def test_other_arguments_or_code_resume_only_if_that_is_accepted(start, monkeypa
     assert start(4, *arguments, **changes) == [4]
 
 
+def test_a_settings_file_among_the_arguments_may_not_change(start):
+    Path("values.json").write_text("1")
+    assert (start(1, "--from", "values.json"), start(2, "--from=values.json")) == ([1], [2])
+    Path("values.json").write_text("2")
+    with pytest.raises(Refusal, match="the file values.json has changed"):
+        start(3, "--from", "values.json")
+
+
+def test_a_module_of_another_folder_may_not_change(start):
+    script = SCRIPT.replace(
+        "from scale", "sys.path.append('shared'); sys.modules.pop('far', 0); import far\nfrom scale"
+    )
+    Path("shared").mkdir(), Path("shared/far.py").write_text("A = 1")
+    start(1, script=script)
+    Path("shared/far.py").write_text("A = 22")
+    with pytest.raises(Refusal, match="the module far has changed"):
+        start(2, script=script)
+
+
+def test_a_finished_loop_says_that_it_takes_no_step(start, capsys):
+    assert (start(1), "takes no step" in "".join(capsys.readouterr())) == ([1], False)
+    assert (start(1), "takes no step" in "".join(capsys.readouterr())) == ([], True)
+
+
 def test_a_script_records_no_secret_and_no_optimizer_that_it_did_not_use(start):
     start(1, "--api-key", "opensesame1", "--hub_token=opensesame2")
     assert start(2, "--api-key", "changed", "--hub_token=changed") == [2]
@@ -120,6 +144,21 @@ def test_the_best_step_is_that_of_one_eval_set(best, names, monkeypatch):
     assert load_file("run/model/model.safetensors")["weight"].dtype == torch.bfloat16
     assert run_main("export", "run", "--to", "half", "model.export_dtype=fp16") == 0
     assert load_file("half/model.safetensors")["weight"].dtype == torch.float16
+
+
+def test_two_sets_cannot_share_the_name_of_the_best():
+    with pytest.raises(Refusal, match="two datasets as 'val'"):
+        evaluating("val/loss", ["val", "val"])
+
+
+def test_the_lowest_loss_is_best_under_any_name():
+    settings = {"eval.best": "val_loss", "wandb.mode": "disabled"}
+    loop = samestep.Loop(model := torch.nn.Linear(4, 1), torch.eye(4), 4, steps=3, dir="run", settings=settings)
+    for step in loop:
+        step.backward(lambda model, x: model(x).sum())
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        loop.evaluate(torch.eye(4), lambda model, x: dict.fromkeys(["loss", "val_loss"], model(x).sum()))
+    assert json.loads(Path("run/model/samestep.json").read_text())["step"] == 3
 
 
 def test_sets_without_a_name_are_kept_apart(monkeypatch):

@@ -11,7 +11,9 @@ import transformers
 
 from samestep import Refusal
 from samestep.configs.load import load
+from samestep.data.batches import map_tensors
 from samestep.launch.check import check
+from samestep.trainer.run.checks.probe import Probe
 from samestep.trainer.run.resume import with_limits_of_run
 from samestep.trainer.tasks import create_task
 from samestep.trainer.tasks.huggingface import positions
@@ -119,3 +121,27 @@ def test_the_limit_is_the_longest_row_that_the_model_takes(family):
 def test_a_limit_of_the_users_cuts_plain_text(cases):
     dataset = create_task(job(cases, "plain_text", [{"text": TEXTS[2]}], "data.max_length=50")).dataset("train")
     assert [len(dataset[row]["ids"]) for row in range(len(dataset))] == [49]
+
+
+def test_a_streams_late_row_that_fits_no_plan_is_refused_after_a_save(cases):
+    rows = [{"translation": {"en": "a" * length, "ro": "b"}} for length in [2] * 1100 + [30_000]]
+    settings = "data={stream: true, shuffle: false}", "batch.size=550", "run.steps=3", "memory.limit=200MiB"
+    with pytest.raises(Refusal, match=r"rows.jsonl:1101 is longer(?s:.*)data.max_length=\d+"):
+        train(job(cases, "t5", rows, *settings))
+    assert Path("run/checkpoints/step-00000002").exists()
+
+
+@pytest.mark.parametrize("name", ["plain_text", "classification", "t5"])
+def test_the_checks_cut_long_rows_short(cases, name, untraced, monkeypatch):
+    rows = [{"text": "a" * 400, "label": label, "translation": {"en": "a" * 400, "ro": "b" * 300}} for label in "abc"]
+    widths, collated = [], Probe._collated
+
+    def noted(*arguments):
+        micro, draws = collated(*arguments)
+        map_tensors(lambda tensor: widths.append(tensor.shape[1]) if tensor.ndim == 2 else 0, micro.batch)
+        return micro, draws
+
+    monkeypatch.setenv("SAMESTEP_CACHE", "cache")
+    monkeypatch.setattr(Probe, "_collated", noted)
+    train(job(cases, name, rows, "model.config.max_position_embeddings=512" if name != "t5" else "seed=0"))
+    assert 100 < max(widths) <= 129

@@ -12,7 +12,7 @@ from samestep.data.sources.source import Source
 from samestep.trainer.run.checks import diagnosis
 from samestep.trainer.run.checks.diagnosis import MEAN
 from samestep.trainer.run.checks.examination import choose_groups, few_at_a_time
-from samestep.trainer.run.checks.probe import Probe, Way, loaded
+from samestep.trainer.run.checks.probe import Probe, Way
 from samestep.trainer.run.checks.remedies import named_mean
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.plan import Plan
@@ -29,7 +29,7 @@ def for_evaluating(
     plan, mesh = stepper.plan, stepper.mesh
     probe = Probe(task, stepper, source, plan.eval_traits)
     with probe.going(Way(packed=plan.packs)), probe.attempting("a survey"):
-        probe.survey(loaded(source, next(few_at_a_time(examples))), function, alone=plan.rows_alone)
+        probe.survey(probe.loaded(next(few_at_a_time(examples))), function, alone=plan.rows_alone)
     traits = mesh.broadcast(probe.traits)
     is_proved = all(axis == "step" or plan.traits.axes.get(site) == axis for site, axis in traits.axes.items())
     if task.config.run.randomness == "by_pass":
@@ -44,7 +44,7 @@ def check_eval_sums(task: Task, source: Source, stepper: Stepper) -> None:
     """For a loss that only evaluates."""
     probe = Probe(task, stepper, source, Traits(together=task.config.batch.together))
     with in_eval_mode(stepper.model), probe.going(Way(muted=True)):
-        means = stepper.mesh.broadcast(diagnosis.means(probe, loaded(source, choose_groups(source, 4))))
+        means = stepper.mesh.broadcast(diagnosis.means(probe, probe.loaded(choose_groups(source, 4))))
     if "loss" in means:
         raise Refusal(MEAN)
     if means:

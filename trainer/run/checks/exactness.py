@@ -14,7 +14,7 @@ from samestep.data.passes import Traits
 from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
 from samestep.trainer.run.checks.examination import Verdict, choose_groups, examine, few_at_a_time, of_a_full_pass
-from samestep.trainer.run.checks.probe import Probe, Way, find_generators, loaded
+from samestep.trainer.run.checks.probe import Probe, Way, find_generators
 from samestep.trainer.run.checks.remedies import check_adapters, cut_refusal, notes_on, remedied, warnings_on
 from samestep.trainer.step.buffers import Buffers
 from samestep.trainer.step.checksums import checksums
@@ -71,7 +71,7 @@ class Checks:
         with probe.steady(), probe.going(Way(packed=self.verdict.packs)):
             parts = few_at_a_time(examples, 1 if is_alone else 3)
             found = next(
-                (few for few in parts if mesh.broadcast(probe.survey(loaded(source, few), alone=is_alone))), None
+                (few for few in parts if mesh.broadcast(probe.survey(probe.loaded(few), alone=is_alone))), None
             )
         if found is None:
             return None
@@ -91,7 +91,7 @@ class Checks:
         probe, chosen = Probe(task, stepper, source, self.verdict.traits, step), self._chosen
         buffers, is_near = Buffers(stepper.all_slots(traits)), True
         with autocast(stepper.mesh.device, stepper.plan.precision), probe.attempting("a spot check"):
-            first, second = loaded(source, chosen.take([0, -1]))
+            first, second = probe.loaded(chosen.take([0, -1]))
             both, apart = probe.loss(first, second), [probe.loss(each, each) / 2 for each in (first, second)]
             is_near = not abs(both - sum(apart)) > _SPOT_TOLERANCE[stepper.plan.precision] * sum(map(abs, apart))
         buffers.restore()

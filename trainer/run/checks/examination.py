@@ -15,7 +15,7 @@ from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
 from samestep.trainer.run.checks import diagnosis
 from samestep.trainer.run.checks.diagnosis import FOLD, MEAN, TOLERANCE, agree, is_rounding
-from samestep.trainer.run.checks.probe import Comparison, Group, Probe, Way, loaded
+from samestep.trainer.run.checks.probe import Comparison, Group, Probe, Way
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.out_of_memory import is_out_of_memory
 from samestep.trainer.tasks import overrides
@@ -84,7 +84,7 @@ def examine(probe: Probe, chosen: Examples) -> Verdict:
     task, source = probe.task, probe.source
     if not source.training and (task.one_at_a_time or not task.has_plain_path):
         return Verdict(probe.traits)
-    groups = loaded(source, chosen)
+    groups = probe.loaded(chosen)
     with probe.steady():
         if overrides(task, "check_model"):
             probe.check_model(groups[0][0])
@@ -107,7 +107,7 @@ def examine(probe: Probe, chosen: Examples) -> Verdict:
 def _finite_groups(probe: Probe, count: int) -> list[Group]:
     known, found = probe.source.known, list[Group]()
     some = np.unique(np.linspace(0, len(known.terms) - 1, _CANDIDATES).astype(int))
-    for group in loaded(probe.source, known.take(some)):
+    for group in probe.loaded(known.take(some)):
         with probe.attempting("a single group"):
             if len(found) < count and math.isfinite(probe.compare([group], 2, 2).norm):
                 found.append(group)
@@ -252,7 +252,7 @@ def _faulty(probe: Probe, groups: list[Group], found: Comparison) -> Verdict:
 
 def of_a_full_pass(probe: Probe, examples: Examples) -> Verdict | None:
     """What is wrong if a pass as large as the run's has another loss than its halves. Few rows fill no capacity."""
-    groups = loaded(probe.source, examples)
+    groups = probe.loaded(examples)
     with probe.steady(), probe.going(Way(muted=True)), probe.attempting("a full pass"):
         whole = probe.loss(*groups)
         if any(each.torch_left or each.streams_left for each in probe.draws):

@@ -34,13 +34,14 @@ from samestep.trainer.step.passes import Collator, under_way
 from samestep.trainer.step.randomness.draws import Draws
 from samestep.trainer.step.randomness.survey import needs_doubling, surveyed
 from samestep.trainer.step.stepper import Stepper
-from samestep.trainer.tasks import Task, overrides
+from samestep.trainer.tasks import Task, is_built_in, overrides
 from samestep.trainer.tasks.model import pack_of
 from samestep.trainer.tasks.objective import objective_of
 
 log = logging.getLogger(__name__)
 
 _ROUNDING = 4 * torch.finfo(torch.float32).eps
+_TOKENS = 128  # in a row
 
 
 class Row(NamedTuple):
@@ -50,11 +51,6 @@ class Row(NamedTuple):
 
 
 Group = list[Row]
-
-
-def loaded(source: Source, chosen: Examples) -> list[Group]:
-    groups = (replace(chosen, places=chosen.placed).take([at]) for at in range(len(chosen.shapes)))
-    return [list(map(Row, each.rows.tolist(), each.placed.tolist(), source.load_all(each))) for each in groups]
 
 
 class Way(NamedTuple):
@@ -113,6 +109,17 @@ class Probe:
         self.names: set[str] = set()  # of the sums that the loss has returned
         self.reached: set[str] = set()  # the parameters that have had a gradient
         self.lacked_memory = False  # for a shortcut, which may well work in another run
+
+    def loaded(self, chosen: Examples) -> list[Group]:
+        """Long rows are cut short, to different lengths, both odd and even."""
+        groups = []
+        for at in range(len(chosen.shapes)):
+            each = replace(chosen, places=chosen.placed).take([at])
+            examples, most = self.source.load_all(each), _TOKENS * (8 - at % 4) // 8 - at % 2
+            if is_built_in(self.task):
+                examples = [self.task.shortened(example, most) for example in examples]
+            groups.append(list(map(Row, each.rows.tolist(), each.placed.tolist(), examples)))
+        return groups
 
     @contextlib.contextmanager
     def steady(self) -> Iterator[None]:

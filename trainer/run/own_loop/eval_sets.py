@@ -1,7 +1,7 @@
 """Telling apart the datasets that a script evaluates on, so that no two share a curve or the best score."""
 
 from samestep.configs import Config, Refusal
-from samestep.data.sources.fingerprint import fingerprint, is_same
+from samestep.data.sources.fingerprint import Fingerprint, fingerprint, is_same
 from samestep.data.sources.source import Source
 from samestep.trainer.run.progress import Progress
 
@@ -18,3 +18,11 @@ def name_of(source: Source, config: Config, progress: Progress, in_loop: bool) -
     if at == len(known) and (in_loop or known):
         known.append(own)
     return f"set{at + 1}" if at else None
+
+
+def same_as(before: Fingerprint | None, source: Source, config: Config, name: str) -> Fingerprint:
+    """The fingerprint of the named set that chooses the best step, which has to stay what it was."""
+    own = fingerprint(source, config)
+    if before and not is_same(before, own):
+        raise Refusal(f"loop.evaluate has been given two datasets as {name!r}, which eval.best names. Rename one.")
+    return own

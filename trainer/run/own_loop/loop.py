@@ -30,10 +30,11 @@ from samestep.trainer.run.export import export_tensors
 from samestep.trainer.run.logs.profile import profiled
 from samestep.trainer.run.logs.terminal import collecting_warnings, printing
 from samestep.trainer.run.own_loop.adapt import DictState, ScriptTask, prepared_model
-from samestep.trainer.run.own_loop.eval_sets import name_of
+from samestep.trainer.run.own_loop.eval_sets import name_of, same_as
 from samestep.trainer.run.own_loop.guards import DatasetGuard, Guards
 from samestep.trainer.run.own_loop.roll_call import Doing, RollCall
 from samestep.trainer.run.own_loop.step import Forward, Step
+from samestep.trainer.run.progress import is_minimised
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.source_of import source_of
 from samestep.trainer.run.sources import check_best
@@ -44,6 +45,7 @@ from samestep.trainer.step.loss import Loss, Sums, named_sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.rendezvous import join
 from samestep.trainer.tasks.objective import objective_of
+from samestep.wording import IMPORTANT
 
 log = logging.getLogger(__name__)
 
@@ -59,6 +61,7 @@ class OwnLoop:
         self._changes: list[str] = []  # of what is kept. They count only if the script goes on to train
         self._other_metrics: set[str] = set()  # of the evaluations that eval.best does not name
         self._scored: tuple[int, float] | None = None  # the latest value of eval.best, with its step
+        self._best_set: dict[str, Any] | None = None  # its fingerprint, if it has a name
         self._is_open = self._has_begun = self._has_failed = self._is_ending = False
         self._step: Step | None = None
 
@@ -142,6 +145,11 @@ class OwnLoop:
         with self._open(), self._stop.listening(), self._guards.watching_optimizers():
             self._stop.forget_signals()
             self._compare_kept()
+            if trainer.progress.step == len(self):
+                IMPORTANT.warning(
+                    f"{self._config.run.folder} holds a finished run, so the loop takes no step, and the model has "
+                    "that run's weights. For another experiment, give the Loop another dir."
+                )
             for share in trainer.shares():
                 step = self._step = Step(share, self._backward, trainer.progress.cursor, self._guards.updates)
                 self._return_to_script()
@@ -251,6 +259,8 @@ class OwnLoop:
             # Rows that the ranks do not divide leave some of them idle for a moment, which is no reason to refuse.
             check_geometry(self._config.batch, 1, {"eval": source.count or 0})
             agreement.check_data(task, {"eval": source}, self._mesh)
+            if name and self._step and (self._config.eval.best or "").startswith(f"{name}/"):
+                self._best_set = same_as(self._best_set, source, self._config, name)
             name = name or name_of(source, self._config, trainer.progress, in_loop=bool(self._step))
             plan = trainer.stepper.plan  # which knew no eval rows. They need less memory than training rows
             trainer.stepper.plan = dataclasses.replace(plan, eval_budget=plan.eval_budget or plan.budget)
@@ -284,7 +294,7 @@ class OwnLoop:
                 'Give the one that does not choose the best model a name, as in loop.evaluate(..., name="other").'
             )
         self._scored = progress.step, value
-        progress.note_metrics(metrics, best, best in self._task.minimise)
+        progress.note_metrics(metrics, best, is_minimised(best, self._task.minimise))
         self._is_ending |= bool(asked.patience and progress.evals_since_best >= asked.patience)
         if progress.best_step == progress.step and not self._step._result:  # the weights are still the last step's
             self._trainer.save()

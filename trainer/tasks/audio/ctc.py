@@ -204,7 +204,9 @@ class CTC(HuggingFaceTask):
         text = self.spell(row.text(self.target))
         labels, unknown = self._symbols(text)
         if self.blank in labels:
-            raise BadRow(f"has {self.tokenizer.convert_ids_to_tokens(self.blank)} in its text, which is CTC's blank.")
+            blank = self.tokenizer.convert_ids_to_tokens(self.blank)
+            counts |= self.leave_out("control_tokens", f"has {blank} in its text, which is CTC's blank.")
+            labels = [label for label in labels if label != self.blank]
         if unknown and split == "train":
             raise BadRow(f"has {unknown!r}, which the vocabulary lacks. Set options.vocabulary=extend.")
         # A blank has to come between two equal symbols.

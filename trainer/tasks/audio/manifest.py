@@ -2,14 +2,15 @@
 
 import contextlib
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 from samestep.tasks import BadRow, Row, TableTask, read_audio
 
 _SLACK = 0.5  # seconds by which a duration may be rounded
-_STARTS = ("offset", "start", "start_time", "begin_time")
-_ENDS = ("end", "end_time")
+_COLUMN = r"((seg(ment)?|clip|utt(erance)?|audio|time|t)\W?)?({})(\W?(time|ts|m?s|sec(ond)?s?|samples?))*"
+_STARTS, _ENDS = (re.compile(_COLUMN.format(words)) for words in ("offset|start|begin|onset", "end|stop"))
 
 
 def clip_of(task: TableTask, row: Row, path: Path, rate: int) -> tuple[Any, dict[str, int]]:
@@ -34,7 +35,11 @@ def clip_of(task: TableTask, row: Row, path: Path, rate: int) -> tuple[Any, dict
 
 def unused_times(task: TableTask, row: Row, seconds: float, rate: int) -> dict[str, int]:
     """For a file of this length that is used whole. Its times may be those in a recording that it was cut from."""
-    start, end = (next((name for name in names if row.peek(name) is not None), None) for names in (_STARTS, _ENDS))
+    names = {name: name.lower().replace("_", " ").strip() for name in row.cells}
+    start, end = (
+        next((name for name, plain in names.items() if kind.fullmatch(plain) and row.peek(name) is not None), None)
+        for kind in (_STARTS, _ENDS)
+    )
     cells = {name: row.optional(name) for name in (start, end) if name}
     with contextlib.suppress(ValueError):
         first, last = (_time(cells[name]) if name else 0 for name in (start, end))

@@ -19,6 +19,7 @@ from samestep.trainer.tasks.text.encoder_decoder import EncoderDecoder
 from samestep.trainer.tasks.text.languages import Languages
 
 _MULTILINGUAL = 51865  # tokens, at least
+_LANGUAGE_COLUMNS = ("language", "lang", "locale", "source_lang", "source_language", "src_lang")
 _FRAMES = 50  # a second, as Whisper's encoder has them
 
 
@@ -66,7 +67,7 @@ class SpeechSeq2Seq(EncoderDecoder):
                 "model into a folder, and replace that file by the one of the Whisper that it was trained from."
             )
         codes, saved = whisper.codes_among(self._whisper.lang_to_id), getattr(self._whisper, "language", None)
-        return Languages(self, "language", codes, ("language", "lang", "locale"), saved)
+        return Languages(self, "language", codes, _LANGUAGE_COLUMNS, saved)
 
     def load_tokenizer(self) -> Any:
         if not self.is_whisper:
@@ -120,6 +121,13 @@ class SpeechSeq2Seq(EncoderDecoder):
         frames = (window or len(audio)) * _FRAMES // rate
         cell = "" if split == "test" else row.text(self.target)
         given = whisper.Transcript.of(cell) if self.is_whisper else whisper.Transcript(self._unmarked(cell), None, None)
+        if given.stray:
+            fault = f"has <|{given.stray}|> in its text, where a transcript cannot have it. Remove that token."
+            counts |= self.leave_out("control_tokens", fault)
+        task = str(row.peek("task")).strip().lower()
+        if task in whisper.TASKS and task != (given.task or self.options.task):
+            fault = f"has the task {task}, which is not options.task. Set that, or start such texts with <|{task}|>."
+            counts |= self.leave_out("task", fault)
         language = self.languages.of(row, given.language, counts) if self.languages else None
         fields = {"audio": audio, "language": language or ""}
         if split == "test":

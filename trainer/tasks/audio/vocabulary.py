@@ -11,6 +11,7 @@ from typing import Any
 import transformers
 
 _NEW = ["<pad>", "<s>", "</s>", "<unk>", "|"]
+_TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")  # which is the same in any letter case
 
 
 class Speller:
@@ -23,9 +24,12 @@ class Speller:
         self._case: Any = str if upper == lower else str.upper if upper else str.lower
         longer = [symbol for symbol in symbols if len(symbol) > 1]  # such as digraphs, phonemes and tags
         as_they_are = [re.escape(symbol) for symbol in longer if self._case(symbol) != symbol]
+        self._tags = {symbol.lower(): symbol for symbol in longer if _TAG.fullmatch(symbol)}
+        self._tags |= {symbol: symbol for symbol in longer}
         self._as_they_are = re.compile(f"({'|'.join(as_they_are) or '(?!)'})")
 
     def __call__(self, text: str) -> str:
+        text = _TAG.sub(lambda tag: self._tags.get(tag[0]) or self._tags.get(tag[0].lower(), tag[0]), text)
         pieces = self._as_they_are.split(unicodedata.normalize("NFC", " ".join(text.split())))
         return "".join(piece if at % 2 else self.in_one_case(piece) for at, piece in enumerate(pieces))
 

@@ -5,27 +5,25 @@ from typing import NamedTuple
 
 from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
-from samestep.tasks import BadRow
-
 _TOKEN = re.compile(r"<\|([a-z]+|\d+\.\d\d)\|>")
 _OPENING = re.compile(r"(?:\s*<\|[a-z]+\|>)*")
-_TASKS = ("transcribe", "translate")
+TASKS = ("transcribe", "translate")
 
 
 class Transcript(NamedTuple):
     text: str  # with its timestamps, and no other control token
     language: str | None
     task: str | None
+    stray: str | None = None  # a control token that has no place there
 
     @staticmethod
     def of(cell: str) -> "Transcript":
         opening = _OPENING.match(cell)[0]  # type: ignore[index]
         text, names = re.sub(r"(?:<\|endoftext\|>\s*)+$", "", cell[len(opening) :]), _TOKEN.findall(opening)
-        unknown = set(names) - {*LANGUAGES, *_TASKS, "startoftranscript", "notimestamps"}
-        if stray := sorted(unknown) + [name for name in _TOKEN.findall(text) if name.isalpha()]:
-            raise BadRow(f"has <|{stray[0]}|> in its text, where a transcript cannot have it. Remove that token.")
-        language, task = (next((name for name in names if name in known), None) for known in (LANGUAGES, _TASKS))
-        return Transcript(text, language, task)
+        unknown = set(names) - {*LANGUAGES, *TASKS, "startoftranscript", "notimestamps"}
+        stray = sorted(unknown) + [name for name in _TOKEN.findall(text) if name.isalpha()]
+        language, task = (next((name for name in names if name in known), None) for known in (LANGUAGES, TASKS))
+        return Transcript(text, language, task, next(iter(stray), None))
 
     @property
     def has_timestamps(self) -> bool:

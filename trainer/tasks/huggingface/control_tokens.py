@@ -5,8 +5,9 @@ from typing import Any
 
 
 def around_a_text(tokenizer: Any) -> list[str]:
+    """Its padding too."""
     added = set(tokenizer("a")["input_ids"]) - set(tokenizer("a", add_special_tokens=False)["input_ids"])
-    return list(tokenizer.convert_ids_to_tokens(sorted(added)))
+    return [*tokenizer.convert_ids_to_tokens(sorted(added)), *filter(None, [tokenizer.pad_token])]
 
 
 def without_tokens(tokens: Iterable[str | None]) -> Callable[[str], str]:

@@ -12,6 +12,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch import nn
@@ -250,11 +251,21 @@ class HuggingFaceTask(TableTask):
         if not prefix:
             return text
         text = self.bare(text)
-        return text if prefix.rstrip().endswith(":") and text.lstrip().startswith(prefix) else prefix + text
+        is_there = prefix.rstrip().endswith(":") and text.lstrip()[: len(prefix)].lower() == prefix.lower()
+        return text if is_there else prefix + text
 
     def without_middle(self, text: str, most: int) -> str:
         """A text that is quick to tokenize, and has the same first and last `most` tokens."""
         return quick_tokens.both_ends(self.tokenizer, text, most)
+
+    def ends_of(self, ids: Any, most: int) -> Any:
+        """The first and the last of these tokens, for `shortened`."""
+        return np.asarray(ids)[self.kept_of(ids, most)]
+
+    def kept_of(self, ids: Any, most: int) -> Any:
+        """The mask for `ends_of`. Separators stay too, since some models count them."""
+        at, separators = np.arange(len(ids)), [self.tokenizer.eos_token_id, self.tokenizer.sep_token_id]
+        return (at < most // 2) | (at >= len(ids) - (most + 1) // 2) | np.isin(ids, list(filter(None, separators)))
 
     def token_counts(self, ids: list[int], truncated: bool) -> dict[str, int]:
         """For `Encoded.counts`."""

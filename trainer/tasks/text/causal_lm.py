@@ -32,6 +32,7 @@ _NO_END_TOKEN = (
     "warning: the chat template ends an answer with no special token. The end token is added after the last "
     "answer, and the others end with the template's own text."
 )
+_CONTEXT_COLUMNS = {"history", "system", "system_prompt", "system_message"}
 _CONTEXT = 8  # tokens that are decoded before a piece of the preview, which alone may lose its first space
 _SAMPLE_TOKENS = 32  # of an answer that is only generated to be looked at
 
@@ -122,7 +123,7 @@ class CausalLM(GenerativeTask):
         encoded = [[self.chat_example(chat, split)] if chat else next(plain) for chat in chats]
         for row, chat, examples in zip(rows, chats, encoded, strict=True):
             if chat or self.config.data.target:
-                examples[0].counts.update(self.unused_images(row))
+                examples[0].counts.update(self.unused_columns(row))
         return encoded
 
     def _plain(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
@@ -135,11 +136,17 @@ class CausalLM(GenerativeTask):
         if data.target is None:
             return [self._document(self.ended(ids)) for ids in prompts]
         answers = self.tokens([row.text(data.target) for row in rows])
-        return [self.answered(prompt, [answer], split) for prompt, answer in zip(prompts, answers, strict=True)]
+        triples = zip(rows, prompts, answers, strict=True)
+        return [self.answered(row, prompt, [answer], split) for row, prompt, answer in triples]
 
     def prompt_tokens(self, rows: list[Row], is_answered: bool) -> list[list[int]]:
-        ending = "\n" if is_answered and not self.config.data.template else ""
-        return [self.start + self._unstarted(ids) for ids in self.tokens([self.prompt(row) + ending for row in rows])]
+        prompts = [self.prompt(row) + "\n" * (is_answered and not self.is_templated(row)) for row in rows]
+        return [self.start + self._unstarted(ids) for ids in self.tokens(prompts)]
+
+    def is_templated(self, row: Row) -> bool:
+        """Whether its prompt leads into the answer by itself."""
+        has_turns = self.tokenizer.chat_template and self.chat.is_templated(self.prompt(row))
+        return bool(self.config.data.template or has_turns)
 
     def _unstarted(self, ids: list[int]) -> list[int]:
         return ids[len(self.start) :] if ids[: len(self.start)] == self.start else ids
@@ -178,7 +185,7 @@ class CausalLM(GenerativeTask):
         answer = int(np.diff(edges)[::2].max())
         return Encoded(fields, Size(len(labels), terms), self.token_counts(ids, truncated), answer)
 
-    def answered(self, prompt: list[int], answers: list[list[int]], split: Split) -> list[Encoded]:
+    def answered(self, row: Row, prompt: list[int], answers: list[list[int]], split: Split) -> list[Encoded]:
         """An example for each answer. A long prompt gives way until the longest has half of the room."""
         answers = [self.ended(self._unstarted(answer)) for answer in answers]
         kept = _shorten(prompt, max(self.max_length - max(map(len, answers)), self.max_length // 2))
@@ -186,7 +193,7 @@ class CausalLM(GenerativeTask):
             self.training_example(kept + answer, [False] * len(kept) + [True] * len(answer), truncated=kept != prompt)
             for answer in answers
         ]
-        if self.tokenizer.chat_template and not self.config.data.template and split == "train":
+        if self.tokenizer.chat_template and not self.is_templated(row) and split == "train":
             examples[0].counts[_PAST_THE_TEMPLATE] = 1
         return examples
 
@@ -209,7 +216,8 @@ class CausalLM(GenerativeTask):
                     kinds.append(self.history(first) is not None)
             self._holds_conversations[row.file] = 2 * sum(kinds) >= len(kinds) > 0
         if self._holds_conversations[row.file]:
-            raise BadRow(f"has no messages in column {self.text_columns[0]!r}, although other rows of its file have.")
+            column = self.text_columns[0]
+            self.leave_out("plain_text", f"has no messages in column {column!r}, although other rows of its file have.")
 
     @cached_property
     def _holds_conversations(self) -> dict[str, bool]:
@@ -243,10 +251,17 @@ class CausalLM(GenerativeTask):
         chat.unused |= unused
         return chat
 
-    def unused_images(self, row: Row) -> dict[str, int]:
+    def unused_columns(self, row: Row) -> dict[str, int]:
+        """Once the row has been read."""
         counts: dict[str, int] = {}
         for column in (column for column in conversation.IMAGE_COLUMNS if column in row.cells and row.peek(column)):
             counts |= self.leave_out(column, f"has an image in column {column!r}, which only task vision_lm takes.")
+        used = {name.lower() for name in (*row.read, *row.read_if_there)}
+        for column in (name for name in row.cells if name.lower() in _CONTEXT_COLUMNS - used and row.peek(name)):
+            fault = f"has a column {column!r}, which is no part of its prompt. Add it to data.input or the messages."
+            counts |= self.leave_out(column, fault)
+        if _UNSET_TARGET not in used and str(row.peek(_UNSET_TARGET)).lower() == "false":
+            counts |= self.leave_out(_UNSET_TARGET, "has the label false, but its answer would be learnt.")
         return counts
 
     def chat_example(self, chat: conversation.Conversation, split: Split) -> Encoded:
@@ -281,6 +296,16 @@ class CausalLM(GenerativeTask):
 
     def decode_all(self, ids: list[int]) -> str:
         return str(self.tokenizer.decode(ids, clean_up_tokenization_spaces=False))
+
+    def shortened(self, example: Any, most: int) -> Any:
+        """Its first token, and those up to the last that is learnt."""
+        if len(ids := example["ids"]) <= most:
+            return example
+        end = len(ids)
+        if "labels" in example:
+            end = max(np.flatnonzero(example["labels"] != IGNORE)[-1] + 1 + self.takes_last_token, most)
+        kept = np.r_[0, end - most + 1 : end]
+        return example | {name: example[name][kept] for name in ("ids", "labels") if name in example}
 
     def collate(self, examples: list[Any]) -> Any:
         ids, pad_id = [example["ids"] for example in examples], self.tokenizer.pad_token_id

@@ -39,7 +39,7 @@ class Chat:
 
     def example(self, chat: Conversation) -> tuple[str, list[int], list[bool]]:
         """The text, its tokens, and whether each is learnt, as an answer's end is. `chat` is told what is left out."""
-        messages, text = self._spelt(list(map(self._bare, chat.messages)), chat.arguments, ask=False)
+        messages, text = self._spelt([self._bare(chat, each) for each in chat.messages], chat.arguments, ask=False)
         _note_left_out(chat, messages, text)
         turns = [turn for turn, is_learnt in enumerate(chat.learnt) if is_learnt and turn]
         if not turns:
@@ -70,26 +70,27 @@ class Chat:
     def question(self, chat: Conversation) -> str:
         """The prompt for the next answer. A final answer that is already there is dropped."""
         asked = chat.messages[:-1] if chat.messages[-1]["role"] == "assistant" else chat.messages
-        messages, text = self._spelt(list(map(self._bare, asked)), chat.arguments, ask=True)
+        messages, text = self._spelt([self._bare(chat, each) for each in asked], chat.arguments, ask=True)
         _note_left_out(chat, messages, text)
         return text
 
-    def _bare(self, message: Message) -> Message:
+    def is_templated(self, text: str) -> bool:
+        """Whether it opens a turn. The token that begins any text may be the one that does so too."""
+        rest = self._strip(text).lstrip()
+        is_opened = text.lstrip().startswith(self._turn_markers) and any(each in rest for each in self._turn_markers)
+        return is_opened or rest.startswith(self._turn_markers)
+
+    def _bare(self, chat: Conversation, message: Message) -> Message:
         """Without the tokens that the template is going to put around its text."""
-
-        def bare(text: str) -> str:
-            if (text := self._strip(text)).lstrip().startswith(self._turn_markers):
-                raise BadRow(
-                    f"has a message that starts with {text.lstrip()[:20]!r}, so it has been through a chat template "
-                    "already. Give the plain messages, or train it as plain text."
-                )
-            return text
-
+        if self.is_templated(text := text_of(message)):
+            chat.unused["control_tokens"] = (
+                f"has a message that starts with {text.lstrip()[:20]!r}, so it has been through a chat template "
+                "already. Give the plain messages, or train it as plain text."
+            )
         if isinstance(content := message["content"], str):
-            return message | {"content": bare(content)}
-        return message | {
-            "content": [part | {"text": bare(part["text"])} if "text" in part else part for part in content]
-        }
+            return message | {"content": self._strip(content)}
+        parts = [part | {"text": self._strip(part["text"])} if "text" in part else part for part in content]
+        return message | {"content": parts}
 
     @cached_property
     def _strip(self) -> Callable[[str], str]:

@@ -63,6 +63,10 @@ class Classification(Classifier):
             examples.append([Encoded(fields | target, Size(len(ids), terms), counts)])
         return examples
 
+    def shortened(self, example: Any, most: int) -> Any:
+        kept = self.kept_of(example["input_ids"], most)
+        return example | {name: example[name][kept] for name in ("input_ids", "token_type_ids") if name in example}
+
     def collate(self, examples: list[Any]) -> Any:
         left = self.model_config.model_type == "xlnet"  # it classifies from the last position
         inputs = kit.padded_inputs([e["input_ids"] for e in examples], self.tokenizer.pad_token_id, left=left)

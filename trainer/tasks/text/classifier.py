@@ -16,6 +16,7 @@ from samestep.trainer.tasks.text import label_lists, labels
 from samestep.trainer.tasks.text.targets import Number, OneClass, Relevance, SeveralClasses, balanced_weights
 
 _MULTI_LABEL = "multi_label_classification"
+_OF_CROSS_ENCODERS = ("sentence_transformers", "sbert_ce_default_activation_function")  # keys of their configs
 _WEIGHTS = "class_weights"
 _SEVERAL = "multi_label"  # release 0.1 trained one class for each row, whatever problem_type said
 
@@ -71,7 +72,15 @@ class Classifier(HuggingFaceTask):
             return False
         if not (data.train or data.eval):
             return bool(head.problem_type == _MULTI_LABEL)
-        return set(map(labels.plain, self._cells("train" if data.train else "eval"))) <= labels.YES_OR_NO.keys()
+        found = set(map(labels.plain, self._cells("train" if data.train else "eval")))
+        if found <= labels.YES_OR_NO.keys() or not any(hasattr(head, key) for key in _OF_CROSS_ENCODERS):
+            return found <= labels.YES_OR_NO.keys()
+        if asked.regression == "auto" and any(labels.read_number(label) is not None for label in found):
+            raise Refusal(
+                f"{self.files.name} is a reranker, which takes the labels 0 and 1, and the data has "
+                f"{min(found - labels.YES_OR_NO.keys())[:40]}. To fit its logit to them, set options.regression=true."
+            )
+        return False
 
     def _fit_head(self, config: Any, has_head: bool) -> None:
         asked = self.options

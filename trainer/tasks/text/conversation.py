@@ -153,7 +153,8 @@ def images_of(message: Message) -> list[dict[str, Any]]:
 
 
 def _weight(message: Message) -> bool:
-    if (weight := message.pop("weight", message.pop("train", message.pop("training", 1)))) not in (0, 1):
+    weight = _parsed(message.pop("weight", message.pop("train", message.pop("training", 1))))
+    if weight not in (0, 1):
         raise BadRow(f"has a message with the weight {str(weight)[:20]}, which takes 0 or 1.")
     return bool(weight)
 

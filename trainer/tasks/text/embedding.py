@@ -24,7 +24,10 @@ from samestep.trainer.tasks.text.sentence_model import SentenceModel
 _MISSING = 0  # the key of a negative that a row lacks
 _SAMPLE = 200_000  # rows of a stream
 _MATCHES = ("1", "true", "yes", "positive", "entailment")
-_LABELS = ("label", "labels", "score", "is_duplicate")  # columns
+_LABELS = re.compile(  # columns
+    r"(?i)(gold_)?labels?|((similarity|relevance|relatedness)_)?score|relevan(ce|t)|similarity"
+    r"|is_(duplicate|match|relevant|positive|similar)"
+)
 _ANCHORS_AT_ONCE = 256  # that are ranked
 
 
@@ -155,11 +158,12 @@ class Embedding(HuggingFaceTask):
     def _unused_labels(self, row: Row) -> dict[str, int]:
         """Every pair trains as a match, which its label may deny."""
         data, counts = self.config.data, dict[str, int]()
-        for column in dict.fromkeys(filter(None, [data.target, *_LABELS])):
+        for column in dict.fromkeys(filter(None, [data.target, *filter(_LABELS.fullmatch, row.cells)])):
             cell = None if column in data.inputs else (row.optional if column == data.target else row.peek)(column)
-            if cell is None or (label := labels.plain(str(cell))) in _MATCHES:
-                continue
-            if column == data.target or label in labels.YES_OR_NO or labels.read_number(label) is not None:
+            given = {labels.plain(str(each)) for each in (cell if isinstance(cell, list) else [cell])} - {"none"}
+            others = given.difference(_MATCHES)
+            is_graded = any(labels.read_number(label) is not None for label in others)
+            if is_graded or others & labels.YES_OR_NO.keys() or (others and column == data.target):
                 counts |= self.leave_out(
                     column,
                     f"is not labelled as a match in column {column!r}, but every pair trains as one. Keep only the "
@@ -180,6 +184,9 @@ class Embedding(HuggingFaceTask):
         counts = self.token_counts([i for each in ids for i in each], any(cut for _, cut in encodings))
         size = Size(len(ids[0]), 1, len(ids[1:]) * max(map(len, ids[1:]), default=0))
         return Encoded({"ids": ids, "keys": keys}, size, counts)
+
+    def shortened(self, example: Any, most: int) -> Any:
+        return example | {"ids": [self.ends_of(ids, most) for ids in example["ids"]]}
 
     def collate(self, examples: list[Any]) -> Any:
         """Anchors are mostly shorter than the other texts, so they are padded by themselves."""
@@ -249,7 +256,9 @@ def _texts_in(row: Row, column: str) -> list[str]:
     """A cell's text or its list of texts, without those that are empty."""
     if not isinstance(items := row.value(column), list):
         text = row.text(column, optional=True)
-        items = label_lists.bracketed(text) if re.match(r"""\[\s*["'\]]""", text) else None
+        is_tuple = re.fullmatch(r"""(?s)\(["'].*["'],( ["'].*["'])?\)""", text)  # as pandas writes one
+        listed = f"[{text[1:-1]}]" if is_tuple else text
+        items = label_lists.bracketed(listed) if re.match(r"""\[\s*["'\]]""", listed) else None
         items = [text] if items is None else items
     if not all(isinstance(item, str | None) for item in items):
         raise BadRow(f"has a list in column {column!r} whose items are not all texts.")

@@ -64,7 +64,9 @@ class Languages:
         raise BadRow(f"has the language {cell[:40]!r}, which the model does not know.{self._hint(cell[:40])}")
 
     def _code(self, name: object) -> str | None:
-        return self.codes.get(str(name).strip().lower()) if name else None
+        """A locale such as sv-SE stands for its language."""
+        plain = str(name or "").strip().lower()
+        return self.codes.get(plain) or self.codes.get(plain.partition("-")[0])
 
     def _hint(self, name: str) -> str:
         return did_you_mean(name, [code if code.lower() == other else other for other, code in self.codes.items()])

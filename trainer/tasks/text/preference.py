@@ -41,7 +41,7 @@ class Preference(CausalLM):
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         examples = [self._question(row) if split == "test" else self._pair(*self._answers(row, split)) for row in rows]
         for row, example in zip(rows, examples, strict=True):
-            example.counts.update(self.unused_images(row))
+            example.counts.update(self.unused_columns(row))
         return [[example] for example in examples]
 
     def _question(self, row: Row) -> Encoded:
@@ -59,7 +59,7 @@ class Preference(CausalLM):
             history, counts = self._with_prompt(row, shared)
         elif (history := self.history(row)) is None and not any(given) and not self.chats_only:
             texts = [row.text(column) for column in columns]
-            return self.answered(self.prompt_tokens([row], is_answered=True)[0], self.tokens(texts), split)
+            return self.answered(row, self.prompt_tokens([row], is_answered=True)[0], self.tokens(texts), split)
         answers = [
             [{"role": "assistant", "content": row.text(column)}] if messages is None else messages
             for column, messages in zip(columns, given, strict=True)
@@ -76,16 +76,14 @@ class Preference(CausalLM):
         if not (cell := row.peek(column)):
             return shared, {}
         said = [conversation.gist(message) for message in shared]
-        if not isinstance(cell, list):
-            is_there = any(str(cell).strip() in text for _, text in said)
-            return shared, {} if is_there else {
-                f"warning: the answers are whole conversations, so {column!r} is not used.": 1
-            }
-        asked = [conversation.gist(message) for message in cell]
-        if asked in (said[: len(asked)], said[-len(asked) :]):
+        if isinstance(cell, list):
+            asked = [conversation.gist(message) for message in cell]
+            if asked in (said[: len(asked)], said[-len(asked) :]):
+                return shared, {}
+            if asked[-len(said) :] == said and not self.config.data.ignores(column):  # it has a system message, say
+                return list(row.value(column, parse_json=True)), {}
+        elif any(" ".join(str(cell).split()) in " ".join(text.split()) for _, text in said):
             return shared, {}
-        if asked[-len(said) :] == said and not self.config.data.ignores(column):  # it has more, as a system message
-            return list(row.value(column, parse_json=True)), {}
         return shared, self.leave_out(column, f"has a prompt in column {column!r} that its two conversations lack.")
 
     def _pair(self, chosen: Encoded, rejected: Encoded) -> Encoded:
@@ -94,8 +92,19 @@ class Preference(CausalLM):
         fields["opening"] = os.path.commonprefix([chosen.fields["opening"], rejected.fields["opening"]])
         counts = Counter(chosen.counts) | Counter(rejected.counts)
         if all(np.array_equal(value, rejected.fields[name]) for name, value in chosen.fields.items()):
+            if counts["truncated"]:
+                fault = f"has two answers that are the same within {self.max_length} tokens (data.max_length)."
+                counts.update(self.leave_out("same_answers", fault))
             counts["warning: both answers are the same within data.max_length, so nothing is learnt."] = 1
         return Encoded(fields, Size(chosen.size.length, 1, rejected.size.length), dict(counts), chosen.answer)
+
+    def shortened(self, example: Any, most: int) -> Any:
+        if "ids" in example:
+            return super().shortened(example, most)
+        if max(len(example[f"{side}_ids"]) for side in _SIDES) <= most:
+            return example
+        sides = {side: CausalLM.shortened(self, _side(example, side), most) for side in _SIDES}
+        return {f"{side}_{name}": value for side, fields in sides.items() for name, value in fields.items()}
 
     def collate(self, examples: list[Any]) -> Any:
         if "ids" in examples[0]:  # prompts to answer

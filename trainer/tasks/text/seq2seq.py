@@ -129,7 +129,17 @@ class Seq2Seq(EncoderDecoder):
                 fields |= {"labels": np.array(labels, dtype=np.int32), "reference": self.bare(pair.answer)}
             size = Size(len(ids), len(labels), self.new_tokens if split == "test" else len(labels))
             counts = pair.counts | self.token_counts(ids + labels, truncated or answer_truncated)
+            of_answer = self.token_counts(labels, False)
+            counts |= {"answer tokens": len(labels), "answer unknown": of_answer["unknown"]}
+            counts["tokens"] -= min(self._prefix_tokens, len(ids) - 1)  # which say nothing of the rows' language
             yield Encoded(fields, size, counts, answer=len(labels))
+
+    @cached_property
+    def _prefix_tokens(self) -> int:
+        return len(self.tokenizer(self.config.data.prefix or "", add_special_tokens=False)["input_ids"])
+
+    def shortened(self, example: Any, most: int) -> Any:
+        return example | {name: self.ends_of(example[name], most) for name in ("ids", "labels") if name in example}
 
     def collate(self, examples: list[Any]) -> Any:
         inputs = kit.padded_inputs([example["ids"] for example in examples], self.tokenizer.pad_token_id)

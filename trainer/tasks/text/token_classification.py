@@ -73,7 +73,8 @@ class TokenClassification(HuggingFaceTask):
     def _sentence(self, row: Row, split: Split) -> Encoded:
         words = _items(row, self.config.data.inputs[0])
         if added := [word for word in (words[0], words[-1]) if self.bare(word) != word]:
-            raise BadRow(f"has {added[0]} among its words, which the tokenizer adds itself. Remove it, with its tag.")
+            fault = f"has {added[0]} among its words, which the tokenizer adds itself. Remove it, with its tag."
+            self.leave_out("control_tokens", fault)
         windows, firsts = zip(*self._windows(words), strict=True)
         counts = self.token_counts([token for window in windows for token in window], truncated=False)
         counts["read in several windows"] = len(windows) > 1
@@ -82,7 +83,8 @@ class TokenClassification(HuggingFaceTask):
             if len(tags := _items(row, self.target)) != len(words):
                 raise BadRow(f"has {len(words)} words, but {len(tags)} tags.")
             if "-100" in tags and "-100" not in self.options.labels:
-                raise BadRow("has the tag -100, as if its words were tokens. Give whole words, each with its own tag.")
+                fault = "has the tag -100, as if its words were tokens. Give whole words, each with its own tag."
+                self.leave_out("control_tokens", fault)
             fields["tags"] = [self.classes.find(tag.strip(), counts) for tag in tags]
         return Encoded(fields, Size(len(windows) * max(map(len, windows)), len(words)), counts)
 
@@ -100,6 +102,13 @@ class TokenClassification(HuggingFaceTask):
             owners = window.word_ids()
             yield window["input_ids"], [owners.index(at) for at in range(count)]
             start += count
+
+    def shortened(self, example: Any, most: int) -> Any:
+        if sum(map(len, example["windows"])) <= most:
+            return example
+        firsts = [at for at in example["firsts"][0] if at < most]
+        words = {name: example[name][: len(firsts)] for name in ("words", "tags") if name in example}
+        return example | words | {"windows": [example["windows"][0][:most]], "firsts": [firsts]}
 
     def collate(self, examples: list[Any]) -> Any:
         windows = [pair for e in examples for pair in zip(e["windows"], e["firsts"], strict=True)]

@@ -147,6 +147,9 @@ class VisionLM(CausalLM):
         settings |= {"add_special_tokens": False} if start and texts[0].startswith(start) else {}
         return dict(self.processor(text=texts, images=pictures if any(pictures) else None, **settings))
 
+    def shortened(self, example: Any, most: int) -> Any:
+        return example  # an image takes all of its tokens
+
     def collate(self, examples: list[Any]) -> Any:
         if "labels" not in examples[0]:
             return self._inputs(examples, "left")
