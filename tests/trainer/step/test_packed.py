@@ -28,7 +28,7 @@ USUAL = [("causal_lm", "gemma3_text"), ("classification", "roberta"), ("preferen
 DECODERS = ("llama", "gpt2", "mistral", "qwen3", "qwen3_moe", "gemma3_text")
 ENCODERS = ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta")
 TASKS = ("causal_lm", "preference", "classification", "token_classification", "embedding")
-PAIRS = [(task, family) for task, family in TRIED if task in TASKS and family not in PLAIN[task]]
+PAIRS = [(task, family) for task, family in TRIED if task in TASKS and family not in PLAIN.get(task, ())]
 
 
 def marks_of(pair):
