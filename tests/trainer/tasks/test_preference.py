@@ -18,7 +18,7 @@ ASKED = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": 
 GOOD, BAD = ([{"role": "assistant", "content": text}] for text in ("A bird", "No idea at all"))
 FORMS = {
     "messages": {"text": ASKED, "chosen": GOOD, "rejected": BAD},
-    "whole": {"text": "is not read", "chosen": ASKED + GOOD, "rejected": ASKED + BAD},
+    "whole": {"text": "Who  sings?", "chosen": ASKED + GOOD, "rejected": ASKED + BAD},
     "text answers": {"text": ASKED, "chosen": "A bird", "rejected": "No idea at all"},
     "text prompt": {"system": "Be brief", "text": "Who sings?", "chosen": GOOD, "rejected": BAD},
 }
