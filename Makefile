@@ -9,10 +9,10 @@ READY := .venv/.ready
 AS_IS := PYTHONPATH=$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH} $(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON))
 
 .DEFAULT_GOAL := help
-.PHONY: help install train debug check eval predict test test-long test-all test-gpu test-slurm slurm lint bench bench-gpu
+.PHONY: help install train debug check eval predict test test-long test-all test-gpu test-versions test-slurm slurm lint bench bench-gpu
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-11s %s\n", $$1, $$2}' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-13s %s\n", $$1, $$2}' Makefile
 	@echo '  Variables: CFG=my.yaml (or train.py) GPUS=4 NODES=2 ARGS="optim.lr=3e-5 --cpu"'
 
 install: $(READY) ## Create .venv with the tested versions (the other targets do this when needed)
@@ -51,6 +51,10 @@ test-all: $(READY) ## Run all tests and sweeps, but for those that need root
 
 test-gpu: ## Run the GPU tests on this machine's own GPUs, with no network
 	$(AS_IS) -m pytest --real-gpus --numprocesses auto --maxprocesses 6 --dist loadgroup -m 'real_shapes or not exhaustive' -rs tests/gpu
+
+test-versions: ## Run the multi-rank, memory and stand-in tests on the oldest and on the newest dependencies
+	PYTHON=$(PYTHON) .ci/versions oldest
+	PYTHON=$(PYTHON) .ci/versions newest
 
 test-slurm: $(READY) ## Test against a real two-node SLURM on this machine (needs root and Debian)
 	@# In namespaces of its own, so that no daemon, signal or mount outlasts or leaves the tests.
