@@ -71,7 +71,7 @@ ABLATIONS = {
     "one projection for a frozen head": Ablation(
         ("dpo",), {"trainer.tasks.huggingface.token_loss._is_one_product": lambda *_: False}
     ),
-    "LoRA's single addition": Ablation(("lora",), {"trainer.tasks.huggingface.lora_linear.use_in": lambda _: None}),
+    "LoRA's single addition": Ablation(("lora",), {"compat.of_peft.add_in_one_product": lambda _: None}),
     "GELU as one kernel": Ablation(("instructions",), {"trainer.tasks.huggingface.task.NewGELUActivation": None}),
     "keyed dropout": Ablation(("classification", "summaries"), overrides=("run.randomness=by_pass",)),
 }

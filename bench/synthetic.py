@@ -39,6 +39,7 @@ class Synthetic:
         sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
         own: dict[str, dict[str, Any]] = {
             "llama": {"num_key_value_heads": 1},
+            "qwen3_moe": {"num_key_value_heads": 1, "moe_intermediate_size": 32, "num_experts": 4},
             "t5": {"d_ff": 32, "num_decoder_layers": 1},
             "wav2vec2": {"conv_dim": [8] * 7},
         }
@@ -106,6 +107,12 @@ def _llama(vocabulary: int, width: int, inner: int, layers: int, heads: int, sha
     return sizes | {"num_attention_heads": heads, "num_key_value_heads": shared_heads, "tie_word_embeddings": True}
 
 
+# No published model, but experts and a large vocabulary.
+_MOE = _llama(151_936, 1024, 3072, 8, 16, 4) | {
+    "moe_intermediate_size": 512,
+    "num_experts": 16,
+    "num_experts_per_tok": 2,
+}
 _T5_BASE = {"hidden_size": 768, "d_ff": 3072, "num_hidden_layers": 12, "num_decoder_layers": 12}
 _T5_BASE |= {"num_attention_heads": 12, "decoder_start_token_id": 0}
 
@@ -114,6 +121,7 @@ SYNTHETIC = {
     "bert-base": Synthetic("classification", "bert", {}, 128, (120, 0)),
     "SmolLM2-360M": Synthetic("causal_lm", "llama", _llama(49_152, 960, 2560, 32, 15, 5), 64, (60, 60)),
     "Llama-3.2-1B-LoRA": Synthetic("causal_lm", "llama", _llama(128_256, 2048, 8192, 16, 32, 8), 64, (60, 60), 16),
+    "Qwen3-MoE-small": Synthetic("causal_lm", "qwen3_moe", _MOE, 64, (60, 60)),
     "t5-base": Synthetic("seq2seq", "t5", _T5_BASE, 64, (200, 28)),
     "wav2vec2-base": Synthetic("ctc", "wav2vec2", {}, 16, (10, 27)),
 }

@@ -170,6 +170,8 @@ def _flops(model: Any, counts: list[tuple[int, int, int]]) -> float:
     strides = list(getattr(model.config, "conv_stride", []))
     total, lora = 0.0, hasattr(model, "peft_wrapper")
     for name, module in model.named_modules():
+        if type(module).__name__.endswith("Experts"):  # each token meets only some of them
+            total += 6 * inputs * model.config.num_experts_per_tok * sum(p[0].numel() for p in module.parameters())
         weight: Any = dict(module.named_parameters(recurse=False)).get("weight")
         if getattr(weight, "ndim", 0) < 2 or "Embedding" in type(module).__name__:
             continue

@@ -185,6 +185,7 @@ class Run:
     )
     restarts: int = option(3, "How often the ranks are restarted after one of them dies.", low=0)
     hang_timeout: float = option(600, "Seconds without any progress that count as a hang.", low=1)
+    dead_steps: int | None = option(5, "So many steps in a row with a gradient of exactly 0 end the run.", low=1)
 
     @property
     def folder(self) -> Path:

@@ -9,6 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.weak import WeakIdKeyDictionary
+
+from samestep.compat import of_torch
+
+_SOURCES = WeakIdKeyDictionary()
 
 
 def map_tensors(change: Callable[[torch.Tensor], Any], batch: Any) -> Any:
@@ -20,7 +25,10 @@ def map_tensors(change: Callable[[torch.Tensor], Any], batch: Any) -> Any:
 def to_device(batch: Any, device: torch.device) -> Any:
     """An object with a `to` method of its own moves itself. The given batch stays where it is."""
     if isinstance(batch, torch.Tensor):
-        return batch.to(device, non_blocking=True)
+        moved = batch.to(device, non_blocking=True)
+        if moved is not batch and not batch.is_floating_point() and not torch.is_inference_mode_enabled():
+            _SOURCES[moved] = batch, of_torch.version_of(moved)
+        return moved
     move = functools.partial(to_device, device=device)
     if not _moves_itself(batch):
         return _map_members(move, batch)
@@ -28,6 +36,12 @@ def to_device(batch: Any, device: torch.device) -> Any:
     own = _map_members(move, batch) if isinstance(batch, MutableMapping) else copy.copy(batch)
     moved = own.to(device)
     return own if moved is None else moved
+
+
+def as_collated(tensor: Any) -> torch.Tensor | None:
+    """The whole numbers that `to_device` has moved, on the host, where reading them does not wait for the device."""
+    source, version = _SOURCES.get(tensor, (None, 0)) if isinstance(tensor, torch.Tensor) else (None, 0)
+    return source if source is not None and version == of_torch.version_of(tensor) else None
 
 
 def _moves_itself(batch: Any) -> bool:

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, get_worker_info
 
 from samestep.configs import STOP_SIGNALS
 from samestep.data.batches import map_tensors
 from samestep.data.cut import Limits, cut
 from samestep.data.packed_cut import packed_tokens
+from samestep.data.parcel import Parcel, unshared
 from samestep.data.passes import Pass
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.data.sources.source import Cursor, Halt, Source
@@ -129,7 +130,8 @@ class Loader:
                 tokens=tokens,
                 terms=int(sum(terms)),
             )
-            passes.append(self.collate(micro, loaded, float(limits.shares)))
+            micro = self.collate(micro, loaded, float(limits.shares))
+            passes.append(replace(micro, batch=unshared(micro.batch)) if get_worker_info() else micro)
         return passes
 
     def start(self) -> None:
@@ -140,7 +142,7 @@ class Loader:
             dataset,
             batch_size=None,
             sampler=self,
-            collate_fn=lambda share: share,
+            collate_fn=Parcel if self.workers else lambda share: share,
             num_workers=self.workers,
             persistent_workers=self.workers > 0,
             multiprocessing_context="fork" if self.workers else None,

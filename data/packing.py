@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from samestep.compat.of_torch import tree_leaves
 from samestep.data.sources.examples import Ints
 
 LEAST_SHARED = 16  # tokens. Fewer would save less than the masks cost that attention then needs

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import TensorDataset
 
+from samestep.compat.of_torch import tree_leaves
 from samestep.configs import Config, Split
 from samestep.configs.typed import dotted
 from samestep.data.cache import remembered_sha256

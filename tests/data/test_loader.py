@@ -2,6 +2,8 @@
 
 import gc
 import os
+import pickle
+import resource
 from pathlib import Path
 
 import psutil
@@ -12,6 +14,7 @@ from torch import nn
 import samestep
 from samestep.data.cut import Limits
 from samestep.data.loader import Loader
+from samestep.data.parcel import Parcel
 from samestep.data.sources.dataset import DatasetSource
 from samestep.trainer.run import commands
 from samestep.trainer.step.passes import Collator
@@ -123,3 +126,30 @@ def test_a_loader_worker_leaves_its_parents_garbage_alone():
         gc.enable()
     gc.collect()
     assert [path.name for path in Path().glob("freed-*")] == [f"freed-by-{os.getpid()}"]
+
+
+def test_a_step_may_have_more_tensors_than_a_process_may_open_files():
+    def work(place):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
+        settings = "options.rows=200", "batch={size: 200, micro: 1}", "run.steps=1", "data.workers=1"
+        return [report.loss for report in commands.train(toy(*settings), place, Toy)]
+
+    (expected,) = train(toy("options.rows=200", "batch.size=200", "run={steps: 1, dir: one}"), 1, Toy)
+    assert on_ranks(2, work, seconds=40) == [[pytest.approx(expected.loss)]] * 2
+
+
+def test_a_parcel_holds_any_tensors():
+    values = torch.arange(24.0).view(2, 3, 4)
+    given = [
+        values.mT,
+        values[:, 1],
+        values.bfloat16(),
+        values > 3,
+        values[0, 0, 1],
+        values[:0],
+        values[0].expand(2, 3, 4),
+    ]
+    given += [values.to_sparse(), nn.Parameter(values)]
+    opened = pickle.loads(pickle.dumps(Parcel({"tensors": given, "text": "a"})))
+    assert opened["text"] == "a"
+    torch.testing.assert_close(opened["tensors"], given, rtol=0, atol=0)

@@ -1,19 +1,24 @@
 """Signals, crashes and hangs, under the real launcher and torchrun."""
 
+import functools
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import psutil
 import pytest
 import torch
+import transformers
 
 from samestep.trainer.checkpoint import manifest
 from samestep.trainer.run import commands
 from samestep.trainer.run.signals import StopRequest
-from samestep.trainer.run.watchdog import verdict
+from samestep.trainer.run.watchdog import verdict, watching
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.rendezvous import join
 from support.faults import Faulty
 from support.ranks import SAMESTEP, cli, on_ranks, train, wait_for
 from support.toy import Toy, toy, toy_file, weights
@@ -145,7 +150,10 @@ def test_slow_phases_do_not_count_as_a_hang():
 
 def test_a_rank_that_falls_silent_is_the_stuck_one():
     state = {"marks": 5, "phase": "a train pass", "step": 3, "patient": False, "collectives": 7, "stack": "here"}
-    earlier, now = [state | {"beat": 1}] * 2, [state | {"beat": 6, "collectives": 6}, state | {"beat": 1}]
+    earlier, now = (
+        [state | {"beat": 1, "collectives": 6}, state | {"beat": 1}],
+        [state | {"beat": 6, "collectives": 6}, state | {"beat": 1}],
+    )
     assert verdict(earlier, now, 10).startswith("Rank 1 is stuck in a train pass at step 3")
 
 
@@ -156,3 +164,46 @@ def test_a_few_rounds_of_chaos():
         [sys.executable, script, "--kills=2", "--seed=5"], capture_output=True, text=True, timeout=230
     )
     assert "1  runs that ended bit for bit" in result.stdout, result.stderr
+
+
+def test_a_slow_phase_excuses_only_the_rank_that_the_others_wait_for():
+    def hangs(patient, more=0):
+        state = {"marks": 5, "phase": "a save", "step": 3, "stack": "", "beat": 1}
+        earlier = [state | {"collectives": 7 + rank, "patient": rank == patient} for rank in range(2)]
+        return verdict(earlier, [each | {"beat": 6, "collectives": each["collectives"] + more} for each in earlier], 10)
+
+    assert (hangs(patient=0), hangs(patient=None, more=1)) == (None, None)
+    assert hangs(patient=1).startswith("Rank 0 is stuck")
+
+
+def test_ranks_that_wait_for_each_other_in_a_slow_phase_hang():
+    def work(place):
+        mesh, found = join(place, "cpu"), Path("found")
+        mesh.activity.mark("a save", patient=True)
+        Path("logs").mkdir(exist_ok=True)
+
+        def wait():
+            with watching(mesh, Path(), 1, found.write_text):
+                mesh.gather(0, [mesh.host_group, mesh.background_group][place.rank])
+
+        threading.Thread(target=wait, daemon=True).start()
+        wait_for(lambda: found.exists() and found.read_text(), 15)
+        return found.read_text()
+
+    assert "is stuck in a save" in on_ranks(2, work)[0]
+
+
+@pytest.mark.long
+def test_slow_generation_is_no_hang(cases, untraced, monkeypatch):
+    forward, hangs = transformers.T5ForConditionalGeneration.forward, []
+
+    @functools.wraps(forward)
+    def slow(*arguments, **options):
+        time.sleep(0.4 * bool(options.get("use_cache")))
+        return forward(*arguments, **options)
+
+    monkeypatch.setattr(transformers.T5ForConditionalGeneration, "forward", slow)
+    config = cases["t5"].config("run.hang_timeout=2", "data={max_target_length: 10, max_rows: {test: 1}}")
+    began = time.monotonic()
+    commands.predict(config, Mesh(), stop=StopRequest(on_hang=hangs.append))
+    assert (time.monotonic() - began > 3, hangs) == (True, [])

@@ -22,6 +22,7 @@ from samestep.trainer.checkpoint import manifest
 from samestep.trainer.run import commands
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.mesh import Mesh
+from support import collectives
 from support.toy import Toy
 
 for module in "jiwer", "rouge_score.rouge_scorer", "sacrebleu", "sklearn.metrics", "torch.distributed.fsdp":
@@ -48,7 +49,7 @@ def on_ranks(count, function, per_node=None, seconds=SECONDS):
 def in_processes(context, count, function, per_node=None, seconds=SECONDS, env=None):
     results, per_node = context.SimpleQueue(), per_node or count
     env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"} | (env or {})
-    with tempfile.NamedTemporaryFile("r") as stacks:
+    with tempfile.TemporaryDirectory() as folder, open(Path(folder, "stacks"), "w+") as stacks:
         places = [Mesh(count, per_node, rank, rank % per_node) for rank in range(count)]
         common = function, env, results, stacks.name, seconds
         processes = [context.Process(target=_rank_main, args=[place, *common]) for place in places]
@@ -75,6 +76,7 @@ def in_processes(context, count, function, per_node=None, seconds=SECONDS, env=N
 
 def _rank_main(place, function, env, results, stacks, seconds):
     os.environ.update(env)
+    collectives.hold_to_nccls_rules(Path(stacks).parent)
     with open(stacks, "a") as file:
         faulthandler.dump_traceback_later(seconds - 5, file=file)
         try:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import nn
 
+from samestep.compat import of_torch
 from samestep.configs import Config, Split
 from samestep.data import cache
 from samestep.data.passes import Scope, Traits
@@ -22,7 +23,7 @@ from samestep.trainer.step.precision import MIXED, choose_precision
 
 # Allowances on a GPU. They are usual figures, and were not measured for this project.
 CONTEXT = 600 * 2**20
-_NCCL = 500 * 2**20
+NCCL = 500 * 2**20
 PROCESS = 2 * 2**30  # of host memory: Python, the libraries, the driver and the loader's workers
 _FRAGMENTATION = 0.1  # of what is allocated and freed during a pass
 _DOUBT = 1.15  # a traced estimate may be this much too high
@@ -107,6 +108,7 @@ class Anatomy(NamedTuple):
     outside: int  # what is in no block, gathered
     outside_trained: int
     width: int  # the inputs and outputs of all linear layers, for one token
+    tensors: list[tuple[int, int, bool]]  # of each parameter: its rows, their bytes, and whether it trains
     scalars: bool
     packed: bool  # some weights are in 4 bits
     norms_in_training: bool  # some batch norm takes its statistics from the rows
@@ -146,9 +148,11 @@ class Estimator:
             else:
                 weights += model.gathered
                 exchange = max(model.block + model.block_trained, max(model.outside, reducing) - passes)
+            if shards < mesh.ranks and not plan.offload:  # gradients wait for the step's exchange between nodes
+                exchange += trained / shards
         saved = (trained + optimizer) / mesh.ranks
-        runtime = CONTEXT + (_NCCL if mesh.ranks > 1 else 0) + _FRAGMENTATION * (passes + self._step_loss + exchange)
-        offloaded = (model.weights + 2 * trained + optimizer) / shards if plan.offload else 0  # and a pass's gradients
+        runtime = CONTEXT + (NCCL if mesh.ranks > 1 else 0) + _FRAGMENTATION * (passes + self._step_loss + exchange)
+        offloaded = self._pinned_bytes(shards) + (trained + optimizer) / shards if plan.offload else 0
         loading = (model.built - model.mapped) * (1 if plan.shard == "full" else mesh.per_node)
         host_tensors = offloaded * mesh.per_node + max(loading, saved * mesh.per_node)
         host = (offloaded + PROCESS) * mesh.per_node + max(loading + model.mapped, saved * mesh.per_node)
@@ -224,8 +228,9 @@ class Estimator:
             outside=gathered(outside),
             outside_trained=held(p for p in outside if p.requires_grad),
             width=4 * sum(sum(shape[:2]) for shape in shapes),
+            tensors=[(len(p), held([p]) // len(p), p.requires_grad) for p in dtypes if p.ndim and len(p)],
             scalars=any(not parameter.ndim for parameter in dtypes),
-            packed=any("packed" in module._parameters for module in model.modules()),
+            packed=any("packed" in of_torch.parameters_of(module) for module in model.modules()),
             norms_in_training=any(norm.training or norm.running_mean is None for norm in batch_norms(model)),
             norms_in_eval=any(norm.running_mean is None for norm in batch_norms(model)),
         )
@@ -233,6 +238,13 @@ class Estimator:
     @cached_property
     def _dtypes(self) -> dict[nn.Parameter, torch.dtype]:
         return held_dtypes(self._model, self._frozen_dtype, all_frozen=not self.train)
+
+    def _pinned_bytes(self, shards: int) -> int:
+        """A rank's weights and one pass's gradients. CUDA rounds each pinned tensor up to a power of two."""
+        sizes = (
+            (-(-rows // shards) * size, trains and bool(self.train)) for rows, size, trains in self.anatomy.tensors
+        )
+        return sum((1 + trains) << (size - 1).bit_length() for size, trains in sizes)
 
     def _optimizer_bytes(self) -> int:
         model, optim = self.anatomy, self.task.config.optim
@@ -253,7 +265,7 @@ class Estimator:
         trained = "outputs" if source.is_coupled else "loss"
         method = {"train": trained, "eval": "evaluate", "test": "predict"}[source.split]
         is_keyed = self.task.config.run.randomness == "by_example"
-        arguments = Setting(self.mesh.device_type, plan.precision, method, recomputed, is_keyed)
+        arguments = Setting(self.mesh.device_type, plan.precision, method, recomputed, is_keyed, self.mesh.bf16)
         exchanged = self._exchanged if plan.uses_fsdp(self.mesh) else None
 
         def measure() -> tuple[int, bool]:

@@ -19,6 +19,7 @@ from samestep.wording import show_bytes
 # no faster, and only takes more memory.
 _BUSY = {"cuda": 2048, "cpu": 512}
 _AMPLE = {"cuda": 65_536, "cpu": 3072}
+_ACROSS_NODES = 4  # times as many, where each pass sends the weights between nodes
 _BUSY_ROWS = 8  # for a task that gives no lengths
 
 
@@ -66,6 +67,7 @@ class Planner(Estimator):
             placement = {"shard": shard, "within_node": within_node, "offload": offload, "recompute": recompute}
             plans.append(replace(self.base_plan, **placement))
 
+        plans.sort(key=lambda plan: (plan.offload, self._spans_nodes(plan)))  # recomputing costs less than either
         obstacle = None
         if self.train and config.optim.name == "adafactor":
             obstacle = "Adafactor averages over whole rows and columns, which no rank would hold; use optim.name=adamw"
@@ -77,6 +79,9 @@ class Planner(Estimator):
         if not possible:
             raise Refusal(f"This model cannot be sharded or offloaded (memory.shard, memory.offload): {obstacle}.")
         return possible
+
+    def _spans_nodes(self, plan: Plan) -> bool:
+        return plan.shards(self.mesh) > self.mesh.per_node
 
     def for_sources(self, sources: dict[Split, Source]) -> "Planner":
         return Planner(self.task, lambda: self._model, sources, self.mesh)
@@ -163,6 +168,7 @@ class Planner(Estimator):
         if self.train is None or not plan.traits.is_cut_free:
             return True
         enough = _BUSY[self.mesh.device_type] if self.train.known.lengths.max() > 1 else _BUSY_ROWS
+        enough *= _ACROSS_NODES if self._spans_nodes(plan) else 1
         return plan.budget >= min(enough, _tokens(self.train, self._useful_groups(self.train, plan)))
 
 

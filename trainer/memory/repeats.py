@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+
+from samestep.compat.of_torch import tree_leaves
 
 _WORTH_IT = 4  # blocks of a list that need not run
 

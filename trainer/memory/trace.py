@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_unflatten
 
+from samestep.compat import of_torch
+from samestep.compat.of_torch import FakeTensorMode, TorchDispatchMode, tree_unflatten
 from samestep.data.batches import map_tensors
 from samestep.trainer.memory.repeats import Repeat, Stack, find_stacks
-from samestep.trainer.step.dtypes import HALF, widening
+from samestep.trainer.step import grouped_heads
+from samestep.trainer.step.dtypes import HALF, Casting
 from samestep.trainer.step.interception import Interception
 from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.outputs import flattened, weighted_sum
@@ -47,6 +47,7 @@ class Setting(NamedTuple):
     method: str  # of the task
     recomputed: bool
     is_keyed: bool  # dropout is samestep's, not torch's
+    has_flash: bool = True  # the GPU has flash attention, as those with bf16 do
 
 
 def trace(task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, setting: Setting) -> tuple[int, bool]:
@@ -64,7 +65,7 @@ def trace(task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, setting: Sett
 def _trace(
     task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, setting: Setting, stacks: list[Stack]
 ) -> tuple[int, bool]:
-    _, precision, method, recomputed, _ = setting
+    precision, method, recomputed = setting.precision, setting.method, setting.recomputed
     training = method in _TRAINING
     with _silenced(), torch.autograd.set_detect_anomaly(False), FakeTensorMode(allow_non_fake_inputs=True) as fake:
         tracker = Tracker()
@@ -78,10 +79,8 @@ def _trace(
                 parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
             batch = map_tensors(fake.from_tensor, batch)
             tracker.ignore([*model.parameters(), *model.buffers(), *(p.grad for p in model.parameters())])
-            halves = (
-                widening(model, precision in MIXED) if set(HALF) & set(dtypes.values()) else contextlib.nullcontext()
-            )
-            with tracker, torch.set_grad_enabled(training), _Kernels(setting), halves:
+            halves = Casting(model, bool(set(HALF) & set(dtypes.values()))).during_pass(precision in MIXED)
+            with tracker, torch.set_grad_enabled(training), _Kernels(setting), halves, of_torch.ending_checkpoints():
                 map_tensors(tracker.count, batch)
                 with autocast(torch.device("cpu"), precision):
                     result = getattr(task, method)(model, batch)
@@ -155,6 +154,7 @@ class _Kernels(Interception):
     def __init__(self, setting: Setting) -> None:
         super().__init__()
         self.on_gpu, self.muted, self._is_keyed = setting.device == "cuda", False, setting.is_keyed
+        self._fuses_groups = grouped_heads.is_fused(setting.has_flash, setting.precision in MIXED)
 
     def key(self, kind: str, shape: Sequence[int], generator: Any = None) -> Any:
         """It has the shapes of a key's factors."""
@@ -172,6 +172,8 @@ class _Kernels(Interception):
         if func in _DROPPING and (keyed := KEYED[func](self, *args, **kwargs)) is not None:
             return keyed
         if self.on_gpu and func is F.scaled_dot_product_attention and len(args) == 3:
+            if not self._fuses_groups:
+                args, kwargs = grouped_heads.ungrouped(args, kwargs)
             # Without dropout the CPU also fuses it, and keeps no length x length matrix.
             return func(*args, **kwargs | {"dropout_p": 0.0})
         if self.on_gpu and func is F.dropout and kwargs.get("training") and kwargs.get("p"):
@@ -201,7 +203,7 @@ def _faked(model: nn.Module, dtypes: Dtypes, stacks: list[Stack]) -> nn.Module:
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
     """Fake tensors log the errors that we catch, and have no values to look at in a debugger."""
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger = of_torch.fake_tensor_log
     before = logger.disabled, sys.breakpointhook
     logger.disabled, sys.breakpointhook = True, lambda *_, **__: None
     try:

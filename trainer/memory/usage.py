@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import psutil
 import torch
 
 from samestep.configs.schema import Memory
-from samestep.trainer.memory.estimate import CONTEXT
+from samestep.trainer.memory.estimate import CONTEXT, NCCL
 from samestep.trainer.step import devices
 from samestep.trainer.step.mesh import Mesh
 
@@ -52,8 +53,11 @@ def limit_of(asked: Memory, mesh: Mesh, device: torch.device) -> int:
         return asked.limit_bytes
     if not devices.is_gpu(device):
         return host_room() // mesh.per_node
-    # Asking creates this process's context, which an estimate counts again.
-    return devices.available_bytes(device) + CONTEXT
+    if devices.allocated_bytes(device):
+        gc.collect()  # an earlier run's model
+    # The context and NCCL's buffers exist by now. An estimate has allowances for them, which this cancels.
+    # On several nodes NCCL's stays, since sharding within nodes makes further groups.
+    return devices.available_bytes(device) + CONTEXT + (NCCL if 1 < mesh.ranks == mesh.per_node else 0)
 
 
 def enforce(asked: Memory, device: torch.device) -> None:

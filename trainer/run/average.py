@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from samestep.compat import of_torch
 from samestep.trainer.checkpoint import shards
 from samestep.trainer.step.parallel import local
 
@@ -23,7 +23,7 @@ class MovingAverage:
     def update(self) -> None:
         """The first update copies the weights."""
         averages, weights = zip(*self._pairs(), strict=True)
-        torch._foreach_lerp_(averages, weights, 1 - self._decay if self._updates else 1.0)
+        of_torch.foreach_lerp(averages, weights, 1 - self._decay if self._updates else 1.0)
         self._updates += 1
 
     @contextlib.contextmanager

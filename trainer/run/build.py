@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -29,6 +30,10 @@ from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.hub_kernels import without_hub_kernels
 from samestep.trainer.tasks.model import is_hugging_face, pack_of
+
+# Seconds. After a collective, gloo's thread enters Python to free its tensors. Python 3.11 may deadlock in a process
+# that is forked just then.
+_SETTLING = 0.05
 
 
 @contextlib.contextmanager
@@ -63,13 +68,15 @@ def build_stepper(
         strategy = _spread(planning, build, stack, is_new=not checkpoint)
         if checkpoint:
             weights.load_model(strategy.model, checkpoint)
-    broadcast_buffers(strategy.model, mesh)
+        broadcast_buffers(strategy.model, mesh)
     return Stepper(strategy, mesh, planning.first, planning.lowered), loaders or start_loaders()
 
 
 def start_loader(task: Task, source: Source, mesh: Mesh) -> Loader:
     # A stream's ranks exchange lengths as they load ahead, so all must load equally far ahead.
     workers = min(mesh.gather(_worker_count(task.config, mesh)))
+    if workers and mesh.ranks > 1:
+        time.sleep(_SETTLING)
     apart_every = task.config.log.every if source.part_names and not source.is_coupled else 0
     loader = Loader(
         source, Collator(task.collate, pack_of(task)), mesh.rank, mesh.ranks, workers, mesh.on_gpu, apart_every

@@ -78,6 +78,9 @@ def training(
         trainer = Trainer(task, partial(build_model, task, mesh.device), sources, mesh, start, stop, stack)
         with trainer.planning.recovering(trainer.stepper):
             optimizer = Optimizer(task, trainer.stepper.strategy)
+            if overrides(task, "state_dict"):
+                trainer.keep("task", task)
+            trainer.check()
             trainer.keep("optimizer", optimizer.inner)
             optimizer.allocate()
             decay, average = task.config.optim.ema, None
@@ -85,8 +88,6 @@ def training(
                 trainer.keep(
                     averaging.NAME, average := averaging.MovingAverage(decay, trainer.stepper.strategy.trained)
                 )
-            if overrides(task, "state_dict"):
-                trainer.keep("task", task)
             trainer.begin()
             with trainer.journal, trainer.store:
                 yield trainer, optimizer, average
@@ -127,7 +128,9 @@ def _with_trained(
                 gone = f"The checkpoint of step {step} is gone, so the task's own state cannot be restored."
                 refuse_unless_accepted(config, gone, "Restore it from a copy.")
             stepper.plan = Checks(task, stepper).first(sources[split])
-            return work(task, stepper, loaders[split], stack.enter_context(Journal(config, mesh.leads)), stop, step)
+            result = work(task, stepper, loaders[split], stack.enter_context(Journal(config, mesh.leads)), stop, step)
+            planning.past_checks(stepper.plan)
+            return result
 
     while True:
         with _restarting_alone(place):

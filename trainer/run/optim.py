@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.compat import of_torch
 from samestep.configs import Refusal
 from samestep.configs.schema import Optim
 from samestep.trainer.step.parallel import Strategy, local
@@ -53,10 +54,10 @@ class Optimizer:
         factor = min(1.0, self._config.clip / (grad_norm + 1e-6)) if self._config.clip else 1.0
         first = next(iter(self._strategy.trained.values()))
         if not self._is_own and self._config.name == "adamw" and local(first) is first:
-            # The fused kernel divides as it reads each gradient, which is how torch's GradScaler uses it.
-            vars(self.inner)["grad_scale"] = torch.full((), 1 / factor, device=first.device) if factor != 1 else None
+            divisor = torch.full((), 1 / factor, device=first.device) if factor != 1 else None
+            of_torch.divide_gradients(self.inner, divisor)
         elif factor != 1:
-            torch._foreach_mul_(self._strategy.gradients(), factor)
+            of_torch.foreach_mul(self._strategy.gradients(), factor)
         self.inner.step()
 
 

@@ -26,7 +26,8 @@ from samestep.trainer.run.sources import Sources
 from samestep.trainer.step import devices
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.out_of_memory import OutOfMemory, is_out_of_memory
-from samestep.trainer.step.plan import Plan
+from samestep.trainer.step.plan import Depth, Plan
+from samestep.trainer.step.rendezvous import warm_up
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
 from samestep.wording import show_bytes
@@ -49,6 +50,8 @@ class Planning:
         config = task.config
         self.task, self.sources, self.mesh, self._planner = task, sources, mesh, Planner(task, build, sources, mesh)
         self._file = config.run.folder / "logs" / f"plan-{next(iter(sources))}.json"
+        with _refusing_without_memory(mesh):
+            warm_up(mesh, mesh.on_gpu and mesh.broadcast(mesh.leads and self._planner.anatomy.norms_in_training))
         self.limit = min(mesh.gather(usage.limit_of(config.memory, mesh, mesh.device)))
         self._host_room = min(mesh.gather(usage.host_room()))
         usage.enforce(config.memory, mesh.device)
@@ -79,6 +82,7 @@ class Planning:
         settled = {"model": self.task.model_key()} if stored else {}
         for record in (record for record in records if record["layout"] | settled == self._layout()):
             budgets = {name: record[name] for name in _BUDGETS if name in record}
+            budgets["depth"] = Depth(record.get("depth", Depth.GRADIENTS))
             plan = replace(self._planner.base_plan, **record["setting"], **budgets)
             log.info("Memory: as before, with %s", tables.describe(plan, self._planner))
             return plan
@@ -120,6 +124,11 @@ class Planning:
         if self.mesh.leads:
             self._remember(plan)
 
+    def past_checks(self, plan: Plan) -> None:
+        """The run has got past its checks, so a later start tries them in full again."""
+        if self.mesh.leads and plan.depth < Depth.GRADIENTS:
+            self._remember(replace(plan, depth=Depth.GRADIENTS))
+
     @contextlib.contextmanager
     def recovering(self, stepper: Stepper | None = None) -> Iterator[None]:
         """Where a finer cut in place cannot help, leave a better plan for the next start."""
@@ -127,6 +136,8 @@ class Planning:
             yield
         except OutOfMemory as error:
             plan = stepper.plan if stepper else self.first
+            if error.finer and error.finer.depth < plan.depth:
+                self._restart(error.finer, error.cause, "checks that take less")
             if plan.gather_to_generate:
                 self._restart(replace(plan, gather_to_generate=False), error.cause, "less held while generating")
             if error.finer:
@@ -135,12 +146,12 @@ class Planning:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            cause = f"Rank {self.mesh.rank} ran out of memory for the weights or the optimizer."
+            cause = f"Rank {self.mesh.rank} ran out of memory outside a pass."
             self._step_down(stepper.plan if stepper else self.first, cause)
 
     def _step_down(self, failed: Plan, cause: str) -> NoReturn:
         planner, now = self._planner, self._planner.least(failed)
-        for plan in (replace(failed, **each.placement) for each in planner.candidates()):
+        for plan in (replace(failed, **each.placement, depth=Depth.GRADIENTS) for each in planner.candidates()):
             if planner.least(plan) < now:
                 self._restart(plan, cause, str(plan))
         smallest = "Not even one example at a time fits"
@@ -157,7 +168,7 @@ class Planning:
     def _remember(self, plan: Plan) -> None:
         draft = self._file.with_name(f".{self.mesh.rank}-{os.getpid()}.partial")  # several ranks may fail at once
         with writing(self._file):
-            draft.write_text(json.dumps(self.record(plan)))
+            draft.write_text(json.dumps(self.record(plan) | {"depth": plan.depth}))
             draft.replace(self._file)
 
     def _layout(self) -> dict[str, Any]:
@@ -174,3 +185,15 @@ class Planning:
         if config.batch.together:
             batch["together"] = config.batch.together
         return place | batch | work | dataclasses.asdict(config.memory)
+
+
+@contextlib.contextmanager
+def _refusing_without_memory(mesh: Mesh) -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise Refusal(
+            f"Rank {mesh.rank} ran out of memory before it had loaded anything. See what else is using its GPU."
+        ) from None

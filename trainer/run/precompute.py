@@ -13,8 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from torch.utils._pytree import tree_leaves
-
+from samestep.compat.of_torch import tree_leaves
 from samestep.configs import Refusal
 from samestep.data import cache
 from samestep.data.sources.mixture import Mixture

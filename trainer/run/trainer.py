@@ -95,6 +95,7 @@ class Trainer:
         self._leaks = LeakWatch(mesh.device, self.planning.limit)
         self._window = Window(self.progress, self.stepper, sources["train"])
         self._saved_at, self._saved_eval = time.monotonic(), self.progress.eval_step
+        self._dead_steps = 0
 
     def keep(self, name: str, holder: state.Stateful) -> None:
         """Save `holder` with every checkpoint, and restore it now if the run resumes."""
@@ -108,13 +109,16 @@ class Trainer:
         self.state[name] = holder
         state.restore(holder, name, self.resumed, like)
 
-    def begin(self) -> None:
-        """Try on the model in hand what the run will rely on, and record the start."""
+    def check(self) -> None:
+        """Try on the model in hand what the run will rely on. That has more room before the optimizer has its state."""
         trained = sum(parameter.numel() for parameter in self.stepper.strategy.trained.values())
         total = weight_count(self.model)
         log.info(f"Training {trained:,} of {total:,} parameters ({trained / total:.1%})")
         if self.progress.step < self.steps or "eval" in self.loaders:
             self.stepper.plan = self._checks.first(self.loaders["train"].source, learnt=self._learnt())
+
+    def begin(self) -> None:
+        """Try the worst micro-batches, and record the start."""
         if self.progress.step < self.steps:
             try_worst(self.planning, self.stepper, self.loaders)
             if self.mesh.leads:
@@ -169,6 +173,7 @@ class Trainer:
             if len(good := np.setdiff1d(np.arange(len(share.examples.terms)), bad)):
                 share = self.stepper.refilled(loader, dataclasses.replace(share, examples=share.examples.take(good)))
                 share, result = self._gradient(share, loss)
+        self._count_dead_step(share, result)
         progress.step, progress.cursor = share.index + 1, share.cursor
         if result.finite:
             progress.skipped_in_a_row = 0
@@ -234,6 +239,17 @@ class Trainer:
             "peak_bytes": peak_bytes(self.mesh.device),
         }
 
+    def _count_dead_step(self, share: Share, result: Result) -> None:
+        self._dead_steps = self._dead_steps + 1 if result.grad_norm == 0 else 0
+        if self._dead_steps == self.config.run.dead_steps:
+            self._halt(
+                Refusal(
+                    f"The gradient was exactly 0 in {self._dead_steps} steps in a row, up to step {share.index + 1}, "
+                    "so nothing is learnt. See that the loss depends on the trained parameters, and that the rows "
+                    "have targets. If the loss may rest at 0, as one with a margin does, set run.dead_steps=null."
+                )
+            )
+
     def _count_skip(self, share: Share) -> None:
         progress = self.progress
         progress.skipped += 1
@@ -286,6 +302,7 @@ class Trainer:
             self._refuse_broken_weights()
             states = {name: holder.state_dict() for name, holder in self.state.items()}
             self.store.save(progress.step, weights.changing(self.model), states, content)
+        self.planning.past_checks(self.stepper.plan)
         self._saved_at, self._saved_eval = time.monotonic(), progress.eval_step
 
     def _refuse_broken_weights(self) -> None:

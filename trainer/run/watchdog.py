@@ -4,6 +4,7 @@ Each rank's thread writes its state to a file now and then. Files still work whe
 """
 
 import contextlib
+import inspect
 import json
 import sys
 import threading
@@ -14,12 +15,14 @@ from typing import Any
 
 import torch.distributed as dist
 
+from samestep.compat import of_torch
 from samestep.trainer.step.mesh import Mesh
 
 State = dict[str, Any]
 
 # Time is counted in this thread's own beats, so that a suspended job does not wake up to an alarm.
 _BEATS = 10  # in one timeout
+_COLLECTIVES = inspect.getfile(inspect.unwrap(dist.all_gather))  # a rank that waits in there is at nothing slow itself
 
 
 @contextlib.contextmanager
@@ -57,7 +60,8 @@ class _Watch:
         status, file = self.mesh.activity, self.files[self.mesh.rank]
         frames = traceback.extract_stack(sys._current_frames().get(self.main))
         stack = "".join(traceback.format_list(frames[-12:]))
-        state = vars(status) | {"beat": beat, "collectives": self._collectives(), "stack": stack}
+        patient = status.patient and not (frames and frames[-1].filename == _COLLECTIVES)
+        state = vars(status) | {"beat": beat, "collectives": self._collectives(), "stack": stack, "patient": patient}
         with contextlib.suppress(OSError):  # the checkpoint reports a full disk
             file.with_suffix(".draft").write_text(json.dumps(state))
             file.with_suffix(".draft").replace(file)
@@ -65,8 +69,8 @@ class _Watch:
     def _collectives(self) -> int:
         """How many this rank has entered. The rank that all wait for has entered the fewest."""
         groups: list[Any] = [dist.group.WORLD, self.mesh.host_group] if self.mesh.ranks > 1 else []
-        with contextlib.suppress(AttributeError, RuntimeError):
-            return sum(group._get_sequence_number_for_group() for group in groups)
+        with contextlib.suppress(RuntimeError):
+            return sum(map(of_torch.collectives_entered, groups))
         return 0
 
 
@@ -78,12 +82,12 @@ def _read(file: Path) -> State:
 
 
 def verdict(earlier: list[State], now: list[State], timeout: float) -> str | None:
-    """It is a hang if a rank has fallen silent, or if none has moved and none is at something slow."""
+    """It is a hang if a rank is silent, or if none has moved and none that they wait for is at something slow."""
     silent = [rank for rank, state in enumerate(now) if state["beat"] == earlier[rank]["beat"]]
-    moved = any(state["marks"] != before["marks"] for state, before in zip(now, earlier, strict=True))
-    if moved or (not silent and any(state["patient"] for state in now)):
+    pairs, fewest = zip(now, earlier, strict=True), min(state["collectives"] for state in now)
+    moved = any(state[sign] != before[sign] for state, before in pairs for sign in ("marks", "collectives"))
+    if moved or (not silent and any(state["patient"] and state["collectives"] == fewest for state in now)):
         return None
-    fewest = min(state["collectives"] for state in now)
     stuck = silent or [rank for rank, state in enumerate(now) if state["collectives"] == fewest]
     state = now[stuck[0]]
     others = f" So are ranks {', '.join(map(str, stuck[1:9]))}." if stuck[1:] else ""

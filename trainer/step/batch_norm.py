@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from samestep.compat import of_torch
 from samestep.trainer.step.interception import Interception, calling_module
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.passes import running
@@ -22,19 +23,14 @@ CHOICES = (
 
 
 def batch_norms(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, nn.modules.batchnorm._BatchNorm)]
+    return [module for module in model.modules() if isinstance(module, of_torch.BatchNorm)]
 
 
 def unsynchronise(model: nn.Module) -> None:
     """The exchange of a SyncBatchNorm needs GPUs, and would count filler."""
     for norm in batch_norms(model):
         if type(norm) is nn.SyncBatchNorm:
-            norm.__class__ = _AnyBatchNorm  # type: ignore[assignment]
-
-
-class _AnyBatchNorm(nn.modules.batchnorm._BatchNorm):
-    def _check_input_dim(self, input: Tensor) -> None:
-        """It takes any number of dimensions."""
+            norm.__class__ = of_torch.AnyBatchNorm  # type: ignore[assignment]
 
 
 class _Normalising(Interception):

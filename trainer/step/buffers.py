@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from samestep.compat import of_torch
 from samestep.trainer.step.mesh import Mesh
 
 
@@ -70,7 +71,7 @@ class _Alike:
                 targets.append(tensor.data)
                 sources.append(part)
         if targets:
-            torch._foreach_copy_(targets, sources)
+            of_torch.foreach_copy(targets, sources)
 
 
 class Buffers:

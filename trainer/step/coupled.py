@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_unflatten
 
+from samestep.compat.of_torch import tree_leaves, tree_unflatten
 from samestep.data.passes import Pass
 from samestep.data.sources.examples import Ints
 from samestep.trainer.step.buffers import Buffers

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from samestep.compat import of_torch
+
 CPU = torch.device("cpu")
 
 _SUPPORTED = ("cuda", "gpu")  # "gpu" is the stand-in. With any other accelerator, a run takes the CPU
@@ -41,6 +43,16 @@ def name(device: torch.device) -> str:
 def has_bf16(device: torch.device) -> bool:
     """In hardware. Older cards emulate it, slowly."""
     return is_gpu(device) and _api(device).get_device_capability(device)[0] >= 8
+
+
+def add_product(total: torch.Tensor, first: torch.Tensor, second: torch.Tensor) -> None:
+    """`total` is in fp32. A GPU adds a product in half precision to it without writing that out."""
+    if first.dtype == total.dtype:
+        total.addmm_(first, second)
+    elif is_gpu(total.device) and (first.dtype == torch.float16 or has_bf16(total.device)):
+        torch.addmm(total, first, second, out_dtype=total.dtype, out=total)
+    else:
+        total += first @ second
 
 
 def backend(device: torch.device) -> str:
@@ -125,7 +137,7 @@ def fused(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     def call(first: torch.Tensor, *others: Any) -> torch.Tensor:
         if not compiles(first.device):
             return function(first, *others)
-        with torch._dynamo.config.patch(recompile_limit=64):  # each number of dimensions and each dtype takes a graph
+        with of_torch.with_graphs(64):  # each number of dimensions and each dtype takes a graph
             return compiled()(first, *others)
 
     return call
@@ -150,6 +162,10 @@ def allocated_bytes(device: torch.device) -> int:
 
 def peak_bytes(device: torch.device) -> int:
     return int(_api(device).max_memory_allocated(device))
+
+
+def reset_peak(device: torch.device) -> None:
+    _api(device).reset_peak_memory_stats(device)
 
 
 def total_bytes(device: torch.device) -> int:

@@ -4,14 +4,16 @@ Only matrices are narrowed, most of which autocast would cast anyway. All else c
 """
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from samestep.compat import of_torch, of_transformers
+from samestep.compat.attributes import replaced
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 HALF = (torch.bfloat16, torch.float16)
@@ -21,10 +23,15 @@ _ALIGNMENT = 64  # bytes, as torch allocates
 
 def matrices(module: nn.Module) -> list[str]:
     """The names of the module's own weights that are only multiplied or looked up."""
-    if type(module).__name__.endswith("Experts"):  # transformers holds a layer of all experts in one parameter
+    if _holds_experts(module):
         return [name for name, parameter in module.named_parameters(recurse=False) if parameter.ndim == 3]
-    usual = isinstance(module, nn.Linear | nn.Embedding | nn.modules.conv._ConvNd) or type(module).__name__ == "Conv1D"
-    return ["weight"] if usual and "weight" in module._parameters else []
+    usual = isinstance(module, nn.Linear | nn.Embedding | of_torch.Convolution) or type(module).__name__ == "Conv1D"
+    return ["weight"] if usual and "weight" in of_torch.parameters_of(module) else []
+
+
+def _holds_experts(module: nn.Module) -> bool:
+    """transformers holds a layer of all experts in one parameter."""
+    return type(module).__name__.endswith("Experts")
 
 
 def held_dtypes(model: nn.Module, frozen: str, all_frozen: bool = False) -> dict[nn.Parameter, torch.dtype]:
@@ -45,69 +52,89 @@ def hold(model: nn.Module, frozen: str = "fp32", device: torch.device | None = N
     return model
 
 
-@contextlib.contextmanager
-def widening(model: nn.Module, mixed: bool) -> Iterator[None]:
-    """For a pass. The model's code sees its half-precision parameters in fp32, but for matrices under autocast.
+class Casting:
+    """What a model's code sees of its parameters in a pass.
 
-    If the pass is not `mixed`, that is every weight, so backward casts them again instead of keeping the copies.
+    Those in half precision are in fp32, but for matrices under autocast. Experts are in autocast's dtype, since their
+    grouped product is not on autocast's list, and a GPU has a fast kernel for it only in half precision.
     """
-    owners = [module for module in model.modules() if module._parameters]
-    with contextlib.ExitStack() as stack:
-        if not mixed:
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_without_copy, _with_copy))
-        for kind in {type(module) for module in model.modules()}:
-            if isinstance(getattr(kind, "dtype", None), property):  # transformers' would be that of the embeddings
-                stack.enter_context(mock.patch.object(kind, "dtype", torch.float32))
-        for module in owners:
-            module._parameters = _Widening(module)
-            stack.callback(_restore, module)
-            if isinstance(module, nn.Embedding):  # or the sums of all later layers would be in half precision too
+
+    def __init__(self, model: nn.Module, has_halves: bool) -> None:
+        modules = [module for module in model.modules() if has_halves or _holds_experts(module)]
+        self._has_halves = has_halves
+        self._owners = {
+            m: (matrices(m), m if _holds_experts(m) else None) for m in modules if of_torch.parameters_of(m)
+        }
+        # transformers' `dtype` would be that of the embeddings.
+        self._kinds = {type(m) for m in modules if isinstance(getattr(type(m), "dtype", None), property)}
+        self._embeddings = [module for module in modules if isinstance(module, nn.Embedding)]
+
+    @contextlib.contextmanager
+    def during_pass(self, mixed: bool) -> Iterator[None]:
+        """If it is not `mixed`, every weight is widened, so backward casts them again instead of keeping the copies."""
+        with contextlib.ExitStack() as stack:
+            if self._has_halves and not mixed:
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_without_copy, _with_copy))
+                for module in filter(is_sliced, self._owners):
+                    stack.enter_context(replaced(module, "forward", partial(_by_slices, module)))
+            for kind in self._kinds:
+                stack.enter_context(replaced(kind, "dtype", torch.float32))
+            for module in self._embeddings:  # or the sums of all later layers would be in half precision too
                 stack.enter_context(module.register_forward_hook(_in_fp32))
-            if not mixed and is_sliced(module):
-                stack.enter_context(mock.patch.object(module, "forward", partial(_by_slices, module)))
-        yield
+            stack.callback(_restore, self._owners)
+            for module, roles in self._owners.items():
+                of_torch.set_parameters(module, _Cast(of_torch.parameters_of(module), *roles))
+            yield
 
 
-class _Widening(dict[str, Any]):
+class _Cast(dict[str, Any]):
     """A module's parameters. `module.weight` goes through `__getitem__`, and `named_parameters` does not."""
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module._parameters)
-        self._matrices = matrices(module)
+    def __init__(self, parameters: dict[str, Any], matrices: list[str], experts: nn.Module | None) -> None:
+        super().__init__(parameters)
+        self._matrices, self._experts = matrices, experts
 
     def __getitem__(self, name: str) -> Any:
         held = super().__getitem__(name)
-        if held is None or held.dtype not in HALF or hasattr(held, "to_local"):
+        if held is None or hasattr(held, "to_local"):
             return held
+        dtype = torch.float32 if held.dtype in HALF else held.dtype
         if name in self._matrices and torch.is_autocast_enabled(held.device.type):
-            return held
-        return _widened(held)
+            is_grouped = of_transformers.groups_its_products(self._experts)
+            dtype = torch.get_autocast_dtype(held.device.type) if is_grouped else held.dtype
+        return held if dtype == held.dtype else _copy_of(held, dtype, as_parameter=self._experts is not None)
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        """LoRA on experts takes a parameter out, and puts back what it was given."""
+        super().__setitem__(name, getattr(value, "copy_of", value))
 
 
-def _widened(held: Tensor) -> Tensor:
-    wide = held.float()
+def _copy_of(held: Tensor, dtype: torch.dtype = torch.float32, as_parameter: bool = False) -> Tensor:
+    copy = held.to(dtype)
     if not torch.compiler.is_compiling():
-        vars(wide)["widened_from"] = held
-    return wide
+        copy = nn.Parameter(copy, requires_grad=False) if as_parameter and not held.requires_grad else copy
+        vars(copy)["copy_of"] = held
+    return copy
 
 
 def is_sliced(module: nn.Module) -> bool:
     """Whether it is too large to widen at once, as a vocabulary's embeddings and output layer are."""
-    held = module._parameters.get("weight")
+    held = of_torch.parameters_of(module).get("weight")
     is_large = held is not None and held.dtype in HALF and held.numel() > 2 * _SLICE
     return is_large and type(module) in (nn.Linear, nn.Embedding)
 
 
 def _by_slices(module: Any, inputs: Tensor) -> Tensor:
-    held = module._parameters.get("weight")
+    held: Any = of_torch.parameters_of(module).get("weight")
     if isinstance(module, nn.Embedding):
         return F.embedding(inputs, held)
-    outputs = torch.cat([F.linear(inputs, _widened(rows)) for rows in held.split(_SLICE // held.shape[1])], dim=-1)
+    outputs = torch.cat([F.linear(inputs, _copy_of(rows)) for rows in held.split(_SLICE // held.shape[1])], dim=-1)
     return outputs if module.bias is None else outputs + module.bias
 
 
-def _restore(module: nn.Module) -> None:
-    module._parameters = dict(module._parameters.items())
+def _restore(modules: Iterable[nn.Module]) -> None:
+    for module in modules:
+        of_torch.set_parameters(module, dict(of_torch.parameters_of(module).items()))
 
 
 def _in_fp32(_: nn.Module, __: Any, output: Any) -> Any:
@@ -115,7 +142,7 @@ def _in_fp32(_: nn.Module, __: Any, output: Any) -> Any:
 
 
 def _without_copy(saved: Tensor) -> Any:
-    held = getattr(saved if saved._base is None else saved._base, "widened_from", None)
+    held = getattr(of_torch.base_of(saved), "copy_of", None)
     return saved.detach() if held is None else (held, saved.shape, saved.stride(), saved.storage_offset())
 
 

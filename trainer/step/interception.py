@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from samestep.compat import of_torch
+
 _BACKWARD = Tensor.backward, torch.autograd.backward, torch.autograd.grad
 
 
@@ -52,14 +54,14 @@ def _without_dispatch(func: Any) -> Callable[..., Any]:
 
 def unintercepted() -> contextlib.AbstractContextManager[Any]:
     """For loops over small tensors, where a mode's Python would cost as much as the arithmetic."""
-    return torch._C.DisableTorchFunction()
+    return of_torch.DisableTorchFunction()
 
 
 def calling_module(names: Mapping[nn.Module, str]) -> str:
     """The name of the innermost of these modules that is being called. The stack tells, so no module needs a hook."""
     frame: Any = inspect.currentframe()
     while frame:
-        if frame.f_code.co_name == "_call_impl" and (module := frame.f_locals.get("self")) in names:
+        if (module := of_torch.module_called_in(frame)) is not None and module in names:
             return names[module]
         frame = frame.f_back
     return ""

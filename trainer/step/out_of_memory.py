@@ -13,18 +13,19 @@ from samestep.data.sources.source import Source
 from samestep.trainer.step.plan import Plan
 
 _SIGNS = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED")
+_SIGNS_OF_NCCL = ("Failed to CUDA calloc", "Failed to CUDA malloc", "Failed to CUDA host alloc")
 
 
 @dataclass
 class OutOfMemory(Exception):
     cause: str
-    finer: Plan | None  # with a lower budget. None if the micro-batch cannot be cut
+    finer: Plan | None  # with a lower budget, or shallower checks. None if there is neither
     in_place: bool  # whether this rank can try the finer plan without the others
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    return typed or (isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS))
+    return typed or (isinstance(error, RuntimeError) and any(sign in str(error) for sign in _SIGNS + _SIGNS_OF_NCCL))
 
 
 def fits(run: Callable[[], Any], source: Source, micro: Pass) -> bool:

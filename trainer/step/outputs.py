@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
 
+from samestep.compat.of_torch import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
 from samestep.configs.errors import Refusal
 from samestep.data.sources.examples import Ints
 

@@ -1,6 +1,7 @@
 """How a step is carried out on given hardware. No part of a plan changes which step is taken."""
 
 from dataclasses import dataclass, replace
+from enum import IntEnum
 from typing import Any
 
 from samestep.data.cut import Limits
@@ -11,6 +12,14 @@ from samestep.trainer.step.mesh import Mesh
 # What one more pass costs, in tokens: a GPU wants few and full micro-batches, a CPU takes many.
 _OVERHEAD = {"cuda": 1024, "cpu": 32}
 _UNLIMITED = 2**62
+
+
+class Depth(IntEnum):
+    """What the checks compare. Each takes less memory than the one above it, and allows fewer shortcuts."""
+
+    GRADIENTS = 2
+    LOSSES = 1
+    NOTHING = 0  # each group has a pass to itself
 
 
 @dataclass(frozen=True)
@@ -29,6 +38,7 @@ class Plan:
     packs: bool = False  # it is exact with its rows laid end to end
     shares: bool = False  # and with their common prefixes laid once
     plain: bool = False  # it is exact only without the task's shortcuts
+    depth: Depth = Depth.GRADIENTS
     traits: Traits = Traits()
     eval_traits: Traits = Traits()
 

@@ -13,7 +13,6 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 from torch.distributed.rendezvous import rendezvous
 
 from samestep.configs.errors import Refusal, Stopped
@@ -22,7 +21,8 @@ from samestep.trainer.step.environment import slurm_gpus
 from samestep.trainer.step.mesh import Activity, Mesh
 
 # A rank may wait long for a healthy one, as during a download. Telling that from a hang is the watchdog's job.
-_TIMEOUT = timedelta(days=7)
+_TIMEOUT = timedelta(hours=12)
+_LARGE = 2**22  # values
 
 
 def choose_device(asked: str, per_node: int) -> str:
@@ -44,8 +44,10 @@ def choose_device(asked: str, per_node: int) -> str:
 
 def join(place: Mesh, device: str) -> Mesh:
     """The mesh with its device and its process groups. No GPU memory is taken yet."""
-    needed = 1 if place.sees_own_gpu_only else place.per_node
-    mesh = replace(place, device_type=choose_device(device, needed), activity=Activity())
+    # srun may have bound each task to its GPU or, under --gpu-bind=none, shown it all of the node's.
+    is_bound = place.sees_own_gpu_only and devices.gpu_count() < place.per_node
+    kind = choose_device(device, 1 if is_bound else place.per_node)
+    mesh = replace(place, sees_own_gpu_only=is_bound, device_type=kind, activity=Activity())
     if mesh.on_gpu:
         devices.prefer_expandable_segments()
     if mesh.ranks > 1:
@@ -61,6 +63,22 @@ def join(place: Mesh, device: str) -> Mesh:
             "Check that node's driver and CUDA_VISIBLE_DEVICES, or use --cpu on all nodes."
         )
     return replace(mesh, bf16=all(bf16))
+
+
+def warm_up(mesh: Mesh, with_layers: bool) -> None:
+    """NCCL takes its buffers at each kind's first collective, and cannot have what torch's allocator holds by then."""
+    groups = [None, mesh.layer_group] if with_layers else [None]
+    for group in groups if mesh.on_gpu and mesh.ranks > 1 else ():
+        for values in 1, _LARGE:  # it chooses its algorithm by the size
+            whole = torch.zeros(mesh.ranks, values // mesh.ranks + 1, device=mesh.device)
+            own = whole[0].clone()
+            dist.broadcast(own, 0, group)
+            dist.all_reduce(whole, group=group)
+            dist.all_gather(list(whole), own, group)
+            dist.reduce_scatter(own, list(whole), group=group)
+            own.sum().item()
+            del whole, own
+        devices.reset_peak(mesh.device)
 
 
 @contextlib.contextmanager
@@ -80,9 +98,9 @@ def _process_groups(place: Mesh, backend: str) -> tuple[Any, Any, Any]:
     if not dist.is_initialized():
         store, _, _ = next(rendezvous("env://", place.rank, place.ranks, timeout=_TIMEOUT))
         store.set_timeout(_TIMEOUT)
-        if interface := _gloo_interface(place, PrefixStore("addresses", store)):
+        if interface := _gloo_interface(place, dist.PrefixStore("addresses", store)):  # type: ignore[attr-defined]
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-        store = PrefixStore("default_pg", store)
+        store = dist.PrefixStore("default_pg", store)  # type: ignore[attr-defined]
         dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.ranks, timeout=_TIMEOUT)
     host, background, layers = (dist.new_group(backend=each, timeout=_TIMEOUT) for each in ("gloo", "gloo", backend))
     return host, background, layers

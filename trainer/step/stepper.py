@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from samestep.compat import of_torch
 from samestep.data.batches import to_device
 from samestep.data.loader import Loader, Share
 from samestep.data.passes import Pass, Traits
@@ -73,6 +74,7 @@ class Stepper:
         self.slots = slots_of(self.model, persistent_buffers(self.model))  # of the buffers that belong to the step
         self._names = ["loss"]  # of the sums that all ranks know of
         self._layers = batch_norms(self.model)
+        self._embeddings = [module for module in self.model.modules() if isinstance(module, nn.Embedding)]
         self._norm: BatchNorm | None = None  # of the pass that is under way
         self._unforeseen = False  # in this attempt at a step
         self._streams_left: set[tuple[int, int]] = set()  # by its passes and their `collate`
@@ -113,7 +115,7 @@ class Stepper:
 
         excess = scale * max(result.terms, 1) / expected_terms  # random masking changes the count of terms
         if excess != 1 and (gradients := self.strategy.gradients()):
-            torch._foreach_div_(gradients, excess)
+            of_torch.foreach_div(gradients, excess)
         by_part = self._losses_by_part(source, done) if share.by_source else {}
         return result._replace(grad_norm=result.grad_norm / excess, by_part=by_part)
 
@@ -253,9 +255,12 @@ class Stepper:
 
     def infer_pass(self, source: Source, micro: Pass, function: Callable[[Any, Any], T]) -> T:
         outputs: list[T] = []
+        activity = self.mesh.activity
 
         def forward(batch: Any) -> None:
-            with autocast(self.mesh.device, self.plan.precision):
+            with autocast(self.mesh.device, self.plan.precision), contextlib.ExitStack() as stack:
+                for layer in self._embeddings:  # each generated token is progress
+                    stack.enter_context(layer.register_forward_pre_hook(lambda *_: activity.mark(activity.phase)))
                 outputs.append(self.strategy.infer(lambda model: function(model, batch)))
             self._end_forward()
 

@@ -1,9 +1,8 @@
 """How long this rank waits for the others. It is measured in the device's own time, without waiting for the device."""
 
-from typing import Any
-
 import torch
 
+from samestep.compat import of_torch
 from samestep.trainer.step.devices import Moment
 from samestep.trainer.step.mesh import Mesh
 
@@ -20,9 +19,8 @@ class Waits:
         def note() -> None:
             self._done = Moment(self._mesh.device)
 
-        engine: Any = torch.autograd.Variable._execution_engine
         if loss.requires_grad:
-            loss.register_hook(lambda _: engine.queue_callback(note))
+            loss.register_hook(lambda _: of_torch.after_backward(note))
 
     def met(self) -> None:
         if self._done is not None and self._mesh.ranks > 1:

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 
+from samestep.compat.of_torch import is_fake
 from samestep.data import cache
 from samestep.data.cache_limit import hold, make_room, mark_used
 from samestep.trainer.step.passes import without_draws

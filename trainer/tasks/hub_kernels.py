@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
+from samestep.compat import of_transformers
+
 _SWITCH = "USE_HUB_KERNELS"
 
 
@@ -29,6 +31,5 @@ def built_without_hub_kernels(build: Callable[[], nn.Module]) -> nn.Module:
         model = build()
     if os.environ.get(_SWITCH, "NO") == "NO" and isinstance(model, nn.Module):
         for module in model.modules():
-            if getattr(module, "_use_kernels", False):  # it was loaded earlier, and would download in `train()`
-                module._use_kernels = False  # type: ignore[assignment]
+            of_transformers.drop_hub_kernels(module)
     return model

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch import nn
 
+from samestep.compat import of_torch, of_transformers
 from samestep.configs import Refusal, did_you_mean
 from samestep.data.seeds import Stream, reseed
 from samestep.trainer.step.batch_norm import unsynchronise
@@ -131,14 +132,12 @@ def _freeze(model: nn.Module, patterns: list[str]) -> None:
     for parameter in named.values() if patterns else ():
         parameter.requires_grad_(id(parameter) in chosen)
     for module in model.modules():
-        # wav2vec2 and its kin make their input require a gradient, which records every frozen layer.
-        if getattr(module, "_requires_grad", False):
-            module._requires_grad = False  # type: ignore[assignment]
+        of_transformers.stop_input_gradients(module)
 
 
 def _freeze_statistics(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+        if isinstance(module, of_torch.BatchNorm):
             if module.running_mean is None:
                 raise Refusal(
                     f"model.batch_norm is frozen, but {name} keeps no statistics (track_running_stats=False)."

@@ -17,9 +17,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 from transformers.pytorch_utils import Conv1D
 
+from samestep.compat import of_torch, of_transformers
+from samestep.compat.of_torch import is_fake
 from samestep.configs import Refusal
 
 _BLOCK, _SCALE_BLOCK = 64, 256
@@ -116,7 +117,7 @@ def quantise(model: nn.Module, device: torch.device) -> None:
     """Pack the frozen linear layers. As in transformers, the output layer and those that need fp32 stay."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     head = getattr(model, "get_output_embeddings", lambda: None)()
-    delicate = set(getattr(model, "_keep_in_fp32_modules", None) or ())
+    delicate = of_transformers.layers_in_fp32(model)
     layers: list[Any] = [
         layer
         for name, layer in model.named_modules()
@@ -160,7 +161,7 @@ def _room_for(layer: Any, nested: bool) -> Parts:
 
 def _pack(layer: Any, parts: Parts) -> None:
     """In place, so that the layer keeps its name, its hooks and its adapter."""
-    shape = layer._parameters.pop("weight").shape
+    shape = of_torch.parameters_of(layer).pop("weight").shape
     layer.shape, layer.__class__ = tuple(shape[::-1] if isinstance(layer, Conv1D) else shape), _PACKED[type(layer)]
     for name, part in parts.items():
         layer.register_parameter(name, nn.Parameter(part, requires_grad=False))
@@ -176,7 +177,8 @@ def unpack(part: nn.Module) -> None:
     """Back to plain layers, with the values that the packed ones compute with, in fp32."""
     for layer in (layer for layer in part.modules() if isinstance(layer, Packed)):
         weight = nn.Parameter(layer.weight.contiguous(), requires_grad=False)
-        layer._parameters, layer.__class__ = {"weight": weight, "bias": layer.bias}, type(layer).__bases__[1]
+        of_torch.set_parameters(layer, {"weight": weight, "bias": layer.bias})
+        layer.__class__ = type(layer).__bases__[1]
 
 
 def adopt_published(model: nn.Module) -> None:

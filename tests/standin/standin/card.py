@@ -10,6 +10,11 @@ generator = torch.Generator()
 waits = Counter()  # by "FILE:LINE" of the code that caused them
 selected = 0
 allocated = peak = 0
+pinned = pinned_peak = 0  # bytes of the host
+allocations = 0
+failing = None  # the number of an allocation that fails, although there is room
+deferred = []  # an error of a tensor's hook, for the next use of the card to raise
+products = Counter()  # of matrices, by operator and dtype
 fraction = 1.0
 busy = False  # it was given work since the host last waited for it
 _owner = None  # the process that first used it
@@ -30,12 +35,15 @@ def use():
     if in_bad_fork():
         raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
     _owner = os.getpid()
+    if deferred:
+        raise deferred.pop()
 
 
 def allocate(size):
-    global allocated, peak
+    global allocated, peak, allocations
     use()
-    if allocated + size > capacity() * fraction:
+    allocations += size > 0
+    if allocated + size > capacity() * fraction or (size and allocations == failing):
         raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes; {allocated} are in use.")
     allocated += size
     peak = max(peak, allocated)
@@ -44,6 +52,13 @@ def allocate(size):
 def free(size):
     global allocated
     allocated -= size
+
+
+def pin(size):
+    """A negative size frees. CUDA rounds pinned memory up to a power of two."""
+    global pinned, pinned_peak
+    pinned += size and (1 if size > 0 else -1) << (abs(size) - 1).bit_length()
+    pinned_peak = max(pinned_peak, pinned)
 
 
 def wait():

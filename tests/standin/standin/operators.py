@@ -55,6 +55,8 @@ def _blocks_the_host(name, tensors, arguments, options):
 def _compute(operator, arguments, options):
     if operator is torch.ops.aten.histc.default:  # which takes whole numbers only on a card
         return operator(arguments[0].float(), *arguments[1:], **options).to(arguments[0].dtype)
+    if operator in _PRODUCTS or operator._opname == "addmm_":
+        card.products[operator._opname, arguments[-1].dtype] += 1
     if operator not in _PRODUCTS or {tensor.dtype for tensor in arguments} not in ({torch.bfloat16}, {torch.float16}):
         return operator(*arguments, **options)
     # A card adds up in fp32 too. Most CPUs are a hundred times slower in half precision.
@@ -103,6 +105,24 @@ for _name in {*_names, "aten::copy_", "aten::convolution", "aten::convolution_ba
             register(_operator, "PrivateUse1", functools.partial(_operator.redispatch, CPU_KERNEL))
         else:
             register(_operator, "PrivateUse1", functools.partial(_run, _operator))
+
+
+def _add_product(total, first, second, out_dtype, *, out):
+    """Only a card has it."""
+    assert (total.dtype, first.dtype.itemsize, second.dtype) == (out_dtype, 2, first.dtype)
+    card.products["addmm into fp32", first.dtype] += 1
+    torch.addmm(on_host(total), on_host(first).float(), on_host(second).float(), out=on_host(out))
+    return out
+
+
+def _grouped_product(first, second, offs=None, **_):
+    card.products["grouped_mm", first.dtype] += 1
+    inputs = (on_host(tensor).float() for tensor in (first, second))
+    return on_device(torch._grouped_mm(*inputs, offs=on_host(offs)).to(first.dtype))
+
+
+register(torch.ops.aten.addmm.dtype_out, "PrivateUse1", _add_product)
+register(torch.ops.aten._grouped_mm.default, "PrivateUse1", _grouped_product)
 
 
 def _run_by_name(name, *arguments):

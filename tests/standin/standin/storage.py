@@ -78,11 +78,29 @@ _resize_on_host = torch.UntypedStorage.resize_
 torch.UntypedStorage.resize_, torch.UntypedStorage.size = _resize, _size
 
 
+def _register_hook(tensor, hook):
+    """An error of a hook is lost on its way out, where autograd calls this device's guard, which is in Python."""
+
+    def deferring(gradient):
+        try:
+            return hook(gradient)
+        except torch.OutOfMemoryError as error:
+            card.deferred.append(error)
+
+    return _register_plain_hook(tensor, deferring if tensor.device.type == "gpu" else hook)
+
+
+_register_plain_hook, torch.Tensor.register_hook = torch.Tensor.register_hook, _register_hook
+
+
 def _allocate_on_host(kernel, keys, *arguments, pin_memory=None, **options):
     tensor = kernel.call_boxed(keys, *arguments, **options)
     if pin_memory:
         card.use()
-        tensor.untyped_storage().pinned = True
+        storage = tensor.untyped_storage()
+        storage.pinned = True
+        card.pin(storage.nbytes())
+        weakref.finalize(storage, card.pin, -storage.nbytes())
     return tensor
 
 

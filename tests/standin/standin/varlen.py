@@ -9,6 +9,7 @@ from standin import api, card
 from standin.storage import aten, on_device, on_host, register
 
 calls = []  # the number of rows in each
+windows = set()
 
 
 def _rows(query_ends, key_ends):
@@ -16,14 +17,25 @@ def _rows(query_ends, key_ends):
     return [(slice(*queries), slice(*keys)) for queries, keys in zip(*bounds, strict=True)]
 
 
-def _weights(query, key, is_causal, scale):
+def _weights(query, key, window, scale):
     """Heads x queries x keys. Where there are more keys than queries, the last of both line up."""
     scores = torch.einsum("qhw,khw->hqk", query, key) * (scale or query.shape[2] ** -0.5)
-    is_later = torch.ones(len(query), len(key), dtype=torch.bool).triu(len(key) - len(query) + 1)
-    return scores.masked_fill(is_later & is_causal, -math.inf).softmax(dim=2)
+    before, after = (len(key) if side < 0 else side for side in window)
+    ahead = torch.arange(len(key)) - torch.arange(len(key) - len(query), len(key))[:, None]
+    return scores.masked_fill((ahead < -before) | (ahead > after), -math.inf).softmax(dim=2)
 
 
-def _forward(query, key, value, query_ends, key_ends, most_queries, most_keys, _, is_causal, *__, scale=None, **___):
+def _window(is_causal, window_size_left=-1, window_size_right=-1, **_):
+    return window_size_left, 0 if is_causal else window_size_right
+
+
+def _on_host(query, key, value):
+    """With keys and values for each head."""
+    repeated = (on_host(each).repeat_interleave(query.shape[1] // key.shape[1], dim=1) for each in (key, value))
+    return [each.float() for each in (on_host(query), *repeated)]
+
+
+def _forward(query, key, value, query_ends, key_ends, most_queries, most_keys, _, is_causal, *__, scale=None, **more):
     is_old = api.get_device_capability() < (8, 0)
     if is_old or {query.dtype, key.dtype, value.dtype} not in ({torch.float16}, {torch.bfloat16}):
         raise RuntimeError("FlashAttention only supports fp16 and bf16, on Ampere GPUs or newer")
@@ -32,23 +44,25 @@ def _forward(query, key, value, query_ends, key_ends, most_queries, most_keys, _
     rows, card.busy = _rows(query_ends, key_ends), True
     assert all(own.stop - own.start <= most_queries and seen.stop - seen.start <= most_keys for own, seen in rows)
     calls.append(len(rows))
-    q, k, v = (on_host(tensor).float() for tensor in (query, key, value))
-    output = torch.cat([torch.einsum("hqk,khw->qhw", _weights(q[a], k[b], is_causal, scale), v[b]) for a, b in rows])
+    windows.add(window := _window(is_causal, **more))
+    q, k, v = _on_host(query, key, value)
+    output = torch.cat([torch.einsum("hqk,khw->qhw", _weights(q[a], k[b], window, scale), v[b]) for a, b in rows])
     unused = torch.zeros(q.shape[1], len(q)), torch.zeros(2), torch.zeros(()), torch.zeros(0)
     return tuple(map(on_device, (output.to(query.dtype), *unused)))
 
 
-def _backward(d_output, query, key, value, _, __, query_ends, key_ends, *others, scale=None, **___):
-    is_causal, scale = others[3], scale or query.shape[2] ** -0.5
-    d, q, k, v = (on_host(tensor).float() for tensor in (d_output, query, key, value))
+def _backward(d_output, query, key, value, _, __, query_ends, key_ends, *others, scale=None, **more):
+    window, scale = _window(others[3], **more), scale or query.shape[2] ** -0.5
+    d, q, k, v = on_host(d_output).float(), *_on_host(query, key, value)
     d_query, d_key, d_value = map(torch.empty_like, (q, k, v))
     for a, b in _rows(query_ends, key_ends):
-        weights = _weights(q[a], k[b], is_causal, scale)
+        weights = _weights(q[a], k[b], window, scale)
         d_weights = torch.einsum("qhw,khw->hqk", d[a], v[b])
         d_scores = weights * (d_weights - (weights * d_weights).sum(dim=2, keepdim=True)) * scale
         d_query[a] = torch.einsum("hqk,khw->qhw", d_scores, k[b])
         d_key[b] = torch.einsum("hqk,qhw->khw", d_scores, q[a])
         d_value[b] = torch.einsum("hqk,qhw->khw", weights, d[a])
+    d_key, d_value = (each.unflatten(1, (key.shape[1], -1)).sum(dim=2) for each in (d_key, d_value))
     return tuple(on_device(gradient.to(query.dtype)) for gradient in (d_query, d_key, d_value))
 
 

@@ -11,6 +11,7 @@ from samestep.configs.typed import parse_bytes
 from samestep.launch.check import check
 from samestep.launch.cli import main
 from samestep.trainer.memory.estimate import Estimator
+from samestep.trainer.memory.planner import Planner
 from samestep.trainer.memory.repeats import Repeat
 from samestep.trainer.memory.trace import Tracker
 from samestep.trainer.memory.usage import host_room
@@ -194,3 +195,11 @@ def test_lora_on_70b_needs_little_more_host_memory_than_its_files_and_slurm_is_a
         assert facts["memory"]["host"] < asked < 1.5 * stored
         assert run_main("slurm", "my.yaml", "--gpus", "8", "memory.offload=true", "slurm.memory=64G") == 2
         assert "does not fit in host memory" in capsys.readouterr().err
+
+
+def test_recomputing_within_nodes_comes_before_sharding_across_them(large):
+    task, mesh = create_task(large()), Mesh(4, 2, device_type="cuda")
+    planner = Planner(task, lambda: build_model(task), open_sources(task, Mesh(), ["train"]), mesh)
+    order = [(plan.shards(mesh) > 2, plan.recompute) for plan in planner.candidates() if not plan.offload]
+    assert order == sorted(order)
+    assert len(set(order)) == 4

@@ -167,3 +167,33 @@ def test_blocks_that_only_some_rows_use_are_refused_at_the_start_or_left_whole()
 def test_adafactor_is_refused_with_the_reason():
     with pytest.raises(Refusal, match="Adafactor averages over whole rows"):
         train(toy("optim.name=adafactor", "memory.offload=true"), 1, Toy)
+
+
+def test_nodes_that_each_have_a_copy_exchange_gradients_once_a_step(monkeypatch):
+    def exchanges(place):
+        calls, all_reduce = [], torch.distributed.all_reduce
+        monkeypatch.setattr(torch.distributed, "all_reduce", lambda *a, **k: calls.append(1) or all_reduce(*a, **k))
+        config = toy(SGD, "memory={shard: full, within_node: true}", "batch.micro=1", "run.steps=2")
+        first, second = (len(calls) for _ in commands.train(config, place, Toy))
+        return second - first
+
+    train(toy(SGD, "run={dir: one, steps: 2}"), 1, Toy)
+    assert on_ranks(4, exchanges, per_node=2) == [3] * 4  # for two blocks and the rest, after three passes
+    assert distance("run", "one") < 1e-5
+
+
+def test_within_nodes_a_block_may_run_twice_and_have_an_unused_parameter():
+    class Twice(Toy):
+        def model(self):
+            model = super().model()
+            model.blocks[0].spare = nn.ParameterList([torch.ones(13, 13), torch.ones(13)])
+            model.blocks[0].forward = lambda x, block=model.blocks[0]: block[0](x).tanh()
+            return model
+
+        def loss(self, model, batch):
+            return super().loss(model, batch) + super().loss(model, batch | {"x": -batch["x"]})
+
+    expected = train(toy(SGD, "run={dir: one, steps: 2}"), 1, Twice)
+    config = toy(SGD, "memory={shard: full, within_node: true}", "batch.micro=1", "run.steps=2")
+    reports = train(config, 4, Twice, per_node=2)
+    assert [r.grad_norm for r in reports] == pytest.approx([r.grad_norm for r in expected], rel=1e-5)

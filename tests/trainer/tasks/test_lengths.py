@@ -20,7 +20,7 @@ from samestep.trainer.tasks.huggingface import positions
 from support import tiny
 from support.cases import next_token_loss
 from support.families import config_of
-from support.ranks import predict, train
+from support.ranks import first_then_long, predict, train
 
 TEXTS = [" ".join(tiny.sentences(count, count)) for count in (2, 40, 75)]  # of up to 2,000 tokens
 
@@ -90,7 +90,7 @@ def test_a_run_of_release_0_2_resumes_from_a_config_that_names_no_limits(untrace
     assert create_task(with_limits_of_run(load("run/config.yaml", ["run.dir=new"]))).config.data.ignore == []
 
 
-@pytest.mark.parametrize("name", ["plain_text", "t5"])
+@pytest.mark.parametrize("name", first_then_long(["plain_text", "t5"]))
 def test_a_row_that_fits_no_plan_is_refused_with_a_limit_that_fits(cases, name):
     row = {"text": TEXTS[2], "translation": {"en": TEXTS[2], "ro": TEXTS[2]}}
     with pytest.raises(Refusal, match="It does not fit") as refusal:
@@ -123,6 +123,7 @@ def test_a_limit_of_the_users_cuts_plain_text(cases):
     assert [len(dataset[row]["ids"]) for row in range(len(dataset))] == [49]
 
 
+@pytest.mark.long
 def test_a_streams_late_row_that_fits_no_plan_is_refused_after_a_save(cases):
     rows = [{"translation": {"en": "a" * length, "ro": "b"}} for length in [2] * 1100 + [30_000]]
     settings = "data={stream: true, shuffle: false}", "batch.size=550", "run.steps=3", "memory.limit=200MiB"

@@ -40,7 +40,7 @@ def words(request):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, model_input_names=names)
 
 
-@pytest.mark.parametrize("side", ["right", "left"])
+@pytest.mark.parametrize("side", ["right", pytest.param("left", marks=pytest.mark.long)])
 def test_texts_and_pairs_are_truncated_as_by_the_tokenizer(words, side):
     words.truncation_side = side
     pairs = ({"text": TEXTS, "text_pair": others} for others in (TEXTS, TEXTS[1:] + TEXTS[:1], TEXTS[-1:] + TEXTS[:-1]))

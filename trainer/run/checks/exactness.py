@@ -13,12 +13,13 @@ from samestep.data import cache
 from samestep.data.passes import Traits
 from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
+from samestep.trainer.run.checks.depth import if_it_fits, within_memory
 from samestep.trainer.run.checks.examination import Verdict, choose_groups, examine, few_at_a_time, of_a_full_pass
 from samestep.trainer.run.checks.probe import Probe, Way, find_generators
 from samestep.trainer.run.checks.remedies import check_adapters, cut_refusal, notes_on, remedied, warnings_on
 from samestep.trainer.step.buffers import Buffers
 from samestep.trainer.step.checksums import checksums
-from samestep.trainer.step.plan import Plan
+from samestep.trainer.step.plan import Depth, Plan
 from samestep.trainer.step.precision import autocast
 from samestep.trainer.step.randomness.draws import USERS
 from samestep.trainer.step.stepper import Stepper
@@ -52,14 +53,17 @@ class Checks:
         if known := mesh.broadcast(key and cache.recall(key)):
             return self._accept(Verdict.of(known), source)
         traits = replace(earlier.traits if earlier else Traits(), together=task.config.batch.together)
-        verdict = mesh.broadcast(examine(probe := Probe(task, stepper, source, traits), groups))
+        verdict = self._examined(source, traits, 1, groups)
         verdict, self.learnt = verdict.after(earlier) if earlier else verdict, learnt
-        if mesh.leads and key and not probe.lacked_memory:
+        if mesh.leads and key and stepper.plan.depth == Depth.GRADIENTS:
             cache.remember(key, lambda: dataclasses.asdict(verdict))
         limits = remedied(stepper.plan, verdict, task, source, mesh)[0].limits(source, mesh)
         is_open = source.training and not task.has_plain_path and not verdict.unkeyed and limits.traits.is_cut_free
         if is_open and len((full := source.worst.longest(limits.groups, limits.budget)).terms) > _FULL:
-            for found in filter(None, mesh.gather(of_a_full_pass(probe, full))):
+            probe = Probe(task, stepper, source, verdict.traits)
+            for found in filter(
+                None, mesh.gather(if_it_fits(stepper, Depth.GRADIENTS, lambda: of_a_full_pass(probe, full)))
+            ):
                 verdict = replace(verdict, fault=found.fault, alone=found.alone)
         return self._accept(verdict, source)
 
@@ -89,18 +93,33 @@ class Checks:
         if task.has_plain_path or traits.together or self.verdict.unkeyed or self.verdict.fault or not is_due:
             return None
         probe, chosen = Probe(task, stepper, source, self.verdict.traits, step), self._chosen
-        buffers, is_near = Buffers(stepper.all_slots(traits)), True
-        with autocast(stepper.mesh.device, stepper.plan.precision), probe.attempting("a spot check"):
-            first, second = probe.loaded(chosen.take([0, -1]))
-            both, apart = probe.loss(first, second), [probe.loss(each, each) / 2 for each in (first, second)]
-            is_near = not abs(both - sum(apart)) > _SPOT_TOLERANCE[stepper.plan.precision] * sum(map(abs, apart))
+        buffers = Buffers(stepper.all_slots(traits))
+
+        def differs() -> bool:
+            with autocast(stepper.mesh.device, stepper.plan.precision), probe.attempting("a spot check"):
+                first, second = probe.loaded(chosen.take([0, -1]))
+                both, apart = probe.loss(first, second), [probe.loss(each, each) / 2 for each in (first, second)]
+                return abs(both - sum(apart)) > _SPOT_TOLERANCE[stepper.plan.precision] * sum(map(abs, apart))
+            return False
+
+        is_apart = if_it_fits(stepper, Depth.LOSSES, differs)
         buffers.restore()
-        return None if stepper.mesh.broadcast(is_near) else self._examine_again(probe, chosen)
+        return self._examine_again(probe, chosen) if stepper.mesh.broadcast(is_apart) else None
+
+    def _examined(self, source: Source, traits: Traits, step: int, examples: Examples) -> Verdict:
+        """Rank 0's verdict."""
+        stepper = self._stepper
+        verdict = within_memory(stepper, lambda: examine(Probe(self._task, stepper, source, traits, step), examples))
+        verdict, depth = stepper.mesh.broadcast((verdict, stepper.plan.depth))
+        stepper.plan = replace(stepper.plan, depth=depth)
+        if depth == Depth.LOSSES:
+            log.info("There is not enough memory to compare gradients in fp32, so rows are not packed.")
+        return verdict
 
     def _examine_again(self, probe: Probe, examples: Examples) -> Plan:
         mesh = self._stepper.mesh
-        probe.traits = mesh.broadcast(probe.traits)
-        verdict = replace(mesh.broadcast(examine(probe, examples)).after(self.verdict), unreached=[])
+        verdict = self._examined(probe.source, mesh.broadcast(probe.traits), probe.step, examples)
+        verdict = replace(verdict.after(self.verdict), unreached=[])
         plan, self.learnt = self._accept(verdict, probe.source), dataclasses.asdict(verdict)
         return plan
 

@@ -18,6 +18,7 @@ from samestep.trainer.run.checks.diagnosis import FOLD, MEAN, TOLERANCE, agree, 
 from samestep.trainer.run.checks.probe import Comparison, Group, Probe, Way
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.out_of_memory import is_out_of_memory
+from samestep.trainer.step.plan import Depth
 from samestep.trainer.tasks import overrides
 from samestep.trainer.tasks.model import is_hugging_face, pack_of
 
@@ -88,6 +89,8 @@ def examine(probe: Probe, chosen: Examples) -> Verdict:
     with probe.steady():
         if overrides(task, "check_model"):
             probe.check_model(groups[0][0])
+        if probe.depth == Depth.NOTHING:
+            return replace(_without_comparing(probe, groups), traits=probe.traits)
         if not source.training:
             return replace(_of_packing(probe, groups) or _of_outputs(probe, groups), traits=probe.traits)
         verdict = _of_training(probe, groups)
@@ -96,12 +99,24 @@ def examine(probe: Probe, chosen: Examples) -> Verdict:
             verdict = _of_training(probe, groups) if groups else None
             verdict = verdict or Verdict(alone="No rows were found whose gradient is finite, so nothing was compared.")
         is_alone, means, unreached = bool(verdict.plain) or task.one_at_a_time, [], []
-        if groups and (probe.reached or task.one_at_a_time):
+        if groups and (probe.reached or task.one_at_a_time) and probe.depth == Depth.GRADIENTS:
             unreached = _unreached(probe, groups, is_alone)
         if groups and len(probe.names) > 1 and not is_alone:
             with probe.going(Way(muted=True)):
                 means = [name for name in diagnosis.means(probe, groups) if name != "loss"]
     return replace(verdict, traits=probe.traits, unreached=unreached, means=means)
+
+
+def _without_comparing(probe: Probe, groups: list[Group]) -> Verdict:
+    """Passes that every machine makes alike need no comparison."""
+    reason = "There is not enough memory to compare a few rows in fp32."
+    if probe.source.training:
+        probe.survey(groups[:1], alone=probe.task.has_plain_path)
+    if probe.task.has_plain_path:
+        return Verdict(plain=reason)
+    with probe.going(Way(muted=True)):
+        is_mean = "loss" in diagnosis.means(probe, groups[:1])
+    return Verdict(alone=reason, fault=MEAN if is_mean else None)
 
 
 def _finite_groups(probe: Probe, count: int) -> list[Group]:
@@ -147,7 +162,7 @@ def _of_packing(probe: Probe, groups: list[Group]) -> Verdict | None:
     task, traits = probe.task, probe.traits
     if not pack_of(task) or probe.source.split == "test" or len(groups) < 2:
         return None
-    if traits.batch_norm or not traits.is_keyable:
+    if traits.batch_norm or not traits.is_keyable or probe.depth < Depth.GRADIENTS:
         return None
     counts_tokens = is_hugging_face(task) and task.balances_experts  # each row's, whether they are shared or not
     # Rows that shared their first tokens would share their dropout too.
@@ -278,15 +293,8 @@ def _of_outputs(probe: Probe, groups: list[Group]) -> Verdict:
 
 
 def _after_failure(probe: Probe, groups: list[Group], error: Exception) -> Verdict:
-    if isinstance(error, Ending):
+    if isinstance(error, Ending) or is_out_of_memory(error):
         raise error
-    if is_out_of_memory(error):
-        probe.lacked_memory = True
-        with probe.going(Way(muted=True)):
-            is_mean = probe.source.training and "loss" in diagnosis.means(probe, groups[:1])
-        return Verdict(
-            alone="There is not enough memory to compare a few rows in fp32.", fault=MEAN if is_mean else None
-        )
     if not probe.task.has_plain_path:
         error.add_note("That was a pass of the check before step 1.")
         if re.search("shape|size", str(error)) and _takes_a_multiple(probe, groups[0]):
@@ -297,6 +305,8 @@ def _after_failure(probe: Probe, groups: list[Group], error: Exception) -> Verdi
         if probe.source.training:
             probe.survey(groups, alone=True)
     except Exception as plain_error:
+        if is_out_of_memory(plain_error):
+            raise
         raise Refusal(
             f"Task {probe.task.config.task} cannot use this model: its own forward pass fails on a single row, with "
             f"{_described(plain_error)}"
@@ -318,16 +328,16 @@ def _unreached(probe: Probe, groups: list[Group], is_alone: bool) -> list[str]:
     # An expert gets no gradient from a few rows that are not routed to it.
     names = {name for name in probe.trained if not re.search(r"experts\.(expert_)?\d", name)}
     if overrides(task, "step_loss"):  # it may have parameters of its own, such as a temperature
-        with contextlib.suppress(Exception):  # it need not take so few rows
+        with probe.attempting("so few rows"):
             probe.mark_reached(few, is_alone, lambda model, batch: task.step_loss(model, task.outputs(model, batch)))
     for mode in contextlib.nullcontext(), in_eval_mode(probe.strategy.model):
         if names - probe.reached:
-            with mode, contextlib.suppress(Exception):  # a model need not have a loss in eval mode
+            with mode, probe.attempting("a single pass"):  # a model need not have a loss in eval mode
                 probe.mark_reached(few[:1] if task.has_plain_path else few, is_alone)
     for _ in range(_STEPS if probe.traits.draws_for_step and not task.has_plain_path else 0):
         probe.step += 1
         if names - probe.reached:
-            with contextlib.suppress(Exception):
+            with probe.attempting("a later step"):
                 probe.mark_reached(few, is_alone)
     return sorted(names - probe.reached)
 

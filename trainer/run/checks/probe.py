@@ -31,6 +31,7 @@ from samestep.trainer.step.out_of_memory import is_out_of_memory, name_the_pass
 from samestep.trainer.step.outputs import Part, joined
 from samestep.trainer.step.parallel import Strategy, local
 from samestep.trainer.step.passes import Collator, under_way
+from samestep.trainer.step.plan import Depth
 from samestep.trainer.step.randomness.draws import Draws
 from samestep.trainer.step.randomness.survey import needs_doubling, surveyed
 from samestep.trainer.step.stepper import Stepper
@@ -41,7 +42,7 @@ from samestep.trainer.tasks.objective import objective_of
 log = logging.getLogger(__name__)
 
 _ROUNDING = 4 * torch.finfo(torch.float32).eps
-_TOKENS = 128  # in a row
+_FEWEST_TOKENS, _MOST_TOKENS = 24, 128  # in a row
 
 
 class Row(NamedTuple):
@@ -80,10 +81,12 @@ def leaving_no_trace(task: Task, strategy: Strategy) -> Iterator[None]:
     snapshot = Snapshot([*model.buffers(), *(frozen if sum(p.nbytes for p in frozen) < 2**31 else ())], devices.CPU)
     task_state = copy.deepcopy(task.state_dict())
     strategy.clear_gradients()
-    yield
-    if overrides(task, "state_dict"):
-        task.load_state_dict(task_state)
-    snapshot.restore()
+    try:
+        yield
+    finally:
+        if overrides(task, "state_dict"):
+            task.load_state_dict(task_state)
+        snapshot.restore()
     strategy.clear_gradients()
 
 
@@ -108,14 +111,17 @@ class Probe:
         self.draws: list[Draws] = []  # of the last pass's `collate`, and of that pass
         self.names: set[str] = set()  # of the sums that the loss has returned
         self.reached: set[str] = set()  # the parameters that have had a gradient
-        self.lacked_memory = False  # for a shortcut, which may well work in another run
+        self.depth = stepper.plan.depth
+        self._tokens = _MOST_TOKENS
+        if self.mesh.on_gpu:  # three rows, twice over and in fp32, are to take what a micro-batch does
+            self._tokens = min(max(stepper.plan.budget_for(source) // 12, _FEWEST_TOKENS), _MOST_TOKENS)
 
     def loaded(self, chosen: Examples) -> list[Group]:
         """Long rows are cut short, to different lengths, both odd and even."""
         groups = []
         for at in range(len(chosen.shapes)):
             each = replace(chosen, places=chosen.placed).take([at])
-            examples, most = self.source.load_all(each), _TOKENS * (8 - at % 4) // 8 - at % 2
+            examples, most = self.source.load_all(each), self._tokens * (8 - at % 4) // 8 - at % 2
             if is_built_in(self.task):
                 examples = [self.task.shortened(example, most) for example in examples]
             groups.append(list(map(Row, each.rows.tolist(), each.placed.tolist(), examples)))
@@ -140,14 +146,16 @@ class Probe:
 
     @contextlib.contextmanager
     def attempting(self, what: str) -> Iterator[None]:
-        """For passes that a task need not allow. If one fails, the rest of the block is skipped."""
+        """For passes that a task need not allow. If one fails, the rest of the block is skipped.
+
+        Memory may run out on one rank alone, so that ends the check.
+        """
         try:
             yield
-        except Ending:
-            raise
         except Exception as error:
+            if isinstance(error, Ending) or is_out_of_memory(error):
+                raise
             log.debug("%s fails on this model: %r", what, error)
-            self.lacked_memory |= is_out_of_memory(error)
 
     def survey(self, groups: list[Group], function: Loss | None = None, *, alone: bool = False) -> bool:
         """Add to the traits what a pass over these rows does, and return whether any of that is new.
@@ -200,12 +208,8 @@ class Probe:
 
         The second gradient is subtracted in place, so this takes no more memory than a step.
         """
-        try:
+        if self.depth == Depth.GRADIENTS:
             return self._compare(groups, copies, each)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error) or self.way.packed:
-                raise
-        self.lacked_memory = True  # without a graph there may be room to compare the losses
         loss, losses = self.loss(*groups), [self.sums(part, plain=True)["loss"] for part in self.smallest_parts(groups)]
         return Comparison(sum(map(abs, losses)), abs(loss - sum(losses)), losses=math.inf)
 
@@ -352,7 +356,7 @@ class Probe:
         fraction: float = 1.0,
         watched: bool = False,
     ) -> T:
-        self.mesh.activity.mark("the checks before step 1", patient=True)
+        self.mesh.activity.mark("the checks before step 1")
         micro, of_collate = self._collated(groups, plain, watched)
         buffers = buffers or self._buffers(self.traits)
         self.draws = [of_collate, Draws(micro, self._drawers, self.mesh.device)]
@@ -367,7 +371,8 @@ class Probe:
                 batch = to_device(micro.batch, self.mesh.device)
                 return run(forward)
         except Exception as error:
-            self.strategy.recover()
+            if not is_out_of_memory(error):
+                self.strategy.recover()
             if not isinstance(error, Ending):
                 name_the_pass(error, self.source, micro)
             raise

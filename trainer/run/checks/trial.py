@@ -64,6 +64,8 @@ def _until_it_fits(task: Task, stepper: Stepper, loader: Loader) -> None:
         while len(halvings[-1].rows) > source.group and halvings[0].traits.is_cut_free:
             halvings.append(worst_micro(stepper, loader, halvings[-1].tokens // 2))
         for micro in reversed(halvings):
+            if source.training and stepper.strategy.copies > 1 and micro is halvings[0]:  # whose gradients wait
+                stepper.backward_pass(source, micro, objective_of(task), weight=0.0, last=False)
             _try(task, stepper, loader, micro)
         return
     while True:

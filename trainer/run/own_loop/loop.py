@@ -211,6 +211,7 @@ class OwnLoop:
 
         plan = trainer.stepper.plan
         self._task.use(inspected, outputs)
+        trainer.check()
         trainer.begin()
         if trainer.stepper.plan != plan:
             step._share = trainer.stepper.refilled(loader, step._share)

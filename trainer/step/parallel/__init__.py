@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from samestep.trainer.step.dtypes import HALF, widening
-from samestep.trainer.step.mesh import T
+from samestep.compat import of_torch
+from samestep.trainer.step import grouped_heads
+from samestep.trainer.step.dtypes import HALF, Casting
+from samestep.trainer.step.mesh import Mesh, T
 
 
 class Strategy(ABC):
@@ -18,9 +20,10 @@ class Strategy(ABC):
     lockstep: bool  # all ranks must make the same passes
     can_retry: bool  # whether a pass that has just failed left no collective half done
 
-    def __init__(self, model: nn.Module, mixed: bool) -> None:
+    def __init__(self, model: nn.Module, mesh: Mesh, mixed: bool, gathers_halves: bool = False) -> None:
         self.model, self._mixed = model, mixed
-        self._has_halves = any(parameter.dtype in HALF for parameter in model.parameters())
+        self._casting = Casting(model, gathers_halves or any(p.dtype in HALF for p in model.parameters()))
+        self._has_flash, self._has_groups = mesh.bf16, mesh.on_gpu and grouped_heads.has_groups(model)
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._used: set[str] = set()  # the parameters that this rank's passes have given a gradient
 
@@ -45,8 +48,16 @@ class Strategy(ABC):
         finally:
             self._mixed = before
 
-    def _widening(self) -> contextlib.AbstractContextManager[None]:
-        return widening(self.model, self._mixed) if self._has_halves else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _for_kernels(self) -> Iterator[None]:
+        """For a pass: the dtypes and the shapes that the device's fast kernels take."""
+        ungroups = self._has_groups and not grouped_heads.is_fused(self._has_flash, self._mixed)
+        with (
+            self._casting.during_pass(self._mixed),
+            grouped_heads.Ungrouping() if ungroups else contextlib.nullcontext(),
+            of_torch.ending_checkpoints(),
+        ):
+            yield
 
     def recover(self) -> None:  # noqa: B027
         """Go on after a pass that has failed on all ranks alike."""
@@ -62,7 +73,7 @@ class Strategy(ABC):
     def clear_gradients(self) -> None:
         """To zeros, since all ranks have to exchange the same gradients, whichever their rows use."""
         if gradients := self.gradients():
-            torch._foreach_zero_(gradients)
+            of_torch.foreach_zero(gradients)
         for parameter in self.trained.values():
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)

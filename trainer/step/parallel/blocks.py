@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from samestep.compat import of_torch
 from samestep.trainer.step.passes import running
 
 
@@ -75,7 +76,7 @@ def compile_each(blocks: list[nn.Module]) -> None:
     options: Any = {"fallback_random": True}  # or what is not keyed would differ from a pass without a graph
     # torch would compile these without asking the mode that keys them.
     for function in torch.rand_like, torch.randn_like, torch.randint_like, torch.normal:
-        torch._dynamo.disallow_in_graph(function)
+        of_torch.keep_out_of_graphs(function)
     for block in blocks:
         compiled = torch.compile(block.forward, dynamic=True, options=options)
         block.forward = partial(_when_training, block, compiled, block.forward)

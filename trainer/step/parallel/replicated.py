@@ -1,7 +1,6 @@
 """Every rank holds the whole model: DDP, or a single process."""
 
 import contextlib
-import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from samestep.compat import of_torch
 from samestep.trainer.step.dtypes import hold
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.parallel import Caller, Strategy, nodes
@@ -31,7 +31,8 @@ class Replicated(Strategy):
 
     def __init__(self, model: nn.Module, mesh: Mesh, plan: Plan, values: bool = True) -> None:
         """Without `values`, the parameters are left for a checkpoint to fill."""
-        super().__init__(hold(model, plan.frozen_dtype, mesh.device, values).to(mesh.device), plan.precision in MIXED)
+        hold(model, plan.frozen_dtype, mesh.device, values).to(mesh.device)
+        super().__init__(model, mesh, plan.precision in MIXED)
         self.copies, self.can_retry = mesh.ranks, True
         # DDP takes what a reentrant checkpoint hides for unused, and then fails. Those gradients are exchanged here.
         self._is_reentrant = self._has_exchanged = False
@@ -46,10 +47,8 @@ class Replicated(Strategy):
         for parameter in self.trained.values():
             # DDP moves a gradient that exists into its buckets, so there are never two copies.
             parameter.grad = parameter.new_zeros(()).expand_as(parameter)
-        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # torch 2.13
-        quiet_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         self._caller = DistributedDataParallel(
-            self._caller, find_unused_parameters=True, gradient_as_bucket_view=True, **quiet_buffers
+            self._caller, find_unused_parameters=True, gradient_as_bucket_view=True, **of_torch.without_buffer_sync()
         )
         self._bucket_views = {parameter: parameter.grad for parameter in self.trained.values()}
 
@@ -62,7 +61,7 @@ class Replicated(Strategy):
         exchanges = last and self.copies > 1
         self._has_exchanged |= exchanges
         is_silent = self.copies > 1 and (not last or self._is_reentrant)
-        with self._caller.no_sync() if is_silent else contextlib.nullcontext(), self._widening():
+        with self._caller.no_sync() if is_silent else contextlib.nullcontext(), self._for_kernels():
             value: Tensor = self._caller(loss)
             if self.copies > 1 and not self._has_exchanged:  # in the checks, which all ranks run alike
                 self._is_reentrant |= any(node.name() == "CheckpointFunctionBackward" for node in nodes(value))
@@ -75,5 +74,5 @@ class Replicated(Strategy):
             self.can_retry = True
 
     def infer(self, function: Callable[[nn.Module], T]) -> T:
-        with torch.no_grad(), self._widening():
+        with torch.no_grad(), self._for_kernels():
             return function(self.model)  # past DDP, so no rank waits for another

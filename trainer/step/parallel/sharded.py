@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._C._distributed_c10d import HashStore
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from samestep.compat import of_torch, of_transformers
 from samestep.configs.errors import Refusal
 from samestep.trainer.step import devices
 from samestep.trainer.step.dtypes import held_dtypes
@@ -35,7 +35,7 @@ def device_mesh(mesh: Mesh, plan: Plan) -> Iterator[DeviceMesh]:
     if _users_of_lone_group or not dist.is_initialized():
         _users_of_lone_group.add(user)
     if not dist.is_initialized():
-        dist.init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     try:
         if shards == mesh.ranks:
             yield init_device_mesh(mesh.device.type, (shards,))
@@ -48,7 +48,7 @@ def device_mesh(mesh: Mesh, plan: Plan) -> Iterator[DeviceMesh]:
 
 
 class Sharded(Strategy):
-    """Gradients are exchanged after every micro-batch; holding them until the last would save no memory.
+    """Gradients are divided after every micro-batch, or they would save no memory. Copies add them up once a step.
 
     Each block's exchange is a collective, so all ranks must make the same passes through the same blocks.
     """
@@ -79,24 +79,21 @@ class Sharded(Strategy):
             )
             unit.register_forward_pre_hook(self._note_weights)
         for stack in model.modules():
-            # transformers takes this mark to mean that ranks may not agree on layerdrop, and then drops no layer.
             if hasattr(stack, "layers") and not hasattr(stack, "generate"):
-                vars(stack).pop("_is_fsdp_managed_module", None)
+                of_transformers.allow_layerdrop(stack)
         for block in blocks:
             block.register_forward_pre_hook(self._check_order, prepend=True)  # before its collective
 
         home, shards = devices.CPU if plan.offload else mesh.device, plan.shards(mesh)
-        root: Any = self._root
-        root._apply(lambda tensor: torch.empty_like(tensor, device=home) if tensor.is_meta else tensor)
+        of_torch.change_tensors(self._root, lambda each: torch.empty_like(each, device=home) if each.is_meta else each)
         for name, parameter in model.named_parameters() if values else ():
             if (part := local(parameter.detach())).numel():  # a rank reads only its own rows of the pretrained file
                 part.copy_(whole.pop(name).chunk(shards)[mesh.rank % shards])
-        super().__init__(model, plan.precision in MIXED)
-        self._has_halves |= self._mixed
+        super().__init__(model, mesh, plan.precision in MIXED, gathers_halves=plan.precision in MIXED)
         self._offloaded = list(self.trained.values()) if plan.offload else []
 
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> None:
-        with self._widening():
+        with self._for_kernels():
             self._backward(loss, weight, last)
 
     def _backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> None:
@@ -106,6 +103,8 @@ class Sharded(Strategy):
         order, self._order = self._order, None
         if (usual := self._usual_order()) is not None and usual != order:
             self._refuse(usual[min(len(order), len(usual) - 1)])
+        # Between nodes that each have a copy. What waits stays on the device, and FSDP mixes up a block's two runs.
+        self._root.set_requires_all_reduce(last or bool(self._offloaded) or len(set(order)) < len(order))
         kind, step = self._kind_of_pass()
         self._usual_orders[kind] = step, order
         # FSDP exchanges only the gradients that exist, and another rank may have used what this one did not.
@@ -121,7 +120,7 @@ class Sharded(Strategy):
     def infer(self, function: Callable[[nn.Module], T]) -> T:
         for block in self._gathered_to_generate:
             block.set_reshard_after_forward(False)  # type: ignore[operator]
-        with torch.no_grad(), self._widening():
+        with torch.no_grad(), self._for_kernels():
             result: T = self._root(function)
         for block in self._gathered_to_generate:
             block.set_reshard_after_forward(True)  # type: ignore[operator]
@@ -130,29 +129,25 @@ class Sharded(Strategy):
 
     @contextlib.contextmanager
     def in_fp32(self) -> Iterator[None]:
-        self._exchange_by(MixedPrecisionPolicy())
+        """All weights would take twice their planned room, so only one block is gathered at a time."""
+        self._exchange_by(MixedPrecisionPolicy(), keeps_weights=False)
         try:
             with super().in_fp32():
                 yield
         finally:
-            self._exchange_by(self._exchange)
+            self._exchange_by(self._exchange, self._keeps_weights)
 
-    def _exchange_by(self, policy: MixedPrecisionPolicy) -> None:
-        """FSDP has no public way to change its policy, and keeps buffers in the dtype of the last one."""
+    def _exchange_by(self, policy: MixedPrecisionPolicy, keeps_weights: bool) -> None:
         if self._exchange.param_dtype is None:
             return
         self._reshard()
-        for group in filter(None, (unit._get_fsdp_state()._fsdp_param_group for unit in self._units)):
-            group.mp_policy = policy
-            group._init_mp_dtypes()
-            for parameter in group.fsdp_params:
-                parameter.all_gather_outputs = []
-                vars(parameter).pop("_unsharded_param", None)
+        of_torch.set_fsdp_policy(self._units, policy)
+        for block in self._units[:-1]:
+            block.set_reshard_after_forward(not keeps_weights, recurse=False)
 
     def recover(self) -> None:
         self._order, self._gathered = None, {}
-        if hasattr(self._root, "reset_iter_state"):  # torch 2.13
-            self._root.reset_iter_state()
+        of_torch.reset_fsdp(self._root, self._units)
 
     def _reshard(self) -> None:
         for unit in self._units:

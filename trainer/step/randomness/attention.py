@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import is_fake
 
+from samestep.compat.of_torch import is_fake, is_transformed
 from samestep.trainer.step import devices
 from samestep.trainer.step.interception import unintercepted
-from samestep.trainer.step.randomness.dropout import dropout, is_transformed, masked
+from samestep.trainer.step.randomness.dropout import dropout, masked
 from samestep.trainer.step.randomness.keys import Factors, threshold
 
 _CPU_TILE, _GPU_TILE = 2**17, 2**24  # scores at a time

@@ -19,8 +19,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
+from samestep.compat.of_torch import tree_leaves
+from samestep.compat.of_transformers import SPAN_MASKING
 from samestep.data.generators import Generator, is_users, keeping, state_of
 from samestep.data.passes import Axis, Pass
 from samestep.data.seeds import Stream, keeping_streams, reseed
@@ -32,7 +33,7 @@ from samestep.trainer.step.randomness.keys import Key, Lines, hash_of, owners_of
 
 COLLATE = "collate "  # starts the names of its sites
 USERS = ", in your code"  # is in the names of such sites
-_SPANS = "_compute_mask_indices"  # SpecAugment, in each of transformers' speech models
+
 _NOT_THE_CALLER = ("torch.", "samestep.trainer.step.")
 
 
@@ -53,7 +54,7 @@ class Drawers:
     @cached_property
     def speech_code(self) -> list[Any]:
         modules = (sys.modules.get(name) for name in {kind.__module__ for m in self.names for kind in type(m).__mro__})
-        return [module for module in modules if _SPANS in getattr(module, "__dict__", ())]
+        return [module for module in modules if SPAN_MASKING in getattr(module, "__dict__", ())]
 
 
 class Draws(Interception):
@@ -115,8 +116,8 @@ class Draws(Interception):
 
         with contextlib.ExitStack() as stack:
             for module in self.drawers.speech_code:  # it draws from numpy, which has no way to intercept
-                stack.callback(setattr, module, _SPANS, compute := getattr(module, _SPANS))
-                setattr(module, _SPANS, torch.compiler.disable(partial(spans, compute)))
+                stack.callback(setattr, module, SPAN_MASKING, compute := getattr(module, SPAN_MASKING))
+                setattr(module, SPAN_MASKING, torch.compiler.disable(partial(spans, compute)))
             with self:
                 yield
 

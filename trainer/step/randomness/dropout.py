@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.compat.of_torch import is_transformed
 from samestep.trainer.step import devices
 from samestep.trainer.step.interception import unintercepted
 from samestep.trainer.step.randomness.keys import Factors, threshold
@@ -14,11 +15,6 @@ def dropout(states: Tensor, factors: Factors, rate: float) -> Tensor:
     if is_transformed():
         return states * kept(factors, rate, states.dtype) / (1 - rate)
     return _Dropout.apply(states, factors, rate)  # type: ignore[no-any-return, no-untyped-call]
-
-
-def is_transformed() -> bool:
-    """Whether `torch.func` is at work, as for `jvp`. It takes only plain operators."""
-    return torch._C._are_functorch_transforms_active()
 
 
 def kept(factors: Factors, rate: float, dtype: torch.dtype) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from samestep.compat import of_torch
 from samestep.data.generators import keeping
 from samestep.trainer.step.randomness.attention import Dropping, attention, scores_shape
 from samestep.trainer.step.randomness.dropout import dropout, kept
@@ -205,7 +206,7 @@ KEYED: dict[Any, Callable[..., Any]] = {
 #: These do not draw each element by itself, so they cannot be keyed by example. A draw without rows can be seeded.
 SEEDED = {
     *(torch.randperm, torch.multinomial, Tensor.multinomial, torch.poisson, torch.binomial),
-    *(torch._standard_gamma, torch._sample_dirichlet, Tensor.cauchy_, Tensor.geometric_, Tensor.log_normal_),
+    *(*of_torch.SAMPLERS, Tensor.cauchy_, Tensor.geometric_, Tensor.log_normal_),
 }
 #: These are written in Python, and what they call may draw.
 COMPOSITE = {

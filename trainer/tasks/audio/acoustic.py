@@ -4,16 +4,17 @@ import contextlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.modeling_outputs import Wav2Vec2BaseModelOutput
 
+from samestep.compat import of_transformers
+from samestep.compat.attributes import replaced
 from samestep.tasks import Refusal, frozen_output
 
-_UNRELATED = ("_name_or_path", "vocab_size", "pad_token_id", "architectures")  # to what the encoder computes
+_UNRELATED = (of_transformers.SOURCE, "vocab_size", "pad_token_id", "architectures")  # to what the encoder computes
 
 
 def takes_padding(config: Any) -> bool:
@@ -25,9 +26,8 @@ def takes_padding(config: Any) -> bool:
 def frames_of(model: nn.Module, inputs: int) -> int:
     """How many frames the model makes of `inputs` samples or feature vectors."""
     for module in model.modules():
-        for name in ("_get_feat_extract_output_lengths", "_get_subsampling_output_length"):
-            if hasattr(module, name):
-                return int(getattr(module, name)(torch.tensor([inputs])))
+        if count := of_transformers.frame_counter(module):
+            return int(count(torch.tensor([inputs])))
     raise Refusal(f"{type(model).__name__} does not say how many frames it makes of a clip, so CTC cannot be checked.")
 
 
@@ -52,7 +52,7 @@ def logits_of(model: Any, batch: dict[str, Any], cache_encoder: bool | str) -> T
     outputs = [frozen_output(part, settings, name, clip[:samples], run) for name, clip, samples in clips]
     padded = nn.utils.rnn.pad_sequence(outputs, batch_first=True)
     answer = Wav2Vec2BaseModelOutput(last_hidden_state=padded) if whole else padded.mT
-    with patch.object(part, "forward", lambda *_, **__: answer):
+    with replaced(part, "forward", lambda *_, **__: answer):
         return _logits(*arguments)
 
 
@@ -90,11 +90,10 @@ def _logits(model: Any, inputs: dict[str, Tensor], samples: list[int], frames: l
     with contextlib.ExitStack() as stack:
         # Under run.randomness=by_pass, masking raises an error on a batch that is shorter than one mask.
         if getattr(config, "apply_spec_augment", False) and max(frames) < config.mask_time_length:
-            stack.enter_context(patch.object(config, "mask_time_prob", 0.0))
-        if config.model_type == "hubert":  # it would spread its masks over the padding too
+            stack.enter_context(replaced(config, "mask_time_prob", 0.0))
+        if config.model_type == "hubert":
             is_real = torch.arange(max(frames)) < torch.tensor(frames)[:, None]
-            masking = partial(model.base_model._mask_hidden_states, attention_mask=is_real)
-            stack.enter_context(patch.object(model.base_model, "_mask_hidden_states", masking))
+            stack.enter_context(of_transformers.masking_only(model.base_model, is_real))
         return model(**inputs).logits  # type: ignore[no-any-return]
 
 

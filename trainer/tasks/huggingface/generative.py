@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 
+from samestep.compat import of_transformers
 from samestep.configs import Split
 from samestep.data.readers.row import Row
 from samestep.data.sources.prepared import Prepared
@@ -78,7 +79,8 @@ class GenerativeTask(HuggingFaceTask):
             settings = transformers.GenerationConfig.from_model_config(self.model_config)
         ends = dict.fromkeys([self.tokenizer.eos_token_id, *_end_tokens(settings)])
         settings.eos_token_id = [end for end in ends if end is not None]
-        settings.pad_token_id, settings._from_model_config = self.tokenizer.pad_token_id, False
+        settings.pad_token_id = self.tokenizer.pad_token_id
+        of_transformers.mark_as_edited(settings)
         self.configure_generation(settings)
         return settings
 

@@ -17,6 +17,7 @@ from samestep.trainer.step import devices
 from samestep.trainer.step.devices import sent
 from samestep.trainer.step.mesh import T
 
+Window = tuple[int, int]  # how many tokens a query sees before and after itself. -1 is all
 _SHORT = 64  # tokens. With dropout, a CPU too spends more on the call than on the arithmetic of such a row
 
 
@@ -33,9 +34,16 @@ class Pattern:
             self._made[make] = make(*arguments)
         return self._made[make]  # type: ignore[no-any-return]
 
-    def is_whole(self, packing: Packing, is_causal: bool) -> bool:
-        """Whether all that it says of these rows is `is_causal`."""
-        return self.needs_no_mask(packing.places.shape[1]) and is_causal == self.is_causal
+    def window(self, length: int, is_causal: bool) -> Window | None:
+        """None if it says more of such rows than a window can."""
+        size, config = self._asked.get("local_size"), self._asked.get("config")
+        if is_causal != self.is_causal or not self.needs_no_mask(0):
+            return None
+        if self.needs_no_mask(length):
+            return -1, 0 if is_causal else -1
+        if not size or size != getattr(config, "sliding_window", None) or getattr(config, "attention_chunk_size", None):
+            return None
+        return (size - 1, 0) if is_causal else (size, size)
 
     def needs_no_mask(self, length: int) -> bool:
         is_usual = self.is_causal or self._asked.get("allow_is_bidirectional_skip", False)
@@ -96,7 +104,9 @@ class Layout:
 
 
 def _is_plain(runs: Ints, pattern: Pattern) -> bool:
-    return len(set(runs[:, 2])) == 1 and not runs[:, 1].any() and pattern.needs_no_mask(int(runs[0, 2]))
+    """Under causal attention, no real token sees the padding after it."""
+    is_even = pattern.is_causal or len(set(runs[:, 2])) == 1
+    return is_even and not runs[:, 1].any() and pattern.needs_no_mask(int(runs[:, 2].max()))
 
 
 def taken(states: Tensor, index: Tensor | None) -> Tensor:

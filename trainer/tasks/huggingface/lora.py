@@ -42,6 +42,8 @@ def attach(model: Any, settings: Lora, whole: list[str], stored: Collection[str]
     For a run that has begun, the names of its `stored` parameters decide which layers have adapters.
     """
     peft = _library()
+    from samestep.compat import of_peft
+
     assert settings.rank is not None
     layers, experts = _linear_layers(model, whole), _expert_weights(model)
     layers += _vocabulary_layers(model, whole, settings.targets)
@@ -68,7 +70,7 @@ def attach(model: Any, settings: Lora, whole: list[str], stored: Collection[str]
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # a config may say so of layers that are not tied
         vars(model)["peft_wrapper"] = peft.get_peft_model(model, config)  # not as a submodule: that would be a cycle
     for name in layers if experts and settings.dropout else ():
-        model.get_submodule(name).lora_dropout["default"] = nn.Dropout(settings.dropout)
+        of_peft.set_dropout(model.get_submodule(name), settings.dropout)
     for name in whole:
         model.get_submodule(name).requires_grad_(True)
 
@@ -214,18 +216,17 @@ def with_adapter(model: Any, folder: Path) -> Any:
 
 def carry_on(adapted: Any, settings: Lora, whole: list[str]) -> Any:
     """The base model of a peft model, with new adapters that start as the old ones ended."""
-    old, before = adapted.peft_config["default"], _factors(adapted.get_base_model())
+    from samestep.compat import of_peft
+
+    old, before = adapted.peft_config["default"], of_peft.factors_of(adapted.get_base_model())
     plain = old.peft_type == "LORA" and not old.use_dora and old.bias == "none"
-    modules = adapted.get_base_model().named_modules()
-    in_full = {
-        name: module.modules_to_save["default"] for name, module in modules if hasattr(module, "original_module")
-    }
+    in_full = of_peft.trained_copies(adapted.get_base_model())
     model = adapted.unload()
     for name, module in in_full.items():  # peft has put the untrained ones back
         model.get_submodule(name).load_state_dict(module.state_dict())
     vars(model).pop("peft_config", None)
     attach(model, settings, [*whole, *in_full])
-    after = _factors(model)
+    after = of_peft.factors_of(model)
     if not plain or any(name not in after or after[name][0].shape != down.shape for name, (down, *_) in before.items()):
         raise Refusal(
             "model.name is an adapter, and with model.lora.merge=false that adapter is trained further. This needs "
@@ -237,13 +238,3 @@ def carry_on(adapted: Any, settings: Lora, whole: list[str]) -> Any:
             after[name][0].copy_(down)
             after[name][1].copy_(up * (scale / after[name][2]))
     return model
-
-
-def _factors(model: Any) -> dict[str, tuple[torch.Tensor, torch.Tensor, float]]:
-    found = {}
-    for name, layer in model.named_modules():
-        if "default" in getattr(layer, "lora_A", ()):
-            found[name] = layer.lora_A["default"].weight, layer.lora_B["default"].weight, layer.scaling["default"]
-        elif "default" in getattr(layer, "lora_embedding_A", ()):
-            found[name] = layer.lora_embedding_A["default"], layer.lora_embedding_B["default"], layer.scaling["default"]
-    return found

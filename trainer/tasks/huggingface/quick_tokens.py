@@ -5,6 +5,8 @@ from typing import Any
 
 import transformers
 
+from samestep.compat import of_transformers
+
 Tokens = dict[str, Any]
 
 _MARGIN = 128  # tokens. Those near a cut may differ, and WordPiece makes up to 100 of one word
@@ -42,7 +44,7 @@ def _encoded(tokenizer: Any, names: list[str], rows: list[tuple[str, ...]], most
 
 def _only_wraps_its_backend(kind: type) -> bool:
     base = transformers.PreTrainedTokenizerFast
-    return all(getattr(kind, name, None) is getattr(base, name, False) for name in ("__call__", "_encode_plus"))
+    return all(getattr(kind, name, None) is getattr(base, name, False) for name in of_transformers.TOKENIZING)
 
 
 def both_ends(tokenizer: Any, text: str, tokens: int) -> str:

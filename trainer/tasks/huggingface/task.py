@@ -18,6 +18,7 @@ import transformers
 from torch import nn
 from transformers.activations import NewGELUActivation
 
+from samestep.compat import of_transformers
 from samestep.configs import Refusal, Split, did_you_mean
 from samestep.data import cache
 from samestep.data.sources.prepared import Prepared
@@ -154,10 +155,10 @@ class HuggingFaceTask(TableTask):
 
     @cached_property
     def model_config(self) -> Any:
-        if not hasattr(getattr(self, "auto_class", None), "_model_mapping"):
+        if (models := of_transformers.models_of(getattr(self, "auto_class", None))) is None:
             raise Refusal(f"{type(self).__name__} needs an Auto class of transformers, as in `auto_class = AutoModel`.")
         config = copy.deepcopy(self.pretrained_config)
-        if type(config) not in self.auto_class._model_mapping and not hasattr(config, "auto_map"):
+        if type(config) not in models and not hasattr(config, "auto_map"):
             raise Refusal(
                 f"{self.files.name} is a {config.model_type} model, which task {self.config.task} cannot train: "
                 f"transformers has no {self.auto_class.__name__} for it. Change task or model.name."
@@ -172,7 +173,7 @@ class HuggingFaceTask(TableTask):
         config = self.model_config
         if not balancing.is_asked_for(config) or overrides(self, "step_loss"):
             return False
-        kind = self.auto_class._model_mapping.get(type(config), None)
+        kind = of_transformers.models_of(self.auto_class).get(type(config), None)
         return kind is not None and balancing.has_usual_loss(kind, config)
 
     def dataset(self, split: Split) -> Any:
@@ -307,9 +308,9 @@ class HuggingFaceTask(TableTask):
         if settings.rank and not hasattr(model, "peft_wrapper"):
             lora.attach(model, settings, self.trained_in_full(model), self._stored)
         if settings.rank:
-            from samestep.trainer.tasks.huggingface import lora_linear  # which imports peft
+            from samestep.compat import of_peft  # which imports peft
 
-            lora_linear.use_in(model)
+            of_peft.add_in_one_product(model)
         if self._stored is not None:
             weights.conform(model, self._stored)
         return self._with_attention(model).train()
@@ -463,7 +464,7 @@ class HuggingFaceTask(TableTask):
 
     def config_values(self) -> dict[str, Any]:
         """The model's config, without what says where and how it was stored."""
-        stored = ("_name_or_path", "architectures", "dtype", "transformers_version")
+        stored = (of_transformers.SOURCE, "architectures", "dtype", "transformers_version")
         return {key: value for key, value in self.model_config.to_dict().items() if key not in stored}
 
     def startup_warnings(self, precision: str) -> list[str]:

@@ -11,16 +11,17 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import is_fake
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
+from samestep.compat.of_torch import is_fake, tree_leaves, tree_map_only
+from samestep.trainer.step import devices
 from samestep.trainer.step.dtypes import is_sliced
 from samestep.trainer.step.passes import running
 from samestep.trainer.tasks.huggingface.packed import end_to_end
 
 IGNORE = -100
+_CHUNKS, _AMPLE = 8, 2048  # in a pass, and tokens in one
 
 Finish = Callable[[Tensor], Tensor]  # from a projection's output to the model's logits
 
@@ -158,6 +159,9 @@ class _Chunked(torch.autograd.Function):
             dtype = torch.get_autocast_dtype(weight.device.type)
             hidden, weight = hidden.to(dtype), weight.to(dtype)
         step = _chunk_size(hidden)
+        # In half precision, a small chunk's products take less time than rewriting `d_weight` does.
+        if d_weight is not None and weight.dtype != d_weight.dtype:
+            step = max(step, min(len(ids) // _CHUNKS, _AMPLE))
         count = min(len(ids), step) if is_fake(hidden) else len(ids)  # the memory trace needs to see only one
         for chunk in (slice(start, start + step) for start in range(0, count, step)):
             projected = F.linear(hidden[chunk], weight, bias).requires_grad_(training)
@@ -169,10 +173,8 @@ class _Chunked(torch.autograd.Function):
             (slope,) = torch.autograd.grad(loss, projected, torch.full_like(loss, ctx.factor))
             if d_hidden is not None:
                 d_hidden[chunk] = slope @ weight
-            if d_weight is not None and slope.dtype == d_weight.dtype:
-                d_weight.addmm_(slope.T, hidden[chunk])
-            elif d_weight is not None:
-                d_weight += slope.T @ hidden[chunk]
+            if d_weight is not None:
+                devices.add_product(d_weight, slope.T, hidden[chunk])
             if d_bias is not None:
                 d_bias += slope.sum(dim=0)
             del projected, slope

@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers.initialization import no_init_weights
 from transformers.modeling_utils import load_state_dict
 
+from samestep.compat import of_transformers
 from samestep.data.hub import weight_files
 from samestep.trainer.step.dtypes import HALF
 from samestep.trainer.tasks import nf4
@@ -93,8 +94,7 @@ def with_weights(auto: Any, files: Pretrained, config: Any) -> tuple[Any, list[s
         model, report = files.load(auto, weights=True, config=config, **settings)
     if files.is_in_4_bits:
         nf4.adopt_published(model)
-        model.hf_quantizer.remove_quantization_config(model)
-        vars(model).pop("is_loaded_in_4bit", None)
+        of_transformers.forget_quantisation(model)
     missing = set(report["missing_keys"])
     if missing and getattr(stored, "tie_word_embeddings", False) and not config.tie_word_embeddings:
         missing -= _fill_untied(model, missing)
@@ -146,10 +146,9 @@ def _fill_untied(model: Any, missing: set[str]) -> set[str]:
 
 
 def _tied_keys(model: Any) -> set[str]:
-    return {key for module in model.modules() for key in getattr(module, "_tied_weights_keys", None) or ()}
+    return {key for module in model.modules() for key in of_transformers.tied_weights(module)}
 
 
 def save(model: Any, folder: Path) -> None:
-    # Some families leave out tables that they can compute, but training has changed those.
-    model._keys_to_ignore_on_save = None
+    of_transformers.save_all_weights(model)
     model.save_pretrained(folder)
