@@ -30,7 +30,7 @@ def code_of(task: Task) -> dict[str, Any]:
     )
     files = filter(None, [file, *(name for name in named if name.endswith(".py"))])
     folders = {Path(each).expanduser().resolve().parent for each in files}
-    modules = own_code.modules_in(folders and folders | own_code.folders_on_path())
+    modules = own_code.modules_in(folders | own_code.folders_on_path()) if folders else {}
     own_code.keep_for_restarts(modules)
     arguments: list[str] | None = masked_arguments([word for word in sys.argv[1:] if not word.startswith(_OF_THE_RANK)])
     if not (is_script and file):  # a notebook's are those of its kernel

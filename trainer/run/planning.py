@@ -105,8 +105,9 @@ class Planning:
 
     def outgrown(self, plan: Plan, examples: Examples) -> OutOfMemory | None:
         """For a step of a stream, whose rows may be longer than those that were planned for. All ranks call it."""
-        source, longest = self.sources["train"], examples.longest(1)
-        if not source.is_sampled or longest.padded <= _GROWTH * max(self._longest, source.worst.longest(1).padded):
+        if not (source := self.sources["train"]).is_sampled:
+            return None
+        if (longest := examples.longest(1)).padded <= _GROWTH * max(self._longest, source.worst.longest(1).padded):
             return None
         rows, size = source.load_all(longest), Size(*longest.sizes.max(axis=0).tolist())
         alone = DatasetSource(rows, "train", len(rows), size=lambda _: size, is_coupled=source.is_coupled)

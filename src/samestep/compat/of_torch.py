@@ -1,6 +1,7 @@
 """torch's private names, and what differs between its versions."""
 
 import contextlib
+import functools
 import inspect
 import logging
 import traceback
@@ -108,6 +109,7 @@ def without_buffer_sync() -> dict[str, Any]:
     return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
 
 
+@functools.cache
 def varlen_takes_groups() -> bool:
     """Whether several heads of queries may share their keys, as from torch 2.13 on."""
     from torch.nn.attention.varlen import varlen_attn
@@ -115,6 +117,7 @@ def varlen_takes_groups() -> bool:
     return "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
+@functools.cache
 def efficient_attention_takes_groups() -> bool:
     return bool(torch.__version__ >= "2.14")
 
