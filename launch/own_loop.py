@@ -21,6 +21,7 @@ from samestep.launch.mailbox import Outcome
 from samestep.launch.script import OVERRIDES
 from samestep.launch.worker import leave, stop_request
 from samestep.trainer.run.logs.terminal import say
+from samestep.trainer.run.own_loop import variables
 from samestep.trainer.run.own_loop.loop import OwnLoop
 from samestep.trainer.step.environment import srun_mesh, torchrun_mesh
 from samestep.trainer.step.mesh import Mesh
@@ -60,7 +61,8 @@ class Loop(OwnLoop):
         config = load_script(Path(script or "loop"), given | dict(dotted(settings or {})), overrides)
         if place.ranks > 1 and not torchrun_mesh():
             srun.become_rank(place, config)
-        super().__init__(model, dataset, config, place, stop_request(place), collate=collate, size=size)
+        values = variables.checksums_of(sys._getframe(1), settings)
+        super().__init__(model, dataset, config, place, stop_request(place), values, collate=collate, size=size)
 
 
 def _explain(

@@ -59,6 +59,12 @@ def keep_for_restarts(modules: dict[str, Path]) -> None:
     os.replace(draft.name, path)
 
 
+def is_restart() -> bool:
+    """Whether a launcher or a scheduler has started this job before."""
+    counts = (os.environ.get(name, "0") for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT"))
+    return bool(_copied()) or any(count != "0" for count in counts)
+
+
 @functools.cache
 def _copied() -> dict[str, Any]:
     path = os.environ.get(COPY)

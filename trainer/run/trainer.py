@@ -148,22 +148,20 @@ class Trainer:
                 self.mesh.activity.mark("the loading of rows")
                 self._window.begin_step()
         except Halt as halt:
-            self._halt(halt)
+            self.halt(halt)
 
-    def _halt(self, halt: Refusal) -> NoReturn:
+    def halt(self, refusal: Refusal) -> NoReturn:
         """All ranks refuse to take the same step, so those before it can be saved."""
         if not self.progress.step:
-            raise halt
-        self.save()
-        self.store.wait()
-        raise Refusal(f"{halt}\nStep {self.progress.step} is saved, and the run can resume from it.") from None
+            raise refusal
+        self.save_and_wait()
+        raise Refusal(f"{refusal}\nStep {self.progress.step} is saved, and the run can resume from it.") from None
 
     def backward(self, share: Share, loss: Loss) -> tuple[Share, Result]:
         """Find the step's gradient, without its bad rows. The result's flags say whether to stop and to save."""
         loader, progress = self.loaders["train"], self.progress
         if too_long := self.planning.outgrown(self.stepper.plan, share.examples):
-            self.save()
-            self.store.wait()
+            self.save_and_wait()
             raise too_long
         share, result = self._gradient(share, loss)
         bad = () if math.isfinite(result.sums["loss"]) else bad_groups(self.stepper, loader, share, loss)
@@ -201,7 +199,7 @@ class Trainer:
         try:
             return check()
         except Refusal as refusal:
-            self._halt(refusal)
+            self.halt(refusal)
 
     def _in_fixed_passes(self, share: Share, loss: Loss) -> tuple[Share, Result]:
         """For one step whose draws no survey explains. They are exact if every machine has the same passes."""
@@ -224,7 +222,7 @@ class Trainer:
         fault = f"The loss of {source.names(rows)} is not finite, even alone. Probably such a row {cause}."
         if not self.config.data.skip_bad:
             way = 'pass settings={"data.skip_bad": True}' if self.config.task == LOOP else "set data.skip_bad=true"
-            self._halt(Refusal(f"The training data has a bad row. {fault}\nTo go on without such rows, {way}."))
+            self.halt(Refusal(f"The training data has a bad row. {fault}\nTo go on without such rows, {way}."))
         if progress.bad_rows < _NAMED:
             last = " From here on, bad rows are only counted in the log." * (progress.bad_rows + len(rows) >= _NAMED)
             log.warning("Skipping a bad row. %s%s", fault, last)
@@ -242,7 +240,7 @@ class Trainer:
     def _count_dead_step(self, share: Share, result: Result) -> None:
         self._dead_steps = self._dead_steps + 1 if result.grad_norm == 0 else 0
         if self._dead_steps == self.config.run.dead_steps:
-            self._halt(
+            self.halt(
                 Refusal(
                     f"The gradient was exactly 0 in {self._dead_steps} steps in a row, up to step {share.index + 1}, "
                     "so nothing is learnt. See that the loss depends on the trained parameters, and that the rows "
@@ -305,6 +303,10 @@ class Trainer:
         self.planning.past_checks(self.stepper.plan)
         self._saved_at, self._saved_eval = time.monotonic(), progress.eval_step
 
+    def save_and_wait(self) -> None:
+        self.save()
+        self.store.wait()
+
     def _refuse_broken_weights(self) -> None:
         trained = self.stepper.strategy.trained
         finite = torch.stack([local(parameter.detach()).sum() for parameter in trained.values()]).isfinite().tolist()
@@ -317,8 +319,7 @@ class Trainer:
 
     def finish(self, export: Callable[[Path, Path], None]) -> None:
         """Save the last step, `export(checkpoint, folder)` the best or the last, and sum up."""
-        self.save()
-        self.store.wait()
+        self.save_and_wait()
         exported = export_run(self.config, self.mesh, self.progress, export)
         sources, cursor = {split: loader.source for split, loader in self.loaders.items()}, self.progress.cursor
         show_stream(sources["train"], cursor)
@@ -326,6 +327,5 @@ class Trainer:
         self.journal.finished(self.progress, self.steps, exported, figures, truncated)
 
     def stop(self) -> NoReturn:
-        self.save()
-        self.store.wait()
+        self.save_and_wait()
         raise Stopped(f"Stopped and saved at step {self.progress.step}. The same command resumes.")

@@ -171,11 +171,12 @@ def test_terms_named_sums_and_logged_values():
 
     def script():
         size = lambda example: samestep.Size(terms=int(example[1] % 3))  # noqa: E731
-        loop, _ = started(size=size, shuffle=False, epochs=1)
+        loop, optimizer = started(size=size, shuffle=False, epochs=1)
         means = []
         for step in loop:
             means.append(step.backward(named))
             step.log(twice=torch.tensor(2.0 * step.number))
+            optimizer.zero_grad()
         return means, loop.evaluate(ROWS, named)
 
     (means, scores), other = under_torchrun(2, script, "log.every=2", "wandb.mode=offline")
@@ -288,9 +289,10 @@ def outside_parameter():
 
 
 def leaving_and_evaluating():
-    loop, _ = started()
+    loop, optimizer = started()
     for step in loop:
         step.backward(loss)
+        optimizer.step()
         if step.number == 2 + loop.rank:
             break
     loop.evaluate(ROWS, loss)
@@ -317,6 +319,14 @@ def loading_late():
     loop, _ = started(model := Net())
     model.head.bias.data += 1
     iter(loop)
+
+
+def looping_over_epochs():
+    loop, optimizer = started()
+    for _ in range(2):
+        for step in loop:
+            step.backward(loss)
+            optimizer.step()
 
 
 def unfreezing():
@@ -349,7 +359,7 @@ MISUSE = {
     "changed dataset": (1, changing_the_dataset, r"changed the dataset \(epoch\)"),
     "eval mean": (1, lambda: started()[0].evaluate(ROWS, lambda m, b: loss(m, b) / len(b[0])), "reduction='sum'"),
     "late weights": (1, loading_late, "changed between .*: head.bias"),
-    "epoch loop": (1, lambda: [s.backward(loss) for loop in [started()[0]] * 2 for s in loop], "covers all epochs"),
+    "epoch loop": (1, looping_over_epochs, "covers all epochs"),
     "geometry": (4, fit, "batch.size is 6"),
     "twice": (1, lambda: fit(lambda _, step: step.backward(loss)), "called again"),
     "mean": (1, lambda: fit(function=lambda model, batch: loss(model, batch) / len(batch[0])), "reduction='sum'"),
@@ -386,7 +396,7 @@ def test_an_optimizer_or_a_scheduler_that_is_not_kept_is_refused_before_its_firs
     torch.testing.assert_close(model.state_dict(), Net().state_dict())
 
 
-def test_a_step_whose_update_failed_is_taken_again_and_accumulation_by_hand_is_refused(capsys):
+def test_a_step_whose_update_failed_is_taken_again_and_accumulation_by_hand_is_refused():
     loop, optimizer = started(settings={"wandb.mode": "disabled"})
     with pytest.raises(AssertionError):
         for step in loop:
@@ -402,7 +412,6 @@ def test_a_step_whose_update_failed_is_taken_again_and_accumulation_by_hand_is_r
         step.backward(loss)
         optimizer.step()
     assert_exported("run", plain(Net()))
-    assert "without optimizer.step()" not in capsys.readouterr().out
     loop, optimizer = started(dir="other", steps=3, settings={"wandb.mode": "disabled"})
     with pytest.raises(samestep.Refusal, match="without optimizer.step"):
         for step in loop:
@@ -410,6 +419,37 @@ def test_a_step_whose_update_failed_is_taken_again_and_accumulation_by_hand_is_r
             if step.number % 2 == 0:
                 optimizer.step()
     assert step.number == 2
+    assert not list(Path("other").glob("checkpoints/*"))
+
+
+@pytest.mark.parametrize("clear", ["at the top", "to zeros", "before the update"])
+def test_a_step_may_be_dropped_by_clearing_its_gradient(clear):
+    loop, optimizer = started(steps=6, settings={"wandb.mode": "disabled"})
+    for step in loop:
+        if clear == "at the top":
+            optimizer.zero_grad()
+        step.backward(loss)
+        if step.number == 1 and clear != "before the update":
+            if clear == "to zeros":
+                optimizer.zero_grad(set_to_none=False)
+            continue
+        if step.number == 6:
+            optimizer.zero_grad()
+        optimizer.step()
+    assert Path("run/checkpoints/step-00000006").is_dir()
+
+
+@pytest.mark.parametrize(("mistake", "said", "saved"), [("step", "without optimizer", 4), ("clear", "no gradients", 8)])
+def test_gradients_that_get_lost_in_mid_run_end_it_after_a_save(mistake, said, saved):
+    loop, optimizer = started(settings={"wandb.mode": "disabled"})
+    with pytest.raises(samestep.Refusal, match=f"(?s){said}.*Step {saved} is saved"):
+        for step in loop:
+            step.backward(loss)
+            if step.number > 3 and mistake == "clear":
+                optimizer.zero_grad()
+            if step.number <= 3 or mistake != "step":
+                optimizer.step()
+    assert [path.name for path in Path("run/checkpoints").iterdir()] == [f"step-{saved:08}"]
 
 
 def test_a_resume_restores_whatever_the_order_of_keep_and_refuses_a_changed_rate():

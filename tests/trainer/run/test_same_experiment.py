@@ -1,6 +1,7 @@
 """The model that is resumed, scored and exported is the one that is meant."""
 
 import json
+import os
 import shutil
 import sys
 from pathlib import Path
@@ -19,6 +20,7 @@ from support.scripts import run_script
 
 pytestmark = pytest.mark.usefixtures("untraced")
 
+OFFLINE = {"wandb.mode": "disabled"}
 SCRIPT = """
 import os, sys, torch, samestep
 sys.path.insert(0, os.path.abspath('rank0'))
@@ -91,6 +93,25 @@ def test_a_module_of_another_folder_may_not_change(start):
 def test_a_finished_loop_says_that_it_takes_no_step(start, capsys):
     assert (start(1), "takes no step" in "".join(capsys.readouterr())) == ([1], False)
     assert (start(1), "takes no step" in "".join(capsys.readouterr())) == ([], True)
+
+
+def test_a_sweep_in_one_folder_does_not_get_its_first_result_again(monkeypatch):
+    def fit(scale):
+        loop = samestep.Loop(model := torch.nn.Linear(4, 1), torch.eye(4), 4, steps=1, dir="run", settings=OFFLINE)
+        for step in loop:
+            step.backward(lambda model, x: scale * float(os.getenv("WEIGHT", 1)) * model(x).sum())
+            torch.optim.SGD(model.parameters(), 0.1).step()
+        return model.bias.item()
+
+    first = fit(1)
+    assert fit(1) == first
+    with pytest.raises(Refusal, match="finished run.*other values of scale.*another dir"):
+        fit(2)
+    monkeypatch.setenv("WEIGHT", "2")
+    with pytest.raises(Refusal, match=r"other values of \$WEIGHT"):
+        fit(1)
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    assert fit(1) == first
 
 
 def test_a_script_records_no_secret_and_no_optimizer_that_it_did_not_use(start):

@@ -14,8 +14,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from samestep.configs import Config, Refusal
 from samestep.trainer.run.changes import refuse_unless_accepted
 from samestep.trainer.step.checksums import checksums
-from samestep.trainer.step.parallel import leaves
-from samestep.wording import IMPORTANT, listed
+from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.parallel import leaves, local
+from samestep.wording import listed
 
 _REPLACED = (
     "The optimizer was made before the Loop, which has sharded the model and so replaced its parameters. "
@@ -45,7 +46,8 @@ class Guards:
         self._untrainable = WeakIdKeyDictionary({old: _REPLACED for old in before if old not in self._own})
         self._checked = weakref.WeakSet[Optimizer]()
         self._first_weights = self._weights()
-        self.expects_gradients = self._has_lost_a_gradient = False
+        self.expects_gradients = self._has_unused_gradient = False
+        self._empty_updates = 0  # in a row
         self.updates = 0  # steps of torch optimizers so far
 
     def note_loss(self, loss: Tensor) -> None:
@@ -79,11 +81,18 @@ class Guards:
         has_optimizer = self.updates or any(isinstance(kept, Optimizer) for kept in self._kept.values())
         return bool(has_optimizer) and self.updates == since
 
-    def note_step(self, since: int) -> None:
-        """At the end of a step. A script that drops one on purpose clears its gradient."""
-        if self.has_skipped_update(since) and any(parameter.grad is not None for parameter in self._own):
-            self._has_lost_a_gradient = True
-            IMPORTANT.warning(_NO_UPDATE)
+    def end_step(self, since: int) -> Refusal | None:
+        """A script may drop a step by clearing its gradient before the update, but not one step after another."""
+        self._has_unused_gradient = self.has_skipped_update(since)
+        return Refusal(_NO_GRADIENTS) if self._empty_updates == self._config.run.dead_steps else None
+
+    def lost_gradient(self, mesh: Mesh) -> Refusal | None:
+        """Before a backward pass, which replaces a gradient that plain PyTorch would have added to."""
+        if not self._has_unused_gradient:
+            return None
+        self._has_unused_gradient = False
+        is_left = any(local(parameter.grad).any() for parameter in self._own if parameter.grad is not None)
+        return Refusal(_NO_UPDATE) if any(mesh.gather(is_left)) else None  # a rank has only its shard
 
     @contextlib.contextmanager
     def watching_optimizers(self) -> Iterator[None]:
@@ -92,14 +101,11 @@ class Guards:
 
     def _before_step(self, optimizer: Optimizer) -> None:
         self.updates += 1
-        if (
-            self._is_new and self._has_lost_a_gradient and self.updates <= 2
-        ):  # as accumulation by hand does from the start
-            raise Refusal(_NO_UPDATE)
-        if self.expects_gradients and all(parameter.grad is None for parameter in self._own):
-            if self._is_new and self.updates == 1:
+        if self.expects_gradients:
+            is_empty = all(parameter.grad is None for parameter in self._own)
+            self._empty_updates = self._empty_updates + 1 if is_empty else 0
+            if is_empty and self._is_new and self.updates == 1:
                 raise Refusal(_NO_GRADIENTS)
-            IMPORTANT.warning(_NO_GRADIENTS)  # later on, a script may well drop a step
         self.expects_gradients = False
         if optimizer in self._checked:
             return

@@ -29,6 +29,7 @@ from samestep.trainer.run.exiting import closed_at_exit
 from samestep.trainer.run.export import export_tensors
 from samestep.trainer.run.logs.profile import profiled
 from samestep.trainer.run.logs.terminal import collecting_warnings, printing
+from samestep.trainer.run.own_loop import variables
 from samestep.trainer.run.own_loop.adapt import DictState, ScriptTask, prepared_model
 from samestep.trainer.run.own_loop.eval_sets import name_of, same_as
 from samestep.trainer.run.own_loop.guards import DatasetGuard, Guards
@@ -45,14 +46,22 @@ from samestep.trainer.step.loss import Loss, Sums, named_sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.rendezvous import join
 from samestep.trainer.tasks.objective import objective_of
-from samestep.wording import IMPORTANT
 
 log = logging.getLogger(__name__)
+
+_WORTH_SAVING = 3  # steps
 
 
 class OwnLoop:
     def __init__(
-        self, model: nn.Module, dataset: Any, config: Config, place: Mesh, stop: StopRequest, **methods: Any
+        self,
+        model: nn.Module,
+        dataset: Any,
+        config: Config,
+        place: Mesh,
+        stop: StopRequest,
+        values: dict[str, str],
+        **methods: Any,
     ) -> None:
         config = resume.with_limits_of_run(config)
         self._config, self._stop = config, stop
@@ -74,7 +83,8 @@ class OwnLoop:
             before = list(prepared_model(model, task, mesh).parameters())
             sources = prepare(task, ["train"], mesh)
             with at_work(config, mesh, stop):
-                start = resume.find_start(task, sources, mesh)
+                start = self._start = resume.find_start(task, sources, mesh)
+                start.identity["variables"] = mesh.broadcast(values)
                 self._trainer = Trainer(task, lambda: model, sources, mesh, start, stop, self._resources)
         model.zero_grad()
         self._guards, self._roll_call = Guards(model, before, self._kept, config, not start.checkpoint), RollCall(mesh)
@@ -146,10 +156,8 @@ class OwnLoop:
             self._stop.forget_signals()
             self._compare_kept()
             if trainer.progress.step == len(self):
-                IMPORTANT.warning(
-                    f"{self._config.run.folder} holds a finished run, so the loop takes no step, and the model has "
-                    "that run's weights. For another experiment, give the Loop another dir."
-                )
+                then, now = self._start.stored.get("variables", {}), self._start.identity["variables"]
+                variables.check_finished(self._config, then, now)
             for share in trainer.shares():
                 step = self._step = Step(share, self._backward, trainer.progress.cursor, self._guards.updates)
                 self._return_to_script()
@@ -171,8 +179,7 @@ class OwnLoop:
     def _finish(self) -> None:
         trainer, best = self._trainer, self._config.eval.best
         if best and self._other_metrics and trainer.progress.best_step is None:
-            trainer.save()
-            trainer.store.wait()
+            trainer.save_and_wait()
             check_best(self._task, sorted(self._other_metrics))
         trainer.finish(partial(export_tensors, self._config.model.export_dtype))
 
@@ -189,6 +196,7 @@ class OwnLoop:
         trainer, task = self._trainer, self._task
         with self._together(Doing.BACKWARD):
             self._guards.check_model()
+            self._halt_at(self._guards.lost_gradient(self._mesh))
             if not self._has_begun:
                 self._begin(step, loss, outputs)
             task.use(loss, outputs)
@@ -225,13 +233,20 @@ class OwnLoop:
                 f"Step {step.number} ended without step.backward(loss). Call it once in every step, on every rank."
             )
         is_ending, is_stopping = self._meet(Doing.END_OF_STEP, self._is_ending, self._stop.requested())
-        if step._result.finite:
-            self._guards.note_step(step._updates_before)
         trainer.report(step._share, step._result, step._lr, step._logged)
+        if step._result.finite:
+            self._halt_at(self._guards.end_step(step._updates_before))
         trainer.save_if_due(step._result)
         if is_stopping and not is_ending:
             trainer.stop()
         return is_ending
+
+    def _halt_at(self, refusal: Refusal | None) -> None:
+        """A new run's first steps are not saved, so that the mended script can start in the same folder."""
+        if refusal:
+            if self._trainer.progress.step < _WORTH_SAVING and not self._trainer.resumed:
+                raise refusal
+            self._trainer.halt(refusal)
 
     def _leave(self, step: Step) -> None:
         """By `break`, or by an exception. The optimizer may not have stepped, so nothing is saved."""
