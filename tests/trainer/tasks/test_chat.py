@@ -202,6 +202,7 @@ SYSTEM = {"role": "system", "content": "Rhyme."}
         ({"messages": [user("a"), assistant("b")], "tools": TOOLS}, "tools"),
         ({"messages": [SYSTEM, user("a"), assistant("b")]}, "system"),
         ({"messages": [user("a"), assistant("b", reasoning_content="hmm")]}, "reasoning"),
+        ({"messages": [user("a") | {"name": "Ann"}, user("c") | {"name": "Bo"}, assistant("b")]}, "name"),
         ({"messages": [user("a"), assistant("")]}, "empty_messages"),
         ({"messages": [user(None), assistant("b")]}, "empty_messages"),
         ({"messages": [user("a"), {"role": "critic", "content": "c"}, assistant("b")]}, "critic"),

@@ -16,6 +16,7 @@ from support import tiny
 CHAT = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
 PAIR = {"a": "x", "b": ["y", "z"], "c": "w"}
 CLIP = {"audio": "clip.wav", "text": "A"}
+WORDS = "data={input: a, target: b}"
 SPEECH = "data={input: audio, target: text}"
 
 
@@ -40,6 +41,7 @@ def examples(*arguments):
         ("embedding", [PAIR | {"labels": [1, 0]}], "seed=0", "labels"),
         ("ctc_group_norm", [CLIP | {"start_ms": 100, "end_ms": 300}], SPEECH, "times"),
         ("ctc_group_norm", [CLIP | {"Segment Start": 0.1, "Segment End": 0.3}], SPEECH, "times"),
+        ("token_classification", [{"a": ["x", "y"], "b": [1, -100]}], WORDS, "control_tokens"),
         ("whisper", [CLIP | {"task": "translate"}], SPEECH, "task"),
         ("whisper", [CLIP | {"text": "A<|en|>B"}], SPEECH, "control_tokens"),
         (
@@ -53,7 +55,9 @@ def examples(*arguments):
 def test_it_is_refused_until_it_is_ignored(cases, name, rows, setting, part):
     with pytest.raises(Refusal, match=rf"data.ignore=\[{part}\]"):
         examples(cases[name], rows, setting)
-    assert len(examples(cases[name], rows, setting, f"data.ignore=[{part}]")) >= len(rows)
+    source = examples(cases[name], rows, setting, f"data.ignore=[{part}]")
+    assert len(source) >= len(rows)
+    assert source.facts["counts"][f"rows with {part} ignored"] == 1
 
 
 def test_a_prompt_that_has_been_through_the_template_leads_straight_into_its_answer(cases):

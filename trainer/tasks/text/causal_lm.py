@@ -119,11 +119,11 @@ class CausalLM(GenerativeTask):
         chats = [self.conversation_of(row, split) for row in rows]
         if self.options.split_long is True and (self.config.data.target or any(chats)):
             raise Refusal("options.split_long is for plain text, with data.target=null. A prompt cannot be split.")
+        counts = [{} if chat else self._check_plain(row, split) for row, chat in zip(rows, chats, strict=True)]
         plain = iter(self._plain([row for row, chat in zip(rows, chats, strict=True) if not chat], split))
         encoded = [[self.chat_example(chat, split)] if chat else next(plain) for chat in chats]
-        for row, chat, examples in zip(rows, chats, encoded, strict=True):
-            if chat or self.config.data.target:
-                examples[0].counts.update(self.unused_columns(row))
+        for row, chat, examples, ignored in zip(rows, chats, encoded, counts, strict=True):
+            examples[0].counts.update(ignored | (self.unused_columns(row) if chat or self.config.data.target else {}))
         return encoded
 
     def _plain(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
@@ -207,7 +207,7 @@ class CausalLM(GenerativeTask):
         is_cell = self.text_columns and not self.config.data.template
         return conversation.messages_in(row, self.text_columns[0]) if is_cell else None
 
-    def _check_plain(self, row: Row, split: Split) -> None:
+    def _check_plain(self, row: Row, split: Split) -> dict[str, int]:
         """Plain text amid conversations is a placeholder, such as N/A."""
         if row.file not in self._holds_conversations:
             kinds = []
@@ -215,9 +215,10 @@ class CausalLM(GenerativeTask):
                 with contextlib.suppress(BadRow):
                     kinds.append(self.history(first) is not None)
             self._holds_conversations[row.file] = 2 * sum(kinds) >= len(kinds) > 0
-        if self._holds_conversations[row.file]:
-            column = self.text_columns[0]
-            self.leave_out("plain_text", f"has no messages in column {column!r}, although other rows of its file have.")
+        if not self._holds_conversations[row.file]:
+            return {}
+        fault = f"has no messages in column {self.text_columns[0]!r}, although other rows of its file have."
+        return self.leave_out("plain_text", fault)
 
     @cached_property
     def _holds_conversations(self) -> dict[str, bool]:
@@ -238,7 +239,6 @@ class CausalLM(GenerativeTask):
             target = None
         answer = conversation.messages_in(row, target) if target else None
         if history is None and answer is None and not self.chats_only:
-            self._check_plain(row, split)
             return None
         if history is None and split != "test" and target is None:
             raise Refusal("A conversation needs an answer for each prompt. Set data.target to its column.")

@@ -279,6 +279,9 @@ def _note_left_out(chat: Conversation, messages: list[Message], text: str) -> No
     tools = _called({"tool_calls": filter(names_a_function, chat.arguments.get("tools", ()))})
     if not all(_shows(text, name) for name in tools):
         note("tools", "tools")
+    speakers = {(m["role"], str(m.get("name", ""))) for m in messages if m["role"] in ("system", "user", "assistant")}
+    if len(speakers) > len(dict(speakers)) and not all(_shows(text, name) for _, name in speakers):
+        note("name", "names that tell its speakers apart")
     for turn, message in enumerate(messages):
         role, is_last = message["role"][:20], turn == len(messages) - 1
         if role != "assistant" and not _shows(text, text_of(message)):
@@ -291,6 +294,8 @@ def _note_left_out(chat: Conversation, messages: list[Message], text: str) -> No
                 note("reasoning", "reasoning in its last answer")
             elif chat.learnt[turn]:  # as the model will see such a turn when it is served
                 chat.warnings.append("the chat template leaves out the reasoning of earlier answers.")
-        for key in message.keys() - {*_BOOKKEEPING, *REASONING} if is_last or role in ("user", "system") else ():
-            if isinstance(message[key], str) and role != "tool" and not _shows(text, message[key]):
+        if role == "tool" or not (is_last or role in ("user", "system")):
+            continue
+        for key in message.keys() - {*_BOOKKEEPING, *REASONING, *chat.unused}:  # such as a time or a language
+            if isinstance(message[key], str) and not _shows(text, message[key]):
                 chat.warnings.append(f"the chat template leaves out a message's {key[:40]!r}.")

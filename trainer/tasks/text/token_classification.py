@@ -71,12 +71,12 @@ class TokenClassification(HuggingFaceTask):
         return [[example] for example in examples]
 
     def _sentence(self, row: Row, split: Split) -> Encoded:
-        words = _items(row, self.config.data.inputs[0])
+        words, counts = _items(row, self.config.data.inputs[0]), dict[str, int]()
         if added := [word for word in (words[0], words[-1]) if self.bare(word) != word]:
             fault = f"has {added[0]} among its words, which the tokenizer adds itself. Remove it, with its tag."
-            self.leave_out("control_tokens", fault)
+            counts |= self.leave_out("control_tokens", fault)
         windows, firsts = zip(*self._windows(words), strict=True)
-        counts = self.token_counts([token for window in windows for token in window], truncated=False)
+        counts |= self.token_counts([token for window in windows for token in window], truncated=False)
         counts["read in several windows"] = len(windows) > 1
         fields = {"words": words, "windows": list(windows), "firsts": list(firsts)}
         if split != "test":
@@ -84,7 +84,7 @@ class TokenClassification(HuggingFaceTask):
                 raise BadRow(f"has {len(words)} words, but {len(tags)} tags.")
             if "-100" in tags and "-100" not in self.options.labels:
                 fault = "has the tag -100, as if its words were tokens. Give whole words, each with its own tag."
-                self.leave_out("control_tokens", fault)
+                counts |= self.leave_out("control_tokens", fault)
             fields["tags"] = [self.classes.find(tag.strip(), counts) for tag in tags]
         return Encoded(fields, Size(len(windows) * max(map(len, windows)), len(words)), counts)
 
