@@ -12,7 +12,7 @@ from torch import Tensor
 
 from samestep.data.batches import map_tensors
 
-_ALIGNMENT = 64  # bytes, as torch allocates
+ALIGNMENT = 64  # bytes, as torch allocates
 
 
 def unshared(batch: Any) -> Any:
@@ -49,7 +49,7 @@ class _Packer(pickle.Pickler):
         if id(value) not in self.placed:
             strides = torch.empty_like(value, device="meta").stride()
             self.placed[id(value)] = (self.size, value.dtype, tuple(value.shape), strides), value
-            self.size += -(-value.nbytes // _ALIGNMENT) * _ALIGNMENT
+            self.size += -(-value.nbytes // ALIGNMENT) * ALIGNMENT
         return self.placed[id(value)][0]
 
 

@@ -5,7 +5,6 @@ import functools
 import hashlib
 import itertools
 import json
-import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -15,6 +14,7 @@ from typing import Any
 
 from samestep.configs import Refusal
 from samestep.data import cache, hub
+from samestep.data.privacy import write_privately
 from samestep.data.readers.row import Row
 from samestep.data.readers.table_file import HUB, TableFile
 
@@ -169,7 +169,5 @@ def _as_file(content: bytes, name: str | None) -> str:
         hashlib.sha256(content).hexdigest() + (Path(name or "").suffix or ".png")
     )
     path.parent.mkdir(parents=True, exist_ok=True)
-    (draft := path.with_suffix(f".{os.urandom(4).hex()}")).touch(mode=0o600)
-    draft.write_bytes(content)
-    draft.replace(path)
+    write_privately(path, content)
     return str(path)

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from samestep.compat import of_torch, of_transformers
 from samestep.compat.attributes import replaced
+from samestep.data.parcel import ALIGNMENT
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 HALF = (torch.bfloat16, torch.float16)
 _SLICE = 2**23  # values
-_ALIGNMENT = 64  # bytes, as torch allocates
 
 
 def matrices(module: nn.Module) -> list[str]:
@@ -46,7 +46,7 @@ def hold(model: nn.Module, frozen: str = "fp32", device: torch.device | None = N
     for parameter, dtype in held_dtypes(model, frozen).items():
         data = parameter.detach()
         # A CPU's kernels round by alignment, and a view of a file need not have that of a tensor from a checkpoint.
-        is_askew = data.is_cpu and data.data_ptr() % _ALIGNMENT != 0
+        is_askew = data.is_cpu and data.data_ptr() % ALIGNMENT != 0
         moved = partial(data.to, copy=is_askew) if values else partial(torch.empty_like, data)
         parameter.data = moved(device=device, dtype=dtype)
     return model

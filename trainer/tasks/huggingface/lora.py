@@ -104,7 +104,7 @@ def _linear_layers(model: Any, whole: list[str]) -> list[str]:
 def _vocabulary_layers(model: Any, whole: list[str], targets: list[str]) -> list[str]:
     """The embeddings and the output layer, which are adapted only where `targets` name them."""
     found, modules = [], dict(model.named_modules())
-    for name in (name for name in modules if any(f".{name}".endswith(f".{target}") for target in targets)):
+    for name in (name for name in modules if _is_named(name, targets)):
         if not (isinstance(layer := modules[name], nn.Embedding) or layer is model.get_output_embeddings()):
             continue
         if _is_within(name, whole):
@@ -130,13 +130,17 @@ def _expert_weights(model: Any) -> list[str]:
 
 def _targeted(names: list[str], targets: list[str]) -> list[str]:
     for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in names):
+        if not any(_is_named(name, [target]) for name in names):
             known = ", ".join(sorted({name.rpartition(".")[2] for name in names}))
             raise Refusal(
                 f"model.lora.targets has {target!r}, but LoRA can adapt only {known}, "
                 "the embeddings and the output layer."
             )
-    return [name for name in names if any(f".{name}".endswith(f".{target}") for target in targets or [name])]
+    return [name for name in names if not targets or _is_named(name, targets)]
+
+
+def _is_named(name: str, targets: list[str]) -> bool:
+    return any(f".{name}".endswith(f".{target}") for target in targets)
 
 
 def _other_senses(model: Any) -> set[str]:
