@@ -6,6 +6,7 @@ import importlib
 import json
 import multiprocessing
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -34,9 +35,11 @@ SECONDS = int(os.environ.get("RANK_SECONDS", 90))
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """Below those that Linux hands out. Another test could get one of them first, or a rank connect to itself."""
+    while True:
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", 20_000 + secrets.randbelow(9_000)))
+            return probe.getsockname()[1]
 
 
 def on_ranks(count, function, per_node=None, seconds=SECONDS):

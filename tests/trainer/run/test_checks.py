@@ -183,6 +183,21 @@ def test_rounding_that_a_model_amplifies_is_no_fault_and_the_log_gives_it(ranks,
     assert "This model amplifies rounding" in log
 
 
+def test_so_is_that_of_a_model_whose_inputs_are_tokens():
+    class Words(samestep.Task):
+        def dataset(self, split):
+            return list(torch.arange(24).view(6, 4)) if split == "train" else None
+
+        def model(self):
+            return nn.Embedding(24, 256)
+
+        def loss(self, model, batch):
+            return (1000 * model(batch) * (1 + 2**-23 * (len(batch) > 1))).sin().sum()
+
+    train(toy("run.steps=1"), 1, Words)
+    assert "This model amplifies rounding" in Path("run/logs/rank-0.log").read_text()
+
+
 @pytest.mark.parametrize(
     "task",
     [
