@@ -25,8 +25,8 @@ from torch import Tensor
 
 import samestep
 from samestep.launch.process import quieten_libraries
+from samestep.trainer.models.packed import end_to_end
 from samestep.trainer.step.plan import Plan
-from samestep.trainer.tasks.huggingface.packed import end_to_end
 
 from workloads import WORKLOADS, Workload, stage  # isort: skip
 

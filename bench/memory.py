@@ -18,10 +18,10 @@ from torch.profiler import ProfilerActivity, profile
 from samestep.configs.load import load
 from samestep.launch.process import quieten_libraries
 from samestep.trainer.checkpoint.state import flatten
+from samestep.trainer.checks.memory_trial import worst_micro
 from samestep.trainer.memory.estimate import Estimator
-from samestep.trainer.run.build import at_work
-from samestep.trainer.run.checks.trial import worst_micro
 from samestep.trainer.run.commands import training
+from samestep.trainer.run.setup import at_work
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.sources import open_sources
 from samestep.trainer.step.environment import torchrun_mesh

@@ -9,10 +9,10 @@ from typing import Any
 from samestep.configs import Config
 from samestep.configs.load import load
 from samestep.data.seeds import keeping_streams
+from samestep.exiting import closed_at_exit
 from samestep.launch.worker import stop_request
+from samestep.trainer.logs.step_metrics import Report
 from samestep.trainer.run import commands
-from samestep.trainer.run.exiting import closed_at_exit
-from samestep.trainer.run.progress import Report
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.environment import torchrun_mesh
 from samestep.trainer.step.mesh import Mesh

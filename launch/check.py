@@ -10,19 +10,18 @@ from samestep.configs import Config, Refusal
 from samestep.data.sources.source import Source
 from samestep.launch import slurm
 from samestep.trainer.checkpoint import weights
+from samestep.trainer.checkpoint.resume import newest_whole, task_of_run
+from samestep.trainer.checks.memory_trial import best_is_a_named_sum, try_evaluating
+from samestep.trainer.checks.remedies import check_one_pass
+from samestep.trainer.checks.schedule import Checks
+from samestep.trainer.export.model import try_export
+from samestep.trainer.logs.data_report import as_text, data_facts, preview
+from samestep.trainer.logs.tables import geometry_facts, geometry_rows, host_shortfall, memory_table, shortfall
+from samestep.trainer.logs.terminal import printing, table
 from samestep.trainer.memory.estimate import PROCESS
 from samestep.trainer.memory.planner import Planner
 from samestep.trainer.memory.usage import heap_bytes, host_room, limit_of
-from samestep.trainer.run.checks.exactness import Checks
-from samestep.trainer.run.checks.remedies import check_one_pass
-from samestep.trainer.run.export import try_export
-from samestep.trainer.run.logs.data_report import data_facts
-from samestep.trainer.run.logs.preview import as_text, preview
-from samestep.trainer.run.logs.tables import geometry_facts, geometry_rows, host_shortfall, memory_table, shortfall
-from samestep.trainer.run.logs.terminal import printing, table
-from samestep.trainer.run.resume import newest_whole, task_of_run
-from samestep.trainer.run.source_of import ALL_SPLITS
-from samestep.trainer.run.sources import best_is_a_named_sum, preflight, try_evaluating
+from samestep.trainer.run.sources import ALL_SPLITS, preflight
 from samestep.trainer.step import devices
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.parallel.replicated import Replicated
@@ -111,9 +110,9 @@ def _verify(task: Task, source: Source, budget: int) -> float | None:
         weights.load_model(model, found[0])
     checks = Checks(task, Stepper(Replicated(model, mesh, plan), mesh, plan))
     checks.first(source, _VERIFIED_GROUPS)
-    verdict = checks.verdict
-    if verdict.unchecked and not (task.one_at_a_time or task.config.batch.together):
-        raise Refusal(f"Nothing could be verified: {verdict.unchecked}")
-    if verdict.difference is not None:
-        log.info("Verified: two cuts of real examples give the same gradient, within %.1e.", verdict.difference)
-    return verdict.difference
+    result = checks.result
+    if result.unchecked and not (task.one_at_a_time or task.config.batch.together):
+        raise Refusal(f"Nothing could be verified: {result.unchecked}")
+    if result.difference is not None:
+        log.info("Verified: two cuts of real examples give the same gradient, within %.1e.", result.difference)
+    return result.difference

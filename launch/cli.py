@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from samestep.configs import Ending, Refusal, familiar
 from samestep.launch.process import import_quickly, libraries_of, quieten_libraries
-from samestep.trainer.run.logs.terminal import say
+from samestep.trainer.logs.terminal import say
 
 if TYPE_CHECKING:
     from samestep.configs import Config

@@ -11,16 +11,17 @@ import torch
 
 from samestep.configs import Config, Failure, yaml_text
 from samestep.configs.load import dump, load
+from samestep.data.sources.source import Sources
 from samestep.launch.check import check
 from samestep.launch.script import Script
 from samestep.trainer.checkpoint import state, weights
+from samestep.trainer.logs.terminal import collecting_warnings, printing, say
 from samestep.trainer.memory.estimate import base_plan
-from samestep.trainer.run import loop
-from samestep.trainer.run.build import at_work
+from samestep.trainer.run import config_loop
 from samestep.trainer.run.commands import training
-from samestep.trainer.run.logs.terminal import collecting_warnings, printing, say
+from samestep.trainer.run.setup import at_work
 from samestep.trainer.run.signals import StopRequest
-from samestep.trainer.run.sources import Sources, open_sources
+from samestep.trainer.run.sources import open_sources
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.parallel import local
 from samestep.trainer.step.rendezvous import join
@@ -71,7 +72,7 @@ def _short_run(scratch: str) -> list[str]:
 
 def _final_sums(task: Task, sources: Sources, mesh: Mesh) -> dict[str, float]:
     with training(task, sources, mesh, StopRequest()) as (trainer, optimizer, average):
-        for _ in loop.train(trainer, optimizer, average) if not trainer.resumed else ():
+        for _ in config_loop.train(trainer, optimizer, average) if not trainer.resumed else ():
             pass
         tensors = weights.changing(trainer.model)
         state.flatten(trainer.state["optimizer"].state_dict(), "optimizer", tensors)

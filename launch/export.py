@@ -9,11 +9,11 @@ from typing import get_args
 from samestep.configs import Refusal, Split, typed
 from samestep.configs.load import load, parse_override
 from samestep.configs.script import LOOP
-from samestep.trainer.checkpoint import manifest
-from samestep.trainer.run import export_folder, resume
-from samestep.trainer.run.export import export, export_tensors, step_to_export
-from samestep.trainer.run.logs.terminal import printing
-from samestep.trainer.run.progress import Progress
+from samestep.trainer.checkpoint import manifest, resume
+from samestep.trainer.checkpoint.progress import Progress
+from samestep.trainer.export import directory
+from samestep.trainer.export.model import export, export_tensors, step_to_export
+from samestep.trainer.logs.terminal import printing
 from samestep.trainer.run.sources import recall_data
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.tasks import create_task
@@ -30,7 +30,7 @@ def export_checkpoint(
         if key not in _OF_THE_EXPORT:
             raise Refusal(f"{key} is settled by the run. An export can change only {' and '.join(_OF_THE_EXPORT)}.")
     folder, mesh = folder or run / "model", Mesh()
-    if export_folder.holds_model(folder) and not export_folder.read_note(folder):
+    if directory.holds_model(folder) and not directory.read_note(folder):
         raise Refusal(f"{folder} holds a model that samestep did not export. Name another folder with --to.")
     for other in (each.parent for each in (folder.absolute(), folder.resolve()) if each.name == "model"):
         if (other / "starts.jsonl").exists() and other.resolve() != run.resolve() and folder != run / "model":
@@ -48,7 +48,7 @@ def export_checkpoint(
         config = resume.config_of(manifest.read(checkpoint))
         if config.model.remote_code and not remote_code:  # a checkpoint's own word is not enough
             raise Refusal(f"{run} needs the code of {config.model.name}. If you trust the run, add --remote-code.")
-        last = export_folder.read_note(run / "model").get("dtype", config.model.export_dtype)  # a resume may change it
+        last = directory.read_note(run / "model").get("dtype", config.model.export_dtype)  # a resume may change it
         asked = load({"model": {"export_dtype": last, "lora": {"merge": config.model.lora.merge}}}, overrides).model
         lora = replace(config.model.lora, merge=asked.lora.merge)
         config = replace(config, model=replace(config.model, export_dtype=asked.export_dtype, lora=lora))

@@ -18,7 +18,7 @@ from samestep.data.processes import cores
 from samestep.launch.mailbox import INTERRUPTED, VARIABLE, Mailbox, Outcome, Worker
 from samestep.launch.process import die_with_parent
 from samestep.launch.worker_output import WorkerOutput
-from samestep.trainer.run.logs.terminal import say
+from samestep.trainer.logs.terminal import say
 
 # Port 0 is any free one.
 ONE_NODE = ("--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")

@@ -20,7 +20,7 @@ from samestep.launch import srun
 from samestep.launch.mailbox import Outcome
 from samestep.launch.script import OVERRIDES
 from samestep.launch.worker import leave, stop_request
-from samestep.trainer.run.logs.terminal import say
+from samestep.trainer.logs.terminal import say
 from samestep.trainer.run.own_loop import variables
 from samestep.trainer.run.own_loop.loop import OwnLoop
 from samestep.trainer.step.environment import srun_mesh, torchrun_mesh

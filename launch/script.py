@@ -15,7 +15,7 @@ from samestep import own_code
 from samestep.configs import Config, Refusal
 from samestep.configs.script import load_script
 from samestep.configs.secrets import refuse_secrets
-from samestep.trainer.run.logs.terminal import say
+from samestep.trainer.logs.terminal import say
 
 #: How the command line's key=value words reach a Loop, as a JSON list.
 OVERRIDES = "SAMESTEP_OVERRIDES"

@@ -70,11 +70,11 @@ def _meet(task: Mesh, config: Config) -> tuple[list[str], int]:
             socket.create_server(("", port)).close()
         except OSError:
             raise Refusal(f"Port {port} is taken on {hosts[0]}. Submit again, or export another MASTER_PORT.") from None
-    _roll_call(task, hosts, config)
+    _sync_points(task, hosts, config)
     return hosts, port
 
 
-def _roll_call(task: Mesh, hosts: list[str], config: Config) -> None:
+def _sync_points(task: Mesh, hosts: list[str], config: Config) -> None:
     folder = config.run.folder / "logs" / f".tasks-{_step()}"
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from samestep.launch import local, srun
 from samestep.launch.process import quieten_libraries
 from samestep.launch.script import Script
 from samestep.launch.worker import work, work_on_script
-from samestep.trainer.run.logs.terminal import say
+from samestep.trainer.logs.terminal import say
 from samestep.trainer.step.environment import slurm_gpus, srun_mesh, torchrun_mesh
 from samestep.trainer.step.mesh import Mesh
 

@@ -13,7 +13,7 @@ from samestep.configs import Config, Ending, Restart, Stopped
 from samestep.launch.mailbox import INTERRUPTED, Mailbox, Outcome
 from samestep.launch.process import die_with_parent, import_quickly, libraries_of
 from samestep.launch.script import Script, pass_on_stop
-from samestep.trainer.run.logs.terminal import say
+from samestep.trainer.logs.terminal import say
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.mesh import Mesh
 

@@ -10,7 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from samestep.launch.mailbox import Mailbox, Worker
-from samestep.trainer.run.logs.terminal import harmless
+from samestep.trainer.logs.terminal import harmless
 
 _LINES = 10  # to show
 _TAIL_BYTES = 2**16

@@ -216,3 +216,6 @@ class Source(ABC):
 
     def names(self, rows: Ints, most: int = 8) -> str:
         return listed(list(dict.fromkeys(self.where(int(row)) for row in sorted(rows))), most)
+
+
+Sources = dict[Split, Source]

@@ -12,7 +12,7 @@ from samestep.configs.typed import leaves, nested
 from samestep.launch.convert import deepspeed, scripts, training
 from samestep.launch.convert.command_line import parse
 from samestep.launch.convert.draft import Draft
-from samestep.trainer.run.logs.terminal import harmless
+from samestep.trainer.logs.terminal import harmless
 
 
 def convert(words: Sequence[str]) -> str:

@@ -14,7 +14,7 @@ from PIL import Image
 from samestep.configs import Refusal
 from samestep.data.privacy import among, restrict
 from samestep.launch.report.charts import COLOURS, chart
-from samestep.trainer.run.logs.records import read_records
+from samestep.trainer.logs.records import read_records
 
 _WITH_ROWS = ("starts.jsonl", "samples.json", "samples")
 _FIRST = ["train/loss", "eval/loss"]

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from samestep.data.sources.examples import Size
     from samestep.launch.api import evaluate, predict, steps, train
     from samestep.launch.own_loop import Loop
-    from samestep.trainer.run.progress import Report
+    from samestep.trainer.logs.step_metrics import Report
     from samestep.trainer.tasks.task import Task
 
 __all__ = ["Failure", "Loop", "Refusal", "Report", "Size", "Stopped", "Task", "evaluate", "predict", "steps", "train"]
@@ -21,7 +21,7 @@ _HOMES = {
     **dict.fromkeys(["Failure", "Refusal", "Stopped"], "configs.errors"),
     **dict.fromkeys(["evaluate", "predict", "steps", "train"], "launch.api"),
     "Loop": "launch.own_loop",
-    "Report": "trainer.run.progress",
+    "Report": "trainer.logs.step_metrics",
     "Size": "data.sources.examples",
     "Task": "trainer.tasks.task",
 }

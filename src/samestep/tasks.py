@@ -7,12 +7,12 @@ from samestep.data.readers.media import read_audio, read_image, read_video
 from samestep.data.readers.row import BadRow, Row
 from samestep.data.sources.encoded import Encoded
 from samestep.data.sources.examples import Size
-from samestep.trainer.tasks.frozen import frozen_output
-from samestep.trainer.tasks.huggingface.control_tokens import without_tokens
-from samestep.trainer.tasks.huggingface.generative import GenerativeTask
-from samestep.trainer.tasks.huggingface.loading import Pretrained
-from samestep.trainer.tasks.huggingface.task import HuggingFaceTask
-from samestep.trainer.tasks.huggingface.token_loss import token_log_probs, token_loss, token_targets
+from samestep.trainer.models.files import Pretrained
+from samestep.trainer.models.frozen_cache import frozen_output
+from samestep.trainer.models.token_loss import token_log_probs, token_loss, token_targets
+from samestep.trainer.models.tokenizing import without_tokens
+from samestep.trainer.tasks.generative import GenerativeTask
+from samestep.trainer.tasks.hugging_face import HuggingFaceTask
 from samestep.trainer.tasks.table import TableTask
 from samestep.trainer.tasks.user_code import find_code
 

@@ -239,7 +239,7 @@ def test_saving():
 
 def test_a_model_that_was_loaded_in_4_bits():
     pytest.importorskip("bitsandbytes")
-    from samestep.trainer.tasks import nf4
+    from samestep.trainer.models import nf4
 
     nf4.library()
     model_of("causal_lm", "llama").save_pretrained("saved")

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from samestep.configs.errors import Refusal, Restart
+from samestep.trainer.checks import schedule
 from samestep.trainer.run import commands
-from samestep.trainer.run.checks import exactness
 from support.toy import toy, weights
 
 COMMON = "device=cuda", "precision=fp32", "run.steps=2", "checkpoint.every=1", "eval.every=1", "data.workers=0"
@@ -44,7 +44,7 @@ def disturbed(config, rank, number, place):
     """The phase of each of this rank's allocations."""
     from standin import card
 
-    exactness.cache = SimpleNamespace(recall=lambda _: None, remember=lambda *_: None)
+    schedule.cache = SimpleNamespace(recall=lambda _: None, remember=lambda *_: None)
     phases, allocate = [], card.allocate
 
     def noted(size):

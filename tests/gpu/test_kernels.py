@@ -6,10 +6,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.configs.load import load
 from samestep.data.batches import as_collated, to_device
+from samestep.trainer.models.token_loss import token_loss, token_targets
 from samestep.trainer.run import commands
 from samestep.trainer.step import devices
 from samestep.trainer.step.precision import autocast
-from samestep.trainer.tasks.huggingface.token_loss import token_loss, token_targets
 from support.gpu import NEAR
 from support.jobs import JOBS
 from support.prefixed import error_of_one_step, prefixed

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from samestep.configs.load import load
+from samestep.trainer.models.layout import sent
 from samestep.trainer.run import commands
-from samestep.trainer.tasks.huggingface.layout import sent
 from support.gpu import NEAR, waits_of_three_steps
 from support.prefixed import error_of_one_step, prefixed
 from support.ranks import first_then_long

@@ -11,11 +11,11 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from samestep.configs.errors import Refusal
+from samestep.trainer.models.token_loss import token_loss, token_targets
 from samestep.trainer.run import commands
 from samestep.trainer.step import devices
 from samestep.trainer.step.passes import running, under_way
 from samestep.trainer.step.precision import autocast
-from samestep.trainer.tasks.huggingface.token_loss import token_loss, token_targets
 from support import gpu
 from support.ranks import first_then_long, lines, train
 from support.toy import Speaker, Toy, distance, toy

@@ -16,7 +16,7 @@ import transformers
 from samestep.trainer.checkpoint import manifest
 from samestep.trainer.run import commands
 from samestep.trainer.run.signals import StopRequest
-from samestep.trainer.run.watchdog import verdict, watching
+from samestep.trainer.run.watchdog import hang_message, watching
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.rendezvous import join
 from support.faults import Faulty
@@ -154,7 +154,7 @@ def test_a_rank_that_falls_silent_is_the_stuck_one():
         [state | {"beat": 1, "collectives": 6}, state | {"beat": 1}],
         [state | {"beat": 6, "collectives": 6}, state | {"beat": 1}],
     )
-    assert verdict(earlier, now, 10).startswith("Rank 1 is stuck in a train pass at step 3")
+    assert hang_message(earlier, now, 10).startswith("Rank 1 is stuck in a train pass at step 3")
 
 
 @pytest.mark.long
@@ -170,7 +170,9 @@ def test_a_slow_phase_excuses_only_the_rank_that_the_others_wait_for():
     def hangs(patient, more=0):
         state = {"marks": 5, "phase": "a save", "step": 3, "stack": "", "beat": 1}
         earlier = [state | {"collectives": 7 + rank, "patient": rank == patient} for rank in range(2)]
-        return verdict(earlier, [each | {"beat": 6, "collectives": each["collectives"] + more} for each in earlier], 10)
+        return hang_message(
+            earlier, [each | {"beat": 6, "collectives": each["collectives"] + more} for each in earlier], 10
+        )
 
     assert (hangs(patient=0), hangs(patient=None, more=1)) == (None, None)
     assert hangs(patient=1).startswith("Rank 0 is stuck")

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 
-from samestep.trainer.run.checks.trial import try_worst
+from samestep.trainer.checks.memory_trial import try_worst
 from samestep.trainer.step.passes import running
 from samestep.trainer.step.randomness import functions
 from support.toy import is_planned
@@ -41,7 +41,7 @@ def recorded():
     with (
         mock.patch.multiple(functions, dropout=noted_dropout, attention=noted_attention),
         mock.patch("samestep.trainer.run.trainer.try_worst", forget_trial),
-        mock.patch("samestep.trainer.run.checks.examination.pack_of", return_value=None),
+        mock.patch("samestep.trainer.checks.examination.pack_of", return_value=None),
         mock.patch.dict(os.environ, SAMESTEP_CACHE="cache-without-packing"),
     ):
         yield masks

@@ -10,6 +10,9 @@ from samestep.trainer.checkpoint import shards
 from samestep.trainer.checkpoint.manifest import base_of
 from samestep.trainer.step.module_state import persistent_buffers
 
+EMA = "ema"  # the name of the moving average's state
+AVERAGE = f"{EMA}/weights/"
+
 
 def frozen(model: nn.Module) -> dict[str, Tensor]:
     return {f"model/{name}": p.detach() for name, p in model.named_parameters() if not p.requires_grad}
@@ -85,3 +88,11 @@ def _read(indexes: dict[Path, shards.Index], name: str) -> Tensor:
 
 def _shapes(folder: Path) -> dict[str, list[int]]:
     return {name: entry["shape"] for name, entry in shards.read_index(folder).items() if name.startswith("model/")}
+
+
+def load_average(model: nn.Module, checkpoint: Path) -> None:
+    """Put the checkpoint's average, if it has one, in place of the model's weights."""
+    stored = shards.read_index(checkpoint)
+    wanted = {f"{AVERAGE}{name}": parameter.detach() for name, parameter in model.named_parameters()}
+    if averaged := {path: parameter for path, parameter in wanted.items() if path in stored}:
+        shards.load(averaged, checkpoint)

@@ -11,26 +11,27 @@ from pathlib import Path
 
 from samestep.configs import Config, Refusal, Restart, Split
 from samestep.data.loader import Loader
-from samestep.trainer.checkpoint import manifest, state
-from samestep.trainer.run import average as averaging
-from samestep.trainer.run import loop, resume, scoring
-from samestep.trainer.run.build import at_work, build_stepper
-from samestep.trainer.run.changes import refuse_unless_accepted
-from samestep.trainer.run.checks import agreement
-from samestep.trainer.run.checks.exactness import Checks
+from samestep.data.sources.source import Sources
+from samestep.trainer.checkpoint import manifest, resume, state, weights
+from samestep.trainer.checkpoint.changes import refuse_unless_accepted
+from samestep.trainer.checks import agreement
+from samestep.trainer.checks.schedule import Checks
+from samestep.trainer.export.model import try_export
+from samestep.trainer.logs.logger import RunLogger
+from samestep.trainer.logs.profile import profiled
+from samestep.trainer.logs.step_metrics import Report
+from samestep.trainer.logs.terminal import collecting_warnings, printing, say
+from samestep.trainer.run import config_loop, scoring
+from samestep.trainer.run import optim as averaging
 from samestep.trainer.run.evaluate import evaluate_split, write_predictions
-from samestep.trainer.run.export import trained_model, try_export
 from samestep.trainer.run.folder import overwritten
-from samestep.trainer.run.logs.journal import Journal
-from samestep.trainer.run.logs.profile import profiled
-from samestep.trainer.run.logs.terminal import collecting_warnings, printing, say
 from samestep.trainer.run.optim import Optimizer
-from samestep.trainer.run.planning import Planning
+from samestep.trainer.run.planning import PlanManager
 from samestep.trainer.run.precompute import with_precomputed
-from samestep.trainer.run.progress import Report
+from samestep.trainer.run.scoring import trained_model
+from samestep.trainer.run.setup import at_work, build_stepper
 from samestep.trainer.run.signals import StopRequest
-from samestep.trainer.run.source_of import ALL_SPLITS
-from samestep.trainer.run.sources import Sources, fetch, preflight, recall_data
+from samestep.trainer.run.sources import ALL_SPLITS, fetch, preflight, recall_data
 from samestep.trainer.run.trainer import Trainer
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.rendezvous import join, leaving_together
@@ -53,7 +54,7 @@ def train(
             sources = prepare(task := resume.task_of_run(config, kind), ALL_SPLITS, mesh)
             with at_work(config, mesh, stop), training(task, sources, mesh, stop) as parts, stop.listening():
                 stop.begin_work()
-                reports = loop.train(*parts)
+                reports = config_loop.train(*parts)
                 yield from profiled(reports, config.run.folder, mesh) if config.log.profile else reports
                 for warning in warnings:
                     log.warning(warning)
@@ -85,20 +86,18 @@ def training(
             optimizer.allocate()
             decay, average = task.config.optim.ema, None
             if decay is not None:
-                trainer.keep(
-                    averaging.NAME, average := averaging.MovingAverage(decay, trainer.stepper.strategy.trained)
-                )
+                trainer.keep(weights.EMA, average := averaging.MovingAverage(decay, trainer.stepper.strategy.trained))
             trainer.begin()
-            with trainer.journal, trainer.store:
+            with trainer.logger, trainer.store:
                 yield trainer, optimizer, average
 
 
 def evaluate(config: Config, place: Mesh, kind: Kind = None, stop: StopRequest | None = None) -> dict[str, float]:
     def work(
-        task: Task, stepper: Stepper, loader: Loader, journal: Journal, stop: StopRequest, step: int
+        task: Task, stepper: Stepper, loader: Loader, logger: RunLogger, stop: StopRequest, step: int
     ) -> dict[str, float]:
         name = scoring.name_of_eval_rows(loader.source, task.config, step) if stepper.mesh.leads else None
-        return evaluate_split(task, stepper, loader, journal, stop, step, name)
+        return evaluate_split(task, stepper, loader, logger, stop, step, name)
 
     return _with_trained(config, place, kind, stop or StopRequest(), "eval", work)
 
@@ -116,19 +115,19 @@ def _with_trained(
             sources = prepare(task, [split], mesh)
             stack.enter_context(at_work(config, mesh, stop))
             sources = with_precomputed(task, sources, mesh, stop)
-            planning = Planning(task, partial(build_model, task), sources, mesh, None)
+            planning = PlanManager(task, partial(build_model, task), sources, mesh, None)
             build = partial(load_model, task, exported) if exported else partial(build_model, task, mesh.device)
             stepper, loaders = build_stepper(planning, build, checkpoint, stack)
             stack.enter_context(planning.recovering(stepper))
             if checkpoint:
-                averaging.load_average(stepper.model, checkpoint)
+                weights.load_average(stepper.model, checkpoint)
             if overrides(task, "state_dict") and step in manifest.saved_steps(config.run.folder):
                 state.restore(task, "task", manifest.step_folder(config.run.folder, step))
             elif overrides(task, "state_dict") and step:
                 gone = f"The checkpoint of step {step} is gone, so the task's own state cannot be restored."
                 refuse_unless_accepted(config, gone, "Restore it from a copy.")
             stepper.plan = Checks(task, stepper).first(sources[split])
-            result = work(task, stepper, loaders[split], stack.enter_context(Journal(config, mesh.leads)), stop, step)
+            result = work(task, stepper, loaders[split], stack.enter_context(RunLogger(config, mesh.leads)), stop, step)
             planning.past_checks(stepper.plan)
             return result
 

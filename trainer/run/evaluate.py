@@ -17,9 +17,9 @@ from samestep.data.passes import Pass
 from samestep.data.privacy import origins_of
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.data.sources.source import Source
-from samestep.trainer.run.checks.evaluation import for_evaluating
-from samestep.trainer.run.logs.journal import Journal
-from samestep.trainer.run.logs.records import write_predictions_file
+from samestep.trainer.checks.evaluation import for_evaluating
+from samestep.trainer.logs.logger import RunLogger
+from samestep.trainer.logs.records import write_predictions_file
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.coupled import whole_loss
 from samestep.trainer.step.loss import named_sums
@@ -45,7 +45,7 @@ def evaluate_split(
     task: Task,
     stepper: Stepper,
     loader: Loader,
-    journal: Journal,
+    logger: RunLogger,
     stop: StopRequest,
     step: int,
     name: str | None = None,
@@ -60,7 +60,7 @@ def evaluate_split(
 
     source, mesh = loader.source, stepper.mesh
     totals, all_terms, predictions = Counter[str](), 0, [None] * (source.count or 0)
-    for results in _results(task, stepper, loader, journal, stop, evaluate):
+    for results in _results(task, stepper, loader, logger, stop, evaluate):
         all_terms += (terms := sum(terms for _, terms, _ in results))
         if source.is_coupled:
             outputs = [(rows, result.outputs) for rows, _, result in results]
@@ -80,9 +80,9 @@ def evaluate_split(
     metrics = mesh.broadcast(metrics)
     shown = predictions[:_SAMPLES] if overrides(task, "preview_sample") else []
     samples = [_sample(task, stepper, source, *pair) for pair in enumerate(shown)]
-    journal.metrics(step, metrics, name)
+    logger.metrics(step, metrics, name)
     if samples and not name:
-        journal.samples(step, samples, origins_of(task.config) + source.media)
+        logger.samples(step, samples, origins_of(task.config) + source.media)
     return metrics
 
 
@@ -112,9 +112,9 @@ def _sample(task: Task, stepper: Stepper, source: Source, row: int, prediction: 
 
 
 def write_predictions(
-    task: Task, stepper: Stepper, loader: Loader, journal: Journal, stop: StopRequest, step: int
+    task: Task, stepper: Stepper, loader: Loader, logger: RunLogger, stop: StopRequest, step: int
 ) -> Path:
-    results = for_each_row(task, task.predict, stepper, loader, journal, stop)
+    results = for_each_row(task, task.predict, stepper, loader, logger, stop)
     path = task.config.run.folder / "predictions.jsonl"
     if stepper.mesh.leads:
         write_predictions_file(results, path, loader.source, task.config)
@@ -128,25 +128,30 @@ def for_each_row(
     function: Callable[[Any, Any], Any],
     stepper: Stepper,
     loader: Loader,
-    journal: Journal,
+    logger: RunLogger,
     stop: StopRequest,
 ) -> Iterator[tuple[int, Any]]:
     """Each row's number, and its entry of `function(model, batch)`. Every rank gets them all."""
     for results in _results(
-        task, stepper, loader, journal, stop, lambda model, batch: _as_lists(function(model, batch))
+        task, stepper, loader, logger, stop, lambda model, batch: _as_lists(function(model, batch))
     ):
         for rows, _, outputs in results:
             yield from _by_row(rows, outputs, loader.source)
 
 
 def _results(
-    task: Task, stepper: Stepper, loader: Loader, journal: Journal, stop: StopRequest, function: Callable[[Any, Any], T]
+    task: Task,
+    stepper: Stepper,
+    loader: Loader,
+    logger: RunLogger,
+    stop: StopRequest,
+    function: Callable[[Any, Any], T],
 ) -> Iterator[list[tuple[list[int], int, T]]]:
     """For each global batch: the rows, the loss terms and the output of every rank's micro-batches."""
     source, batches = loader.source, loader.source.steps_per_epoch or 0
     shares = stepper.shares(loader, {}, range(batches))
     with in_eval_mode(stepper.model):
-        for share in journal.track(source.split, shares, batches):
+        for share in logger.track(source.split, shares, batches):
             while True:
                 with contextlib.suppress(Unforeseen):
                     # Asked once a batch, so that a stop does not have to wait for a long evaluation.

@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 from samestep.configs import Refusal, Split
 from samestep.data.privacy import restrict
 from samestep.trainer.checkpoint import manifest
-from samestep.trainer.run import export_folder
-from samestep.trainer.run.logs.terminal import log_file
+from samestep.trainer.export import directory
+from samestep.trainer.logs.terminal import log_file
 from samestep.trainer.step.mesh import Mesh
 
 
@@ -60,7 +60,7 @@ def overwritten(run: Path, split: Split) -> str | None:
         owners["starts.jsonl"] = _starts_with({"hardware", "plan"})
     if split == "train" and not manifest.saved_steps(run):
         owners["base"] = lambda folder: manifest.holds_only_its_own(folder) or _is_empty(folder)
-        if export_folder.holds_model(run / "model"):
+        if directory.holds_model(run / "model"):
             return f"{run} holds a model but no checkpoint to resume. Training would replace it: set another run.dir."
     foreign = [run / name for name, is_ours in owners.items() if (run / name).exists() and not is_ours(run / name)]
     if not (run / "logs/rank-0.log").exists():

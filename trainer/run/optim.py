@@ -1,6 +1,8 @@
 """The optimizer that a task makes or the config asks for, with its schedule and its clipping."""
 
+import contextlib
 import math
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -111,3 +113,38 @@ def _check_own(optimizer: Any, config: Optim, strategy: Strategy) -> None:
             "The task's optimizer has parameters that are not those of the model that create_optimizer was given. "
             "Take them from that argument, and make all that trains a part of the model."
         )
+
+
+class MovingAverage:
+    def __init__(self, decay: float, trained: Mapping[str, Tensor]) -> None:
+        self._decay, self._trained, self._updates = decay, trained, 0
+        self._average = {name: parameter.detach().clone() for name, parameter in trained.items()}
+
+    def update(self) -> None:
+        """The first update copies the weights."""
+        averages, weights = zip(*self._pairs(), strict=True)
+        of_torch.foreach_lerp(averages, weights, 1 - self._decay if self._updates else 1.0)
+        self._updates += 1
+
+    @contextlib.contextmanager
+    def in_model(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def _swap(self) -> None:
+        for average, weight in self._pairs():
+            held = weight.clone()
+            weight.copy_(average)
+            average.copy_(held)
+
+    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
+        return [(local(self._average[name]), local(weight.detach())) for name, weight in self._trained.items()]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"weights": self._average, "updates": self._updates}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._average, self._updates = state["weights"], state["updates"]

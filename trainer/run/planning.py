@@ -14,15 +14,14 @@ from torch import nn
 from samestep.configs import Refusal, Restart
 from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.examples import Examples, Size
-from samestep.data.sources.source import Source
+from samestep.data.sources.source import Source, Sources
 from samestep.trainer.checkpoint.disk import writing
+from samestep.trainer.logs import tables
+from samestep.trainer.logs.terminal import table
 from samestep.trainer.memory import usage
 from samestep.trainer.memory.estimate import base_plan
+from samestep.trainer.memory.length_limit import fitting_limits
 from samestep.trainer.memory.planner import Planner
-from samestep.trainer.run.length_limit import fitting_limits
-from samestep.trainer.run.logs import tables
-from samestep.trainer.run.logs.terminal import table
-from samestep.trainer.run.sources import Sources
 from samestep.trainer.step import devices
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.out_of_memory import OutOfMemory, is_out_of_memory
@@ -38,7 +37,7 @@ _GROWTH = 1.2  # of the longest row, from which on its memory is estimated again
 _BUDGETS = ("budget", "eval_budget", "gather_to_generate")
 
 
-class Planning:
+class PlanManager:
     """All ranks create it together. It gives the `first` plan, and the stepper owns that from then on.
 
     A run remembers its plan for as long as its layout stays. `stored` is the `record` that a checkpoint holds.
@@ -80,7 +79,7 @@ class Planning:
             records.insert(0, json.loads(self._file.read_text()))
         # A checkpoint settles the model, whose key changes with the release and with where the config is read from.
         settled = {"model": self.task.model_key()} if stored else {}
-        for record in (record for record in records if record["layout"] | settled == self._layout()):
+        for record in (record for record in records if record["layout"] | settled == self.layout()):
             budgets = {name: record[name] for name in _BUDGETS if name in record}
             budgets["depth"] = Depth(record.get("depth", Depth.GRADIENTS))
             plan = replace(self._planner.base_plan, **record["setting"], **budgets)
@@ -90,7 +89,7 @@ class Planning:
 
     def record(self, plan: Plan) -> dict[str, Any]:
         budgets = {name: getattr(plan, name) for name in _BUDGETS}
-        return {"layout": self._layout(), "setting": plan.placement} | budgets
+        return {"layout": self.layout(), "setting": plan.placement} | budgets
 
     def describe(self, plan: Plan) -> dict[str, Any]:
         """For starts.jsonl."""
@@ -172,7 +171,7 @@ class Planning:
             draft.write_text(json.dumps(self.record(plan) | {"depth": plan.depth}))
             draft.replace(self._file)
 
-    def _layout(self) -> dict[str, Any]:
+    def layout(self) -> dict[str, Any]:
         """All that a plan depends on and that a resume may change."""
         mesh, config = self.mesh, self.task.config
         card, precision = devices.name(replace(mesh, local_rank=0).device), base_plan(self.task, mesh).precision

@@ -18,22 +18,22 @@ from samestep.configs import Refusal
 from samestep.data import cache
 from samestep.data.sources.mixture import Mixture
 from samestep.data.sources.prepared import TableSource
-from samestep.data.sources.source import Source
+from samestep.data.sources.source import Source, Sources
 from samestep.trainer.checkpoint import disk, manifest
-from samestep.trainer.run.build import build_stepper
-from samestep.trainer.run.checks.exactness import Checks
+from samestep.trainer.checks.schedule import Checks
+from samestep.trainer.logs.logger import RunLogger
 from samestep.trainer.run.evaluate import for_each_row
-from samestep.trainer.run.logs.journal import Journal
-from samestep.trainer.run.planning import Planning
+from samestep.trainer.run.planning import PlanManager
+from samestep.trainer.run.setup import build_stepper
 from samestep.trainer.run.signals import StopRequest
-from samestep.trainer.run.sources import Sources, fetch
+from samestep.trainer.run.sources import fetch
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.precision import choose_precision
 from samestep.trainer.tasks import Restored, Task, create_task
 from samestep.trainer.tasks.model import build_model, is_hugging_face
 
 if TYPE_CHECKING:
-    from samestep.trainer.tasks.huggingface.task import HuggingFaceTask
+    from samestep.trainer.tasks.hugging_face import HuggingFaceTask
 
 log = logging.getLogger(__name__)
 
@@ -110,12 +110,12 @@ def _computed(task: "HuggingFaceTask", source: Source, mesh: Mesh, stop: StopReq
     log.info("Running the untrained model once over the %d %s rows.", source.count, source.split)
     source = replace(source, split="eval", batch_size=task.config.batch.size_of("eval"), tokens=None)
     with contextlib.ExitStack() as stack:
-        planning = Planning(task, partial(build_model, task), {"eval": source}, mesh, None)
+        planning = PlanManager(task, partial(build_model, task), {"eval": source}, mesh, None)
         stepper, loaders = build_stepper(planning, partial(build_model, task, mesh.device), None, stack)
         stack.enter_context(planning.recovering(stepper))
         stepper.plan = Checks(task, stepper).first(source)
-        journal = stack.enter_context(Journal(task.config, mesh.leads))
-        values = dict(for_each_row(task, task.precompute, stepper, loaders["eval"], journal, stop))
+        logger = stack.enter_context(RunLogger(task.config, mesh.leads))
+        values = dict(for_each_row(task, task.precompute, stepper, loaders["eval"], logger, stop))
     for row in (row for row, value in values.items() if not all(map(_is_finite, tree_leaves(value)))):
         raise Refusal(f"The untrained model's output for {source.where(row)} is not finite. Try precision=fp32.")
     del stepper

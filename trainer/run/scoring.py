@@ -10,10 +10,15 @@ from samestep.configs.load import load
 from samestep.data import cache
 from samestep.data.sources.fingerprint import fingerprint, is_same
 from samestep.data.sources.source import Source
-from samestep.trainer.checkpoint import manifest
-from samestep.trainer.run.logs.records import read_records, title_of
-from samestep.trainer.run.resume import WHERE, changed_keys, newest_manifest
+from samestep.trainer.checkpoint import manifest, shards
+from samestep.trainer.checkpoint.progress import Progress
+from samestep.trainer.checkpoint.resume import WHERE, changed_keys, damage, newest_manifest, newest_whole
+from samestep.trainer.export import directory
+from samestep.trainer.export.model import is_current_export, step_to_export
+from samestep.trainer.logs.records import read_records, title_of
+from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.tasks import BUILT_IN, Restored, Task, create_task
+from samestep.trainer.tasks.model import is_packed
 
 
 def check_same_model(task: Task) -> None:
@@ -58,3 +63,30 @@ def name_of_eval_rows(source: Source, config: Config, step: int) -> str | None:
         records = read_records(config.run.folder / "metrics.jsonl")
         is_own = not any(record["step"] == step and "eval/loss" in record for record in records)
     return None if is_own else f"{title_of(source, config)}-{cache.key_of(own['sha256'], settings)[:4]}"
+
+
+def trained_model(run: Path, mesh: Mesh) -> tuple[Path | None, Path | None, int]:
+    """What to evaluate or to predict with: the exported folder or a checkpoint, and its step.
+
+    Neither, if the run has not begun. Another process may be exporting, so all ranks go by one look of the leader's.
+    """
+    folder = run / "model"
+    holds_model = directory.holds_model(folder)  # ahead of the note, which an export has once it has any file
+    note, steps = directory.read_note(folder), manifest.saved_steps(run)
+    # An adapter's base model may have changed, and the merged export of a run in 4 bits may not fit its device.
+    avoids_export = note.get("step") in steps and ((folder / "adapter_config.json").exists() or _has_4_bits(run))
+    seen = holds_model, note, steps, avoids_export, is_current_export(run, note, steps)
+    holds_model, note, steps, avoids_export, is_current = mesh.broadcast(seen)
+    if not steps or (holds_model and not note) or (is_current and not avoids_export):
+        return (folder if holds_model or is_current else None), None, note.get("step") or 0
+    newest = newest_whole(run, mesh)
+    assert newest is not None
+    step = note["step"] if is_current else step_to_export(run, Progress.of(newest[1]), mesh)
+    if step != newest[1]["progress"]["step"] and (fault := damage(manifest.step_folder(run, step), mesh)):
+        raise Refusal(f"{manifest.step_folder(run, step)} is damaged: {fault}. Run `samestep export {run}` again.")
+    return None, manifest.step_folder(run, step), step
+
+
+def _has_4_bits(run: Path) -> bool:
+    base = manifest.base_folder(run)
+    return (base / shards.INDEX).exists() and is_packed(shards.read_index(base))

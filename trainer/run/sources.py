@@ -1,25 +1,32 @@
 """From a task's datasets to its sources. All of this is settled before a device is taken."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from samestep.configs import Config, Refusal, Split, did_you_mean
+from torch.utils.data import DataLoader, IterableDataset
+
+from samestep.configs import Config, Refusal, Split
 from samestep.configs.load import leftover_samples
 from samestep.configs.script import LOOP
 from samestep.data import hub
 from samestep.data.geometry import check_geometry
+from samestep.data.seeds import Stream, reseed
+from samestep.data.sources.chunked import Peers
 from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.epochs import total_steps
 from samestep.data.sources.fingerprint import Fingerprint, changed_files, named_files
+from samestep.data.sources.iterated import IteratedSource
 from samestep.data.sources.mixture import mixture_of
-from samestep.data.sources.source import Source
-from samestep.data.sources.stream import FileStream
-from samestep.trainer.run.logs.data_report import show_data, unknown_share
-from samestep.trainer.run.logs.tables import hardware, title
-from samestep.trainer.run.source_of import ALL_SPLITS, source_of
-from samestep.trainer.step.loss import named_sums
+from samestep.data.sources.prepared import Prepared, TableSource
+from samestep.data.sources.rank_split import check_not_split
+from samestep.data.sources.source import Source, Sources
+from samestep.data.sources.stream import FileStream, StreamedTable
+from samestep.trainer.checks.memory_trial import check_best
+from samestep.trainer.logs.data_report import show_data, unknown_share
+from samestep.trainer.logs.tables import hardware, title
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.precision import choose_precision
 from samestep.trainer.tasks import Task, is_built_in, overrides
@@ -27,8 +34,9 @@ from samestep.wording import IMPORTANT, listed
 
 log = logging.getLogger(__name__)
 
-Sources = dict[Split, Source]
 
+ALL_SPLITS: tuple[Split, ...] = ("train", "eval", "test")
+_COMPARED = 32  # rows
 _MOST_UNKNOWN = 0.2  # of the tokens. One such token may stand for a whole sentence
 
 
@@ -123,23 +131,6 @@ def _check_known_tokens(config: Config, train: Source) -> None:
         )
 
 
-def best_is_a_named_sum(task: Task) -> bool:
-    """Then only a pass through the model shows whether `eval.best` is spelt right."""
-    is_named = task.config.eval.best not in (None, "loss") and task.metric_names is None
-    return is_named and not overrides(task, "metrics") and not overrides(task, "step_loss")
-
-
-def try_evaluating(task: Task, model: Any, batch: Any) -> None:
-    sums, _ = task.evaluate(model, batch)
-    if best_is_a_named_sum(task):
-        check_best(task, list(named_sums(sums)))
-
-
-def check_best(task: Task, names: Sequence[str]) -> None:
-    if (best := task.config.eval.best) and best not in names:
-        raise Refusal(f"eval.best is {best!r}, but the metrics are {', '.join(names)}.{did_you_mean(best, names)}")
-
-
 def recall_data(task: Task, splits: Sequence[Split], trained_on: Fingerprint) -> str | None:
     """A user's `dataset` may set what its other methods need, such as a vocabulary. It ran before them in training.
 
@@ -158,3 +149,56 @@ def recall_data(task: Task, splits: Sequence[Split], trained_on: Fingerprint) ->
             "`dataset` sets, may no longer fit the weights."
         )
     return None
+
+
+def source_of(task: Task, split: Split, mesh: Mesh | None = None) -> Source | None:
+    """With a mesh that has been joined, the ranks read a stream together."""
+    config, data, most = task.config, task.config.data, getattr(task.config.data.max_rows, split)
+    reseed(config.seed, Stream.SETUP, ALL_SPLITS.index(split) + 1)
+    if (dataset := task.dataset(split)) is None:
+        return None
+    if isinstance(dataset, DataLoader):
+        way = "collate=" if config.task == LOOP else "the task's `collate`"
+        raise Refusal(
+            f"samestep makes the batches itself. Give it the DataLoader's dataset, and its collate_fn as {way}."
+        )
+    common: dict[str, Any] = {
+        "split": split,
+        "batch_size": config.batch.size_of(split),
+        "tokens": config.batch.tokens if split == "train" else None,
+        "group": max(config.batch.group, task.group),
+        "size": task.size if overrides(task, "size") else None,
+        "length_unit": task.length_unit,
+        "shuffle": data.shuffle,
+        "seed": config.seed,
+        "is_coupled": overrides(task, "step_loss"),
+    }
+    peers = Peers(mesh.rank, mesh.ranks, mesh.gather, mesh.send_out) if mesh and mesh.host_group else Peers()
+    if isinstance(dataset, StreamedTable):
+        if getattr(task, "precompute", None):
+            raise Refusal(f"Task {config.task} runs the model over all rows first, so it cannot take data.stream.")
+        is_counted = not (config.run.steps or config.batch.tokens)
+        return FileStream(dataset, **common, peers=peers, skip_bad=data.skip_bad, is_counted=is_counted)
+    if isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        if not hasattr(dataset, "__iter__"):
+            found = type(dataset).__name__
+            raise Refusal(f"The {split} dataset needs __len__ and __getitem__, or __iter__. A {found} has not.")
+        compares = not data.ignores("other_ranks")
+        if split == "train":
+            common |= {"is_counted": not config.run.steps, "accepts_changes": config.run.accept_changes}
+            return IteratedSource(
+                dataset, **common, peers=peers, skip_bad=data.skip_bad, most=most, compares_ranks=compares
+            )
+        dataset = _listed(dataset, split, most, peers, compares)
+    if not len(dataset):
+        raise Refusal(f"The {split} dataset has no rows.")
+    source = (TableSource if isinstance(dataset, Prepared) else DatasetSource)(dataset, **common)
+    return source if data.weights and split == "train" else source.first(most)
+
+
+def _listed(dataset: Any, split: Split, most: int | None, peers: Peers, compares: bool) -> list[Any]:
+    """The rows that rank 0 gets from an iterable."""
+    rows: list[Any] = peers.broadcast(list(itertools.islice(dataset, most)) if peers.rank == 0 else None)
+    if compares:
+        check_not_split(rows[:_COMPARED], lambda: dataset, peers, split)
+    return rows

@@ -18,28 +18,25 @@ from samestep.configs import Failure, Refusal, Stopped
 from samestep.configs.script import LOOP
 from samestep.data.loader import Share
 from samestep.data.sources.examples import Ints
-from samestep.data.sources.source import Halt
+from samestep.data.sources.source import Halt, Sources
 from samestep.trainer.checkpoint import state, weights
 from samestep.trainer.checkpoint.optimizer_state import OptimizerState
+from samestep.trainer.checkpoint.progress import Progress
+from samestep.trainer.checkpoint.resume import Start
 from samestep.trainer.checkpoint.store import Store
+from samestep.trainer.checks.memory_trial import try_worst
+from samestep.trainer.checks.schedule import Checks
+from samestep.trainer.export.model import export_run
+from samestep.trainer.logs.data_report import preview, show_stream, truncated_rows
+from samestep.trainer.logs.logger import RunLogger
+from samestep.trainer.logs.records import MetricsFile, record_start
+from samestep.trainer.logs.step_metrics import Report, StepMetrics
 from samestep.trainer.memory.leaks import LeakWatch
 from samestep.trainer.memory.usage import peak_bytes
-from samestep.trainer.run.bad_rows import bad_groups
-from samestep.trainer.run.build import build_stepper
-from samestep.trainer.run.checks.exactness import Checks
-from samestep.trainer.run.checks.trial import try_worst
-from samestep.trainer.run.export import export_run
-from samestep.trainer.run.logs.data_report import show_stream, truncated_rows
-from samestep.trainer.run.logs.journal import Journal
-from samestep.trainer.run.logs.preview import preview
-from samestep.trainer.run.logs.records import MetricsFile
-from samestep.trainer.run.logs.starts import record_start
-from samestep.trainer.run.planning import Planning
-from samestep.trainer.run.progress import Progress, Report
-from samestep.trainer.run.resume import Start
+from samestep.trainer.run.planning import PlanManager
+from samestep.trainer.run.setup import build_stepper
 from samestep.trainer.run.signals import StopRequest
-from samestep.trainer.run.sources import Sources
-from samestep.trainer.run.window import Window
+from samestep.trainer.step.bad_rows import bad_groups
 from samestep.trainer.step.buffers import slots_of
 from samestep.trainer.step.loss import Loss
 from samestep.trainer.step.mesh import Mesh
@@ -77,12 +74,12 @@ class Trainer:
         self.steps: int = start.identity["steps"]
         self.progress = Progress.of(self._stored) if self.resumed else mesh.broadcast(Progress())
 
-        self.planning = Planning(task, build, sources, mesh, self._stored.get("plan"))
+        self.planning = PlanManager(task, build, sources, mesh, self._stored.get("plan"))
         self.stepper, self.loaders = build_stepper(self.planning, build, self.resumed, stack)
         self.stepper.loss_scale, self.model = self.progress.scale, self.stepper.model
         self._rate = "the learning rate" if self.config.task == LOOP else "the learning rate (optim.lr)"
         self.state: dict[str, state.Stateful] = {}
-        self.journal = Journal(self.config, mesh.leads, self.progress.wandb_id)
+        self.logger = RunLogger(self.config, mesh.leads, self.progress.wandb_id)
         self.store = Store(
             self.config.run.folder,
             mesh,
@@ -93,7 +90,7 @@ class Trainer:
         )
         self._checks = Checks(task, self.stepper)
         self._leaks = LeakWatch(mesh.device, self.planning.limit)
-        self._window = Window(self.progress, self.stepper, sources["train"])
+        self._metrics = StepMetrics(self.progress, self.stepper, sources["train"])
         self._saved_at, self._saved_eval = time.monotonic(), self.progress.eval_step
         self._dead_steps = 0
 
@@ -120,7 +117,7 @@ class Trainer:
     def begin(self) -> None:
         """Try the worst micro-batches, and record the start."""
         if self.progress.step < self.steps:
-            try_worst(self.planning, self.stepper, self.loaders)
+            try_worst(self.task, self.stepper, self.loaders, self.planning.layout(), self.planning.limit)
             if self.mesh.leads:
                 rows = preview(self.task, self.loaders["train"].source, _PREVIEWED)
                 record_start(
@@ -136,17 +133,17 @@ class Trainer:
 
     def shares(self) -> Iterator[Share]:
         """This rank's share of each step that is left."""
-        self._window.begin_step()
+        self._metrics.begin_step()
         left = range(self.progress.step, self.steps)
         if self.progress.step:  # a stream may have to read its way back to the cursor
             self.mesh.activity.mark("the loading of rows", patient=True)
         try:
             for share in self.stepper.shares(self.loaders["train"], self.progress.cursor, left):
-                self._window.loaded()
+                self._metrics.loaded()
                 self.mesh.activity.step = share.index + 1
                 yield share
                 self.mesh.activity.mark("the loading of rows")
-                self._window.begin_step()
+                self._metrics.begin_step()
         except Halt as halt:
             self.halt(halt)
 
@@ -265,12 +262,12 @@ class Trainer:
 
     def report(self, share: Share, result: Result, lr: float, extra: dict[str, float] | None = None) -> Report:
         """Log a step, once the optimizer has taken it. `extra` is recorded whatever log.every says."""
-        report = self._window.add(share, result, lr)
-        self.journal.step(report, self.steps, self._window.speed())
+        report = self._metrics.add(share, result, lr)
+        self.logger.step(report, self.steps, self._metrics.speed())
         if report.step % self.config.log.every == 0 or report.step == self.steps:
-            self.journal.summary(self._window.close(report) | (extra or {}), self.steps)
+            self.logger.summary(self._metrics.close(report) | (extra or {}), self.steps)
         elif extra:
-            self.journal.write(self._window.position(report) | extra)
+            self.logger.write(self._metrics.position(report) | extra)
         if result.flags["leak"]:
             self._leaks.report(self.mesh)
         self._leaks.note(report.step, [micro.batch for micro in share.passes])
@@ -323,8 +320,8 @@ class Trainer:
         exported = export_run(self.config, self.mesh, self.progress, export)
         sources, cursor = {split: loader.source for split, loader in self.loaders.items()}, self.progress.cursor
         show_stream(sources["train"], cursor)
-        figures, truncated = self._window.data_figures(), truncated_rows(sources, cursor)
-        self.journal.finished(self.progress, self.steps, exported, figures, truncated)
+        figures, truncated = self._metrics.data_figures(), truncated_rows(sources, cursor)
+        self.logger.finished(self.progress, self.steps, exported, figures, truncated)
 
     def stop(self) -> NoReturn:
         self.save_and_wait()

@@ -51,7 +51,7 @@ class _Watch:
             self._write(beat)
             if idle and idle % (_BEATS // 2) == 0:
                 states = [_read(file) for file in self.files]
-                if idle >= _BEATS and (message := verdict(earlier, states, self.timeout)):
+                if idle >= _BEATS and (message := hang_message(earlier, states, self.timeout)):
                     self.on_hang(message)
                     return
                 earlier = states
@@ -81,7 +81,7 @@ def _read(file: Path) -> State:
         return {"beat": 0, "marks": 0, "phase": "starting", "step": 0, "patient": False, "stack": "", "collectives": 0}
 
 
-def verdict(earlier: list[State], now: list[State], timeout: float) -> str | None:
+def hang_message(earlier: list[State], now: list[State], timeout: float) -> str | None:
     """It is a hang if a rank is silent, or if none has moved and none that they wait for is at something slow."""
     silent = [rank for rank, state in enumerate(now) if state["beat"] == earlier[rank]["beat"]]
     pairs, fewest = zip(now, earlier, strict=True), min(state["collectives"] for state in now)

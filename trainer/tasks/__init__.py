@@ -46,11 +46,11 @@ def create_task(config: Config, kind: type[Task] | None = None, restored_from: R
     if config.data.template and is_built_in(task) and not hasattr(task, "prompt"):
         raise Refusal(f"data.template lays out a prompt, and task {config.task} generates nothing. Use data.input.")
     if config.model.frozen_dtype == "nf4":
-        from samestep.trainer.tasks import nf4
+        from samestep.trainer.models import nf4
 
         nf4.require()
     if config.model.lora.rank:
-        from samestep.trainer.tasks.huggingface.task import HuggingFaceTask  # transformers is slow to import
+        from samestep.trainer.tasks.hugging_face import HuggingFaceTask  # transformers is slow to import
 
         if not isinstance(task, HuggingFaceTask):
             raise Refusal(

@@ -13,14 +13,14 @@ from torch import nn
 from samestep.compat import of_torch, of_transformers
 from samestep.configs import Refusal, did_you_mean
 from samestep.data.seeds import Stream, reseed
+from samestep.trainer.models.hub_kernels import built_without_hub_kernels
 from samestep.trainer.step.batch_norm import unsynchronise
 from samestep.trainer.step.devices import CPU
 from samestep.trainer.step.dtypes import hold
-from samestep.trainer.tasks.hub_kernels import built_without_hub_kernels
 from samestep.trainer.tasks.task import Task
 
 if TYPE_CHECKING:
-    from samestep.trainer.tasks.huggingface.task import HuggingFaceTask
+    from samestep.trainer.tasks.hugging_face import HuggingFaceTask
 
 _OVERFLOWING = "(?<!speech)t5|gemma|switch_transformers|pegasus|pix2struct"  # in the names of families
 
@@ -55,7 +55,7 @@ def has_4_bits(task: Task) -> bool:
 
 
 def _pack(task: Task, model: nn.Module, device: torch.device) -> None:
-    from samestep.trainer.tasks import nf4  # it imports transformers
+    from samestep.trainer.models import nf4  # it imports transformers
 
     if task.restored_from:
         nf4.pack_as_stored(model, task.restored_from.parameters or ())
@@ -87,7 +87,7 @@ def overflows_fp16(config: Any) -> bool:
 
 def is_hugging_face(task: Task) -> TypeGuard["HuggingFaceTask"]:
     """Without importing transformers, which is slow."""
-    module = sys.modules.get("samestep.trainer.tasks.huggingface.task")
+    module = sys.modules.get("samestep.trainer.tasks.hugging_face")
     return module is not None and isinstance(task, module.HuggingFaceTask)
 
 

@@ -16,7 +16,7 @@ def objective_of(task: Task) -> Loss:
             stand_in=lambda model, batch: weighted_sum(task.outputs(model, batch)),
         )
     if is_hugging_face(task) and task.balances_experts:
-        from samestep.trainer.tasks.huggingface.balancing import with_balancing  # it imports transformers
+        from samestep.trainer.models.balancing import with_balancing  # it imports transformers
 
         return with_balancing(task.loss)
     return task.loss

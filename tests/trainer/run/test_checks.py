@@ -16,8 +16,8 @@ import samestep
 from samestep.configs.errors import Refusal
 from samestep.launch.check import check
 from samestep.launch.debug import debug
+from samestep.trainer.checks import schedule
 from samestep.trainer.run import commands
-from samestep.trainer.run.checks import exactness
 from support import tiny
 from support.cases import assert_is_reference
 from support.ranks import lines, on_ranks, predict, train
@@ -297,14 +297,14 @@ def test_one_rank_may_run_out_of_memory_in_the_check():
 
 def test_the_verdict_is_remembered(cases, monkeypatch):
     train(cases["answers"].config("run.dir=first"))
-    monkeypatch.setattr("samestep.trainer.run.checks.exactness.examine", None)
+    monkeypatch.setattr("samestep.trainer.checks.schedule.examine", None)
     assert len(train(cases["answers"].config())) == 2
 
 
 def test_it_is_not_taken_for_other_weights(cases, monkeypatch):
-    case, examined = cases["answers"], mock.Mock(wraps=exactness.examine)
+    case, examined = cases["answers"], mock.Mock(wraps=schedule.examine)
     train(case.config("run.dir=first"))
-    monkeypatch.setattr(exactness, "examine", examined)
+    monkeypatch.setattr(schedule, "examine", examined)
     train(case.config("model.name=first/model"))
     assert examined.call_count == 1
 

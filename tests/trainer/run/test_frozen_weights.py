@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load_file
 
 from samestep.launch.check import check
-from samestep.trainer.run import commands, export_weights
+from samestep.trainer.export import model
+from samestep.trainer.run import commands
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.tasks import create_task
 from samestep.trainer.tasks.model import build_model
@@ -114,7 +115,7 @@ def test_the_export_is_rounded_once_to_the_dtype_that_is_asked_for(cases, dtype,
     case = cases["plain_text"]
     loss = train(case.config(LORA))[-1].scores["loss"]
     exact = {name: tensor.clone() for name, tensor in load_file("run/model/model.safetensors").items()}
-    monkeypatch.setattr(export_weights, "host_room", lambda: room)
+    monkeypatch.setattr(model, "host_room", lambda: room)
     assert train(config := case.config(LORA, f"model.export_dtype={dtype}")) == []
     wanted = {"bf16": torch.bfloat16, "fp16": torch.float16}[dtype]
     expected = {name: tensor.to(wanted) for name, tensor in exact.items()}

@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset
 import samestep
 from samestep import Refusal
 from samestep.data.sources.iterated import IteratedSource
-from samestep.trainer.run.source_of import source_of
+from samestep.trainer.run.sources import source_of
 from samestep.trainer.step.rendezvous import join
 from support.ranks import on_ranks
 from support.toy import Toy, toy

@@ -15,7 +15,8 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokeni
 
 from samestep.configs.errors import Refusal
 from samestep.launch.check import check
-from samestep.trainer.run import commands, export_folder
+from samestep.trainer.export import directory
+from samestep.trainer.run import commands
 from samestep.trainer.step.mesh import Mesh
 from support import tiny
 from support.cases import vector
@@ -299,9 +300,9 @@ def test_what_release_0_1_trained_exports_as_it_was_scored(name):
 
 def test_no_other_rank_reads_the_export_while_the_leader_writes_it():
     def work(place):
-        with mock.patch.object(export_folder, "read_note", wraps=export_folder.read_note) as read_note:
+        with mock.patch.object(directory, "read_note", wraps=directory.read_note) as read_note:
             list(commands.train(toy("run.steps=2"), place, Toy))
         return read_note.called
 
     assert on_ranks(2, work) == [True, False]
-    assert export_folder.read_note(Path("run/model"))["step"] == 2
+    assert directory.read_note(Path("run/model"))["step"] == 2

@@ -5,8 +5,8 @@ import pytest
 import wandb
 
 from samestep.configs.errors import Stopped
+from samestep.trainer.logs.wandb_run import choose_mode
 from samestep.trainer.run import commands
-from samestep.trainer.run.logs.wandb_run import choose_mode
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.mesh import Mesh
 from support.faults import Faulty

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from samestep.configs.errors import Refusal
-from samestep.trainer.run import commands, loop
+from samestep.trainer.run import commands, config_loop
 from samestep.trainer.step.parallel import local
 from support.cases import assert_is_reference, vector
 from support.ranks import first_then_long, on_ranks, predict, train
@@ -117,7 +117,7 @@ def test_a_dropped_layer_counts_for_nothing_when_sharded(cases, name, key):
 
 
 def test_ranks_load_in_turn_and_keep_only_their_part(monkeypatch):
-    create, inner = commands.build_model, loop.train
+    create, inner = commands.build_model, config_loop.train
 
     def counted(*arguments):
         Path("loading").touch(exist_ok=False)
@@ -127,7 +127,7 @@ def test_ranks_load_in_turn_and_keep_only_their_part(monkeypatch):
 
     def held(place):
         runs = []
-        loop.train = lambda trainer, *rest: runs.append(trainer) or inner(trainer, *rest)
+        config_loop.train = lambda trainer, *rest: runs.append(trainer) or inner(trainer, *rest)
         list(commands.train(toy("memory.shard=full"), place, Toy))
         return sum(local(parameter).numel() for parameter in runs[0].model.parameters())
 

@@ -10,7 +10,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from samestep.trainer.memory.trace import Tracker
-from samestep.trainer.tasks.huggingface.token_loss import IGNORE, token_log_probs, token_loss, token_targets
+from samestep.trainer.models.token_loss import IGNORE, token_log_probs, token_loss, token_targets
 from support.cases import vector
 from support.faults import Faulty
 from support.ranks import first_then_long, lines, train

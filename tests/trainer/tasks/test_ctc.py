@@ -118,15 +118,15 @@ def test_very_short_and_very_long_clips_train_with_spec_augment(cases):
 
 
 def test_layerdrop_leaves_all_ranks_with_the_same_weights(cases):
-    from samestep.trainer.run import loop
+    from samestep.trainer.run import config_loop
 
     config = cases["ctc_group_norm"].config(
         AUGMENTED, "batch.micro=3", "run.steps=10", "model.train_only=[.encoder., lm_head]"
     )
 
     def final_weights(place):
-        seen, inner = [], loop.train
-        loop.train = lambda trainer, *rest: seen.append(trainer) or inner(trainer, *rest)
+        seen, inner = [], config_loop.train
+        config_loop.train = lambda trainer, *rest: seen.append(trainer) or inner(trainer, *rest)
         list(commands.train(config, place))
         return vector(seen[0].model).numpy()
 

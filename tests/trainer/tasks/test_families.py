@@ -18,7 +18,7 @@ import transformers
 import samestep
 from samestep.configs.load import load
 from samestep.trainer.run import commands
-from samestep.trainer.run.build import at_work
+from samestep.trainer.run.setup import at_work
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.module_state import Snapshot

@@ -13,10 +13,10 @@ from samestep import Refusal
 from samestep.configs.load import load
 from samestep.data.batches import map_tensors
 from samestep.launch.check import check
-from samestep.trainer.run.checks.probe import Probe
-from samestep.trainer.run.resume import with_limits_of_run
+from samestep.trainer.checkpoint.resume import with_limits_of_run
+from samestep.trainer.checks.probe import Probe
+from samestep.trainer.models import families
 from samestep.trainer.tasks import create_task
-from samestep.trainer.tasks.huggingface import positions
 from support import tiny
 from support.cases import next_token_loss
 from support.families import config_of
@@ -111,7 +111,7 @@ def test_the_limit_is_the_longest_row_that_the_model_takes(family):
     config = config_of("causal_lm" if family == "prophetnet" else "classification", family)
     config.pad_token_id = 1 if family == "mpnet" else config.pad_token_id
     kind = transformers.AutoModelForCausalLM if family == "prophetnet" else transformers.AutoModel
-    model, most = kind.from_config(config).eval(), positions.most(config, "encoder")
+    model, most = kind.from_config(config).eval(), families.most(config, "encoder")
     with torch.no_grad():
         model(torch.full((1, most), 9))
         with pytest.raises((IndexError, RuntimeError)):

@@ -6,7 +6,7 @@ import pytest
 import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors, trainers
 
-from samestep.trainer.tasks.huggingface import quick_tokens
+from samestep.trainer.models import tokenizing
 from support import tiny
 
 MOST = 256
@@ -46,13 +46,13 @@ def test_texts_and_pairs_are_truncated_as_by_the_tokenizer(words, side):
     pairs = ({"text": TEXTS, "text_pair": others} for others in (TEXTS, TEXTS[1:] + TEXTS[:1], TEXTS[-1:] + TEXTS[:-1]))
     for texts in {"text": TEXTS}, {"text_target": TEXTS}, *pairs:
         expected, whole = words(**texts, truncation=True, max_length=MOST), words(**texts)["input_ids"]
-        found = quick_tokens.truncated(words, MOST, texts)
+        found = tokenizing.truncated(words, MOST, texts)
         assert {name: [tokens[name] for tokens, _ in found] for name in expected} == dict(expected)
         assert [is_truncated for _, is_truncated in found] == [len(ids) > MOST for ids in whole]
 
 
 def test_without_its_middle_a_text_starts_and_ends_in_the_same_tokens(words):
     for text in *TEXTS, document(9000, 4), document(4000, 5, ""):
-        whole, ends = words([text, quick_tokens.both_ends(words, text, MOST)])["input_ids"]
+        whole, ends = words([text, tokenizing.both_ends(words, text, MOST)])["input_ids"]
         assert (ends[:MOST], ends[-MOST:]) == (whole[:MOST], whole[-MOST:])
-    assert len(quick_tokens.both_ends(words, document(90_000, 0), MOST)) < 10_000
+    assert len(tokenizing.both_ends(words, document(90_000, 0), MOST)) < 10_000

@@ -13,7 +13,7 @@ from torch.utils.data import DistributedSampler
 
 from samestep.configs.errors import Refusal
 from samestep.launch.check import check
-from samestep.trainer.tasks import nf4
+from samestep.trainer.models import nf4
 from support.cases import BATCH
 from support.ranks import evaluate, first_then_long, run_main, stop_at, train
 

@@ -9,11 +9,11 @@ import torch.distributed as dist
 from torch import nn
 
 from samestep.configs import Config, Refusal, Split
+from samestep.trainer.models.hub_kernels import built_without_hub_kernels
 from samestep.trainer.step.loss import Loss, Sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.outputs import Outputs
 from samestep.trainer.tasks import Task
-from samestep.trainer.tasks.hub_kernels import built_without_hub_kernels
 from samestep.trainer.tasks.model import configured, overflows_fp16
 
 

@@ -3,7 +3,7 @@
 from samestep.configs import Config, Refusal
 from samestep.data.sources.fingerprint import Fingerprint, fingerprint, is_same
 from samestep.data.sources.source import Source
-from samestep.trainer.run.progress import Progress
+from samestep.trainer.checkpoint.progress import Progress
 
 
 def name_of(source: Source, config: Config, progress: Progress, in_loop: bool) -> str | None:

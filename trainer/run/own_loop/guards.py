@@ -12,7 +12,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.configs import Config, Refusal
-from samestep.trainer.run.changes import refuse_unless_accepted
+from samestep.trainer.checkpoint.changes import refuse_unless_accepted
 from samestep.trainer.step.checksums import checksums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.parallel import leaves, local

@@ -16,29 +16,28 @@ from samestep.configs import Config, Refusal
 from samestep.data.geometry import check_geometry
 from samestep.data.seeds import Stream, keeping_streams, reseed
 from samestep.data.sources.iterated import IteratedSource
-from samestep.trainer.checkpoint import state
+from samestep.exiting import closed_at_exit
+from samestep.trainer.checkpoint import resume, state
+from samestep.trainer.checkpoint.changes import refuse_unless_accepted
 from samestep.trainer.checkpoint.optimizer_state import OptimizerState
-from samestep.trainer.run import resume
-from samestep.trainer.run.build import at_work, start_loader
-from samestep.trainer.run.changes import refuse_unless_accepted
-from samestep.trainer.run.checks import agreement
-from samestep.trainer.run.checks.evaluation import check_eval_sums
+from samestep.trainer.checkpoint.progress import is_minimised
+from samestep.trainer.checks import agreement
+from samestep.trainer.checks.evaluation import check_eval_sums
+from samestep.trainer.checks.memory_trial import check_best
+from samestep.trainer.export.model import export_tensors
+from samestep.trainer.logs.profile import profiled
+from samestep.trainer.logs.terminal import collecting_warnings, printing
 from samestep.trainer.run.commands import prepare
 from samestep.trainer.run.evaluate import evaluate_split
-from samestep.trainer.run.exiting import closed_at_exit
-from samestep.trainer.run.export import export_tensors
-from samestep.trainer.run.logs.profile import profiled
-from samestep.trainer.run.logs.terminal import collecting_warnings, printing
 from samestep.trainer.run.own_loop import variables
 from samestep.trainer.run.own_loop.adapt import DictState, ScriptTask, prepared_model
 from samestep.trainer.run.own_loop.eval_sets import name_of, same_as
 from samestep.trainer.run.own_loop.guards import DatasetGuard, Guards
-from samestep.trainer.run.own_loop.roll_call import Doing, RollCall
 from samestep.trainer.run.own_loop.step import Forward, Step
-from samestep.trainer.run.progress import is_minimised
+from samestep.trainer.run.own_loop.sync_points import Doing, SyncPoints
+from samestep.trainer.run.setup import at_work, start_loader
 from samestep.trainer.run.signals import StopRequest
-from samestep.trainer.run.source_of import source_of
-from samestep.trainer.run.sources import check_best
+from samestep.trainer.run.sources import source_of
 from samestep.trainer.run.trainer import Trainer
 from samestep.trainer.run.watchdog import watching
 from samestep.trainer.step import devices
@@ -87,10 +86,13 @@ class OwnLoop:
                 start.identity["variables"] = mesh.broadcast(values)
                 self._trainer = Trainer(task, lambda: model, sources, mesh, start, stop, self._resources)
         model.zero_grad()
-        self._guards, self._roll_call = Guards(model, before, self._kept, config, not start.checkpoint), RollCall(mesh)
+        self._guards, self._sync_points = (
+            Guards(model, before, self._kept, config, not start.checkpoint),
+            SyncPoints(mesh),
+        )
         is_iterated = isinstance(sources["train"], IteratedSource)  # by no worker
         self._dataset_guard = DatasetGuard(dataset, may_change=config.data.workers == 0 or is_iterated)
-        self._resources.callback(_last_wait, self._roll_call)
+        self._resources.callback(_last_wait, self._sync_points)
 
     @property
     def rank(self) -> int:
@@ -253,7 +255,7 @@ class OwnLoop:
         if self._guards.has_skipped_update(step._updates_before):  # the next iteration takes this step again
             self._trainer.progress.step, self._trainer.progress.cursor = step.number - 1, step._cursor_before
         if not self._has_failed:  # else the other ranks may be in the middle of another collective
-            self._roll_call.answer(Doing.LEFT, step.number)
+            self._sync_points.answer(Doing.LEFT, step.number)
             saved = (
                 f"The last checkpoint is of step {self._trainer.store.step}."
                 if self._trainer.store.step
@@ -284,7 +286,7 @@ class OwnLoop:
             loader = start_loader(task, source, self._mesh)
             try:
                 metrics = evaluate_split(
-                    task, trainer.stepper, loader, trainer.journal, StopRequest(), trainer.progress.step, name
+                    task, trainer.stepper, loader, trainer.logger, StopRequest(), trainer.progress.step, name
                 )
             finally:
                 loader.stop()
@@ -319,10 +321,10 @@ class OwnLoop:
         """Where the script hands over. All ranks have to be at the same place."""
         self._dataset_guard.check()
         if self._is_open:
-            return self._roll_call(doing, self._mesh.activity.step, *flags)
+            return self._sync_points(doing, self._mesh.activity.step, *flags)
         with watching(self._mesh, self._config.run.folder, self._config.run.hang_timeout, self._stop.on_hang):
             try:
-                return self._roll_call(doing, self._trainer.progress.step, *flags)
+                return self._sync_points(doing, self._trainer.progress.step, *flags)
             except RuntimeError as error:
                 raise Refusal(
                     f"Rank {self.rank} {doing.value}, but another rank has ended without that call. "
@@ -358,7 +360,7 @@ class OwnLoop:
             printing(mesh.leads),
             collecting_warnings(self._warnings),
             at_work(self._config, mesh, self._stop),
-            trainer.journal,
+            trainer.logger,
             trainer.store,
         ):
             self._is_open = True
@@ -378,7 +380,7 @@ class OwnLoop:
                 refuse_unless_accepted(self._config, " ".join(changes))
 
 
-def _last_wait(roll_call: RollCall) -> None:
+def _last_wait(sync_points: SyncPoints) -> None:
     """A rank that has left the loop stays until the others know it, unless they have gone."""
     with contextlib.suppress(RuntimeError):
-        roll_call.wait()
+        sync_points.wait()

@@ -15,7 +15,7 @@ from typing import Any
 from samestep import own_code
 from samestep.configs import Config
 from samestep.configs.secrets import is_secret_name
-from samestep.trainer.run.changes import refuse_unless_accepted
+from samestep.trainer.checkpoint.changes import refuse_unless_accepted
 from samestep.wording import IMPORTANT, listed
 
 _MOST_ITEMS = 200  # of a collection of settings. A larger one is data

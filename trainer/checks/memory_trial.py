@@ -1,0 +1,110 @@
+"""The worst micro-batches, run for real before step 1, so that what is going to fail does so at once."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from samestep.configs import Refusal, Split, did_you_mean
+from samestep.data import cache
+from samestep.data.loader import Loader
+from samestep.data.passes import Pass
+from samestep.trainer.checks.probe import leaving_no_trace
+from samestep.trainer.step.loss import named_sums
+from samestep.trainer.step.module_state import in_eval_mode
+from samestep.trainer.step.out_of_memory import OutOfMemory
+from samestep.trainer.step.stepper import Stepper
+from samestep.trainer.tasks import Task, overrides
+from samestep.trainer.tasks.objective import objective_of
+
+_PROBES = 8
+
+
+def try_worst(task: Task, stepper: Stepper, loaders: dict[Split, Loader], layout: Any, limit: int) -> None:
+    """Leaves no trace: gradients and buffers are put back, and each real pass seeds its own streams.
+
+    `layout` is all that the plan depends on, and `limit` the memory of a rank.
+    """
+    mark, plan, train = _mark(task, stepper, loaders, layout, limit), stepper.plan, loaders["train"]
+    if all(stepper.mesh.gather(mark is not None and mark.exists())):
+        return
+    with leaving_no_trace(task, stepper.strategy):
+        _until_it_fits(task, stepper, train)
+        if stepper.strategy.lockstep and not task.model_key() and plan.traits.is_cut_free:
+            # A user's model may skip blocks for some rows, which the sharded modes have to refuse.
+            for group in np.unique(np.linspace(0, len(train.source.known.shapes) - 1, _PROBES).astype(np.int64)):
+                one = train.source.known.take([group])
+                _try(task, stepper, train, train.load(one, plan.limits(train.source, stepper.mesh))[0])
+        if "eval" in loaders:
+            with in_eval_mode(stepper.model):
+                _until_it_fits(task, stepper, loaders["eval"])
+    if mark and stepper.plan == plan:
+        with contextlib.suppress(OSError):
+            mark.touch()
+
+
+def _mark(task: Task, stepper: Stepper, loaders: dict[Split, Loader], layout: Any, limit: int) -> Path | None:
+    """A file that says that this very trial has passed. On CPU it takes as long as a step, so it is not repeated."""
+    if stepper.mesh.on_gpu or not task.model_key():
+        return None
+    worst = [loader.source.worst.longest(64).sizes.tolist() for loader in loaders.values()]
+    room = limit // 2**30 if limit > 2**32 else limit
+    key = cache.key_of(layout, task.config.optim, task.config.run.compile, worst, room, stepper.plan)
+    return cache.root() / f"{key}.tried"
+
+
+def _until_it_fits(task: Task, stepper: Stepper, loader: Loader) -> None:
+    source, budget = loader.source, stepper.plan.budget_for(loader.source)
+    if stepper.strategy.lockstep:
+        # A sharded pass that runs out of memory costs a restart at half its size. From small to large,
+        # that half is known to fit, so one restart is enough.
+        halvings = [worst_micro(stepper, loader, budget)]
+        while len(halvings[-1].rows) > source.group and halvings[0].traits.is_cut_free:
+            halvings.append(worst_micro(stepper, loader, halvings[-1].tokens // 2))
+        for micro in reversed(halvings):
+            if source.training and stepper.strategy.copies > 1 and micro is halvings[0]:  # whose gradients wait
+                stepper.backward_pass(source, micro, objective_of(task), weight=0.0, last=False)
+            _try(task, stepper, loader, micro)
+        return
+    while True:
+        try:
+            _try(task, stepper, loader, worst_micro(stepper, loader, budget))
+            break
+        except OutOfMemory as error:
+            if error.finer is None:
+                raise
+            budget = error.finer.budget_for(source)
+    stepper.lower_budget(source, min(stepper.mesh.gather(budget)))
+
+
+def _try(task: Task, stepper: Stepper, loader: Loader, micro: Pass) -> None:
+    if loader.source.training:  # under DDP, no pass is the last, and so nothing is exchanged
+        stepper.backward_pass(loader.source, micro, objective_of(task), weight=0.0, last=stepper.strategy.lockstep)
+        return
+    stepper.infer_pass(loader.source, micro, partial(try_evaluating, task))
+
+
+def worst_micro(stepper: Stepper, loader: Loader, budget: int) -> Pass:
+    limits = replace(stepper.plan.with_budget(loader.source, budget).limits(loader.source, stepper.mesh), shares=False)
+    return loader.load(loader.source.worst.longest(limits.groups, limits.budget), limits)[0]
+
+
+def best_is_a_named_sum(task: Task) -> bool:
+    """Then only a pass through the model shows whether `eval.best` is spelt right."""
+    is_named = task.config.eval.best not in (None, "loss") and task.metric_names is None
+    return is_named and not overrides(task, "metrics") and not overrides(task, "step_loss")
+
+
+def try_evaluating(task: Task, model: Any, batch: Any) -> None:
+    sums, _ = task.evaluate(model, batch)
+    if best_is_a_named_sum(task):
+        check_best(task, list(named_sums(sums)))
+
+
+def check_best(task: Task, names: Sequence[str]) -> None:
+    if (best := task.config.eval.best) and best not in names:
+        raise Refusal(f"eval.best is {best!r}, but the metrics are {', '.join(names)}.{did_you_mean(best, names)}")

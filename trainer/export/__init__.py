@@ -1,0 +1,1 @@
+"""From a checkpoint to a folder that loads without samestep."""

@@ -1,0 +1,116 @@
+"""The attention functions that samestep registers with transformers, and which of them a pass goes through.
+
+Both compute what transformers' own `sdpa` does, with the model's own masks. One takes padded rows, and the other
+packed ones, which it keeps apart.
+"""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
+
+from samestep.compat import of_transformers
+from samestep.data.batches import as_collated
+from samestep.data.packing import Packing
+from samestep.trainer.models import varlen
+from samestep.trainer.models.layout import Layout, Pattern
+from samestep.trainer.step import devices
+from samestep.trainer.step.passes import running
+
+_PADDED, _PACKED = "samestep", "samestep_packed"
+_masks_on_host: dict[int, Tensor] = {}  # of the calls that are under way, by their model's config
+
+
+def choose_for_each_pass(model: nn.Module) -> None:
+    """Generation and the plain path keep transformers' own function."""
+    for part in model.modules():
+        if not isinstance(part, transformers.PreTrainedModel):
+            continue
+        if not _is_open(part) or _has_convolution(part) or _has_linear_attention(part):
+            part.register_forward_pre_hook(_refuse_packed_rows, with_kwargs=True)
+        if _is_open(part):
+            part.register_forward_pre_hook(_choose, with_kwargs=True)
+            part.register_forward_hook(_forget_mask, always_call=True)
+
+
+def _is_open(model: Any) -> bool:
+    if model.config.model_type.startswith("minimax_m3"):  # its attention is sparse only under transformers' own names
+        return False
+    return of_transformers.attention_of(model) == "sdpa"
+
+
+def _has_convolution(module: nn.Module) -> bool:
+    """Models within it aside, such as an audio tower. Recurrent layers have one too."""
+    own = (child for child in module.children() if not isinstance(child, transformers.PreTrainedModel))
+    return isinstance(module, nn.Conv1d) or any(map(_has_convolution, own))
+
+
+def _has_linear_attention(model: Any) -> bool:
+    return "linear_attention" in (getattr(model.config, "layer_types", None) or ())
+
+
+def _refuse_packed_rows(model: Any, _: Any, inputs: dict[str, Any]) -> None:
+    """A leak can be too faint on a few short rows for the check before step 1 to see it."""
+    if "packing" in inputs:
+        raise ValueError("the model mixes tokens outside the attention that keeps packed rows apart")
+
+
+def _choose(model: Any, _: Any, inputs: dict[str, Any]) -> None:
+    """The choice outlasts the call, because backward may run the blocks again."""
+    trains = model.training or torch.is_grad_enabled()  # a loss over the whole step begins with passes without a graph
+    name = _PACKED if "packing" in inputs else _PADDED if trains and not running().micro.plain else "sdpa"
+    of_transformers.set_attention(model, name)
+    _forget_mask(model)
+    masks = [given for key, given in inputs.items() if "mask" in key and given is not None]
+    if len(masks) == 1 and masks[0] is inputs.get("attention_mask") and (mask := as_collated(masks[0])) is not None:
+        _masks_on_host[id(model.config)] = mask
+
+
+def _forget_mask(model: Any, *_: Any) -> None:
+    _masks_on_host.pop(id(model.config), None)
+
+
+def _padded_mask(**asked: Any) -> Any:
+    """Flash attention takes no mask. To learn that none is needed, transformers would wait for the GPU."""
+    if not devices.is_gpu(torch.device(asked["device"])) or asked.get("attention_mask") is None:
+        return sdpa_mask(**asked)
+    mask, is_causal = _masks_on_host.get(id(asked.get("config"))), asked.get("allow_is_causal_skip", True)
+    if mask is not None and mask.shape == asked["attention_mask"].shape == (asked["batch_size"], asked["q_length"]):
+        is_real = mask.bool()
+        if is_real.all() or (is_causal and (is_real[:, :-1] >= is_real[:, 1:]).all()):  # no real token sees padding
+            return sdpa_mask(**asked | {"attention_mask": None})
+    is_worth_a_wait = is_causal and asked["batch_size"] == 1
+    return sdpa_mask(**asked | {"allow_is_causal_skip": is_worth_a_wait, "allow_is_bidirectional_skip": False})
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attend_packed(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Pattern, **options: Any
+) -> tuple[Tensor, None]:
+    """It stays out of compiled graphs, which would each serve only one set of lengths."""
+    packing: Packing = options.pop("packing")
+    pattern, stated = attention_mask, options.get("is_causal")
+    is_causal = getattr(module, "is_causal", True) if stated is None else stated
+    if packing.saved and not (is_causal and pattern.is_causal):
+        raise ValueError("only causal attention can share a prefix")
+    query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))  # tokens x heads x width
+    window = pattern.window(packing.places.shape[1], is_causal)
+    if window and not options.get("dropout") and varlen.serves(query, value, window):
+        rows = pattern.once(varlen.rows_of, packing)
+        return varlen.attention(query, key, value, rows, window, options.get("scaling"))[None], None
+    layout = pattern.once(Layout, packing, pattern, bool(options.get("dropout")))
+    calls = zip(layout.queries(query), layout.keys(key), layout.keys(value), layout.masks, strict=True)
+    outputs = []
+    for attended, call in zip(layout.rows, calls, strict=True):
+        with running().draws.attending(attended):
+            outputs.append(sdpa_attention_forward(module, *call, **options)[0])
+    return layout.joined(outputs)[None], None
+
+
+transformers.AttentionInterface.register(_PADDED, sdpa_attention_forward)
+transformers.AttentionMaskInterface.register(_PADDED, _padded_mask)
+transformers.AttentionInterface.register(_PACKED, _attend_packed)
+transformers.AttentionMaskInterface.register(_PACKED, Pattern)

@@ -1,1 +1,0 @@
-"""The base classes for tasks whose model comes from transformers."""
