@@ -60,10 +60,11 @@ def _from_all_logits(model: Any, inputs: dict[str, Any], targets: dict[str, Tens
 
 ABLATIONS = {
     "nothing": Ablation(("classification",)),
-    "packing": Ablation(("classification", "lora", "embeddings"), _limited(packs=False, shares=False)),
-    "shared prefixes": Ablation(("lora-prompt", "dpo"), _limited(shares=False)),
+    "packing": Ablation(("classification", "lora", "embeddings"), _limited(packs=False, reuses_prefixes=False)),
+    "shared prefixes": Ablation(("lora-prompt", "dpo"), _limited(reuses_prefixes=False)),
     "packing and the sorted cut": Ablation(
-        ("classification", "summaries"), _limited(packs=False, shares=False) | {"data.cut._sorted_cut": _unsorted}
+        ("classification", "summaries"),
+        _limited(packs=False, reuses_prefixes=False) | {"data.cut._sorted_cut": _unsorted},
     ),
     "the loss at targets only": Ablation(("instructions",), {"tasks.token_loss": _from_all_logits}),
     "first tokens only": Ablation(("classification",), {"trainer.tasks.text.classification._READ_THE_FIRST_TOKEN": ()}),

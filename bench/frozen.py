@@ -25,7 +25,8 @@ import torch
 import transformers
 
 from samestep.configs.load import dump, load
-from samestep.trainer.run import commands
+from samestep.trainer.run import config_loop
+from samestep.trainer.run.setup import at_work, prepare
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step import devices
 from samestep.trainer.step.environment import torchrun_mesh
@@ -102,7 +103,7 @@ def load_on_rank(file: str) -> None:
     config, place = load(file), torchrun_mesh()
     assert place is not None
     mesh, samples = join(place, "cuda"), list[tuple[float, int]]()
-    sources = commands.prepare(task := create_task(config), ["train"], mesh)
+    sources = prepare(task := create_task(config), ["train"], mesh)
 
     def in_use() -> int:
         return int(psutil.Process().memory_full_info().pss) - devices.allocated_bytes(mesh.device)
@@ -118,8 +119,8 @@ def load_on_rank(file: str) -> None:
         os._exit(0)
 
     threading.Thread(target=sample, args=[in_use()], daemon=True).start()
-    commands.Optimizer = end  # type: ignore[attr-defined, assignment]
-    with commands.at_work(config, mesh, StopRequest()), commands.training(task, sources, mesh, StopRequest()):  # type: ignore[attr-defined]
+    config_loop.Optimizer = end  # type: ignore[attr-defined, assignment]
+    with at_work(config, mesh, StopRequest()), config_loop.training(task, sources, mesh, StopRequest()):
         pass
 
 

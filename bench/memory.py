@@ -20,7 +20,7 @@ from samestep.launch.process import quieten_libraries
 from samestep.trainer.checkpoint.state import flatten
 from samestep.trainer.checks.memory_trial import worst_micro
 from samestep.trainer.memory.estimate import Estimator
-from samestep.trainer.run.commands import training
+from samestep.trainer.run.config_loop import training
 from samestep.trainer.run.setup import at_work
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.sources import open_sources
@@ -75,7 +75,7 @@ def compare(data: Path, device: str, workload: str, *overrides: str) -> None:
         sources = open_sources(task := create_task(config), mesh, ["train"])
         with (
             at_work(config, mesh, StopRequest()),
-            training(task, sources, mesh, StopRequest()) as (trainer, optimizer, _),
+            training(task, sources, mesh, StopRequest()) as (trainer, optimizer),
         ):
             model, stepper = trainer.model, trainer.stepper
             micro = worst_micro(stepper, trainer.loaders["train"], stepper.plan.budget)
@@ -89,7 +89,7 @@ def compare(data: Path, device: str, workload: str, *overrides: str) -> None:
             held = [*model.parameters(), *model.buffers(), *state.values(), *stepper.strategy.gradients()]
             storages = {s.data_ptr(): s.nbytes() for s in (local(t.detach()).untyped_storage() for t in held)}
             measured = sum(storages.values()) + allocated_during(step, mesh.device)
-            estimate = Estimator(task, lambda: create_model(task), sources, mesh).estimate(stepper.plan)
+            estimate = Estimator(task, sources, mesh, lambda: create_model(task)).estimate(stepper.plan)
     predicted = estimate.state + estimate.activations + estimate.exchange
     shape = f"{len(micro.rows)} x {micro.tokens // len(micro.rows)}"
     notes = ", ".join(o for o in overrides if o.startswith(("memory", "precision", "model.lora"))) or workload

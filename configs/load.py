@@ -73,7 +73,7 @@ def _located(fault: str, file: str, lines: dict[str, int]) -> str:
 
 
 def _as_meant(config: Config) -> Config:
-    """With ~ and a spelt-out tab resolved, so that no reader has to."""
+    """The config with ~ and a spelt-out tab resolved, so that no reader has to."""
 
     def expanded(paths: Any) -> Any:
         return list(map(expanded, paths)) if isinstance(paths, list) else paths and os.path.expanduser(paths)
@@ -91,7 +91,7 @@ def dump(config: Config, values: dict[str, Any] | None = None) -> str:
 
 
 def _literal(value: Any) -> Any:
-    """With OmegaConf's ${ escaped."""
+    """The value with OmegaConf's ${ escaped."""
     if isinstance(value, Mapping):
         return {key: _literal(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,25 +1,48 @@
-"""Every setting, with its type, default, range and meaning."""
+"""Every setting, with its type, default, range, meaning and role."""
 
+import functools
 import string
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
+from enum import Flag, auto
 from pathlib import Path
 from typing import Any, Literal
 
-from samestep.configs.typed import parse_bytes
+from samestep.configs.typed import dotted, parse_bytes
 
 Auto = Literal["auto"]
 Split = Literal["train", "eval", "test"]
 
-#: In `data.ignore` of a run that began before that key: it goes on without all that it has gone without.
+#: In `data.ignore`, it stands for every name. A run that began before that key gets it, and goes on as it was.
 AS_BEFORE = "as_before"
 
 
-def option(default: Any, meaning: str, *, low: float | None = None, high: float | None = None) -> Any:
-    """A dataclass field. `low` and `high` are inclusive bounds for numbers."""
-    metadata = {"meaning": meaning, "low": low, "high": high}
+class Role(Flag):
+    """What a key affects, and where it applies. A key that affects neither rows nor step only chooses the way there."""
+
+    WAY = 0
+    ROWS = auto()  # how rows become examples, so prepared data is cached under it
+    STEP = auto()  # which step is taken, so a resume may not change it
+    SCRIPT = auto()  # it applies to a Loop too
+    PER_NODE = auto()  # it may differ between the nodes of a run
+    LAUNCHER = auto()  # it is needed before a script starts
+
+
+WAY, ROWS, STEP = Role.WAY, Role.ROWS, Role.STEP
+SCRIPT, PER_NODE, LAUNCHER = Role.SCRIPT, Role.PER_NODE, Role.LAUNCHER
+
+
+def option(
+    default: Any, meaning: str, *, low: float | None = None, high: float | None = None, role: Role | None = None
+) -> Any:
+    """A dataclass field. `low` and `high` are inclusive bounds for numbers. The default `role` is its section's."""
+    metadata = {"meaning": meaning, "low": low, "high": high, "role": role}
     if isinstance(default, list | dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
+
+
+def section(kind: type, role: Role) -> Any:
+    return option(kind(), "", role=role)
 
 
 @dataclass(frozen=True)
@@ -33,23 +56,28 @@ class Lora:
 
 @dataclass(frozen=True)
 class Model:
-    name: str | None = option(None, "A hub id or a folder.")
+    name: str | None = option(None, "A hub id or a folder.", role=STEP | PER_NODE)
     revision: str | None = option(None, "A branch, tag or commit on the hub. Default: `main`.")
     config: dict[str, Any] = option({}, "Overrides for the model's own config.")
-    remote_code: bool = option(False, "Run Python code that comes with the model. Only for one that you trust.")
-    new_weights: list[str] = option(
-        [], "Patterns of parameter names that may start from random values, as a head does."
+    remote_code: bool = option(
+        False, "Run Python code that comes with the model. Only for one that you trust.", role=WAY
     )
-    train_only: list[str] = option([], "Patterns of parameter names to train. The rest is frozen.")
+    new_weights: list[str] = option(
+        [], "Patterns of parameter names that may start from random values, as a head does.", role=WAY
+    )
+    train_only: list[str] = option([], "Patterns of parameter names to train. The rest is frozen.", role=STEP | SCRIPT)
     batch_norm: Literal["auto", "whole_batch", "frozen", "micro_batch"] = option(
         "auto",
         "Whose statistics batch norm takes: the global batch's, the stored ones, or each pass's own. "
         "`auto` is `whole_batch`, or `frozen` for some tasks.",
+        role=STEP | SCRIPT,
     )
     frozen_dtype: Literal["auto", "fp32", "bf16", "fp16", "nf4"] = option(
         "auto", "How weights that do not train are held. `auto` is the run's precision. `nf4` changes the result."
     )
-    export_dtype: Literal["fp32", "bf16", "fp16"] = option("fp32", "The precision of the exported weights.")
+    export_dtype: Literal["fp32", "bf16", "fp16"] = option(
+        "fp32", "The precision of the exported weights.", role=SCRIPT
+    )
     lora: Lora = Lora()
 
 
@@ -62,13 +90,15 @@ class MaxRows:
 
 @dataclass(frozen=True)
 class Data:
-    train: str | list[str] | None = option(None, "The training rows: files or globs, from the working directory.")
-    eval: str | list[str] | None = option(None, "The rows to evaluate on.")
-    test: str | list[str] | None = option(None, "The rows to predict. They need no target column.")
-    weights: list[float] = option([], "Mix the entries of `data.train`: each one's share of the rows.")
-    stream: bool = option(False, "Read and encode training rows only when their step is near.")
+    train: str | list[str] | None = option(
+        None, "The training rows: files or globs, from the working directory.", role=PER_NODE
+    )
+    eval: str | list[str] | None = option(None, "The rows to evaluate on.", role=PER_NODE)
+    test: str | list[str] | None = option(None, "The rows to predict. They need no target column.", role=PER_NODE)
+    weights: list[float] = option([], "Mix the entries of `data.train`: each one's share of the rows.", role=STEP)
+    stream: bool = option(False, "Read and encode training rows only when their step is near.", role=STEP)
     holdout: float | None = option(
-        None, "With no `data.eval`: training rows to evaluate on instead, or their share.", low=1e-9
+        None, "With no `data.eval`: training rows to evaluate on instead, or their share.", low=1e-9, role=STEP
     )
     input: str | list[str] = option("text", "The input column, or a list of columns.")
     target: str | None = option("label", "The target column.")
@@ -77,7 +107,7 @@ class Data:
         None, 'The prompt, in place of `data.input`: text with `{COLUMN}` in it, such as `"Q: {question}\\nA: "`.'
     )
     media_folder: str | None = option(
-        None, "Where media paths start, seen from the table's own folder. Default: there."
+        None, "Where media paths start, seen from the table's own folder. Default: there.", role=ROWS
     )
     pixel_range: list[float] = option(
         [], "The values of black and white in images of over 8 bits, such as `[0, 4095]`."
@@ -88,15 +118,21 @@ class Data:
         "Most tokens in a generated answer or a seq2seq target. `auto` cuts no target, and has room for the longest.",
         low=2,
     )
-    max_rows: MaxRows = MaxRows()
-    skip_bad: bool = option(False, "Skip and count bad rows. Otherwise they stop the run.")
-    ignore: list[str] = option([], "Columns and other parts of the data that may go unused, as refusals name them.")
-    encoding: str | None = option(None, "Of all text files, such as `cp1252`. Default: detected for each file.")
-    separator: str | None = option(None, "Between the cells of a line. Default: the one that the header has.")
-    quotes: bool | Auto = option("auto", "Whether quotes enclose cells. If false, they are just text.")
-    columns: list[str] = option([], "The names of the columns, for files without a header.")
-    shuffle: bool = option(True, "Take the training groups in a new order each epoch.")
-    workers: int | Auto = option("auto", "Processes per rank that load steps ahead.", low=0)
+    max_rows: MaxRows = section(MaxRows, ROWS | SCRIPT)
+    skip_bad: bool = option(False, "Skip and count bad rows. Otherwise they stop the run.", role=ROWS | SCRIPT)
+    ignore: list[str] = option(
+        [], "Columns and other parts of the data that may go unused, as refusals name them.", role=ROWS | SCRIPT
+    )
+    encoding: str | None = option(
+        None, "Of all text files, such as `cp1252`. Default: detected for each file.", role=ROWS
+    )
+    separator: str | None = option(
+        None, "Between the cells of a line. Default: the one that the header has.", role=ROWS
+    )
+    quotes: bool | Auto = option("auto", "Whether quotes enclose cells. If false, they are just text.", role=ROWS)
+    columns: list[str] = option([], "The names of the columns, for files without a header.", role=ROWS)
+    shuffle: bool = option(True, "Take the training groups in a new order each epoch.", role=STEP | SCRIPT)
+    workers: int | Auto = option("auto", "Processes per rank that load steps ahead.", low=0, role=SCRIPT | PER_NODE)
 
     @property
     def inputs(self) -> list[str]:
@@ -131,19 +167,21 @@ class Batch:
     tokens: int | None = option(
         None, "In place of `batch.size`: most tokens or frames per optimizer step, without padding.", low=1
     )
-    eval_size: int | None = option(None, "Rows per batch of eval and test. Default: `batch.size`.", low=1)
-    micro: int | Auto = option("auto", "Most rows in one forward pass. Accumulation follows from it.", low=1)
+    eval_size: int | None = option(None, "Rows per batch of eval and test. Default: `batch.size`.", low=1, role=SCRIPT)
+    micro: int | Auto = option(
+        "auto", "Most rows in one forward pass. Accumulation follows from it.", low=1, role=SCRIPT
+    )
     group: int = option(1, "Consecutive rows that the model needs together. A task may set it.", low=1)
     together: int | None = option(
         None, "Rows in each pass, the same on any machine. For models whose rows influence each other.", low=1
     )
-    uneven: bool = option(False, "Allow a size that the ranks do not divide.")
+    uneven: bool = option(False, "Allow a size that the ranks do not divide.", role=SCRIPT)
 
     def __post_init__(self) -> None:
         if self.size is None and self.tokens is None:
             object.__setattr__(self, "size", _USUAL_SIZE)
 
-    def size_of(self, split: Split) -> int:
+    def size_of(self, split: str) -> int:
         return (split != "train" and self.eval_size) or self.size or _USUAL_SIZE
 
 
@@ -173,7 +211,9 @@ class Optim:
 
 @dataclass(frozen=True)
 class Run:
-    dir: str = option("runs/NAME", "The run's folder. NAME is that of the config file or recipe.")
+    dir: str = option(
+        "runs/NAME", "The run's folder. NAME is that of the config file or recipe.", role=SCRIPT | PER_NODE
+    )
     epochs: int = option(3, "Passes over the training rows.", low=1)
     steps: int | None = option(None, "Optimizer steps. Wins over `run.epochs`.", low=1)
     compile: bool = option(False, "Run the model's blocks through `torch.compile`. It changes rounding.")
@@ -183,7 +223,9 @@ class Run:
     accept_changes: bool = option(
         False, "Go on although the script, its arguments, the task's code or other state is not as it was saved."
     )
-    restarts: int = option(3, "How often the ranks are restarted after one of them dies.", low=0)
+    restarts: int = option(
+        3, "How often the ranks are restarted after one of them dies.", low=0, role=SCRIPT | LAUNCHER
+    )
     hang_timeout: float = option(600, "Seconds without any progress that count as a hang.", low=1)
     dead_steps: int | None = option(5, "So many steps in a row with a gradient of exactly 0 end the run.", low=1)
 
@@ -203,8 +245,8 @@ class Log:
 class Eval:
     every: int | None = option(None, "Steps between evaluations. Default: each epoch.", low=1)
     at_start: bool = option(False, "Also evaluate before step 1.")
-    best: str | None = option(None, "Export the model that is best by this metric, such as `loss`.")
-    patience: int | None = option(None, "Stop after this many evaluations without a new best.", low=1)
+    best: str | None = option(None, "Export the model that is best by this metric, such as `loss`.", role=STEP | SCRIPT)
+    patience: int | None = option(None, "Stop after this many evaluations without a new best.", low=1, role=SCRIPT)
     beams: int = option(1, "Beams for generation, in eval and predict. 1 is greedy.", low=1)
 
 
@@ -216,7 +258,9 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Memory:
-    limit: str = option("auto", "What one rank may use, such as `11GiB`. `auto` is what is free.")
+    limit: str = option(
+        "auto", "What one rank may use, such as `11GiB`. `auto` is what is free.", role=SCRIPT | PER_NODE
+    )
     shard: Literal["auto", "none", "optimizer", "full"] = option(
         "auto", "`optimizer` divides gradients and optimizer state among the ranks; `full` the weights too."
     )
@@ -257,29 +301,55 @@ class Slurm:
 
 @dataclass(frozen=True)
 class Config:
-    task: str = option("classification", "A built-in task, `FILE.py:Class` or `module:Class`.")
-    options: dict[str, Any] = option({}, "The task's own options.")
+    task: str = option("classification", "A built-in task, `FILE.py:Class` or `module:Class`.", role=STEP)
+    options: dict[str, Any] = option({}, "The task's own options.", role=STEP | ROWS)
     seed: int = option(
-        0, "Decides new weights, the data order, and every random number of training.", low=0, high=2**32 - 1
+        0,
+        "Decides new weights, the data order, and every random number of training.",
+        low=0,
+        high=2**32 - 1,
+        role=STEP | SCRIPT,
     )
-    device: Literal["auto", "cuda", "cpu"] = option("auto", "`auto` takes GPUs if there are any.")
+    device: Literal["auto", "cuda", "cpu"] = option(
+        "auto", "`auto` takes GPUs if there are any.", role=SCRIPT | PER_NODE
+    )
     precision: Literal["auto", "fp32", "tf32", "bf16", "fp16"] = option(
-        "auto", "`auto` is bf16 if all GPUs have it, else fp16, and fp32 on CPU. `tf32` is fp32 with TF32 products."
+        "auto",
+        "`auto` is bf16 if all GPUs have it, else fp16, and fp32 on CPU. `tf32` is fp32 with TF32 products.",
+        role=SCRIPT,
     )
-    model: Model = Model()
-    data: Data = Data()
-    batch: Batch = Batch()
-    optim: Optim = Optim()
-    run: Run = Run()
-    log: Log = Log()
-    eval: Eval = Eval()
-    checkpoint: Checkpoint = Checkpoint()
-    memory: Memory = Memory()
-    wandb: Wandb = Wandb()
-    slurm: Slurm = Slurm()
+    model: Model = section(Model, STEP)
+    data: Data = section(Data, STEP | ROWS)
+    batch: Batch = section(Batch, STEP | SCRIPT)
+    optim: Optim = section(Optim, STEP)
+    run: Run = section(Run, SCRIPT)
+    log: Log = section(Log, SCRIPT)
+    eval: Eval = section(Eval, WAY)
+    checkpoint: Checkpoint = section(Checkpoint, SCRIPT)
+    memory: Memory = section(Memory, SCRIPT)
+    wandb: Wandb = section(Wandb, SCRIPT | PER_NODE)
+    slurm: Slurm = section(Slurm, SCRIPT | PER_NODE | LAUNCHER)
 
     def batch_norm(self, task_freezes: bool) -> str:
         """`model.batch_norm`, with `auto` resolved."""
         if self.model.batch_norm != "auto":
             return self.model.batch_norm
         return "frozen" if task_freezes else "micro_batch" if self.batch.together else "whole_batch"
+
+
+@functools.cache
+def role_of(key: str) -> Role:
+    """The role of a dotted key: its own, or else that of the nearest section around it."""
+    role, kind = WAY, Config
+    for name in key.split("."):
+        known = {each.name: each for each in fields(kind)} if is_dataclass(kind) else {}
+        if name not in known:  # an entry of a mapping, or a key of an earlier release
+            break
+        own, kind = known[name].metadata.get("role"), known[name].type  # type: ignore[assignment]
+        role = role if own is None else own
+    return role
+
+
+def settings_with(role: Role, config: Config, *, wanted: bool = True) -> dict[str, Any]:
+    """The dotted keys and the values of the settings that have this role or, if it is not `wanted`, that lack it."""
+    return {key: value for key, value in dotted(asdict(config)) if (role in role_of(key)) == wanted}

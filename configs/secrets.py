@@ -28,7 +28,7 @@ def is_secret_name(name: str) -> bool:
 
 
 def masked(text: str) -> str:
-    """Without what looks like a token, and without those that the environment holds."""
+    """The text without what looks like a token, and without those that the environment holds."""
     for name, value in os.environ.items():
         if len(value) >= 12 and re.fullmatch(_VARIABLE, name) and not re.match(f"/|{_SPECIAL_TOKEN}", value):
             text = text.replace(value, "***")

@@ -59,7 +59,7 @@ def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parse_bytes(text: str) -> int | None:
-    """None if `text` is no amount. GB is 10^9 bytes; GiB and a bare G are 2^30."""
+    """The bytes of an amount such as 11GiB, or None if `text` is none. GB is 10^9 bytes; GiB and a bare G are 2^30."""
     found = re.fullmatch(r"(\d+\.?\d*) *(?:([kmgt])(i?b|i)?|b?)", text.strip().lower())
     if not found:
         return None

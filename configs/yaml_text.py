@@ -68,9 +68,10 @@ def lines_of(text: str) -> dict[str, int]:
     found: dict[str, int] = {}
 
     def visit(node: Any, prefix: str) -> None:
-        for key, value in node.value if isinstance(node, yaml.MappingNode) and prefix.count(".") < 4 else ():
-            found[f"{prefix}{key.value}"] = key.start_mark.line + 1
-            visit(value, f"{prefix}{key.value}.")
+        if isinstance(node, yaml.MappingNode) and prefix.count(".") < 4:
+            for key, value in node.value:
+                found[f"{prefix}{key.value}"] = key.start_mark.line + 1
+                visit(value, f"{prefix}{key.value}.")
 
     visit(yaml.compose(_with_spaces(text), _Loader), "")
     return found

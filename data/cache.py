@@ -89,8 +89,9 @@ def entry(
 
 
 def _restrict(folder: Path, origins: Sequence[Path]) -> None:
-    for file in folder.iterdir() if origins else ():
-        restrict(file, origins)
+    if origins:
+        for file in folder.iterdir():
+            restrict(file, origins)
 
 
 def _sealed(path: Path) -> tuple[int, list[int] | None]:

@@ -30,13 +30,13 @@ class Limits:
     lockstep: bool = False  # all ranks must make equally many passes
     apart: bool = False  # even the rows of a group go alone
     packs: bool = False  # a micro-batch's rows are laid end to end, so the budget counts no padding
-    shares: bool = False  # and the tokens that they begin alike with are laid once
-    plain: bool = False  # passes take no shortcuts
+    reuses_prefixes: bool = False  # and the tokens that they begin alike with are laid once
+    unoptimised: bool = False  # passes take no shortcuts
     traits: Traits = Traits()
 
 
 def cut(examples: Examples, ranks: int, limits: Limits) -> list[list[Ints]]:
-    """For each rank its micro-batches, as the positions of their groups.
+    """Each rank's micro-batches, as the positions of their groups.
 
     Every rank gets at least one. An empty one stands for filler: a pass that must not count.
     """
@@ -45,7 +45,7 @@ def cut(examples: Examples, ranks: int, limits: Limits) -> list[list[Ints]]:
         passes = max(*map(len, shares), 1) if limits.lockstep else 1
         return [share + [_FILLER] * (passes - len(share)) for share in shares]
     if limits.packs and len(examples.rows):
-        shares = packed_cut(examples, ranks, limits.budget, limits.groups, limits.shares)
+        shares = packed_cut(examples, ranks, limits.budget, limits.groups, limits.reuses_prefixes)
     else:
         shares = _sorted_cut(examples.shapes, ranks, limits)
     passes = max(map(len, shares)) if limits.lockstep else 1

@@ -1,4 +1,7 @@
-"""Finding, seeding and restoring the random generators that a user's objects hold."""
+"""Finding, seeding and restoring random generators.
+
+Their seeds follow from where in the run we are, so no checkpoint has to store them.
+"""
 
 import contextlib
 import functools
@@ -9,6 +12,7 @@ import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -80,7 +84,7 @@ def _named_by(function: types.FunctionType) -> Iterator[Any]:
 
 
 def seed_all(generators: Sequence[Generator], value: int) -> None:
-    """Each gets a stream of its own, which follows from `value` and from its place in the list."""
+    """Each gets a seed of its own, which follows from `value` and from its place in the list."""
     for at, generator in enumerate(generators, 1):
         own = (value + at * 0x9E3779B9) % 2**32
         if isinstance(generator, np.random.Generator):
@@ -111,3 +115,31 @@ def keeping(generators: Sequence[Generator]) -> Iterator[None]:
                 generator.setstate(state)
             else:
                 generator.set_state(state)
+
+
+class Purpose(IntEnum):
+    """What random numbers are drawn for. Each purpose has seeds of its own."""
+
+    SETUP = 0
+    EXAMPLE = 1
+    PASS = 2
+    BODY = 3  # of a user's own loop
+    STEP_LOSS = 4
+    COLLATE = 5
+
+
+def reseed(seed: int, purpose: Purpose, *position: int, held: Sequence[Generator] = ()) -> int:
+    """Seed torch's CPU generator, numpy, `random` and the `held` ones. Returns the value, for a device's generator."""
+    value = int(np.random.SeedSequence([seed, purpose, *position]).generate_state(1)[0])
+    torch.default_generator.manual_seed(value)
+    np.random.seed(value)
+    random.seed(value)
+    seed_all(held, value)
+    return value
+
+
+@contextlib.contextmanager
+def keeping_rng_state(held: Sequence[Generator] = ()) -> Iterator[None]:
+    """The generators that `reseed` sets go on afterwards as they would have."""
+    with keeping([random, np.random, torch.default_generator, *held]):
+        yield

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 
 from samestep.configs import Refusal
-from samestep.configs.schema import Batch, Split
+from samestep.configs.schema import Batch
 from samestep.wording import counted
 
 
 def check_geometry(
-    batch: Batch, ranks: int, rows: Mapping[Split, int], task_group: int = 1, origin: str = "--gpus"
+    batch: Batch, ranks: int, rows: Mapping[str, int], task_group: int = 1, origin: str = "--gpus"
 ) -> None:
     """Raise a Refusal that lists every broken rule. `origin` says where the number of ranks came from."""
     group = batch.group if batch.group > 1 else task_group

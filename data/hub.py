@@ -141,7 +141,7 @@ class ModelFiles:
 
 
 def weight_files(folder: Path, available: Collection[str] = ()) -> list[str]:
-    """Of one format only. Many repositories hold the same weights in several."""
+    """The names of a folder's weight files, of one format only. Many repositories hold the same weights in several."""
     first = next((name for name in _WEIGHTS if name in (available or os.listdir(folder))), None)
     if first and first.endswith(".json"):
         return sorted(set(json.loads((folder / first).read_bytes())["weight_map"].values()))
@@ -149,7 +149,7 @@ def weight_files(folder: Path, available: Collection[str] = ()) -> list[str]:
 
 
 def _has_weights(folder: Path) -> bool:
-    """In the format that would be loaded."""
+    """Whether the folder has its weights in the format that would be loaded."""
     files = weight_files(folder)
     return bool(files) and all((folder / name).is_file() for name in files)
 

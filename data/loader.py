@@ -110,9 +110,9 @@ class Loader:
         return replace(share, passes=passes)
 
     def load(self, examples: Examples, limits: Limits, index: int = 0, filler: bool = False) -> list[Pass]:
-        """As one pass or, if they go apart, as one for each row."""
+        """The examples, collated as one pass or, if they go apart, as one for each row."""
         source, ungrouped, passes = self.source, replace(examples, group=1, places=examples.placed), []
-        tokens = packed_tokens(examples, limits.shares) if limits.packs else examples.padded
+        tokens = packed_tokens(examples, limits.reuses_prefixes) if limits.packs else examples.padded
         for part in [ungrouped.take([at]) for at in range(len(examples.rows))] if limits.apart else [examples]:
             loaded = source.load_all(part)
             terms = [Size(*source.size(each)).terms for each in loaded] if source.size else part.terms
@@ -124,13 +124,13 @@ class Loader:
                 group=part.group,
                 traits=limits.traits,
                 packed=limits.packs,
-                plain=limits.plain,
+                unoptimised=limits.unoptimised,
                 filler=filler,
                 watched=not source.training and not index,  # no check has seen what evaluating draws
                 tokens=tokens,
                 terms=int(sum(terms)),
             )
-            micro = self.collate(micro, loaded, float(limits.shares))
+            micro = self.collate(micro, loaded, float(limits.reuses_prefixes))
             passes.append(replace(micro, batch=unshared(micro.batch)) if get_worker_info() else micro)
         return passes
 

@@ -21,13 +21,13 @@ Rows = list[int]  # places in the order of the openings, ascending
 
 
 class Costs:
-    """Of a step's groups, which it numbers in the order of their openings."""
+    """The token costs of a step's groups, which it numbers in the order of their openings."""
 
-    def __init__(self, examples: Examples, shares: bool) -> None:
+    def __init__(self, examples: Examples, reuses_prefixes: bool) -> None:
         count = len(examples.terms)
         alone = examples.lengths.reshape(count, -1).sum(axis=1).astype(float)
         self.order, self._alike = np.arange(count), [0] * count  # how far each begins like the one before it
-        if shares and examples.openings is not None and examples.group == 1:
+        if reuses_prefixes and examples.openings is not None and examples.group == 1:
             self.order = np.argsort(examples.openings, kind="stable")
             openings = [np.frombuffer(opening, np.uint8) for opening in examples.openings[self.order]]
             self._alike = [0, *(_worth_sharing(common_length(*pair)) for pair in itertools.pairwise(openings))]
@@ -41,7 +41,7 @@ class Costs:
         return min(self._alike[before + 1 : row + 1]) * (1 - _SHARED_COST)
 
     def of(self, rows: Rows) -> float:
-        """In one pass."""
+        """The cost of these groups in one pass."""
         return sum(self._alone[row] for row in rows) - sum(itertools.starmap(self._saved, itertools.pairwise(rows)))
 
     def fit(self, rows: Rows, budget: int, groups: int) -> bool:
@@ -53,7 +53,7 @@ class Costs:
         return self._saved(rows[0], rows[-1]) if len(rows) > 1 else 0
 
     def deal(self, rows: Rows, count: int, most_rows: float = math.inf) -> list[Rows]:
-        """To `count` heaps of like cost. Some may be empty."""
+        """Deal the groups to `count` heaps of like cost. Some may be empty."""
         common = self.common(rows)
         bundles = self._bundles(rows, common, (self.of(rows) - common) / count, most_rows)
         loads, heaps = [(0.0, 0, at) for at in range(count)], [list[int]() for _ in range(count)]
@@ -80,14 +80,14 @@ def _worth_sharing(tokens: int) -> int:
     return tokens if tokens >= LEAST_SHARED else 0
 
 
-def packed_tokens(examples: Examples, shares: bool) -> int:
+def packed_tokens(examples: Examples, reuses_prefixes: bool) -> int:
     """What they take of the budget as one micro-batch."""
-    return math.ceil(Costs(examples, shares).of(list(range(len(examples.terms)))))
+    return math.ceil(Costs(examples, reuses_prefixes).of(list(range(len(examples.terms)))))
 
 
-def packed_cut(examples: Examples, ranks: int, budget: int, groups: int, shares: bool) -> list[list[Ints]]:
-    """For each rank its micro-batches, of at most `budget` tokens and `groups` groups. A rank may have none."""
-    costs = Costs(examples, shares)
+def packed_cut(examples: Examples, ranks: int, budget: int, groups: int, reuses_prefixes: bool) -> list[list[Ints]]:
+    """Each rank's micro-batches, of at most `budget` tokens and `groups` groups. A rank may have none."""
+    costs = Costs(examples, reuses_prefixes)
     by_rank = costs.deal(list(range(len(costs.order))), ranks)
     return [[costs.order[rows] for rows in _passes(costs, own, budget, groups)] for own in by_rank]
 

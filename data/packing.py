@@ -29,7 +29,7 @@ class Packing:
         return int(self.runs[:, 1].sum())
 
     def coordinates(self) -> tuple[Ints, Ints]:
-        """Of each packed token: its row, and its index there."""
+        """Each packed token's row, and its index there."""
         rows, shared, lengths = self.runs.T
         return np.repeat(rows, lengths - shared), np.concatenate(list(map(np.arange, shared, lengths)))
 
@@ -69,7 +69,7 @@ def packing_of(tokens: Ints, lengths: Ints, positions: Ints, share: float) -> Pa
 
 
 def common_length(first: Any, second: Any) -> int:
-    """For how many entries two arrays begin alike."""
+    """The number of entries with which two arrays begin alike."""
     most = min(len(first), len(second))
     different = np.nonzero(first[:most] != second[:most])[0]
     return int(different[0]) if len(different) else most
@@ -77,3 +77,8 @@ def common_length(first: Any, second: Any) -> int:
 
 def packings_in(batch: Any) -> list[Packing]:
     return [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Packing)]
+
+
+def opening_of(ids: Any) -> bytes:
+    """A row's `Encoded.opening`: a byte for each token. Tokens that it confuses can only make a cut a little worse."""
+    return np.asarray(ids).astype(np.uint8).tobytes()

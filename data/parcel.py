@@ -16,7 +16,10 @@ ALIGNMENT = 64  # bytes, as torch allocates
 
 
 def unshared(batch: Any) -> Any:
-    """In a worker, torch's `default_collate` takes shared memory of its own for each tensor."""
+    """The batch with no tensor in shared memory.
+
+    In a worker, torch's `default_collate` takes shared memory of its own for each tensor.
+    """
     return map_tensors(lambda tensor: tensor.clone() if not tensor.is_sparse and tensor.is_shared() else tensor, batch)
 
 
@@ -63,7 +66,7 @@ class _Unpacker(pickle.Unpickler):
 
 
 def _view(memory: Tensor, start: int, dtype: torch.dtype, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
-    """With a storage of its own, so that pickling it would not take the others along."""
+    """A tensor with a storage of its own, so that pickling it would not take the others along."""
     own = memory.numpy()[start : start + torch.Size(shape).numel() * dtype.itemsize]
     return torch.from_numpy(own).view(dtype).as_strided(shape, strides)
 

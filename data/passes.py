@@ -18,7 +18,7 @@ class Traits:
     """What a model's passes do besides computing each row by itself. The checks find it out."""
 
     axes: Mapping[str, Axis] = field(default_factory=dict, hash=False)  # of each call site that draws through torch
-    streams: Scope = None  # what the generators' seeds follow, if anything else draws from them
+    generators: Scope = None  # what the generators' seeds follow, if anything else draws from them
     batch_norm: Scope = None  # over what batch norm takes its statistics, if it trains
     moves_buffers: bool = False
     moving_parameters: Sequence[str] = field(default=(), hash=False)  # frozen ones that passes change
@@ -30,29 +30,35 @@ class Traits:
         return replace(self, together=rows, batch_norm=self.batch_norm and "pass")
 
     def in_fixed_passes(self, group: int) -> "Traits":
-        """For a model of which nothing is known. Each group goes alone, unless batch norm needs the whole step."""
+        """The traits for a model of which nothing is known.
+
+        Each group goes alone, unless batch norm needs the whole step.
+        """
         together = self.together or (WHOLE_STEP if self.batch_norm == "step" else group)
-        return replace(self.with_together(together), streams="pass", moves_buffers=True)
+        return replace(self.with_together(together), generators="pass", moves_buffers=True)
 
     def left_to_torch(self) -> "Traits":
-        """For `by_pass`. Ranks still have to skip the same layers, or sharded ones would wait for each other."""
+        """The traits under `run.randomness=by_pass`.
+
+        Ranks still have to skip the same layers, or sharded ones would wait for each other.
+        """
         return replace(self, axes={site: axis for site, axis in self.axes.items() if axis == "step"}, by_pass=True)
 
     @property
     def is_random(self) -> bool:
-        return bool(self.axes or self.streams)
+        return bool(self.axes or self.generators)
 
     @property
     def is_random_by_row(self) -> bool:
-        return self.streams == "pass" or any(axis != "step" for axis in self.axes.values())
+        return self.generators == "pass" or any(axis != "step" for axis in self.axes.values())
 
     @property
     def is_keyable(self) -> bool:
-        return self.streams != "pass" and "pass" not in self.axes.values()
+        return self.generators != "pass" and "pass" not in self.axes.values()
 
     @property
     def draws_for_step(self) -> bool:
-        return self.streams == "step" or "step" in self.axes.values()
+        return self.generators == "step" or "step" in self.axes.values()
 
     @property
     def needs_whole_step(self) -> bool:
@@ -74,7 +80,7 @@ class Pass:
     group: int = 1
     traits: Traits = Traits()
     packed: bool = False  # its rows are laid end to end
-    plain: bool = False  # it goes through the model's own forward pass, without a task's shortcuts
+    unoptimised: bool = False  # it goes through the model's own forward pass, without a task's shortcuts
     filler: bool = False  # real examples that only keep this rank in step with the others
     watched: bool = False  # its draws are intercepted, even if its traits know of none
     muted: bool = False  # a check wants no dropout, and the same number from every other draw
@@ -82,7 +88,7 @@ class Pass:
     tokens: int = 0  # that it takes of the budget
     terms: int = 0  # of the loss, counted on the examples as they were loaded
     unforeseen: bool = False  # `collate` has drawn something that the traits do not cover
-    streams_left: int = 0  # a checksum of the generators besides torch's own, if `collate` has drawn from them
+    rng_state: int = 0  # a checksum of the generators besides torch's own, if `collate` has drawn from them
 
     @property
     def identities(self) -> Ints:

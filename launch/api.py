@@ -8,7 +8,7 @@ from typing import Any
 
 from samestep.configs import Config
 from samestep.configs.load import load
-from samestep.data.seeds import keeping_streams
+from samestep.data.generators import keeping_rng_state
 from samestep.exiting import closed_at_exit
 from samestep.launch.worker import stop_request
 from samestep.trainer.logs.step_metrics import Report
@@ -23,21 +23,21 @@ ConfigLike = str | Path | Mapping[str, Any]
 
 def steps(config: ConfigLike, *overrides: str, task: type[Task] | None = None) -> Generator[Report, None, None]:
     """Train or resume, yielding a report after each optimizer step."""
-    return closed_at_exit(_keeping_streams(commands.train(*_arguments(config, overrides, task))))
+    return closed_at_exit(_keeping_rng_state(commands.train(*_arguments(config, overrides, task))))
 
 
-def _keeping_streams(reports: Generator[Report, None, None]) -> Generator[Report, None, None]:
+def _keeping_rng_state(reports: Generator[Report, None, None]) -> Generator[Report, None, None]:
     """The caller draws its own random numbers between the steps too."""
     with contextlib.closing(reports):
         while True:
-            with keeping_streams():
+            with keeping_rng_state():
                 report = next(reports, None)
             if report is None:
                 return
             yield report
 
 
-@keeping_streams()
+@keeping_rng_state()
 def train(config: ConfigLike, *overrides: str, task: type[Task] | None = None) -> Path:
     """Train or resume to the end, and return the folder of the exported model."""
     arguments = _arguments(config, overrides, task)
@@ -46,13 +46,13 @@ def train(config: ConfigLike, *overrides: str, task: type[Task] | None = None) -
     return arguments[0].run.folder / "model"
 
 
-@keeping_streams()
+@keeping_rng_state()
 def evaluate(config: ConfigLike, *overrides: str, task: type[Task] | None = None) -> dict[str, float]:
     """The metrics of the run's model on the eval data."""
     return commands.evaluate(*_arguments(config, overrides, task))
 
 
-@keeping_streams()
+@keeping_rng_state()
 def predict(config: ConfigLike, *overrides: str, task: type[Task] | None = None) -> Path:
     """Predict the test data with the run's model, and return the path of predictions.jsonl."""
     return commands.predict(*_arguments(config, overrides, task))

@@ -29,7 +29,6 @@ from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.rendezvous import choose_device
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task, create_model
-from samestep.trainer.tasks.model import build_model
 
 log = logging.getLogger(__name__)
 
@@ -65,10 +64,10 @@ def check(
             batch = task.collate(sources["eval"].load_all(sources["eval"].known.take([0])))
             with torch.no_grad():
                 try_evaluating(task, create_model(task).eval(), batch)
-        planner = Planner(task, lambda: build_model(task), sources, mesh)
+        planner = Planner(task, sources, mesh)
         limit = min((limit_of(config.memory, mesh, device) for device in here), default=config.memory.limit_bytes)
         estimate = planner.estimate(plan := planner.plan(limit))
-        check_one_pass(plan, sources["train"], mesh.ranks)
+        check_one_pass(plan, sources["train"], mesh.data_axis.size)
         log.info("%s\n%s", table(geometry_rows(config, sources, mesh, plan)), memory_table(planner, plan, limit))
         facts: dict[str, Any] = {
             "fits": estimate.fits(limit),

@@ -18,7 +18,6 @@ from samestep.trainer.checkpoint import state, weights
 from samestep.trainer.logs.terminal import collecting_warnings, printing, say
 from samestep.trainer.memory.estimate import base_plan
 from samestep.trainer.run import config_loop
-from samestep.trainer.run.commands import training
 from samestep.trainer.run.setup import at_work
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.sources import open_sources
@@ -65,15 +64,16 @@ def debug_script(script: Script) -> None:
 
 
 def _short_run(scratch: str) -> list[str]:
-    """Overrides."""
+    """The overrides that make a run a short one in a scratch folder."""
     fixed = ["data.workers=0", "log.every=1", "memory.shard=auto", "wandb.mode=disabled"]
     return [f"run.dir={scratch}", f"run.steps={_STEPS}", *fixed]
 
 
 def _final_sums(task: Task, sources: Sources, mesh: Mesh) -> dict[str, float]:
-    with training(task, sources, mesh, StopRequest()) as (trainer, optimizer, average):
-        for _ in config_loop.train(trainer, optimizer, average) if not trainer.resumed else ():
-            pass
+    with config_loop.training(task, sources, mesh, StopRequest()) as (trainer, optimizer):
+        if not trainer.start.checkpoint:
+            for _ in config_loop.train(trainer, optimizer):
+                pass
         tensors = weights.changing(trainer.model)
         state.flatten(trainer.state["optimizer"].state_dict(), "optimizer", tensors)
         return {name: local(tensor).sum().item() for name, tensor in tensors.items()}

@@ -69,7 +69,7 @@ class Mailbox:
         return [Worker(**json.loads(path.read_text())) for path in self._files("worker")]
 
     def outcomes(self) -> dict[int, Outcome]:
-        """By process id, oldest first."""
+        """The workers' outcomes by process id, oldest first."""
         return {int(path.stem): Outcome(**json.loads(path.read_text())) for path in self._files("outcome")}
 
     def _files(self, suffix: str) -> list[Path]:

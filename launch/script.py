@@ -30,7 +30,7 @@ class Script:
     arguments: list[str]
 
     def config(self) -> Config:
-        """As far as a launcher can know it."""
+        """The script's config, as far as a launcher can know it."""
         if not self.path.is_file():
             raise Refusal(f"There is no script {self.path}. Paths are relative to {Path.cwd()}.")
         return load_script(self.path, {}, self.overrides)

@@ -58,7 +58,7 @@ def for_cluster(config: Config) -> Config:
 
 
 def stated_memory(config: Config) -> int | None:
-    """Bytes per node. For SLURM a bare number is megabytes, and 0 is all there is."""
+    """The bytes per node that `slurm.memory` asks for. For SLURM a bare number is megabytes, and 0 is all there is."""
     text = (config.slurm.memory or "0").strip()
     return parse_bytes(f"{text}M" if text.isdigit() else re.sub(r"(?i)i?B$", "", text)) or None
 

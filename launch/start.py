@@ -43,7 +43,7 @@ def _check_geometry(command: str, config: Config, mesh: Mesh) -> None:
     first, *others = _SPLITS[command]
     splits = [first, *(split for split in others if config.data.paths(split))]
     try:
-        check_geometry(config.batch, mesh.ranks, dict.fromkeys(splits, 0))
+        check_geometry(config.batch, mesh.data_axis.size, dict.fromkeys(splits, 0))
     except Refusal:
         # Only the task knows its group and the rows, and with them every broken rule.
         quieten_libraries()

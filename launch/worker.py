@@ -137,7 +137,7 @@ def _may_pass(error: Exception) -> bool:
 
 
 def _traceback(error: Exception) -> str:
-    """Of a script, from its own first frame on."""
+    """The error's traceback. That of a script starts at its own first frame."""
     start = link = error.__traceback__
     while link:
         if link.tb_frame.f_globals.get("__name__") == Script.__module__:

@@ -56,7 +56,7 @@ class WorkerOutput:
         return "\n  ".join([f"\nThe last lines of its {stream}:", *lines]) if lines and not self._shown[file] else ""
 
     def cause_of_death(self, worker: Worker) -> str:
-        """Of a worker that ended without reporting an outcome."""
+        """Why a worker ended without reporting an outcome."""
         crash = self._mailbox.crash_file(worker.pid).read_text(errors="backslashreplace")
         if lines := [line for line in crash.splitlines() if line.strip()][:_LINES]:
             return "\n".join([f"Rank {worker.rank} died in native code. {lines[0]}", *lines[1:]])

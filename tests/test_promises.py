@@ -1,6 +1,7 @@
 """What was released keeps working: its names, and what users stored with it.
 
-Never edit the runs in `format_1/`, `format_2/` or `release_0_1/`, and never remove or change a line of `public.txt`.
+Never edit the runs in `format_1/`, `format_2/` or `release_0_1/`. `public.txt` has the names, commands and
+keys that the manual of release 0.2 shows, and changes only with a release.
 """
 
 import dataclasses
@@ -51,8 +52,9 @@ def offered():
         "Step": Step,
         **{f"tasks.{name}": getattr(kit, name) for name in ("TableTask", "HuggingFaceTask", "GenerativeTask", "Row")},
     }.items():
-        for name, member in vars(kind).items():
-            if not name.startswith("_") and f"{prefix}.{name}" not in ("tasks.Row.fault", "tasks.Row.media_folder"):
+        for name in dir(kind):
+            if not name.startswith("_"):
+                member = inspect.getattr_static(kind, name)
                 yield signature(f"{prefix}.{name}", member) if inspect.isfunction(member) else f"{prefix}.{name}"
     yield from (f"tasks.Encoded.{field.name}" for field in dataclasses.fields(kit.Encoded))
     yield from (f"Report.{field.name}" for field in dataclasses.fields(samestep.Report))
@@ -72,8 +74,19 @@ def signature(name, function):
     return f"{name}({', '.join(map(str, parameters))})"
 
 
-def test_the_public_names_commands_and_keys_are_the_released_ones():
-    assert set(offered()) == set((HERE / "public.txt").read_text().splitlines())
+def is_kept(released, now):
+    """A function may have gained parameters that have defaults, if the released ones can be given as before."""
+    name, bracket, parameters = released.partition("(")
+    later = (line for line in now if bracket and line.startswith(f"{name}({parameters[:-1]}, "))
+    return released in now or any("=" in line[len(released) :].partition(",")[0] for line in later)
+
+
+def test_all_that_the_released_manual_shows_is_still_offered():
+    listed, now = (HERE / "public.txt").read_bytes(), set(offered())
+    assert hashlib.sha256(listed).hexdigest()[:16] == "8c8af084dcf8e91b"
+    changed = [line for line in listed.decode().splitlines() if not is_kept(line, now)]
+    defaults = ["key data.max_length = 512", "key data.max_target_length = 128"]  # as the changelog says
+    assert changed == [*defaults, "task causal_lm options.split_long = False"]
 
 
 @pytest.fixture
@@ -141,9 +154,9 @@ def test_a_run_in_format_2_resumes(folder, no_dropout):
 
 
 def test_the_lint_rule_finds_a_private_member_in_a_task():
-    Path("task.py").write_text("class Mine:\n    def _head(self):\n        return self._stored, self._mine\n")
+    Path("task.py").write_text("class Mine:\n    def _table(self):\n        return self._pretrained, self._mine\n")
     faults = runpy.run_path(str(HERE.parent / "tools/check_built_in_tasks.py"))["faults"]([Path("task.py")])
-    assert [fault.split(" is ")[0] for fault in faults] == ["task.py:2: _head", "task.py:3: _stored"]
+    assert [fault.split(" is ")[0] for fault in faults] == ["task.py:2: _table", "task.py:3: _pretrained"]
 
 
 @pytest.mark.parametrize(

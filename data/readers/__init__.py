@@ -79,9 +79,10 @@ def announce_pass(table: TableFile, why: str) -> None:
 
 def download(data: Data, split: Split) -> None:
     """Fetch those of a split's datasets that are on the hub."""
-    for table in tables(data, split) if any(name.startswith(HUB) for name in data.paths(split)) else ():
-        if table.path.startswith(HUB):
-            arrow.dataset(table)
+    if any(name.startswith(HUB) for name in data.paths(split)):
+        for table in tables(data, split):
+            if table.path.startswith(HUB):
+                arrow.dataset(table)
 
 
 def encodings(data: Data, split: Split) -> dict[str, str]:
@@ -89,7 +90,7 @@ def encodings(data: Data, split: Split) -> dict[str, str]:
 
 
 def encodings_of(files: Iterable[TableFile]) -> dict[str, str]:
-    """Of the text files that are not read as UTF-8."""
+    """The encodings of the text files that are not read as UTF-8."""
     texts = (table for table in files if reader(table) in (delimited.rows, json_rows.rows, conll.rows))
     found = {table.path: codecs.lookup(table.encoding).name for table in texts}
     return {path: name for path, name in found.items() if not name.startswith("utf-8")}

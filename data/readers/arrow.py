@@ -64,7 +64,7 @@ def dataset_rows(table: TableFile) -> Iterator[Row]:
 
 
 def rows_of(table: TableFile, found: Any, start: int = 0, end: int | None = None) -> Iterator[Row]:
-    """Of a `datasets.Dataset`."""
+    """The rows of a `datasets.Dataset`."""
     wanted, size = range(start, len(found) if end is None else end), _batch(len(found), found.data.nbytes)
     in_arrow = found.with_format("arrow")
     batches = (in_arrow[at : at + size] for at in wanted[::size])

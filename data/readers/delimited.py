@@ -39,7 +39,7 @@ class Layout(NamedTuple):
         return cls(header, dialect)
 
     def rows(self, table: TableFile, lines: Iterable[str], first: int) -> Iterator[Row]:
-        """Of `lines`, the first of which has the number `first` and starts a row."""
+        """The rows of `lines`, the first of which has the number `first` and starts a row."""
         header = Header(*self.header)
         if self.dialect is None:
             return named(table, header, ((number, [line.rstrip("\n")]) for number, line in enumerate(lines, first)))
@@ -57,7 +57,7 @@ def is_plain_text(table: TableFile) -> bool:
 
 
 def row_of(table: TableFile, line: int, text: str) -> Row:
-    """Of plain text."""
+    """The row that a line of plain text makes."""
     return Row(table.path, line, {table.data.inputs[0].strip(): text})
 
 
@@ -95,7 +95,7 @@ def _loosely(lines: Iterable[str], separator: str) -> list[Line]:
 def _parsed(
     table: TableFile, first: int, dialect: dict[str, Any], lines: Iterable[str] | None = None
 ) -> Iterator[Line]:
-    """From the line `first` on. `lines` are those, if they are at hand."""
+    """The rows from the line `first` on. `lines` are those, if they are at hand."""
     csv.field_size_limit(4 * MOST_CHARACTERS)
     lines = itertools.islice(table.lines(), first - 1, None) if lines is None else lines
     reader, number = csv.reader(lines, strict=True, **dialect), first

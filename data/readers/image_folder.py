@@ -15,7 +15,7 @@ _SPLIT = re.compile(r"(.*_)?(train(ing)?|val(id(ation)?)?|test(ing)?|eval|dev)(_
 
 
 def files(folder: Path) -> list[Path]:
-    """In natural order. Empty unless some are images by their names."""
+    """A folder's images, in natural order. Empty unless some are images by their names."""
     found = sorted(_below(folder), key=lambda path: natural(str(path)))
     return found if any(path.suffix.lower() in _IMAGES for path in found) else []
 

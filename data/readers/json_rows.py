@@ -103,7 +103,7 @@ class _Reader:
         self._table, self._file, self._text, self._at, self.line = table, file, "", 0, 1
 
     def next_character(self) -> str:
-        """After any spaces and commas. Empty at the end of the file."""
+        """The next character after any spaces and commas. Empty at the end of the file."""
         while True:
             self._move_to(_BETWEEN.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_on(_BLOCK):

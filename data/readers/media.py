@@ -36,7 +36,10 @@ def read_audio(path: Path, rate: int, offset: float = 0.0, duration: float | Non
 
 
 def _segment(path: Path, offset: float, duration: float) -> tuple[Floats, int]:
-    """At the file's own rate. Only the segment is decoded, so the recording may have any length."""
+    """A part of a recording, at the file's own rate.
+
+    Only the segment is decoded, so the recording may have any length.
+    """
     import av
 
     as_floats, parts, first = av.AudioResampler(format="fltp"), [np.zeros(0, np.float32)], None
@@ -83,7 +86,7 @@ def read_video(path: Path, fps: int, side: int, rate: int) -> tuple[NDArray[np.u
 
 
 def read_image(path: Path | IO[bytes], pixel_range: Sequence[float] = ()) -> Image.Image:
-    """In RGB as a viewer shows it: upright, and on white where it is transparent.
+    """An image in RGB as a viewer shows it: upright, and on white where it is transparent.
 
     `pixel_range` has the values of black and of white, for an image of more than 8 bits that does not state them.
     """

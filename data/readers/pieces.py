@@ -115,7 +115,7 @@ def _whole(table: TableFile, group: int) -> "Whole":
 
 
 def _can_seek(table: TableFile) -> bool:
-    """To the start of a row: each starts a line, and the byte of a newline means nothing else."""
+    """Whether a row's start can be found by seeking: each starts a line, and a newline's byte means nothing else."""
     with table.binary() as file:
         start = file.read(BLOCK)
     if (b"\r" in start and b"\n" not in start) or codecs.lookup(table.encoding).name.startswith(("utf-16", "utf-32")):
@@ -171,7 +171,7 @@ class Lines(Pieces):
         return line[:1] == b"{" or bool(line.decode(self.table.encoding, "replace").removeprefix("\ufeff").strip())
 
     def _block(self, piece: int) -> tuple[int, bytes]:
-        """Where its first line starts, and its lines."""
+        """The place of a block's first line, and its lines."""
         with self.table.binary() as file:
             if piece:
                 file.seek(piece * BLOCK - 1)

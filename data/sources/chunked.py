@@ -10,14 +10,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from samestep.configs import Refusal
+from samestep.data.sources.encoded import WARNING, bad_rows_refusal, log_skipped
 from samestep.data.sources.examples import Examples, joined
-from samestep.data.sources.source import WARNING, Cursor, Halt, Source
+from samestep.data.sources.source import Cursor, Halt, Source
 
 log = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 256
 _SLIVER = 1e-6  # of an epoch
-_NAMED = 10  # bad rows
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,9 @@ class Chunked(Source):
             passed = range(at, end + 1 if end == count else end)  # the last faults have no group after them
             bad += self._pass([fault for fault in chunk.faults if fault.before in passed])
             runs += [chunk.examples.take(list(range(at, end))).in_epoch(epoch)] if end > at else []
-            for own in chunk.counts[at:end] if epoch == 0 else ():
-                counts.update(own)
+            if epoch == 0:
+                for own in chunk.counts[at:end]:
+                    counts.update(own)
             groups -= end - at
             place, at = (place, end) if end < count else (chunk.after, 0)
             ends_epoch = end == count and chunk.ends_epoch
@@ -100,8 +101,9 @@ class Chunked(Source):
 
     def _forget_before(self, epoch: int, place: Any) -> None:
         keys = list(self._chunks)
-        for old in keys[: keys.index(key)] if (key := _key(epoch, place)) in keys else ():
-            del self._chunks[old]
+        if (key := _key(epoch, place)) in keys:
+            for old in keys[: keys.index(key)]:
+                del self._chunks[old]
 
     def _pass(self, faults: list[Fault]) -> int:
         if faults and not self.skip_bad:
@@ -110,10 +112,9 @@ class Chunked(Source):
                 "Set data.skip_bad=true to go on without such rows. A file that has been mended needs a new run."
             )
         for fault in faults:
-            if fault.row not in self._named and len(self._named) < _NAMED:
+            if fault.row not in self._named:
+                log_skipped(fault.describe, len(self._named))
                 self._named.add(fault.row)
-                last = " From here on, bad rows are only counted in the log." if len(self._named) == _NAMED else ""
-                log.warning("Skipping a bad row of data.train: %s%s", fault.describe(), last)
         return len(faults)
 
     @cached_property
@@ -128,9 +129,8 @@ class Chunked(Source):
     def known(self) -> Examples:
         known, faults = joined([c.examples for c in self.sample]), [f for c in self.sample for f in c.faults]
         if faults and not (self.skip_bad and len(known.rows)):
-            way_out = "\nFix them, or set data.skip_bad=true to go on without them." if len(known.rows) else ""
             heading = f"data.train has bad rows, {len(faults)} in a sample of {len(known.rows) + len(faults)}:"
-            raise Refusal("\n  ".join([heading, *(fault.describe() for fault in faults[:5])]) + way_out)
+            raise bad_rows_refusal(heading, [fault.describe() for fault in faults[:5]], bool(len(known.rows)))
         if not len(known.rows):
             raise Refusal("data.train has no rows.")
         return known

@@ -9,8 +9,7 @@ import torch
 from torch.utils.data import Subset
 
 from samestep.configs import Refusal
-from samestep.data.generators import Generator, held_by, keeping
-from samestep.data.seeds import Stream, keeping_streams, reseed
+from samestep.data.generators import Generator, Purpose, held_by, keeping, keeping_rng_state, reseed
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.data.sources.source import Cursor, Source
 
@@ -56,18 +55,15 @@ class DatasetSource(Source):
 
     @cached_property
     def _step_counts(self) -> list[int]:
-        """Of the first epochs."""
+        """The number of steps in each of the first epochs."""
         return []
 
     def _position(self, cursor: Cursor) -> tuple[int, int]:
         """The epoch, and how many of its groups have been taken."""
-        if "steps" in cursor:  # all that release 0.1 stored
-            epoch, taken = divmod(cursor["steps"], -(-len(self) // self.batch_size))
-            return epoch, taken * self.batch_size // self.group
         return cursor.get("epoch", 0), cursor.get("group", 0)
 
     def _order(self, epoch: int) -> Ints | None:
-        """Of the groups. None is the dataset's own."""
+        """The order of an epoch's groups. None is the dataset's own."""
         if not self.training:  # the order is free: like lengths pad least, and what will not fit shows at once
             return None if self.is_coupled or self.is_sampled else self.known.by_memory
         if self.shuffle and epoch not in self._orders:
@@ -87,12 +83,12 @@ class DatasetSource(Source):
         # Seeded by group, not by rank: a random augmentation is the same under every cut,
         # and the rows of a group draw the same numbers.
         with keeping(self.generators):
-            reseed(self.seed, Stream.EXAMPLE, epoch, row // self.group, held=self.generators)
+            reseed(self.seed, Purpose.EXAMPLE, epoch, row // self.group, held=self.generators)
             return self._item(row)
 
     @cached_property
     def generators(self) -> list[Generator]:
-        with keeping_streams(held_by(self.dataset)):
+        with keeping_rng_state(held_by(self.dataset)):
             self._item(0)  # a dataset may make its generator when it first needs it
         return held_by(self.dataset)
 
@@ -112,8 +108,8 @@ class DatasetSource(Source):
         rows = (groups[:, None] * self.group + np.arange(self.group)).reshape(-1)
         if self.size is None:
             return Examples(rows, np.tile(Size(), (len(rows), 1)), self.group)
-        with keeping_streams(self.generators):
-            reseed(self.seed, Stream.SETUP, int(rows[0]), held=self.generators)
+        with keeping_rng_state(self.generators):
+            reseed(self.seed, Purpose.SETUP, int(rows[0]), held=self.generators)
             sizes = [self.size(self.dataset[row]) for row in rows.tolist()]
         return Examples(rows, np.array(sizes, dtype=np.int64), self.group)
 

@@ -1,11 +1,20 @@
-"""What a task makes of rows."""
+"""What a task makes of rows, and what is reported of them. Prepared and streamed tables share all of it."""
 
-from collections.abc import Callable, Iterator
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from samestep.configs import Refusal
 from samestep.data.readers.row import BadRow, Row
 from samestep.data.sources.examples import Size
+
+log = logging.getLogger(__name__)
+
+#: How the keys of a tally start.
+WARNING, CLASS = "warning: ", "class: "
+_NAMED = 10  # bad rows
 
 
 @dataclass(frozen=True)
@@ -16,6 +25,23 @@ class Encoded:
     size: Size
     counts: dict[str, int] = field(default_factory=dict)  # summed over the split, for the data report
     answer: int = 0  # the tokens of its longest answer, for which generation needs room
+    warnings: Sequence[str] = ()  # each completes "In N rows,"
+    class_name: str | None = None  # for the report of the classes' sizes
+    opening: bytes = b""  # a byte for each token. Rows that begin alike share a pass
+
+    def __post_init__(self) -> None:
+        """The manual also allows these two among the fields."""
+        if "class" in self.fields:
+            object.__setattr__(self, "class_name", str(self.fields["class"]))
+        if "opening" in self.fields:
+            object.__setattr__(self, "opening", self.fields["opening"])
+
+    def tally(self) -> Counter[str]:
+        """All that it adds to the data report."""
+        found = Counter(self.counts | {f"{WARNING}{warning}": 1 for warning in self.warnings})
+        if self.class_name is not None:
+            found[f"{CLASS}{self.class_name}"] = 1
+        return found
 
 
 Outcome = list[Encoded] | BadRow
@@ -25,10 +51,22 @@ Encode = Callable[[list[Row]], list[list[Encoded]]]  # for each row its examples
 def encoded_or_bad(rows: list[Row], encode: Encode) -> Iterator[Outcome]:
     """Many rows at once, which is fast, and by halves where some are bad, to name them."""
     try:
-        yield from encode(rows)
+        yield from encode(rows) if rows else ()
     except BadRow as fault:
         if len(rows) == 1:
             yield fault.with_traceback(None)
         else:
             yield from encoded_or_bad(rows[: len(rows) // 2], encode)
             yield from encoded_or_bad(rows[len(rows) // 2 :], encode)
+
+
+def bad_rows_refusal(heading: str, faults: Sequence[str], has_good_rows: bool) -> Refusal:
+    way_out = "\nFix them, or set data.skip_bad=true to go on without them." if has_good_rows else ""
+    return Refusal("\n  ".join([heading, *faults]) + way_out)
+
+
+def log_skipped(describe: Callable[[], str], before: int, count: int = 1) -> None:
+    """Name bad rows that training goes without, unless enough have been named `before`."""
+    if before < _NAMED:
+        last = " From here on, bad rows are only counted in the log." if before + count >= _NAMED else ""
+        log.warning("Skipping a bad row of data.train: %s%s", describe(), last)

@@ -42,7 +42,7 @@ class Examples:
         return replace(self, group=1).take(np.arange(min(count, len(self.rows))))
 
     def as_step(self) -> "Examples":
-        """With each row's place."""
+        """The same examples as one step, in which each row has its place."""
         return replace(self, places=np.arange(len(self.rows)))
 
     @property
@@ -66,7 +66,7 @@ class Examples:
 
     @cached_property
     def terms(self) -> Ints:
-        """Of each group."""
+        """The number of loss terms in each group."""
         return np.asarray(self.sizes[:, 1].reshape(-1, self.group).sum(axis=1))
 
     @cached_property
@@ -102,5 +102,5 @@ def joined(runs: list[Examples]) -> Examples:
 
 
 def objects(values: list[Any]) -> NDArray[Any]:
-    """For `Examples.contents` and `Examples.openings`."""
+    """An array of Python objects, as `Examples.contents` and `Examples.openings` are."""
     return np.fromiter(values, dtype=object, count=len(values))

@@ -41,7 +41,7 @@ def fingerprint(source: Source, config: Config) -> Fingerprint:
 
 
 def is_same(a: Fingerprint, b: Fingerprint) -> bool:
-    """By the keys that both have, since earlier releases recorded fewer."""
+    """Whether two fingerprints agree, in the keys that both have."""
     if "floats" in a and "floats" in b and abs(a["floats"][0] - b["floats"][0]) > 1e-5 * a["floats"][1]:
         return False
     return not changed_files(a, b) and all(a[key] == b[key] for key in a.keys() & b.keys() - {"floats", "files"})
@@ -91,7 +91,7 @@ def values_of(sample: list[Any]) -> Fingerprint:
 
 
 def checksum_of(example: Any) -> str:
-    """Of all its content. Unlike the outline, it may differ between machines."""
+    """A checksum of all of an example's content. Unlike the outline, it may differ between machines."""
     leaves = [leaf.cpu().double().numpy(force=True) if torch.is_tensor(leaf) else leaf for leaf in tree_leaves(example)]
     return hashlib.sha256(pickle.dumps(leaves)).hexdigest()[:16]
 

@@ -8,7 +8,7 @@ import itertools
 import logging
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -17,17 +17,16 @@ import numpy as np
 import torch
 
 from samestep.configs import Refusal
-from samestep.data.generators import Generator
-from samestep.data.seeds import Stream, keeping_streams, reseed
-from samestep.data.sources.chunked import Chunk, Chunked, Fault
+from samestep.data.generators import Generator, Purpose, keeping_rng_state, reseed
+from samestep.data.sources.chunked import Chunk, Chunked, Fault, Peers
 from samestep.data.sources.examples import Examples, Size, objects
-from samestep.data.sources.fingerprint import checksum_of, outline_of
-from samestep.data.sources.rank_split import check_not_split
+from samestep.data.sources.fingerprint import checksum_of, is_same, outline_of, values_of
 from samestep.data.sources.source import Halt
 
 log = logging.getLogger(__name__)
 
 _CHUNK = 32  # rows, if the steps do not say
+_SEARCHED = 4096  # rows
 
 
 @dataclass
@@ -47,12 +46,12 @@ class _Iteration:
         self.state = _as_text(_state_of(self.dataset))
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(self.epoch)
-        reseed(self.seed, Stream.EXAMPLE, self.epoch, held=self.held)
+        reseed(self.seed, Purpose.EXAMPLE, self.epoch, held=self.held)
         self._rows: Iterator[Any] = iter(self.dataset)
         self._look()
 
     def _look(self) -> None:
-        reseed(self.seed, Stream.EXAMPLE, self.epoch, self.row + 1, held=self.held)
+        reseed(self.seed, Purpose.EXAMPLE, self.epoch, self.row + 1, held=self.held)
         self.ahead = [] if self.row == self.most else list(itertools.islice(self._rows, 1))
 
     def take(self, count: int) -> Iterator[Any]:
@@ -81,7 +80,7 @@ class IteratedSource(Chunked):
         chunk: Chunk | Refusal | None = None
         if self.peers.rank == 0:
             try:
-                with keeping_streams(self.generators):
+                with keeping_rng_state(self.generators):
                     chunk = self._chunk_of(self._at(epoch, place))
             except Refusal as refusal:  # the other ranks are waiting
                 chunk = refusal
@@ -95,7 +94,7 @@ class IteratedSource(Chunked):
         def rows() -> Iterator[Any]:
             return self._begun(0, state=self._first_state).take(sys.maxsize)
 
-        with keeping_streams(self.generators):
+        with keeping_rng_state(self.generators):
             check_not_split(self.load_all(sent.examples), rows, self.peers, self.split)
 
     def _chunk_of(self, running: _Iteration) -> Chunk:
@@ -195,3 +194,21 @@ def _as_text(state: Any) -> str | None:
 def _from_text(state: str) -> Any:
     """Tensors and plain values alone, so that opening a checkpoint runs no code."""
     return torch.load(io.BytesIO(base64.b64decode(state)), weights_only=True)
+
+
+def check_not_split(sent: list[Any], rows: Callable[[], Iterable[Any]], peers: Peers, split: str) -> None:
+    """Rank 0 has `sent` its first rows. Each other rank reads its own `rows`, which it has no further use for."""
+    if not all(agreed := peers.gather(not peers.rank or _has_them_too(sent, iter(rows())))):
+        raise Refusal(
+            f"The {split} dataset gives rank {agreed.index(False)} other rows than rank 0. samestep deals out the rows "
+            "itself, so do not split it by rank. If rank 0 does get all rows, add other_ranks to data.ignore."
+        )
+
+
+def _has_them_too(sent: list[Any], rows: Iterator[Any]) -> bool:
+    """Whether this rank has these rows too: in the same order, within rounding, or else in another."""
+    first = list(map(copy.deepcopy, itertools.islice(rows, len(sent))))  # a dataset may reuse an object
+    if is_same(values_of(first), values_of(sent)):
+        return True
+    searched = itertools.chain(first, itertools.islice(rows, _SEARCHED))
+    return set(map(checksum_of, sent)) <= set(map(checksum_of, searched))

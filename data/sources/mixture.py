@@ -53,7 +53,7 @@ class Mixture(Source):
         return [int(weight * math.lcm(*(each.denominator for each in exact))) for weight in exact]
 
     def _state(self, cursor: Cursor) -> tuple[list[int], list[Cursor]]:
-        """For each part, the groups taken from it, and its own cursor."""
+        """The groups that have been taken from each part, and its own cursor."""
         return list(cursor.get("taken", [0] * len(self.parts))), list(cursor.get("parts", [{}] * len(self.parts)))
 
     def read(self, cursor: Cursor, groups: int) -> tuple[Examples, Cursor]:
@@ -164,7 +164,7 @@ def mixture_of(whole: Source, data: Data) -> Mixture:
 
 
 def _names(entries: list[str]) -> list[str]:
-    """For the log: the shortest kind that tells them apart."""
+    """The sources' names for the log, of the shortest kind that tells them apart."""
     kinds = [[PurePath(entry).name for entry in entries], entries]
     numbered = [f"{at}:{entry}" for at, entry in enumerate(entries, 1)]
     return next((names for names in kinds if len(set(names)) == len(names)), numbered)

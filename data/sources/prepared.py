@@ -1,8 +1,12 @@
-"""Encoded rows in a memory-mapped Arrow file, which all ranks of a node share. prepare.py writes it."""
+"""Encoded rows in a memory-mapped Arrow file, which all ranks of a node share. prepare.py writes it.
+
+A split that is prepared by reference has no recordings there, but the cells from which loading encodes them again.
+"""
 
 import copy
 import hashlib
 import json
+import os
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -13,10 +17,13 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
-from samestep.data import cache
+from samestep.configs.schema import Data, Split
+from samestep.data import cache, readers
 from samestep.data.cache_limit import hold
-from samestep.data.readers.row import WHOLE_FILE, place
+from samestep.data.readers import arrow
+from samestep.data.readers.row import WHOLE_FILE, Row, place
 from samestep.data.sources.dataset import DatasetSource
+from samestep.data.sources.encoded import Encode, Encoded
 from samestep.data.sources.examples import Examples, Ints, objects
 from samestep.data.sources.source import Cursor, Notes
 
@@ -25,6 +32,9 @@ Stored = Callable[[int], Example]
 
 # The columns of index.npy, after the three of a Size.
 FILE, LINE, NTH, TRUNCATED, INPUT = range(3, 8)
+# Columns of examples.arrow beside the examples' fields.
+OPENING, CLASS_NAME = "(opening)", "(class)"
+_ROW = "row to encode"
 
 
 class TableSource(DatasetSource):
@@ -38,9 +48,7 @@ class TableSource(DatasetSource):
 
     def read(self, cursor: Cursor, groups: int) -> tuple[Examples, Cursor]:
         examples, after = super().read(cursor, groups)
-        if "opening" not in self.dataset.fields:
-            return examples, after
-        return replace(examples, openings=objects([self.dataset.cell(row, "opening") for row in examples.rows])), after
+        return replace(examples, openings=objects([self.dataset.cell(row, OPENING) for row in examples.rows])), after
 
     def where(self, row: int) -> str:
         file, line = self.dataset.index[row, [FILE, LINE]]
@@ -66,9 +74,9 @@ class TableSource(DatasetSource):
         dataset, facts = self.dataset, self.dataset.facts
         return Notes(
             **{name: facts[name] for name in ("fingerprint", "optional_cells", "gaps", "faults", "encodings")},
-            counts=Counter(facts["counts"]),
+            counts=Notes.of_counts(facts["counts"]).counts,
             truncated=int(dataset.index[:, TRUNCATED].sum()),
-            classes=Counter(map(str, dataset.column("class") if "class" in dataset.fields else ())),
+            classes=Counter(filter(None, dataset.column(CLASS_NAME))),
             input_hashes=dataset.index[:, INPUT],
         )
 
@@ -87,7 +95,8 @@ class Prepared:
         reader = pa.ipc.open_file(pa.memory_map(str(folder / "examples.arrow")))
         self._chunks = [reader.get_batch(at) for at in range(reader.num_record_batches)]
         self._starts = np.cumsum([0, *map(len, self._chunks)])
-        self.fields: list[str] = reader.schema.names
+        self.fields = [name for name in reader.schema.names if name not in (OPENING, CLASS_NAME)]
+        self.longest_answer: int = self.facts["longest_answer"]
         self._added: dict[str, list[Any]] = {}
 
     def __len__(self) -> int:
@@ -126,3 +135,27 @@ class Prepared:
         fingerprint = hashlib.sha256(f"{self.facts['fingerprint']}{rows.tolist()}".encode()).hexdigest()
         part.facts = self.facts | {"fingerprint": fingerprint}
         return part
+
+
+def is_by_reference(data: Data, split: Split) -> bool:
+    """Beside a stream. Arrow tables may embed their recordings, which then have no file to refer to."""
+    if not data.stream or split == "train":
+        return False
+    return not {arrow.parquet_rows, arrow.dataset_rows} & set(map(readers.reader, readers.tables(data, split)))
+
+
+def without_arrays(encode: Encode, rows: list[Row]) -> list[list[Encoded]]:
+    def light(row: Row, nth: int, example: Encoded) -> Encoded:
+        plain = {name: value for name, value in example.fields.items() if not isinstance(value, np.ndarray)}
+        origin = [os.path.abspath(row.file), row.line, row.read | row.read_if_there, nth]
+        return replace(example, fields=plain | {_ROW: json.dumps(origin, default=str)})
+
+    encoded = zip(rows, encode(rows), strict=True)
+    return [[light(row, nth, example) for nth, example in enumerate(examples)] for row, examples in encoded]
+
+
+def with_arrays(encode: Encode, data: Data, stored: Stored, index: int) -> Example:
+    example = dict(stored(index))
+    file, line, cells, nth = json.loads(example.pop(_ROW))
+    (encoded,) = encode([Row(file, line, cells, media_folder=data.media_folder or "")])
+    return {**example, **encoded[nth].fields}

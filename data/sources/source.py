@@ -11,15 +11,13 @@ from typing import Any, ClassVar
 import numpy as np
 
 from samestep.configs import Refusal, Split
+from samestep.configs.schema import Run
 from samestep.data.generators import Generator, held_by
+from samestep.data.sources.encoded import CLASS
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.wording import listed
 
 Cursor = dict[str, Any]  # a position in the order of the examples. Checkpoints store it as JSON
-
-
-#: Keys of an example's counts, by how they start.
-WARNING, CLASS = "warning: ", "class: "
 
 
 class Halt(Refusal):
@@ -31,7 +29,7 @@ class Notes:
     """What was found while a split's files were read."""
 
     fingerprint: str | None = None  # of all rows
-    optional_cells: str | None = None  # a fingerprint of its own, since release 0.1 read no such cells
+    optional_cells: str | None = None  # a second fingerprint, of the cells that rows need not have
     gaps: list[int] = field(default_factory=list)  # for each skipped row, how many examples came before it
     faults: list[str] = field(default_factory=list)  # of the first few skipped rows
     encodings: dict[str, str] = field(default_factory=dict)  # of the files that are not UTF-8
@@ -42,7 +40,7 @@ class Notes:
 
     @staticmethod
     def of_counts(counts: Mapping[str, int]) -> "Notes":
-        """From the summed counts of a stream's examples."""
+        """The notes that the summed tallies of examples give."""
         classes = {key: count for key, count in counts.items() if key.startswith(CLASS)}
         others = Counter({key: count for key, count in counts.items() if key not in classes})
         named = Counter({key.removeprefix(CLASS): count for key, count in classes.items()})
@@ -74,6 +72,7 @@ class Source(ABC):
     seed: int = 0
     is_coupled: bool = False  # an example's loss depends on the others of its batch
     tokens: int | None = None  # the budget of a step
+    set_name: str | None = None  # of one among several eval sets
     ends_step_with_epoch: ClassVar[bool] = True
 
     @abstractmethod
@@ -86,7 +85,7 @@ class Source(ABC):
 
     @abstractmethod
     def load_all(self, examples: Examples) -> list[Any]:
-        """As `collate` takes them."""
+        """The examples as `collate` takes them."""
 
     @property
     @abstractmethod
@@ -116,7 +115,7 @@ class Source(ABC):
 
     @cached_property
     def usual_groups(self) -> int:
-        """In a step."""
+        """The number of groups in a usual step."""
         if self.tokens is None:
             return self.batch_size // self.group
         return max(int(self.tokens / self.usual_cost), 1)
@@ -127,7 +126,7 @@ class Source(ABC):
 
     @cached_property
     def most_rows(self) -> int:
-        """In a step, as far as the known examples tell."""
+        """The most rows in a step, as far as the known examples tell."""
         if self.tokens is None:
             return self.batch_size
         return max(self.tokens // int(self.costs(self.known).min()), 1) * self.group
@@ -145,7 +144,7 @@ class Source(ABC):
         return self.known
 
     def first_rows(self, count: int) -> Examples:
-        """For the preview."""
+        """The examples that the preview shows."""
         return self.known.first(count)
 
     def start(self, in_background: bool) -> None:  # noqa: B027
@@ -155,12 +154,12 @@ class Source(ABC):
         """End what `start` began."""
 
     def figures(self, cursor: Cursor) -> dict[str, float]:
-        """For the log."""
+        """What the source adds to a training record."""
         return {}
 
     @property
     def part_names(self) -> list[str]:
-        """Of a mixture's sources."""
+        """The names of a mixture's sources."""
         return []
 
     def part_of(self, rows: Ints) -> Ints:
@@ -173,16 +172,21 @@ class Source(ABC):
 
     @property
     def is_sampled(self) -> bool:
-        """Only some of the examples are `known`."""
+        """Whether only some of the examples are `known`."""
         return len(self.known.rows) != self.count
 
     @property
     def steps_per_epoch(self) -> int | None:
-        """None if that varies, or is not known."""
+        """The steps of an epoch, or None if they vary or are not known."""
         return None if self.tokens or self.count is None else -(-self.count // self.batch_size)
 
     def steps_in(self, epochs: int) -> int | None:
         return self.steps_per_epoch and self.steps_per_epoch * epochs
+
+    @property
+    def name(self) -> str:
+        """Its split, and its set if that has a name, as in eval/news."""
+        return f"{self.split}/{self.set_name}" if self.set_name else self.split
 
     @property
     def training(self) -> bool:
@@ -198,7 +202,7 @@ class Source(ABC):
         return Notes()
 
     def notes_until(self, cursor: Cursor) -> Notes | None:
-        """Of the rows before `cursor`, each once. None if `notes` has been of all rows from the start."""
+        """The notes on the rows before `cursor`, each once. None if `notes` has been of all rows from the start."""
         return None
 
     def where(self, row: int) -> str:
@@ -211,11 +215,27 @@ class Source(ABC):
         return []
 
     def own_file(self, row: int) -> str | None:
-        """Of a row that is a file by itself."""
+        """The name of a row that is a file by itself."""
         return None
 
     def names(self, rows: Ints, most: int = 8) -> str:
         return listed(list(dict.fromkeys(self.where(int(row)) for row in sorted(rows))), most)
 
 
-Sources = dict[Split, Source]
+Sources = dict[str, Source]  # by `Source.name`
+
+
+def total_steps(source: Source, run: Run) -> int:
+    if steps := run.steps or source.steps_in(run.epochs):
+        return steps
+    cause = "its steps are measured in tokens" if source.tokens else "its rows are not known in advance"
+    raise Refusal(f"The steps in an epoch of this data cannot be counted, since {cause}. Set run.steps.")
+
+
+def epochs_done(source: Source, step: int, cursor: Cursor) -> float:
+    return step / source.steps_per_epoch if source.steps_per_epoch else source.epochs_at(cursor)
+
+
+def ends_epoch(source: Source, step: int, cursor: Cursor) -> bool:
+    is_exact = bool(source.steps_per_epoch) or source.ends_step_with_epoch
+    return is_exact and epochs_done(source, step, cursor).is_integer()

@@ -15,22 +15,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samestep.configs import Refusal
-from samestep.configs.schema import Data, Split
+from samestep.configs.schema import Data
 from samestep.data import cache, readers
+from samestep.data.generators import Purpose, reseed
 from samestep.data.processes import OneAhead, cores, in_parallel
 from samestep.data.readers import arrow, checksums, pieces
 from samestep.data.readers.row import BadRow, Row
-from samestep.data.seeds import Stream, reseed
 from samestep.data.sources.chunked import SAMPLE_ROWS, Chunk, Chunked, Fault
-from samestep.data.sources.encoded import Encode, Encoded, Outcome, encoded_or_bad
+from samestep.data.sources.encoded import WARNING, Encode, Encoded, Outcome, encoded_or_bad
 from samestep.data.sources.examples import Examples, Size, joined, objects
+from samestep.data.sources.prepare import input_hash
 from samestep.data.sources.prepared import Example, Stored
 from samestep.data.sources.sortedness import check_mixed
-from samestep.data.sources.source import CLASS, WARNING, Cursor, Halt, Notes
+from samestep.data.sources.source import Cursor, Halt, Notes
 from samestep.data.sources.stretch import stretched
 from samestep.data.sources.survey import survey
 from samestep.data.sources.windows import Group, Place, Windows
-from samestep.data.sources.writer import input_hash
 
 _USUAL_WORDS = 512
 
@@ -49,8 +49,12 @@ class StreamedTable:
     def some_examples(self, rows: int) -> list[Encoded]:
         with arrow.unpacking_for_now():
             first = list(itertools.islice(survey(self.data, most_files=1), rows))
-            outcomes = encoded_or_bad(first, self.encode) if first else ()
+            outcomes = encoded_or_bad(first, self.encode)
             return [example for outcome in outcomes if isinstance(outcome, list) for example in outcome]
+
+    @property
+    def longest_answer(self) -> int:
+        return max((example.answer for example in self.some_examples(self.rows_at_once)), default=0)
 
     def further_examples(self, rows: list[Row]) -> int:
         """How many more examples than rows these make. Bad rows make one, as they do when nothing divides."""
@@ -58,12 +62,12 @@ class StreamedTable:
         for row in rows:
             with contextlib.suppress(BadRow):
                 divided += [row] if self.may_divide and self.may_divide(row) else []
-        outcomes = encoded_or_bad(divided, self.encode) if divided else ()
+        outcomes = encoded_or_bad(divided, self.encode)
         return sum(len(outcome) - 1 for outcome in outcomes if isinstance(outcome, list))
 
 
 class _Measure(NamedTuple):
-    """Of a good group."""
+    """The sizes of the examples in a group that has no bad row, and what is reported of them."""
 
     sizes: list[Size]
     counts: list[Counter[str]]
@@ -94,7 +98,7 @@ def _following(reading: _Reading | Refusal) -> tuple[int, Place] | None:
 class FileStream(Chunked):
     dataset: StreamedTable
     is_counted: bool = False  # the rows are counted in advance, which takes a pass over the files
-    other_inputs: Mapping[Split, set[int]] = field(default_factory=dict)  # the `input_hash`es of eval and test
+    other_inputs: Mapping[str, set[int]] = field(default_factory=dict)  # the `input_hash`es of eval and test
 
     @cached_property
     def _windows(self) -> Windows:
@@ -191,9 +195,8 @@ class FileStream(Chunked):
                 measure = measure._replace(several=outcome)
             for encoded in outcome:
                 measure.sizes.append(encoded.size)
-                measure.openings.append(encoded.fields.get("opening", b""))
-                of_class = {f"{CLASS}{encoded.fields['class']}": 1} if "class" in encoded.fields else {}
-                measure.counts.append(Counter(encoded.counts | of_class))
+                measure.openings.append(encoded.opening)
+                measure.counts.append(encoded.tally())
         return measure
 
     def load_all(self, examples: Examples) -> list[Any]:
@@ -204,7 +207,7 @@ class FileStream(Chunked):
             again = iter(self.dataset.encode(rows) if rows else ())
             for (row, epoch), item in zip(examples.with_epochs(), examples.contents, strict=True):
                 fields = dict((item if isinstance(item, Encoded) else next(again)[0]).fields)
-                reseed(self.seed, Stream.EXAMPLE, epoch, row // self.group, held=self.generators)
+                reseed(self.seed, Purpose.EXAMPLE, epoch, row // self.group, held=self.generators)
                 loaded.append(self.dataset.load(partial(_stored, row, fields), row))
         return loaded
 
@@ -226,7 +229,7 @@ class FileStream(Chunked):
         return _USUAL_WORDS if (most := self.dataset.data.max_length) == "auto" else most
 
     def first_rows(self, count: int) -> Examples:
-        """Of the first file, where lines are quick to count."""
+        """The first examples of the first file, where lines are quick to count."""
         groups = Windows(self._windows.files, self.group, self.seed, shuffle=False).read(0, Place(), count)[0]
         measures = zip(groups, self._measure(groups), strict=True)
         return self._examples([(group, each) for group, each in measures if isinstance(each, _Measure)]).first(count)
@@ -263,7 +266,7 @@ class FileStream(Chunked):
 
     @cached_property
     def notes(self) -> Notes:
-        """Of the sample. The fingerprint has all that decides which rows there are."""
+        """The notes on the sample. The fingerprint has all that decides which rows there are."""
         data, encodings = self.dataset.data, readers.encodings_of(file.table for file in self._windows.files[:16])
         reading = [data.max_rows.train, data.separator, data.quotes, data.columns, data.inputs, data.target]
         fingerprint = cache.key_of(self._sketch, reading, list(encodings.values()))

@@ -26,7 +26,7 @@ def stretched(rows: list[Row], data: Data, encode: Encode, words: int) -> tuple[
 
 
 def _stretched(row: Row, columns: list[str], words: int) -> Row:
-    """With each text or list of words in `columns` repeated until it has so many words."""
+    """The row with each text or list of words in `columns` repeated until it has so many words."""
     names = {plain_name(name) for column in columns for name in (column, *column.split("."))}
 
     def longer(value: Any) -> Any:

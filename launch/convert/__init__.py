@@ -38,7 +38,7 @@ def convert(words: Sequence[str]) -> str:
 
 
 def _in_schema_order(settings: dict[str, Any]) -> dict[str, Any]:
-    """In the order of the schema, with each value as the schema reads it."""
+    """The settings in the order of the schema, with each value as the schema reads it."""
     try:
         config = load(nested(settings))
     except Refusal as refusal:

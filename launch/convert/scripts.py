@@ -66,12 +66,13 @@ def name_data(draft: Draft) -> None:
     if glue == "mnli":
         parts["eval"] = "validation_matched"
     parts |= {"test": "test_matched" if glue == "mnli" else ""} if "do_predict" in draft.flags else {}
-    for split, part in parts.items() if name else ():
-        first, *others = str(part or "").split("+")
-        source = ":".join(filter(None, ["hf", name, config]))
-        draft.settings[f"data.{split}"] = (
-            [f"{source}#{p}" for p in (first, *others)] if others else f"{source}#{first}".rstrip("#")
-        )
+    if name:
+        for split, part in parts.items():
+            first, *others = str(part or "").split("+")
+            source = ":".join(filter(None, ["hf", name, config]))
+            draft.settings[f"data.{split}"] = (
+                [f"{source}#{p}" for p in (first, *others)] if others else f"{source}#{first}".rstrip("#")
+            )
     if "data.train" not in draft.settings:
         draft.notes.append("The command names no training data. Set data.train.")
     known = _GLUE.get(glue) or _SUMMARIES.get(str(name).rpartition("/")[2])
@@ -83,11 +84,10 @@ def _header(draft: Draft, guess: list[str]) -> list[str]:
     """The columns of the training file, which the scripts go by when none are named."""
     source = os.path.expanduser(str(draft.settings.get("data.train", "hf:")))
     with contextlib.suppress(Refusal):
-        for row in (
-            readers.rows(Data(source, input=guess, target=None), "train") if not source.startswith("hf:") else ()
-        ):
-            if row.cells:
-                return list(row.cells)
+        if not source.startswith("hf:"):
+            for row in readers.rows(Data(source, input=guess, target=None), "train"):
+                if row.cells:
+                    return list(row.cells)
     draft.notes.append("The training rows could not be looked at, so check data.input and data.target.")
     return guess
 

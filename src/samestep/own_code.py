@@ -20,12 +20,17 @@ from typing import Any
 COPY = "SAMESTEP_CODE_COPY"
 
 
+def file_of(module: Any) -> str | None:
+    """A module's source file. samestep's own do not count, since a run goes on after an upgrade."""
+    file, name = (getattr(module, "__dict__", {}).get(key) for key in ("__file__", "__name__"))
+    return file if isinstance(file, str) and not f"{name}.".startswith("samestep.") else None
+
+
 def modules_in(folders: Collection[Path]) -> dict[str, Path]:
     """The loaded modules that lie there and were not installed, with their files."""
     found = {}
     for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and file.endswith(".py") and name.partition(".")[0] != "samestep":
+        if (file := file_of(module)) and file.endswith(".py"):
             is_installed = "-packages" in file or name.partition(".")[0] in sys.stdlib_module_names
             if not is_installed and any(Path(os.path.realpath(file)).is_relative_to(each) for each in folders):
                 found[name] = Path(file).resolve()

@@ -3,10 +3,12 @@
 from samestep.configs.errors import Refusal, did_you_mean
 from samestep.configs.schema import Split, option
 from samestep.data.batches import pad, padded_inputs
+from samestep.data.packing import opening_of
 from samestep.data.readers.media import read_audio, read_image, read_video
 from samestep.data.readers.row import BadRow, Row
 from samestep.data.sources.encoded import Encoded
 from samestep.data.sources.examples import Size
+from samestep.trainer.models.families import quirks
 from samestep.trainer.models.files import Pretrained
 from samestep.trainer.models.frozen_cache import frozen_output
 from samestep.trainer.models.token_loss import token_log_probs, token_loss, token_targets
@@ -19,6 +21,7 @@ from samestep.trainer.tasks.user_code import find_code
 __all__ = [  # noqa: RUF022
     "TableTask", "HuggingFaceTask", "GenerativeTask", "Pretrained",
     "Split", "Row", "BadRow", "Encoded", "Size", "read_audio", "read_image", "read_video",
-    "without_tokens", "pad", "padded_inputs", "token_targets", "token_loss", "token_log_probs", "frozen_output",
-    "option", "find_code", "Refusal", "did_you_mean",
+    "without_tokens", "opening_of", "pad", "padded_inputs",
+    "token_targets", "token_loss", "token_log_probs", "frozen_output",
+    "quirks", "option", "find_code", "Refusal", "did_you_mean",
 ]  # fmt: skip

@@ -4,9 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from samestep.data.cut import Limits, cut
-from samestep.data.packing import packing_of
+from samestep.data.packing import opening_of, packing_of
 from samestep.data.sources.examples import Examples, objects
-from samestep.trainer.tasks.text.openings import opening_of
 
 
 def rows_behind(prefixes, count, seed, longest=200):
@@ -46,7 +45,7 @@ def test_each_row_can_be_read_from_the_packed_tokens_and_only_equal_beginnings_m
 @given(PREFIXES, st.integers(1, 300), st.integers(1, 40), st.integers(1, 3000), st.integers(1, 64), st.booleans())
 def test_every_row_is_in_one_micro_batch_within_the_limits(prefixes, count, ranks, budget, most, shares):
     rows = rows_behind(prefixes, count, count)
-    by_rank = cut(examples_of(rows), ranks, Limits(budget, most, 64, lockstep=True, packs=True, shares=shares))
+    by_rank = cut(examples_of(rows), ranks, Limits(budget, most, 64, lockstep=True, packs=True, reuses_prefixes=shares))
     micros = [micro for own in by_rank for micro in own]
     assert sorted(np.concatenate(micros)) == list(range(count))
     assert (len(by_rank), len(set(map(len, by_rank)))) == (ranks, 1)
@@ -64,7 +63,7 @@ def test_rows_that_fit_take_one_pass_on_each_rank_and_the_ranks_are_even():
 
 def test_rows_that_begin_alike_go_to_the_same_rank():
     rows = rows_behind([300, 300], 16, seed=0, longest=40)
-    by_rank = cut(examples_of(rows), 2, Limits(65_536, 16, 32, packs=True, shares=True))
+    by_rank = cut(examples_of(rows), 2, Limits(65_536, 16, 32, packs=True, reuses_prefixes=True))
     assert sorted(sorted(micro.tolist()) for (micro,) in by_rank) == [list(range(0, 16, 2)), list(range(1, 16, 2))]
 
 

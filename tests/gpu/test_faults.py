@@ -30,10 +30,10 @@ MODES = {
 }
 #: Each by a function that is on the stack. The first that is there counts, and the last is there always.
 PHASES = {
-    "loading": "build_stepper",
+    "loading": "set_up",
     "checks": "check",
     "trial": "try_worst",
-    "evaluation": "evaluate_split",
+    "evaluation": "evaluate",
     "saving and export": "save finish",
     "step": "backward",
     "elsewhere": "train",

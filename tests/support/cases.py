@@ -14,7 +14,7 @@ from PIL import Image
 from torch.utils.data import DistributedSampler
 
 from samestep.configs.load import dump, load
-from samestep.data.seeds import Stream, reseed
+from samestep.data.generators import Purpose, reseed
 from samestep.trainer.tasks import create_task
 from samestep.trainer.tasks.model import create_model
 from support import tiny
@@ -276,7 +276,7 @@ def audio_visual(folder):
     def groups(split):
         dataset, found = task.dataset(split), []
         for group in range(len(dataset) // 5):
-            rows = [(reseed(0, Stream.EXAMPLE, 0, group), dataset[5 * group + at])[1] for at in range(5)]
+            rows = [(reseed(0, Purpose.EXAMPLE, 0, group), dataset[5 * group + at])[1] for at in range(5)]
             found.append({name: torch.tensor(np.stack([row[name] for row in rows])) for name in rows[0]})
         return found
 

@@ -41,7 +41,7 @@ def recorded():
     with (
         mock.patch.multiple(functions, dropout=noted_dropout, attention=noted_attention),
         mock.patch("samestep.trainer.run.trainer.try_worst", forget_trial),
-        mock.patch("samestep.trainer.checks.examination.pack_of", return_value=None),
+        mock.patch("samestep.trainer.checks.examination._of_packing", return_value=None),
         mock.patch.dict(os.environ, SAMESTEP_CACHE="cache-without-packing"),
     ):
         yield masks

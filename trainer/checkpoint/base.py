@@ -54,14 +54,16 @@ def _found_in(source: Path, tensors: dict[str, Tensor]) -> dict[str, str]:
     """The keys of those that the file has, bit for bit. Names do not tell: loading renames and changes some."""
     alike, keys = defaultdict(list), {}
     with safe_open(source, "pt") as file:
-        for key in file.keys() if tensors else ():
-            stored: Tensor = file.get_tensor(key)
-            alike[_outline(stored)].append((key, stored))
+        if tensors:
+            for key in file.offset_keys():
+                stored: Tensor = file.get_tensor(key)
+                alike[_outline(stored)].append((key, stored))
     for name, tensor in tensors.items():
-        for key, stored in alike[_outline(tensor)] if tensor.is_cpu and tensor.is_contiguous() else ():
-            if torch.equal(_bytes(tensor), _bytes(stored)):
-                keys[name] = key
-                break
+        if tensor.is_cpu and tensor.is_contiguous():
+            for key, stored in alike[_outline(tensor)]:
+                if torch.equal(_bytes(tensor), _bytes(stored)):
+                    keys[name] = key
+                    break
     return keys
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from samestep import own_code
 from samestep.configs import Config, Refusal
-from samestep.configs.script import LOOP
+from samestep.configs.script import hints
 from samestep.configs.secrets import masked_arguments
-from samestep.trainer.tasks import Task, is_built_in
+from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.user_code import code_checksum
 
 log = logging.getLogger(__name__)
@@ -21,10 +21,9 @@ _SETTINGS, _MOST_BYTES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".g
 
 
 def code_of(task: Task) -> dict[str, Any]:
-    """For the manifest. The code is also kept for this job's restarts."""
-    config, is_script = task.config, task.config.task == LOOP
-    main = sys.modules["__main__" if is_script else type(task).__module__]
-    file = getattr(main, "__file__", None) if is_script or not is_built_in(task) else None
+    """What a manifest records of the task's code. The code is also kept for this job's restarts."""
+    config, main = task.config, sys.modules[task.capabilities.module]
+    file = own_code.file_of(main)
     named = (
         value.rpartition(":")[0] for value in (config.model.name, *config.options.values()) if isinstance(value, str)
     )
@@ -33,7 +32,7 @@ def code_of(task: Task) -> dict[str, Any]:
     modules = own_code.modules_in(folders | own_code.folders_on_path()) if folders else {}
     own_code.keep_for_restarts(modules)
     arguments: list[str] | None = masked_arguments([word for word in sys.argv[1:] if not word.startswith(_OF_THE_RANK)])
-    if not (is_script and file):  # a notebook's are those of its kernel
+    if not (task.capabilities.takes_arguments and file):  # a notebook's are those of its kernel
         arguments = None
     return {
         "source": code_checksum(main) if file else None,
@@ -57,15 +56,15 @@ def _parted(arguments: list[str]) -> list[str]:
 def check_code(config: Config, stored: dict[str, Any], own: dict[str, Any]) -> None:
     """Each is compared only if the checkpoint has recorded it."""
     changes = []
-    if stored.get("source") not in (None, own["source"]):
-        changes.append("the script has changed" if config.task == LOOP else f"the source of {config.task} has changed")
-    for name, checksum in stored.get("modules", {}).items():
+    if stored["source"] not in (None, own["source"]):
+        changes.append(f"{hints(config).code.format(task=config.task)} has changed")
+    for name, checksum in stored["modules"].items():
         if own["modules"].get(name, checksum) != checksum:
             changes.append(f"the module {name} has changed")
-    for name, checksum in stored.get("argument_files", {}).items():
+    for name, checksum in (stored["argument_files"] or {}).items():
         if own["argument_files"].get(name, checksum) != checksum:
             changes.append(f"the file {name} has changed")
-    if stored.get("arguments") is not None and _parted(stored["arguments"]) != _parted(own["arguments"] or []):
+    if stored["arguments"] is not None and _parted(stored["arguments"]) != _parted(own["arguments"] or []):
         then, now = (shlex.join(each["arguments"] or []) or "none" for each in (stored, own))
         changes.append(f"the script's arguments were {then}, and are now {now}")
     if changes:
@@ -75,8 +74,6 @@ def check_code(config: Config, stored: dict[str, Any], own: dict[str, Any]) -> N
 
 def refuse_unless_accepted(config: Config, change: str, way: str = "For a new run, set another run.dir.") -> None:
     if not config.run.accept_changes:
-        where = ", as in `samestep train SCRIPT run.accept_changes=true` or in the Loop's settings" * (
-            config.task == LOOP
-        )
-        raise Refusal(f"{change} {way} To go on all the same, set run.accept_changes=true{where}.")
+        accept = hints(config).setting.format(key="run.accept_changes")
+        raise Refusal(f"{change} {way} To go on all the same, {accept}.")
     log.info("%s That is accepted (run.accept_changes).", change)

@@ -9,6 +9,7 @@ from typing import Any
 
 from samestep.configs import Refusal
 from samestep.data.cache import sha256_of
+from samestep.trainer.checkpoint import migration
 from samestep.trainer.checkpoint.disk import flush, partial, replace_text
 
 FORMAT = 2
@@ -34,7 +35,7 @@ def base_of(checkpoint: Path) -> Path:
 
 
 def saved_steps(run: Path) -> list[int]:
-    """Newest first."""
+    """The steps that have a checkpoint, newest first."""
     names = (path.name for path in (run / "checkpoints").glob("step-*"))
     return sorted((int(name[5:]) for name in names if re.fullmatch(r"step-\d{8,}", name)), reverse=True)
 
@@ -63,6 +64,10 @@ def commit(draft: Path, folder: Path, content: Manifest, files: dict[str, Any]) 
 
 
 def read(folder: Path) -> Manifest:
+    return migration.of_manifest(read_as_written(folder))
+
+
+def read_as_written(folder: Path) -> Manifest:
     try:
         manifest: Manifest = json.loads((folder / NAME).read_bytes())
         intact = manifest.pop("sha256") == _checksum(manifest)

@@ -22,7 +22,7 @@ class OptimizerState:
         self._restored: list[dict[str, Any]] = []
 
     def parameters(self) -> dict[str, Tensor]:
-        """In the optimizer's order."""
+        """The optimizer's parameters by name, in its order."""
         members = (parameter for group in self._optimizer.param_groups for parameter in group["params"])
         return {self._names.get(parameter, str(at)): parameter for at, parameter in enumerate(members)}
 
@@ -33,7 +33,7 @@ class OptimizerState:
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
         groups = self._optimizer.state_dict()[_GROUPS]
-        if _GROUPS in stored:  # release 0.1 kept none
+        if stored[_GROUPS]:
             if [set(g["params"]) for g in stored[_GROUPS]] != [set(g["params"]) for g in self.state_dict()[_GROUPS]]:
                 raise Refusal(
                     "The optimizer has other parameter groups than the one in the checkpoint. "

@@ -9,14 +9,6 @@ from typing import Any
 from samestep.data.sources.source import Cursor
 from samestep.trainer.step.precision import LossScale
 
-# From the names in older checkpoints.
-_RENAMED = {
-    "scored_step": "eval_step",
-    "scores": "metrics",
-    "best_score": "best_value",
-    "scored_since_best": "evals_since_best",
-}
-
 
 @dataclass
 class Progress:
@@ -38,20 +30,12 @@ class Progress:
 
     @staticmethod
     def of(stored: dict[str, Any]) -> "Progress":
-        """From a checkpoint's manifest."""
-        fields = {_RENAMED.get(name, name): value for name, value in stored["progress"].items()}
-        fields["scale"] = LossScale(**fields["scale"])
-        if "loss_sum" in fields:  # release 0.1
-            fields["sums"] = {"loss": fields.pop("loss_sum")}
-        if not fields.get("cursor"):  # the last step was taken by that release, which had none
-            fields["cursor"] = {"steps": fields["step"]}
-        return Progress(**fields)
+        """The progress that a checkpoint's manifest holds."""
+        return Progress(**stored["progress"] | {"scale": LossScale(**stored["progress"]["scale"])})
 
-    def note_metrics(self, metrics: dict[str, float], best: str | None, lower_is_better: bool) -> None:
-        self.eval_step, self.metrics = self.step, metrics
-        if best is None:
-            return
-        sign, value = -1 if lower_is_better else 1, metrics[best]
+    def note_candidate(self, value: float, lower_is_better: bool) -> None:
+        """The present step has this value of the metric that chooses the best."""
+        sign = -1 if lower_is_better else 1
         self.evals_since_best += 1
         if sign * value > (float("-inf") if self.best_value is None else sign * self.best_value):
             self.best_step, self.best_value, self.evals_since_best = self.step, value, 0
@@ -60,3 +44,8 @@ class Progress:
 def is_minimised(metric: str, names: Collection[str]) -> bool:
     """Whether it is one of `names`, or has one among its words, as val_loss does."""
     return metric in names or any(word in names for word in re.split(r"[\W_]", metric.lower()))
+
+
+def under(name: str | None, metrics: dict[str, float]) -> dict[str, float]:
+    """The metrics of an eval set by their full names, such as news/loss."""
+    return {f"{name}/{key}" if name else key: value for key, value in metrics.items()}

@@ -8,39 +8,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep.configs import Config, Refusal, typed
-from samestep.configs.schema import AS_BEFORE
-from samestep.configs.script import LOOP
+from samestep.configs.schema import STEP, role_of
+from samestep.configs.script import hints
 from samestep.configs.typed import dotted
-from samestep.data.sources.epochs import total_steps
 from samestep.data.sources.fingerprint import Fingerprint, changed_files, fingerprint, is_same
-from samestep.data.sources.source import Sources
-from samestep.trainer.checkpoint import manifest, weights
+from samestep.data.sources.source import Source, Sources, total_steps
+from samestep.trainer.checkpoint import manifest, migration, weights
 from samestep.trainer.checkpoint.changes import check_code, code_of
 from samestep.trainer.checkpoint.disk import free_name, writing
 from samestep.trainer.checkpoint.manifest import Damaged, Manifest
+from samestep.trainer.checkpoint.progress import Progress
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.tasks import Restored, Task, create_task
-from samestep.wording import IMPORTANT
 
 log = logging.getLogger(__name__)
 
-# Keys and sections that do not decide which step is taken. Data files are compared by content.
-_MAY_CHANGE = (
-    *("device", "precision", "run", "log", "checkpoint", "memory", "wandb", "slurm"),
-    *("batch.micro", "batch.uneven", "batch.eval_size", "eval.every", "eval.at_start", "eval.patience", "eval.beams"),
-    *("data.train", "data.eval", "data.test", "data.workers", "data.max_rows", "data.skip_bad", "data.ignore"),
-    *(
-        "data.encoding",
-        "data.separator",
-        "data.quotes",
-        "data.columns",
-        "data.media_folder",
-        "model.remote_code",
-        "model.new_weights",
-        "model.export_dtype",
-    ),
-)
-_LIMITS = ("max_length", "max_target_length")  # of the section `data`
 WHERE = {"model.name", "model.revision"}  # they may change too, if they name the same weights
 
 
@@ -48,6 +30,7 @@ class Start(NamedTuple):
     identity: dict[str, Any]  # what each manifest records about the job
     checkpoint: Path | None  # to resume from
     stored: Manifest  # its manifest
+    progress: Progress
 
 
 def restored(checkpoint: Path) -> Restored:
@@ -56,7 +39,7 @@ def restored(checkpoint: Path) -> Restored:
 
 
 def newest_manifest(run: Path) -> Manifest:
-    """Empty if no checkpoint has one that can be read."""
+    """The newest manifest that can be read, or an empty one."""
     for step in manifest.saved_steps(run):
         with contextlib.suppress(Damaged):
             return manifest.read(manifest.step_folder(run, step))
@@ -65,26 +48,25 @@ def newest_manifest(run: Path) -> Manifest:
 
 def config_of(stored: Manifest) -> Config:
     """The one that a checkpoint was trained with."""
-    return typed.build(Config, stored["config"] | {"data": {"ignore": [AS_BEFORE]} | stored["config"]["data"]})
+    return typed.build(Config, stored["config"])
 
 
-def with_limits_of_run(config: Config) -> Config:
-    """A run from before the limits were `auto` keeps those that it began with, where the config names none."""
-    stored, now = newest_manifest(config.run.folder), config.data
-    kept: dict[str, Any] = {"ignore": [name for name in now.ignore if name != AS_BEFORE]}
-    if stored and AS_BEFORE in (then := config_of(stored).data).ignore:
-        kept["ignore"].append(AS_BEFORE)
-        kept |= {name: getattr(then, name) for name in _LIMITS if getattr(now, name) == "auto"}
-    return dataclasses.replace(config, data=dataclasses.replace(now, **kept))
+def config_of_run(config: Config) -> Config:
+    """The config with what a run that has begun carries over."""
+    stored = newest_manifest(config.run.folder)
+    return migration.carried_over(config, config_of(stored) if stored else None)
 
 
 def task_of_run(config: Config, kind: type[Task] | None = None) -> Task:
-    """For a run that has begun, `model.name` no longer matters, unless it now names other weights."""
-    run, config = config.run.folder, with_limits_of_run(config)
+    """The task, with the run's own files if it has begun.
+
+    For a run that has begun, `model.name` no longer matters, unless it now names other weights.
+    """
+    run, config = config.run.folder, config_of_run(config)
     for folder in (manifest.step_folder(run, step) for step in manifest.saved_steps(run)):
         with contextlib.suppress(Damaged):  # which `find_start` reports
             manifest.verify(manifest.base_folder(run), weights=False)
-            changed = changed_keys(manifest.verify(folder, weights=False)["config"], dataclasses.asdict(config))
+            changed = changed_keys(manifest.verify(folder, weights=False), config)
             if not any(key.startswith(("task", "options.", "model.")) for key in changed.keys() - WHERE):
                 task = create_task(config, kind, restored(folder))
                 if changed.keys().isdisjoint(WHERE) or task.has_same_weights():
@@ -94,7 +76,7 @@ def task_of_run(config: Config, kind: type[Task] | None = None) -> Task:
 
 
 def trained_on(run: Path) -> Fingerprint:
-    """Of the run's training data. Empty if no checkpoint says."""
+    """The fingerprint of the run's training data. Empty if no checkpoint says."""
     return dict(newest_manifest(run).get("data", {}).get("train", {}))
 
 
@@ -108,32 +90,30 @@ def find_start(task: Task, sources: Sources, mesh: Mesh) -> Start:
         **mesh.broadcast(code_of(task)),
     }
     found = newest_whole(run, mesh)
-    step = 0
-    if found:
-        step = found[1]["progress"]["step"]
-        _check_same(task, found[1], own)
-        check_code(config, found[1], own)
-        for split, then in found[1]["data"].items():  # files that have appeared since are the task's own outputs
-            if "files" in then and "files" in (now := own["data"].get(split, {})):
-                now["files"] = {key: value for key, value in now["files"].items() if key in then["files"]}
-        for name in own["argument_files"].keys() - found[1].get("argument_files", own["argument_files"]):
-            del own["argument_files"][name]  # so are these
-        log.info("Resuming from %s", found[0])
-        if own["data"]["train"].get("optional") and "optional" not in found[1]["data"]["train"]:
-            IMPORTANT.warning(
-                f"Up to step {step}, this run ignored columns such as tools, system, offset and duration. From here on "
-                "they are used."
-            )
-        if found[1]["steps"] != own["steps"]:
-            schedule = (
-                "A kept scheduler goes on as it was saved." if config.task == LOOP else "The schedule is recomputed."
-            )
-            log.info("The run now has %d steps, not %d. %s", own["steps"], found[1]["steps"], schedule)
+    start = _resumed(task, sources["train"], own, *found) if found else Start(own, None, {}, mesh.broadcast(Progress()))
     if mesh.leads:
         with writing(run):
-            _clear_the_way(run, step)
+            _clear_the_way(run, start.progress.step)
     mesh.barrier()
-    return Start(own, *found) if found else Start(own, None, {})
+    return start
+
+
+def _resumed(task: Task, train: Source, own: dict[str, Any], checkpoint: Path, stored: Manifest) -> Start:
+    _check_same(task, stored, own)
+    check_code(task.config, stored, own)
+    # Files that have appeared since are the task's own outputs.
+    for split, then in stored["data"].items():
+        if "files" in then and "files" in (now := own["data"].get(split, {})):
+            now["files"] = {key: value for key, value in now["files"].items() if key in then["files"]}
+    if (named := stored["argument_files"]) is not None:
+        own["argument_files"] = {name: value for name, value in own["argument_files"].items() if name in named}
+    log.info("Resuming from %s", checkpoint)
+    progress = Progress.of(stored)
+    progress.cursor = migration.of_cursor(progress.cursor, progress.step, train)
+    migration.warn_of_new_columns(stored["data"]["train"], own["data"]["train"], progress.step)
+    if stored["steps"] != own["steps"]:
+        log.info("The run now has %d steps, not %d. %s", own["steps"], stored["steps"], hints(task.config).schedule)
+    return Start(own, checkpoint, stored, progress)
 
 
 def newest_whole(run: Path, mesh: Mesh) -> tuple[Path, Manifest] | None:
@@ -167,28 +147,23 @@ def _ways_out(run: Path) -> str:
     return f"Restore {run} from a copy, or set another run.dir to start over."
 
 
-def changed_keys(then: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
-    """Of those that decide which step is taken, each with its two values."""
-    # A key that is newer than the checkpoint had its default there.
-    before, after = dict(dotted(dataclasses.asdict(Config()))) | dict(dotted(then)), dict(dotted(now))
+def changed_keys(stored: Manifest, config: Config) -> dict[str, str]:
+    """The keys that decide which step is taken and that have changed, each with its two values."""
+    before, after = dict(dotted(stored["config"])), dict(dotted(dataclasses.asdict(config)))
+    free = set(stored.get("open_keys", ()))
     if "nf4" not in (before["model.frozen_dtype"], after["model.frozen_dtype"]):  # it is a matter of precision
-        before["model.frozen_dtype"] = after["model.frozen_dtype"]
+        free.add("model.frozen_dtype")
     if before["data.stream"] and before["data.max_length"] == "auto":  # a row may have come that does not fit
-        for key in "data.max_length", "data.max_target_length", "options.split_long":
-            before[key] = after.get(key)
-    if "together" not in then["batch"]:  # a run from before that key may need one of these to be taken at all
-        before["batch.together"], before["data.pixel_range"] = after["batch.together"], after["data.pixel_range"]
-        if before["model.batch_norm"] == "auto":
-            before["model.batch_norm"] = after["model.batch_norm"]
+        free |= {"data.max_length", "data.max_target_length", "options.split_long"}
     return {
         key: f"{before.get(key)!r} then, {after.get(key)!r} now"
-        for key in sorted(before.keys() | after.keys())
-        if before.get(key) != after.get(key) and not any(f"{key}.".startswith(f"{free}.") for free in _MAY_CHANGE)
+        for key in sorted((before.keys() | after.keys()) - free)
+        if before.get(key) != after.get(key) and STEP in role_of(key)
     }
 
 
 def _check_same(task: Task, stored: Manifest, own: dict[str, Any]) -> None:
-    run, changed = task.config.run.folder, changed_keys(stored["config"], own["config"])
+    run, changed = task.config.run.folder, changed_keys(stored, task.config)
     moved = WHERE if task.restored_from else ()
     changes = [f"{key}: {values}" for key, values in changed.items() if key not in moved]
     # The eval rows matter only if they choose the best model.
@@ -200,7 +175,7 @@ def _check_same(task: Task, stored: Manifest, own: dict[str, Any]) -> None:
             changes.append(f"{where}: other content{rows}")
     if changes:
         listed = "\n  ".join([f"{run} holds a run with other settings:", *changes])
-        load = f"load {run / 'model'} in the script" if task.config.task == LOOP else f"set model.name={run / 'model'}"
+        load = hints(task.config).start_from.format(model=run / "model")
         raise Refusal(
             f"{listed}\nUndo these changes to resume it, or set another run.dir for a new run. To start that "
             f"from the trained weights, run `samestep export {run}` and {load}."

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from samestep.configs import Refusal
-from samestep.trainer.checkpoint import shards
+from samestep.trainer.checkpoint import migration, shards
 
 OUTLINES = "state.json"
 _CONTAINERS: dict[str, Any] = {"Counter": Counter, "dict": dict, "list": list, "tuple": tuple, "set": set}
@@ -55,15 +55,10 @@ def flatten(value: Any, path: str, tensors: dict[str, Tensor]) -> Any:
 
 
 def outlines(checkpoint: Path) -> dict[str, Any]:
-    """Of each state in the checkpoint, by name."""
+    """The outline of each state in the checkpoint, by name."""
     if (checkpoint / OUTLINES).exists():
         return dict(json.loads((checkpoint / OUTLINES).read_bytes()))
-    # Release 0.1 stored only optimizer/PARAMETER/KEY.
-    optimizer: dict[str, dict[str, Tensor]] = {}
-    for name, parameter, key in (path.split("/") for path in shards.read_index(checkpoint) if path.count("/") == 2):
-        if name == "optimizer":
-            optimizer.setdefault(parameter, {})[key] = torch.empty(0)
-    return {"optimizer": flatten(optimizer, "optimizer", {})}
+    return migration.outlines_of(shards.read_index(checkpoint))
 
 
 def _load(checkpoint: Path, outline: Any, like: Mapping[str, Tensor]) -> Any:

@@ -16,8 +16,8 @@ from torch import Tensor
 from samestep.configs import Failure
 from samestep.trainer.checkpoint import disk, manifest, shards, state
 from samestep.trainer.checkpoint.manifest import Manifest
-from samestep.trainer.step.checksums import checksums
 from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.module_state import checksums
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Store(contextlib.AbstractContextManager["Store"]):
         self.wait()
         self._needs.pop(self.step, None)
         folder = manifest.step_folder(self.run, self.step)
-        self._by_leader(lambda: manifest.write(folder, manifest.read(folder) | content), folder)
+        self._by_leader(lambda: manifest.write(folder, manifest.read_as_written(folder) | content), folder)
 
     def wait(self) -> None:
         self.mesh.activity.mark("a save or the export", patient=True)

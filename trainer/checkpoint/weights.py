@@ -71,7 +71,7 @@ def _fitting(model: nn.Module, checkpoint: Path) -> dict[str, Tensor]:
 
 
 def read_model(checkpoint: Path) -> dict[str, Tensor]:
-    """By the names that the model has for them, before any `torch.compile`."""
+    """The stored tensors by the names that the model has for them, before any `torch.compile`."""
     indexes = _indexes(checkpoint)
     names = (name for index in indexes.values() for name in index if name.startswith("model/"))
     return {name.removeprefix("model/").replace("_orig_mod.", ""): _read(indexes, name) for name in names}

@@ -1,6 +1,5 @@
 """Whether all ranks hold the same config, data and model. A node may have a stale copy of any of them."""
 
-import dataclasses
 import operator
 import socket
 from collections.abc import Callable
@@ -10,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from samestep.configs import Config, Refusal
-from samestep.configs.typed import dotted
+from samestep.configs.schema import PER_NODE, settings_with
 from samestep.data.sources.fingerprint import fingerprint, is_same
 from samestep.data.sources.source import Sources
 from samestep.trainer.step.mesh import Mesh, T
@@ -19,15 +18,9 @@ from samestep.wording import listed
 
 _SAMPLED = 2**18  # values of each parameter. To read all would be to read the whole model on every rank
 
-# Paths may differ between nodes. What they hold is compared.
-_OWN_TO_A_NODE = (
-    *("data.train", "data.eval", "data.test", "data.workers", "model.name"),
-    *("memory.limit", "run.dir", "device", "wandb.", "slurm."),
-)
-
 
 def check_config(config: Config, mesh: Mesh) -> None:
-    own = {key: value for key, value in dotted(dataclasses.asdict(config)) if not key.startswith(_OWN_TO_A_NODE)}
+    own = settings_with(PER_NODE, config, wanted=False)  # what such paths hold is compared instead
     first, *others = mesh.gather((own, socket.gethostname()))
     for rank, (other, host) in enumerate(others, 1):
         if keys := sorted(key for key in first[0].keys() | other.keys() if first[0].get(key) != other.get(key)):

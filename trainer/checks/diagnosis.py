@@ -49,7 +49,7 @@ def is_rounding(probe: Probe, groups: list[Group], found: Comparison) -> bool:
     most = _MOST_NOISE * found.norm
     if not 0 < found.difference <= most or moves_buffers_apart(found):
         return False
-    # Rounding may tip a ReLU over, which moves the gradient and not the loss. Without a plain path, doubt would refuse.
+    # Rounding may tip a ReLU over, which moves the gradient and not the loss. With no fallback, doubt would refuse.
     if not probe.task.has_plain_path and found.losses <= _LOSS_TOLERANCE:
         return True
     with probe.attempting("changing the inputs"):
@@ -82,7 +82,7 @@ def means(probe: Probe, groups: list[Group]) -> list[str]:
 
 
 def _is_nearer_their_mean(whole: float, parts: list[float]) -> bool:
-    """Than their sum, by more than chance explains."""
+    """Whether `whole` is nearer the parts' mean than their sum, by more than chance explains."""
     off_sum, spread = abs(whole - sum(parts)), statistics.stdev(parts) * (2 * len(parts)) ** 0.5
     return off_sum > 3 * max(spread, abs(whole - statistics.fmean(parts)))
 
@@ -90,12 +90,12 @@ def _is_nearer_their_mean(whole: float, parts: list[float]) -> bool:
 def has_unkeyed_draws(probe: Probe) -> bool:
     """Whether the last pass, which was muted, has drawn for its rows all the same."""
     unkeyed = (call for each in probe.draws for calls in each.calls.values() for call in calls if not call.by_element)
-    is_left = any(unkeyed) or any(each.torch_left or each.streams_left for each in probe.draws)
+    is_left = any(unkeyed) or any(each.torch_left or each.rng_state for each in probe.draws)
     return is_left and not probe.traits.is_keyable
 
 
 def cause(probe: Probe, groups: list[Group], found: Comparison) -> str:
-    """For muted passes that leave nothing to chance."""
+    """Why the cut changes the step, judged by muted passes that leave nothing to chance."""
     first, *rest = sorted(groups, key=probe.elements, reverse=True)
     if not _same(probe.loss(*groups), probe.loss(*groups)):
         return _UNREPEATABLE
@@ -113,7 +113,10 @@ def cause(probe: Probe, groups: list[Group], found: Comparison) -> str:
 
 
 def cause_despite_draws(probe: Probe, groups: list[Group]) -> str | None:
-    """For draws that cannot be muted. With them held fixed, each place of a pass has to add a loss of its own."""
+    """Why the cut changes the step, where draws cannot be muted.
+
+    With them held fixed, each place of a pass has to add a loss of its own.
+    """
     if "loss" in means(probe, groups):
         return MEAN
     first, second, *_ = sorted(groups, key=probe.elements, reverse=True)
@@ -121,14 +124,14 @@ def cause_despite_draws(probe: Probe, groups: list[Group]) -> str | None:
         losses, states = [], set()
         for pair in itertools.product((first, second), repeat=2):
             losses.append(probe.loss(*_placed([first, *pair], trial)))
-            states.add(tuple((each.torch_left, each.streams_left) for each in probe.draws))
+            states.add(tuple((each.torch_left, each.rng_state) for each in probe.draws))
         if len(states) == 1 and not _same(losses[0] + losses[3], losses[1] + losses[2]):
             return MIXING
     return None
 
 
 def _placed(groups: list[Group], trial: int) -> list[Group]:
-    """At new places, so that they draw other numbers."""
+    """The groups at new places, so that they draw other numbers."""
     places = itertools.count(trial * 2**10)
     return [[Row(row.number, next(places), row.example) for row in group] for group in groups]
 

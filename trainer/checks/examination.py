@@ -19,11 +19,9 @@ from samestep.trainer.checks.probe import Comparison, Group, Probe, Way
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.out_of_memory import is_out_of_memory
 from samestep.trainer.step.plan import Depth
-from samestep.trainer.tasks import overrides
-from samestep.trainer.tasks.model import is_hugging_face, pack_of
 
 _OUTPUT_TOLERANCE = 2e-5
-_PRECAUTIONS = ("plain", "alone", "unkeyed", "ties_batch_norm")
+_PRECAUTIONS = ("unoptimised", "alone", "unkeyed", "ties_batch_norm")
 _STEPS = 8  # whose draws are tried, until there is a gradient
 _CANDIDATES = 32  # groups, among which some with a finite loss are looked for
 
@@ -32,7 +30,7 @@ _CANDIDATES = 32  # groups, among which some with a finite loss are looked for
 class CheckResult:
     traits: Traits = Traits()
     difference: float | None = None  # relative. None if nothing was compared
-    plain: str | None = None  # why the task has to take the plain path
+    unoptimised: str | None = None  # why the task has to go without its shortcuts
     alone: str | None = None  # why each group has to have a pass to itself
     unkeyed: bool = False  # it has to, because of what the model draws
     fault: str | None = None  # what makes the step depend on the cut
@@ -41,12 +39,17 @@ class CheckResult:
     unreached: list[str] = field(default_factory=list)  # parameters that get no gradient
     means: list[str] = field(default_factory=list)  # named sums, besides the loss, that are means
     packs: bool = False  # whether rows may be laid end to end
-    shares: bool = False  # and their common prefixes once
+    reuses_prefixes: bool = False  # and their common prefixes once
 
     def after(self, earlier: "CheckResult") -> "CheckResult":
-        """With every precaution that an earlier one has called for."""
+        """The same result with every precaution that an earlier one has called for."""
         either = {name: getattr(earlier, name) or getattr(self, name) for name in _PRECAUTIONS}
-        return replace(self, **either, packs=earlier.packs and self.packs, shares=earlier.shares and self.shares)
+        return replace(
+            self,
+            **either,
+            packs=earlier.packs and self.packs,
+            reuses_prefixes=earlier.reuses_prefixes and self.reuses_prefixes,
+        )
 
     @staticmethod
     def of(stored: dict[str, Any]) -> "CheckResult":
@@ -87,7 +90,7 @@ def examine(probe: Probe, chosen: Examples) -> CheckResult:
         return CheckResult(probe.traits)
     groups = probe.loaded(chosen)
     with probe.steady():
-        if overrides(task, "check_model"):
+        if task.capabilities.has_check_model:
             probe.check_model(groups[0][0])
         if probe.depth == Depth.NOTHING:
             return replace(_without_comparing(probe, groups), traits=probe.traits)
@@ -100,7 +103,7 @@ def examine(probe: Probe, chosen: Examples) -> CheckResult:
             result = result or CheckResult(
                 alone="No rows were found whose gradient is finite, so nothing was compared."
             )
-        is_alone, means, unreached = bool(result.plain) or task.one_at_a_time, [], []
+        is_alone, means, unreached = bool(result.unoptimised) or task.one_at_a_time, [], []
         if groups and (probe.reached or task.one_at_a_time) and probe.depth == Depth.GRADIENTS:
             unreached = _unreached(probe, groups, is_alone)
         if groups and len(probe.names) > 1 and not is_alone:
@@ -115,7 +118,7 @@ def _without_comparing(probe: Probe, groups: list[Group]) -> CheckResult:
     if probe.source.training:
         probe.survey(groups[:1], alone=probe.task.has_plain_path)
     if probe.task.has_plain_path:
-        return CheckResult(plain=reason)
+        return CheckResult(unoptimised=reason)
     with probe.going(Way(muted=True)):
         is_mean = "loss" in diagnosis.means(probe, groups[:1])
     return CheckResult(alone=reason, fault=MEAN if is_mean else None)
@@ -132,7 +135,7 @@ def _finite_groups(probe: Probe, count: int) -> list[Group]:
 
 
 def _of_training(probe: Probe, groups: list[Group]) -> CheckResult | None:
-    """None if the gradient of these rows is not finite."""
+    """The result for training rows, or None if their gradient is not finite."""
     if probe.task.one_at_a_time:
         probe.survey(groups, alone=True)
         return CheckResult(unchecked="each row goes alone through this model, so there is only one cut.")
@@ -151,45 +154,48 @@ def _of_fixed_passes(probe: Probe, groups: list[Group]) -> CheckResult:
     with probe.going(Way(muted=True)):
         if probe.task.has_plain_path and not is_rounding(probe, one := [groups[-1][:1]], found := probe.compare(one)):
             return CheckResult(
-                plain=f"A shortcut changes this model's gradient, by {found.difference / found.norm:.1e}."
+                unoptimised=f"A shortcut changes this model's gradient, by {found.difference / found.norm:.1e}."
             )
         size = max((probe.traits.together or 1) // len(groups[0]), 1)
         rows = (groups * size)[: min(size, len(groups))]
-        probe.mark_reached(rows, plain=False)
+        probe.mark_reached(rows, unoptimised=False)
         if "loss" in diagnosis.means(probe, rows):
             return CheckResult(fault=MEAN)
     return CheckResult(unchecked="batch.together gives every machine the same passes.")
 
 
 def _of_packing(probe: Probe, groups: list[Group]) -> CheckResult | None:
-    """None unless packed rows give what each does alone. Many families let one row leak into the next."""
+    """The result if packed rows give what each does alone, or else None.
+
+    Many families let one row leak into the next.
+    """
     task, traits = probe.task, probe.traits
-    if not pack_of(task) or probe.source.split == "test" or len(groups) < 2:
+    if not task.capabilities.pack or probe.source.split == "test" or len(groups) < 2:
         return None
     if traits.batch_norm or not traits.is_keyable or probe.depth < Depth.GRADIENTS:
         return None
-    counts_tokens = is_hugging_face(task) and task.balances_experts  # each row's, whether they are shared or not
+    counts_tokens = task.capabilities.balances_experts()  # each row's, whether they are shared or not
     # Rows that shared their first tokens would share their dropout too.
-    for shares in (False,) if counts_tokens or traits.is_random_by_row else (True, False):
+    for reuses_prefixes in (False,) if counts_tokens or traits.is_random_by_row else (True, False):
         # To try sharing, each row comes twice, and shares its first half.
-        with probe.going(Way(packed=True, share=shares / 2)):
-            difference = _difference_if_exact(probe, groups, shares)
+        with probe.going(Way(packed=True, share=reuses_prefixes / 2)):
+            difference = _difference_if_exact(probe, groups, reuses_prefixes)
         if difference is not None:
-            return CheckResult(difference=difference, packs=True, shares=shares)
+            return CheckResult(difference=difference, packs=True, reuses_prefixes=reuses_prefixes)
         probe.traits = traits
     return None
 
 
-def _difference_if_exact(probe: Probe, groups: list[Group], shares: bool) -> float | None:
+def _difference_if_exact(probe: Probe, groups: list[Group], reuses_prefixes: bool) -> float | None:
     with probe.attempting("packing"):
         if not probe.source.training:
-            difference = probe.output_difference(groups, 1 + shares)
+            difference = probe.output_difference(groups, 1 + reuses_prefixes)
             return difference if difference <= _OUTPUT_TOLERANCE else None
         if probe.traits.axes:
             probe.survey(groups)
         if (
             probe.traits.is_keyable
-            and 0 < (found := probe.compare(groups, 1 + shares)).norm < math.inf
+            and 0 < (found := probe.compare(groups, 1 + reuses_prefixes)).norm < math.inf
             and agree(found)
         ):
             return found.difference / found.norm
@@ -197,7 +203,7 @@ def _difference_if_exact(probe: Probe, groups: list[Group], shares: bool) -> flo
 
 
 def _of_gradients(probe: Probe, groups: list[Group]) -> CheckResult | None:
-    """Compared with each row alone: on the plain path if the task has one."""
+    """Compared with each row alone: without the task's shortcuts, if it can drop them."""
     task, found = probe.task, None
     if len(groups) < 2 and not task.has_plain_path and len(probe.source.known.terms) < 2:
         return CheckResult(unchecked="that takes at least two groups of training rows.")
@@ -221,9 +227,11 @@ def _of_gradients(probe: Probe, groups: list[Group]) -> CheckResult | None:
                 reason = diagnosis.cause_despite_draws(probe, groups)
                 return CheckResult(fault=reason) if reason else unkeyable
         if task.has_plain_path and diagnosis.moves_buffers_apart(found):
-            return CheckResult(plain="This model's buffers change with the other rows of a pass.")
+            return CheckResult(unoptimised="This model's buffers change with the other rows of a pass.")
         if task.has_plain_path:
-            return CheckResult(plain=f"Padding or a shortcut changes this model's gradient, by {_relative(found):.1e}.")
+            return CheckResult(
+                unoptimised=f"Padding or a shortcut changes this model's gradient, by {_relative(found):.1e}."
+            )
         return _faulty(probe, groups, found)
 
 
@@ -260,7 +268,7 @@ def _compared_once(probe: Probe, groups: list[Group]) -> Comparison:
 
 def _faulty(probe: Probe, groups: list[Group], found: Comparison) -> CheckResult:
     reason = diagnosis.MIXING
-    if overrides(probe.task, "step_loss"):
+    if probe.task.capabilities.has_step_loss:
         probe.join_outputs(groups)  # which refuses those whose shape depends on the pass
     with probe.attempting("looking for the cause"):  # it takes passes of other kinds, which a task need not allow
         reason = diagnosis.cause(probe, groups, found)
@@ -274,7 +282,7 @@ def of_a_full_pass(probe: Probe, examples: Examples) -> CheckResult | None:
     groups = probe.loaded(examples)
     with probe.steady(), probe.going(Way(muted=True)), probe.attempting("a full pass"):
         whole = probe.loss(*groups)
-        if any(each.torch_left or each.streams_left for each in probe.draws):
+        if any(each.torch_left or each.rng_state for each in probe.draws):
             return None  # the step in which these rows draw will show it
         halves = [probe.loss(*groups[start::2]) for start in range(2)]
         if abs(whole - sum(halves)) > 10 * TOLERANCE * sum(map(abs, halves)) + 1e-6:
@@ -293,7 +301,7 @@ def _of_outputs(probe: Probe, groups: list[Group]) -> CheckResult:
         return _after_failure(probe, groups, error)
     if difference <= _OUTPUT_TOLERANCE:
         return CheckResult(difference=difference)
-    return CheckResult(plain=f"Padding or a shortcut changes this model's output, by {difference:.1e}.")
+    return CheckResult(unoptimised=f"Padding or a shortcut changes this model's output, by {difference:.1e}.")
 
 
 def _after_failure(probe: Probe, groups: list[Group], error: Exception) -> CheckResult:
@@ -315,7 +323,7 @@ def _after_failure(probe: Probe, groups: list[Group], error: Exception) -> Check
             f"Task {probe.task.config.task} cannot use this model: its own forward pass fails on a single row, with "
             f"{_described(plain_error)}"
         ) from plain_error
-    return CheckResult(plain=f"Padding or a shortcut fails on this model ({_described(error)}).")
+    return CheckResult(unoptimised=f"Padding or a shortcut fails on this model ({_described(error)}).")
 
 
 def _takes_a_multiple(probe: Probe, group: Group) -> bool:
@@ -331,7 +339,7 @@ def _unreached(probe: Probe, groups: list[Group], is_alone: bool) -> list[str]:
     task, few = probe.task, probe.smallest_parts(groups)[:1] if is_alone else groups
     # An expert gets no gradient from a few rows that are not routed to it.
     names = {name for name in probe.trained if not re.search(r"experts\.(expert_)?\d", name)}
-    if overrides(task, "step_loss"):  # it may have parameters of its own, such as a temperature
+    if task.capabilities.has_step_loss:  # it may have parameters of its own, such as a temperature
         with probe.attempting("so few rows"):
             probe.mark_reached(few, is_alone, lambda model, batch: task.step_loss(model, task.outputs(model, batch)))
     for mode in contextlib.nullcontext(), in_eval_mode(probe.strategy.model):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from samestep.configs import Refusal, Split, did_you_mean
+from samestep.configs import Refusal, did_you_mean
 from samestep.data import cache
 from samestep.data.loader import Loader
 from samestep.data.passes import Pass
@@ -18,14 +18,14 @@ from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.out_of_memory import OutOfMemory
 from samestep.trainer.step.stepper import Stepper
-from samestep.trainer.tasks import Task, overrides
-from samestep.trainer.tasks.objective import objective_of
+from samestep.trainer.tasks import Task
+from samestep.trainer.tasks.model import objective_of
 
 _PROBES = 8
 
 
-def try_worst(task: Task, stepper: Stepper, loaders: dict[Split, Loader], layout: Any, limit: int) -> None:
-    """Leaves no trace: gradients and buffers are put back, and each real pass seeds its own streams.
+def try_worst(task: Task, stepper: Stepper, loaders: dict[str, Loader], layout: Any, limit: int) -> None:
+    """Leaves no trace: gradients and buffers are put back, and each real pass seeds its own generators.
 
     `layout` is all that the plan depends on, and `limit` the memory of a rank.
     """
@@ -39,15 +39,15 @@ def try_worst(task: Task, stepper: Stepper, loaders: dict[Split, Loader], layout
             for group in np.unique(np.linspace(0, len(train.source.known.shapes) - 1, _PROBES).astype(np.int64)):
                 one = train.source.known.take([group])
                 _try(task, stepper, train, train.load(one, plan.limits(train.source, stepper.mesh))[0])
-        if "eval" in loaders:
+        for loader in (loader for loader in loaders.values() if loader.source.split == "eval"):
             with in_eval_mode(stepper.model):
-                _until_it_fits(task, stepper, loaders["eval"])
+                _until_it_fits(task, stepper, loader)
     if mark and stepper.plan == plan:
         with contextlib.suppress(OSError):
             mark.touch()
 
 
-def _mark(task: Task, stepper: Stepper, loaders: dict[Split, Loader], layout: Any, limit: int) -> Path | None:
+def _mark(task: Task, stepper: Stepper, loaders: dict[str, Loader], layout: Any, limit: int) -> Path | None:
     """A file that says that this very trial has passed. On CPU it takes as long as a step, so it is not repeated."""
     if stepper.mesh.on_gpu or not task.model_key():
         return None
@@ -89,14 +89,16 @@ def _try(task: Task, stepper: Stepper, loader: Loader, micro: Pass) -> None:
 
 
 def worst_micro(stepper: Stepper, loader: Loader, budget: int) -> Pass:
-    limits = replace(stepper.plan.with_budget(loader.source, budget).limits(loader.source, stepper.mesh), shares=False)
+    limits = replace(
+        stepper.plan.with_budget(loader.source, budget).limits(loader.source, stepper.mesh), reuses_prefixes=False
+    )
     return loader.load(loader.source.worst.longest(limits.groups, limits.budget), limits)[0]
 
 
 def best_is_a_named_sum(task: Task) -> bool:
     """Then only a pass through the model shows whether `eval.best` is spelt right."""
     is_named = task.config.eval.best not in (None, "loss") and task.metric_names is None
-    return is_named and not overrides(task, "metrics") and not overrides(task, "step_loss")
+    return is_named and not task.capabilities.has_metrics and not task.capabilities.has_step_loss
 
 
 def try_evaluating(task: Task, model: Any, batch: Any) -> None:

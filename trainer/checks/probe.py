@@ -23,10 +23,9 @@ from samestep.data.sources.source import Source
 from samestep.trainer.step import devices
 from samestep.trainer.step.batch_norm import FixedBatchNorm, batch_norms
 from samestep.trainer.step.buffers import Buffers
-from samestep.trainer.step.checksums import checksums
 from samestep.trainer.step.loss import Loss, named_sums
 from samestep.trainer.step.mesh import T
-from samestep.trainer.step.module_state import Snapshot, in_eval_mode
+from samestep.trainer.step.module_state import Snapshot, checksums, in_eval_mode
 from samestep.trainer.step.out_of_memory import is_out_of_memory, name_the_pass
 from samestep.trainer.step.outputs import Part, joined
 from samestep.trainer.step.parallel import Strategy, local
@@ -35,9 +34,8 @@ from samestep.trainer.step.plan import Depth
 from samestep.trainer.step.randomness.draws import Draws
 from samestep.trainer.step.randomness.survey import needs_doubling, surveyed
 from samestep.trainer.step.stepper import Stepper
-from samestep.trainer.tasks import Task, is_built_in, overrides
-from samestep.trainer.tasks.model import pack_of
-from samestep.trainer.tasks.objective import objective_of
+from samestep.trainer.tasks import Task
+from samestep.trainer.tasks.model import objective_of
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +61,7 @@ class Way(NamedTuple):
 
 
 class Comparison(NamedTuple):
-    """Of rows together, as a run takes them, with each alone."""
+    """How rows together, as a run takes them, differ from each alone."""
 
     norm: float  # of the gradient
     difference: float  # its norm
@@ -74,7 +72,10 @@ class Comparison(NamedTuple):
 
 @contextlib.contextmanager
 def leaving_no_trace(task: Task, strategy: Strategy) -> Iterator[None]:
-    """For passes that do not count. A user's loss may update frozen parameters too, such as an EMA copy."""
+    """Undo afterwards what passes that do not count have changed.
+
+    A user's loss may update frozen parameters too, such as an EMA copy.
+    """
     model = strategy.model
     frozen = [p for p in model.parameters() if not p.requires_grad and not task.has_plain_path]
     # Those of a large teacher would not fit in host memory for each rank.
@@ -84,7 +85,7 @@ def leaving_no_trace(task: Task, strategy: Strategy) -> Iterator[None]:
     try:
         yield
     finally:
-        if overrides(task, "state_dict"):
+        if task.capabilities.has_state_dict:
             task.load_state_dict(task_state)
         snapshot.restore()
     strategy.clear_gradients()
@@ -105,7 +106,7 @@ class Probe:
         self.task, self.strategy, self.mesh, self.source = task, stepper.strategy, stepper.mesh, source
         self.traits, self.way = traits, Way()
         self.trained, self._loss, self._stepper = self.strategy.trained, objective_of(task), stepper
-        self._collator, self.step = Collator(task.collate, pack_of(task)), step if source.training else 0
+        self._collator, self.step = Collator(task.collate, task.capabilities.pack), step if source.training else 0
         self._drawers = stepper.drawers
         self._norms = FixedBatchNorm(stepper.drawers.names)
         self.draws: list[Draws] = []  # of the last pass's `collate`, and of that pass
@@ -122,7 +123,7 @@ class Probe:
         for at in range(len(chosen.shapes)):
             each = replace(chosen, places=chosen.placed).take([at])
             examples, most = self.source.load_all(each), self._tokens * (8 - at % 4) // 8 - at % 2
-            if is_built_in(self.task):
+            if self.task.capabilities.is_self_contained:
                 examples = [self.task.shortened(example, most) for example in examples]
             groups.append(list(map(Row, each.rows.tolist(), each.placed.tolist(), examples)))
         return groups
@@ -146,7 +147,7 @@ class Probe:
 
     @contextlib.contextmanager
     def attempting(self, what: str) -> Iterator[None]:
-        """For passes that a task need not allow. If one fails, the rest of the block is skipped.
+        """Run passes that a task need not allow. If one fails, the rest of the block is skipped.
 
         Memory may run out on one rank alone, so that ends the check.
         """
@@ -194,13 +195,15 @@ class Probe:
         if names := sorted(moved.union(self.traits.moving_parameters, *self._gather(moved))):
             self.traits = replace(self.traits, moving_parameters=names)
 
-    def _watch(self, groups: list[Group], of: Loss | None, plain: bool, buffers: Buffers | None = None) -> list[Draws]:
+    def _watch(
+        self, groups: list[Group], of: Loss | None, unoptimised: bool, buffers: Buffers | None = None
+    ) -> list[Draws]:
         try:
-            self._pass(groups, plain, of or self._loss, self.strategy.infer, buffers, watched=True)
+            self._pass(groups, unoptimised, of or self._loss, self.strategy.infer, buffers, watched=True)
         except RuntimeError as error:
             if "require grad" not in str(error):  # as a gradient penalty says without a graph
                 raise
-            self._backward(groups, 0.0, plain=plain, of=of, buffers=buffers, watched=True)
+            self._backward(groups, 0.0, unoptimised=unoptimised, of=of, buffers=buffers, watched=True)
         return self.draws
 
     def compare(self, groups: list[Group], copies: int = 1, each: int = 1) -> Comparison:
@@ -210,19 +213,22 @@ class Probe:
         """
         if self.depth == Depth.GRADIENTS:
             return self._compare(groups, copies, each)
-        loss, losses = self.loss(*groups), [self.sums(part, plain=True)["loss"] for part in self.smallest_parts(groups)]
+        loss, losses = (
+            self.loss(*groups),
+            [self.sums(part, unoptimised=True)["loss"] for part in self.smallest_parts(groups)],
+        )
         return Comparison(sum(map(abs, losses)), abs(loss - sum(losses)), losses=math.inf)
 
     def _compare(self, groups: list[Group], copies: int, each: int) -> Comparison:
         together, apart = (self._buffers(self.traits, self.traits.moves_buffers) for _ in range(2))
         self._norms, parts = FixedBatchNorm(self._drawers.names), self.smallest_parts(groups)
         self.strategy.clear_gradients()
-        loss = float(self._backward(groups * copies, 1 / copies, plain=False, buffers=together)) / copies
+        loss = float(self._backward(groups * copies, 1 / copies, unoptimised=False, buffers=together)) / copies
         self._note_reached()
         norm, values = self._norm(), self._norms.take()
         losses, of_parts = [], []
         for part in parts:
-            alone = self._backward([part] * each, -1 / each, plain=True, buffers=apart, fraction=1 / len(parts))
+            alone = self._backward([part] * each, -1 / each, unoptimised=True, buffers=apart, fraction=1 / len(parts))
             losses.append(float(alone) / each)
             of_parts.append(self._norms.take())
         total = sum(of_parts, Counter[str]())
@@ -243,18 +249,18 @@ class Probe:
 
         self.strategy.clear_gradients()
         for group in self.smallest_parts(groups):
-            self._backward([group], 1.0, plain=True)
+            self._backward([group], 1.0, unoptimised=True)
             with contextlib.ExitStack() as stack:  # tokens have no last bit, but their embeddings do
                 for module in (module for module in self._drawers.names if isinstance(module, nn.Embedding)):
                     stack.enter_context(module.register_forward_hook(lambda _, __, output: _nudge(output)))
-                self._backward([group], -1.0, plain=True, of=nudged)
+                self._backward([group], -1.0, unoptimised=True, of=nudged)
         return self._norm()
 
     def output_difference(self, groups: list[Group], copies: int = 1) -> float:
         """The same for a model that only evaluates or predicts. Relative."""
 
-        def outputs(micro: list[Group], plain: bool) -> list[Tensor]:
-            return self._pass(micro, plain, self.task.raw_outputs, self.strategy.infer)
+        def outputs(micro: list[Group], unoptimised: bool) -> list[Tensor]:
+            return self._pass(micro, unoptimised, self.task.raw_outputs, self.strategy.infer)
 
         alone = zip(*(outputs([group], True) for group in self.smallest_parts(groups)), strict=True)
         wanted = (torch.stack(parts).sum(dim=0) * copies for parts in alone)
@@ -264,8 +270,8 @@ class Probe:
     def smallest_parts(self, groups: list[Group]) -> list[Group]:
         return [[row] for group in groups for row in group] if self.task.has_plain_path else groups
 
-    def sums(self, *groups: Group, plain: bool = False) -> dict[str, float]:
-        """Without a graph, unless the loss needs one."""
+    def sums(self, *groups: Group, unoptimised: bool = False) -> dict[str, float]:
+        """The loss function's sums, computed without a graph unless it needs one."""
         found: dict[str, float] = {}
 
         def noted(model: nn.Module, batch: Any) -> Any:
@@ -273,7 +279,7 @@ class Probe:
             found.update({name: float(total.detach()) for name, total in sums.items()})
             return sums
 
-        self._watch(list(groups), noted, plain)
+        self._watch(list(groups), noted, unoptimised)
         return found
 
     def loss(self, *groups: Group) -> float:
@@ -288,7 +294,7 @@ class Probe:
 
     def elements(self, group: Group) -> int:
         sizes: list[int] = []
-        map_tensors(lambda tensor: sizes.append(tensor.numel()), self._collated([group], plain=True)[0].batch)
+        map_tensors(lambda tensor: sizes.append(tensor.numel()), self._collated([group], unoptimised=True)[0].batch)
         return sum(sizes)
 
     def check_model(self, row: Row) -> None:
@@ -297,15 +303,15 @@ class Probe:
 
     def try_plain(self, group: Group) -> None:
         if self.trained:
-            self._backward([group], 1.0, plain=True)
+            self._backward([group], 1.0, unoptimised=True)
             self._note_reached()
         else:
             self._pass([group], True, self.task.raw_outputs, self.strategy.infer)
 
-    def mark_reached(self, groups: list[Group], plain: bool, of: Loss | None = None) -> None:
+    def mark_reached(self, groups: list[Group], unoptimised: bool, of: Loss | None = None) -> None:
         """NaN reaches every parameter that the loss depends on, even by a factor of 0, as in a new LoRA adapter."""
         with torch.autograd.set_detect_anomaly(False):
-            self._backward(groups, math.nan, plain=plain, of=of)
+            self._backward(groups, math.nan, unoptimised=unoptimised, of=of)
         self._note_reached()
 
     def _note_reached(self) -> None:
@@ -315,7 +321,7 @@ class Probe:
         self.reached = self.reached.union(*self._gather(own))
 
     def _backward(
-        self, groups: list[Group], weight: float, *, plain: bool, of: Loss | None = None, **more: Any
+        self, groups: list[Group], weight: float, *, unoptimised: bool, of: Loss | None = None, **more: Any
     ) -> Tensor:
         losses = []
 
@@ -327,10 +333,10 @@ class Probe:
 
         # Under DDP, no pass is the last, and so nothing is exchanged.
         run = partial(self.strategy.backward, weight=weight, last=self.strategy.lockstep)
-        self._pass(groups, plain, loss, run, **more)
+        self._pass(groups, unoptimised, loss, run, **more)
         return losses[0].detach()
 
-    def _collated(self, groups: list[Group], plain: bool, watched: bool = False) -> tuple[Pass, Draws]:
+    def _collated(self, groups: list[Group], unoptimised: bool, watched: bool = False) -> tuple[Pass, Draws]:
         numbers, places, examples = zip(*(row for group in groups for row in group), strict=True)
         micro = Pass(
             np.array(numbers),
@@ -339,8 +345,8 @@ class Probe:
             step=self.step,
             group=len(groups[0]),
             traits=self.traits,
-            packed=self.way.packed and not plain,
-            plain=plain and self.task.has_plain_path,
+            packed=self.way.packed and not unoptimised,
+            unoptimised=unoptimised and self.task.has_plain_path,
             watched=watched,
             muted=self.way.muted,
         )
@@ -349,7 +355,7 @@ class Probe:
     def _pass(
         self,
         groups: list[Group],
-        plain: bool,
+        unoptimised: bool,
         method: Callable[[Any, Any], Any],
         run: Callable[[Any], T],
         buffers: Buffers | None = None,
@@ -357,7 +363,7 @@ class Probe:
         watched: bool = False,
     ) -> T:
         self.mesh.activity.mark("the checks before step 1")
-        micro, of_collate = self._collated(groups, plain, watched)
+        micro, of_collate = self._collated(groups, unoptimised, watched)
         buffers = buffers or self._buffers(self.traits)
         self.draws = [of_collate, Draws(micro, self._drawers, self.mesh.device)]
 
@@ -380,7 +386,7 @@ class Probe:
             buffers.restore()
 
     def _buffers(self, traits: Traits, are_moving: bool = False) -> Buffers:
-        """But for those of batch norm, whose statistics are fixed here."""
+        """The step's buffers but for those of batch norm, whose statistics are fixed here."""
         norms = set(batch_norms(self.strategy.model))
         return Buffers([slot for slot in self._stepper.all_slots(traits) if slot.module not in norms], are_moving)
 
@@ -398,7 +404,7 @@ def find_generators(task: Task, stepper: Stepper) -> None:
 
 
 def _buffers_apart(together: Buffers, apart: Buffers) -> float:
-    """Beyond the rounding of their values, and relative to their change."""
+    """How far two changes of the buffers differ, beyond rounding and relative to their size."""
     worst = 0.0
     for start, first, second in zip(together.starts, together.means, apart.means, strict=False):
         excess = ((first - second).abs() - _ROUNDING * first.abs()).nan_to_num(0).clamp(min=0).norm()

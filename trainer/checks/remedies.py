@@ -16,9 +16,15 @@ from samestep.wording import listed
 
 
 def remedied(plan: Plan, result: CheckResult, task: Task, source: Source, mesh: Mesh) -> tuple[Plan, str | None]:
-    """And what that means for the cut, if anything."""
-    rows_alone = task.one_at_a_time or bool(result.plain)
-    plan = replace(plan, rows_alone=rows_alone, plain=bool(result.plain), packs=result.packs, shares=result.shares)
+    """The plan that this result allows, and a note on what it means for the cut."""
+    rows_alone = task.one_at_a_time or bool(result.unoptimised)
+    plan = replace(
+        plan,
+        rows_alone=rows_alone,
+        unoptimised=bool(result.unoptimised),
+        packs=result.packs,
+        reuses_prefixes=result.reuses_prefixes,
+    )
     if not source.training:
         return plan, None
     batch, moving = task.config.batch, result.traits.moving_parameters
@@ -35,9 +41,9 @@ def remedied(plan: Plan, result: CheckResult, task: Task, source: Source, mesh: 
     traits, note = _passes(result, task, source.group, rows_alone)
     if task.config.run.randomness == "by_pass" and traits.is_random:
         traits = traits.left_to_torch()
-    elif result.unkeyed and traits.is_keyable and traits.streams:  # the survey took its draws for the step's
-        traits = replace(traits, streams="pass")
-    check_one_pass(plan := replace(plan, traits=traits), source, mesh.ranks)
+    elif result.unkeyed and traits.is_keyable and traits.generators:  # the survey took its draws for the step's
+        traits = replace(traits, generators="pass")
+    check_one_pass(plan := replace(plan, traits=traits), source, mesh.data_axis.size)
     return plan, note
 
 
@@ -69,7 +75,7 @@ def _passes(result: CheckResult, task: Task, group: int, rows_alone: bool) -> tu
         note = f"{alone} So each {'group' if group > 1 else 'row'} has a pass to itself: exact, but slower."
         return traits.with_together(group), note
     note = "Batch norm takes its statistics from each micro-batch, so the step depends on the cut."
-    return replace(traits, streams="pass") if is_unkeyed else traits, traits.batch_norm and note
+    return replace(traits, generators="pass") if is_unkeyed else traits, traits.batch_norm and note
 
 
 def _unkeyed(traits: Traits) -> str:
@@ -93,12 +99,12 @@ def cut_refusal(fault: str) -> Refusal:
 
 
 def notes_on(result: CheckResult) -> Iterator[str]:
-    if result.shares:
+    if result.reuses_prefixes:
         yield "Rows are packed, without padding, and a prefix that they have in common is computed once."
     elif result.packs:
         yield "Rows are packed, without padding. They share no prefix, which needs causal attention and no dropout."
-    if result.plain:
-        yield f"{result.plain} So each row goes alone through the model's own forward pass: exact, but slower."
+    if result.unoptimised:
+        yield f"{result.unoptimised} So each row goes alone through the model's own forward pass: exact, but slower."
     if result.difference and result.difference > TOLERANCE and not result.fault:
         yield f"This model amplifies rounding: the cut changes its gradient by {result.difference:.1e}."
 

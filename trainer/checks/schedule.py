@@ -10,16 +10,19 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from samestep.configs import Refusal
 from samestep.data import cache
 from samestep.data.passes import Traits
 from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
+from samestep.trainer.checks import diagnosis
+from samestep.trainer.checks.diagnosis import MEAN
 from samestep.trainer.checks.examination import CheckResult, choose_groups, examine, few_at_a_time, of_a_full_pass
 from samestep.trainer.checks.probe import Probe, Way, find_generators
-from samestep.trainer.checks.remedies import check_adapters, cut_refusal, notes_on, remedied, warnings_on
+from samestep.trainer.checks.remedies import check_adapters, cut_refusal, named_mean, notes_on, remedied, warnings_on
 from samestep.trainer.step.buffers import Buffers
-from samestep.trainer.step.checksums import checksums
 from samestep.trainer.step.mesh import T
+from samestep.trainer.step.module_state import checksums, in_eval_mode
 from samestep.trainer.step.out_of_memory import OutOfMemory, is_out_of_memory
 from samestep.trainer.step.plan import Depth, Plan
 from samestep.trainer.step.precision import autocast
@@ -70,7 +73,7 @@ class Checks:
         return self._accept(result, source)
 
     def again(self, source: Source, examples: Examples, step: int) -> Plan | None:
-        """After a step has done something unforeseen. None if no few of its rows show what."""
+        """A new plan, after a step has done something unforeseen. None if no few of its rows show what."""
         task, stepper, mesh = self._task, self._stepper, self._stepper.mesh
         find_generators(task, stepper)
         probe, is_alone = Probe(task, stepper, source, self.result.traits, step), stepper.plan.rows_alone
@@ -85,12 +88,14 @@ class Checks:
         return self._examine_again(probe, found)
 
     def spot(self, source: Source, step: int) -> Plan | None:
-        """Before some steps, whether the losses of two rows still add up. A plan only if there is a new one.
+        """Check before some steps that the losses of two rows still add up. A plan only if there is a new one.
 
         A user's loss may mix rows on the toss of a coin, as mixup often does, or only from some epoch on.
         """
         task, stepper, traits = self._task, self._stepper, self._stepper.plan.traits
-        tosses = traits.streams == "step" or any(axis == "step" and USERS in site for site, axis in traits.axes.items())
+        tosses = traits.generators == "step" or any(
+            axis == "step" and USERS in site for site, axis in traits.axes.items()
+        )
         is_due = tosses or step % _SPOT_EVERY == 0 or (step >= _FIRST_SPOT and step.bit_count() == 1)
         if task.has_plain_path or traits.together or self.result.unkeyed or self.result.fault or not is_due:
             return None
@@ -186,3 +191,35 @@ def if_it_fits(stepper: Stepper, least: Depth, check: Callable[[], T]) -> T | No
         return within_memory(stepper, lambda: check() if stepper.plan.depth >= least else None)
     finally:
         stepper.plan = plan
+
+
+def for_evaluating(
+    task: Task, stepper: Stepper, source: Source, examples: Examples, function: Callable[[Any, Any], Any]
+) -> Plan:
+    """The plan after a batch of eval or test rows has drawn random numbers.
+
+    Draws that training has not proved go one by one.
+    """
+    plan, mesh = stepper.plan, stepper.mesh
+    probe = Probe(task, stepper, source, plan.eval_traits)
+    with probe.going(Way(packed=plan.packs)), probe.attempting("a survey"):
+        probe.survey(probe.loaded(next(few_at_a_time(examples))), function, alone=plan.rows_alone)
+    traits = mesh.broadcast(probe.traits)
+    is_proved = all(axis == "step" or plan.traits.axes.get(site) == axis for site, axis in traits.axes.items())
+    if task.config.run.randomness == "by_pass":
+        traits = traits.left_to_torch()
+    elif traits == plan.eval_traits or not traits.is_keyable or not is_proved or plan.traits.together:
+        log.info("The model draws random numbers for %s rows, so each has a pass to itself.", source.split)
+        traits = traits.in_fixed_passes(source.group)
+    return replace(plan, eval_traits=traits)
+
+
+def check_eval_sums(task: Task, source: Source, stepper: Stepper) -> None:
+    """Refuse a loss that only evaluates, if it returns a mean."""
+    probe = Probe(task, stepper, source, Traits(together=task.config.batch.together))
+    with in_eval_mode(stepper.model), probe.going(Way(muted=True)):
+        means = stepper.mesh.broadcast(diagnosis.means(probe, probe.loaded(choose_groups(source, 4))))
+    if "loss" in means:
+        raise Refusal(MEAN)
+    if means:
+        raise named_mean(means[0])

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from samestep.data.cache import sha256_of
-from samestep.trainer.checkpoint import disk
+from samestep.trainer.checkpoint import disk, migration
 
 _NOTE = "samestep.json"
-_SMALL = 2**20  # bytes
 
 
 def read_note(folder: Path) -> dict[str, Any]:
@@ -62,9 +61,7 @@ def _move_in(draft: Path, folder: Path, new: dict[str, Any]) -> None:
     for name in old | new:
         if not (path := folder / name).is_file() or not path.resolve().parent.is_relative_to(folder):
             continue
-        # Release 0.1 listed no files. People edit small ones.
-        is_unlisted_weights = note and "files" not in note and path.stat().st_size > _SMALL
-        is_ours = is_unlisted_weights or sha256_of(path) in (old.get(name), new.get(name))
+        is_ours = migration.is_unlisted_export(note, path) or sha256_of(path) in (old.get(name), new.get(name))
         if not is_ours and name in new:
             disk.keep_as_users(path)
         elif is_ours and name not in new:

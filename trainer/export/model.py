@@ -20,8 +20,8 @@ from samestep.trainer.memory.trace import skeleton
 from samestep.trainer.memory.usage import host_room
 from samestep.trainer.step.dtypes import DTYPES
 from samestep.trainer.step.mesh import Mesh
-from samestep.trainer.tasks import Task, is_built_in, overrides
-from samestep.trainer.tasks.model import build_model, is_hugging_face, is_packed, weight_count
+from samestep.trainer.tasks import Task
+from samestep.trainer.tasks.model import build_model, is_quantised, weight_count
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ def export(task: Task, checkpoint: Path, folder: Path) -> None:
     def fill(draft: Path) -> None:
         with _scratch(draft.parent) as scratch:
             convert(task, model, Path(scratch), checkpoint)
-            if overrides(task, "state_dict"):
+            if task.capabilities.has_state_dict:
                 state.restore(task, "task", checkpoint)
             task.export(model, draft)
             for parameter in model.parameters():  # NFS cannot remove a file that is still mapped
@@ -94,7 +94,7 @@ def try_export(task: Task, within: Path | None = None) -> None:
             (assets := Path(scratch, "assets")).mkdir()
             task.save_assets(assets)
             if _needs_trial(task):
-                level = logging.INFO if overrides(task, "export") else logging.DEBUG
+                level = logging.INFO if task.capabilities.has_export else logging.DEBUG
                 log.log(level, "Trying the export on the untrained model.")
                 (folder := Path(scratch, "model")).mkdir()
                 task.export(convert(task, build_model(task), Path(scratch)), folder)
@@ -108,9 +108,9 @@ def _scratch(within: Path | None) -> "tempfile.TemporaryDirectory[str]":
 
 
 def _needs_trial(task: Task) -> bool:
-    if is_built_in(task) and task.model_key() and not task.config.model.remote_code:
+    if task.capabilities.is_self_contained and task.model_key() and not task.config.model.remote_code:
         return False  # the weights of transformers' own models do export, as the tests show for each family
-    if overrides(task, "export"):
+    if task.capabilities.has_export:
         return True
     # The default export rarely fails, and is only worth a trial if that is quick.
     return sum(parameter.nbytes for parameter in skeleton(lambda: build_model(task)).parameters()) < 2**27
@@ -132,7 +132,7 @@ def convert(task: Task, model: nn.Module, scratch: Path, checkpoint: Path | None
     The weights are the `checkpoint`'s, if there is one. Files in `scratch` may back them afterwards.
     """
     asked, numbers = task.config.model, itertools.count()
-    dtype, has_adapters = DTYPES[asked.export_dtype], is_hugging_face(task) and asked.lora.rank
+    dtype, has_adapters = DTYPES[asked.export_dtype], asked.lora.rank
     is_tight = host_room() < _SPARE * weight_count(model) * dtype.itemsize
     done: set[nn.Parameter] = set()
 
@@ -150,9 +150,10 @@ def convert(task: Task, model: nn.Module, scratch: Path, checkpoint: Path | None
         for parameter in part.parameters():
             cast(parameter)
 
-    for name, tensor in weights.map_model(model, checkpoint, weights.AVERAGE) if checkpoint else ():
-        if isinstance(tensor, nn.Parameter) and tensor.requires_grad and ".lora_" not in name:
-            cast(tensor)  # at once, because one that ranks had divided has been put together in memory
+    if checkpoint:
+        for name, tensor in weights.map_model(model, checkpoint, weights.AVERAGE):
+            if isinstance(tensor, nn.Parameter) and tensor.requires_grad and ".lora_" not in name:
+                cast(tensor)  # at once, because one that ranks had divided has been put together in memory
     if has_adapters and not asked.lora.merge:  # the frozen weights are not exported, and so are never read
         for parameter in (parameter for parameter in model.parameters() if parameter.requires_grad):
             cast(parameter)
@@ -161,11 +162,11 @@ def convert(task: Task, model: nn.Module, scratch: Path, checkpoint: Path | None
         from samestep.trainer.models import lora
 
         lora.merge_each(model, cast_all)
-    if is_packed(dict(model.named_parameters())):
+    if is_quantised(dict(model.named_parameters())):
         from samestep.trainer.models import nf4
 
-        for layer in (layer for layer in model.modules() if isinstance(layer, nf4.Packed)):
-            nf4.unpack(layer)
+        for layer in (layer for layer in model.modules() if isinstance(layer, nf4.Quantised)):
+            nf4.dequantise(layer)
             cast_all(layer)
     cast_all(model)
     return model.eval()

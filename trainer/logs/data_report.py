@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from samestep.configs.schema import Data, Split
+from samestep.configs.schema import Data
+from samestep.data.sources.encoded import WARNING
 from samestep.data.sources.examples import Ints
-from samestep.data.sources.source import WARNING, Cursor, Notes, Source
+from samestep.data.sources.source import Cursor, Notes, Source, Sources
 from samestep.trainer.logs.terminal import table
-from samestep.trainer.tasks import Task, overrides
+from samestep.trainer.tasks import Task
 from samestep.wording import IMPORTANT, counted
 
 log = logging.getLogger(__name__)
@@ -21,11 +22,11 @@ _BINS, _SHOWN = 12, 6
 _TOKEN_COUNTS = ("unknown", "tokens", "answer unknown", "answer tokens")  # the first two include the others
 
 
-def data_facts(data: Data, sources: dict[Split, Source]) -> dict[Split, dict[str, Any]]:
+def data_facts(data: Data, sources: Sources) -> dict[str, dict[str, Any]]:
     return {split: _facts(data, source, sources.get("train")) for split, source in sources.items()}
 
 
-def show_data(data: Data, sources: dict[Split, Source]) -> None:
+def show_data(data: Data, sources: Sources) -> None:
     facts = data_facts(data, sources)
     if any(found["length"]["max"] > 1 for found in facts.values()):
         unit = next(iter(sources.values())).unit
@@ -44,24 +45,24 @@ def show_data(data: Data, sources: dict[Split, Source]) -> None:
         if count := facts[split]["also_in_train"]:
             names = source.names(_also_in_train(source, sources["train"]), 3)
             log.warning("%d rows of data.%s are in data.train too: %s", count, split, names)
-        if data.paths(split):  # what is held out was reported as a part of data.train
+        if data.paths(source.split):  # what is held out was reported as a part of data.train
             _show_notes(data, source)
 
 
 def show_stream(source: Source, cursor: Cursor) -> None:
-    """At the end of a run, what a prepared table says at its start."""
+    """Show at the end of a run on a stream what a prepared table says at its start."""
     if notes := source.notes_until(cursor):
         _show_classes(source.split, notes.classes)
         _show_counts(source.split, notes)
 
 
-def truncated_rows(sources: dict[Split, Source], cursor: Cursor) -> dict[Split, int]:
+def truncated_rows(sources: Sources, cursor: Cursor) -> dict[str, int]:
     """`cursor` is that of the training rows."""
     counts = {split: (source.notes_until(cursor) or source.notes).truncated for split, source in sources.items()}
     return {split: count for split, count in counts.items() if count}
 
 
-def _show_classes(split: Split, classes: Counter[str]) -> None:
+def _show_classes(split: str, classes: Counter[str]) -> None:
     shares = [f"{name[:30]} {count:,} ({count / classes.total():.0%})" for name, count in classes.most_common()]
     if shares:
         shown = shares if len(shares) <= 2 * _SHOWN else [*shares[:_SHOWN], f"({len(shares)} in all)", shares[-1]]
@@ -95,7 +96,7 @@ def _sketch(counts: list[int]) -> str:
 
 
 def _show_notes(data: Data, source: Source) -> None:
-    split, notes = source.split, source.notes
+    split, notes = source.name, source.notes
     for file, encoding in notes.encodings.items():
         if data.encoding or encoding.startswith("utf"):
             log.info("  %s is read as %s.", file, encoding)
@@ -107,12 +108,12 @@ def _show_notes(data: Data, source: Source) -> None:
 
 
 def unknown_share(notes: Notes) -> float:
-    """Of the tokens of the inputs or of the answers, whichever is worse."""
+    """The share of unknown tokens in the inputs or in the answers, whichever is worse."""
     unknown, tokens, in_answers, of_answers = (notes.counts[name] for name in _TOKEN_COUNTS)
     return max((unknown - in_answers) / max(tokens - of_answers, 1), in_answers / max(of_answers, 1))
 
 
-def _show_counts(split: Split, notes: Notes, which: str = "") -> None:
+def _show_counts(split: str, notes: Notes, which: str = "") -> None:
     counts = notes.counts.copy()
     for name in _TOKEN_COUNTS:
         del counts[name]
@@ -134,7 +135,7 @@ _MOST = 2000  # characters of a piece that is not learnt. Its middle is left out
 
 def preview(task: Task, source: Source, count: int) -> list[dict[str, Any]]:
     """The first rows. Each has its place in the file, and pieces of text with whether each is learnt."""
-    if not overrides(task, "show_example"):
+    if not task.capabilities.has_show_example:
         return []
     first = source.first_rows(count)
     return [
@@ -152,7 +153,7 @@ def _short(text: str) -> str:
 
 
 def as_text(rows: list[dict[str, Any]]) -> str:
-    """In quotes, so that spaces and line ends show, and so that no text can pass for a label."""
+    """The preview in quotes, so that spaces and line ends show, and so that no text can pass for a label."""
     lines = []
     for row in rows:
         lines.append(f"{row['row']}, as the model gets it")

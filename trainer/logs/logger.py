@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from samestep.configs import Config, Split
+from samestep.configs import Config
 from samestep.trainer.checkpoint.progress import Progress
 from samestep.trainer.logs.records import MetricsFile
 from samestep.trainer.logs.step_metrics import Report
@@ -80,7 +80,7 @@ class RunLogger(contextlib.ExitStack):
             self._bar.remove(name)
 
     def finished(
-        self, progress: Progress, steps: int, exported_step: int, of_data: dict[str, float], truncated: dict[Split, int]
+        self, progress: Progress, steps: int, exported_step: int, of_data: dict[str, float], truncated: dict[str, int]
     ) -> None:
         folder, best = self.config.run.folder, self.config.eval.best
         self._bar.remove("train")
@@ -106,5 +106,6 @@ class RunLogger(contextlib.ExitStack):
 
 
 def _listed(metrics: dict[str, float]) -> str:
-    shown = [f"{name} {value:.4f}" for name, value in metrics.items() if name != "count"]
-    return f"{'  '.join(shown)}  ({metrics['count']} rows)"
+    counts = {name: count for name, count in metrics.items() if name.rpartition("/")[2] == "count"}
+    shown = [f"{name} {value:.4f}" for name, value in metrics.items() if name not in counts]
+    return f"{'  '.join(shown)}  ({sum(counts.values())} rows)"

@@ -1,6 +1,5 @@
 """A run's files of one JSON object a line, such as metrics.jsonl and predictions.jsonl."""
 
-import contextlib
 import hashlib
 import itertools
 import json
@@ -15,13 +14,14 @@ from typing import Any
 
 from PIL import Image
 
-from samestep.configs import Config, Refusal, yaml_text
+from samestep.configs import Config
 from samestep.configs.load import dump
 from samestep.configs.script import settings_of
 from samestep.data.cache import sha256_of
 from samestep.data.privacy import origins_of, restrict
 from samestep.data.sources.fingerprint import fingerprint
 from samestep.data.sources.source import Source
+from samestep.trainer.checkpoint import migration
 from samestep.trainer.checkpoint.disk import keep_as_users, replace_text, writing
 from samestep.trainer.logs.data_report import as_text
 from samestep.trainer.logs.terminal import harmless
@@ -34,13 +34,14 @@ _CHECKSUM, _ROWS = "logs/predictions.sha256", "logs/predictions.json"  # of the 
 def read_records(path: Path) -> list[dict[str, Any]]:
     """The whole records. A kill may have cut the last line short."""
     records = []
-    for line in path.read_bytes().splitlines() if path.exists() else []:
-        try:
-            record = json.loads(line)
-        except ValueError:
-            continue
-        if isinstance(record, dict) and "step" in record:
-            records.append(record)
+    if path.exists():
+        for line in path.read_bytes().splitlines():
+            try:
+                record = json.loads(line)
+            except ValueError:
+                continue
+            if isinstance(record, dict) and "step" in record:
+                records.append(record)
     return records
 
 
@@ -143,19 +144,10 @@ def record_start(config: Config, step: int, facts: dict[str, Any]) -> None:
     checksum = hashlib.sha256(text.replace("\n", os.linesep).encode()).hexdigest()
     start = {"step": step, "time": time.strftime("%Y-%m-%d %H:%M:%S %Z"), **facts, "config_sha256": checksum}
     with writing(run):
-        if not saved.exists() or _is_unedited(saved, starts):
+        if not saved.exists() or [sha256_of(saved)] == migration.config_checksums(saved, starts)[-1:]:
             replace_text(saved, text)
         else:
             log.info("%s was written by hand, and stays. Each checkpoint's manifest has the resolved config.", saved)
         replace_text(run / "starts.jsonl", as_lines([*starts, start]), origins)
         if facts["preview"]:
             replace_text(run / "logs" / "preview.txt", f"{harmless(as_text(facts['preview']))}\n", origins)
-
-
-def _is_unedited(path: Path, starts: list[dict[str, Any]]) -> bool:
-    if known := [start["config_sha256"] for start in starts if "config_sha256" in start]:
-        return bool(sha256_of(path) == known[-1])
-    with contextlib.suppress(OSError, ValueError, Refusal):  # release 0.1 kept no checksum, and wrote no comments
-        text = path.read_text("utf-8")
-        return bool(starts) and yaml_text.write(yaml_text.parse(text, str(path))) == text
-    return False

@@ -10,8 +10,7 @@ from typing import Any
 from samestep.configs import Refusal
 from samestep.data.loader import Share
 from samestep.data.packing import packings_in
-from samestep.data.sources.epochs import epochs_done
-from samestep.data.sources.source import Source
+from samestep.data.sources.source import Source, epochs_done
 from samestep.trainer.checkpoint.progress import Progress
 from samestep.trainer.step.stepper import Result, Stepper
 
@@ -106,7 +105,7 @@ class StepMetrics:
         }
         if math.isnan(last.lr):  # a script need not show its optimizer
             del figures["lr"]
-        if self.stepper.plan.shares:
+        if self.stepper.plan.reuses_prefixes:
             figures["tokens_saved"] = sum(saved) / totals["tokens"]
         if self.stepper.plan.precision == "fp16":
             figures["loss_scale"] = progress.scale.value

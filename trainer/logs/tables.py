@@ -3,10 +3,9 @@
 import math
 from typing import Any
 
-from samestep.configs import Config, Split
+from samestep.configs import Config
 from samestep.data.cut import cut
-from samestep.data.sources.epochs import total_steps
-from samestep.data.sources.source import Source
+from samestep.data.sources.source import Source, Sources, total_steps
 from samestep.trainer.logs.terminal import table
 from samestep.trainer.memory.estimate import Estimate
 from samestep.trainer.memory.length_limit import fitting_limits
@@ -26,20 +25,20 @@ def hardware(mesh: Mesh, precision: str) -> str:
 
 def geometry_facts(config: Config, source: Source, mesh: Mesh, plan: Plan) -> dict[str, Any]:
     """Lengths decide the micro-batches anew for each step, and with `batch.tokens` the rows too. These are typical."""
-    share = source.usual_groups / mesh.ranks
+    share = source.usual_groups / mesh.data_axis.size
     is_cut_short = source.steps_per_epoch and source.ends_step_with_epoch
     size = source.usual_groups * source.group
     return {
         "rows": source.count,
         "global_batch": size,
         "share_per_rank": (math.floor(share) * source.group, math.ceil(share) * source.group),
-        "micro_batches": max(map(len, cut(source.typical, mesh.ranks, plan.limits(source, mesh)))),
+        "micro_batches": max(map(len, cut(source.typical, mesh.data_axis.size, plan.limits(source, mesh)))),
         "last_batch": source.count % size or size if source.count and is_cut_short else None,
         "steps": total_steps(source, config.run) if source.training else source.steps_per_epoch,
     }
 
 
-def geometry_rows(config: Config, sources: dict[Split, Source], mesh: Mesh, plan: Plan) -> list[list[str]]:
+def geometry_rows(config: Config, sources: Sources, mesh: Mesh, plan: Plan) -> list[list[str]]:
     rows = [["Batches", "rows", "global batch", "share per rank", "micro-batches", "last batch", "steps"]]
     for split, source in sources.items():
         facts = geometry_facts(config, source, mesh, plan)
@@ -109,7 +108,7 @@ def host_shortfall(estimate: Estimate, plan: Plan, room: int | None) -> str | No
 def describe(plan: Plan, planner: Planner) -> str:
     source = planner.train or planner.evaluated
     assert source is not None
-    frozen = "nf4" if planner.anatomy.packed else plan.frozen_dtype
+    frozen = "nf4" if planner.anatomy.quantised else plan.frozen_dtype
     held = f", frozen weights in {frozen}" if frozen != "fp32" and planner.anatomy.is_mostly_frozen else ""
     if not plan.traits_for(source).is_cut_free:
         return f"{plan}{held}, and {counted(plan.limits(source, planner.mesh).groups * source.group, 'row')} in a pass"

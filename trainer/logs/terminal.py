@@ -15,7 +15,7 @@ _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 def harmless(text: str) -> str:
-    """Without secrets, and with escapes in place of the characters that a terminal would obey."""
+    """The text without secrets, and with escapes in place of the characters that a terminal would obey."""
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), masked(text))
 
 

@@ -4,22 +4,23 @@ import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from samestep.compat import of_torch
-from samestep.configs import Config, Split
 from samestep.data import cache
 from samestep.data.passes import Scope, Traits
-from samestep.data.sources.source import Source
+from samestep.data.sources.source import Source, Sources
 from samestep.trainer.memory.trace import Setting, skeleton, trace, trace_step_loss
 from samestep.trainer.step.batch_norm import batch_norms
 from samestep.trainer.step.dtypes import held_dtypes
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.precision import MIXED, choose_precision
+from samestep.trainer.tasks import Task
+from samestep.trainer.tasks.model import build_model
 
 # Allowances on a GPU. They are usual figures, and were not measured for this project.
 CONTEXT = 600 * 2**20
@@ -29,22 +30,7 @@ _FRAGMENTATION = 0.1  # of what is allocated and freed during a pass
 _DOUBT = 1.15  # a traced estimate may be this much too high
 
 
-class Workload(Protocol):
-    """What an estimate needs of a Task, besides its `loss` or `outputs`, `evaluate` and `predict`."""
-
-    config: Config
-    one_at_a_time: bool
-    narrows_frozen: bool
-    freezes_batch_norm: bool
-    overflows_fp16: bool
-
-    def collate(self, examples: list[Any]) -> Any: ...
-    def blocks(self, model: Any) -> list[nn.Module]: ...
-    def model_key(self) -> str | None: ...
-    def generation_bytes(self, rows: int, length: int, split: Split) -> int: ...
-
-
-def base_plan(task: Workload, mesh: Mesh) -> Plan:
+def base_plan(task: Task, mesh: Mesh) -> Plan:
     """The parts of a plan that do not depend on memory."""
     config, precision = task.config, choose_precision(task.config.precision, mesh, task.overflows_fp16)
     frozen: str = config.model.frozen_dtype
@@ -95,7 +81,7 @@ class Estimate:
 
 
 class Anatomy(NamedTuple):
-    """In bytes, as they are held."""
+    """The sizes of a model's parts in bytes, as they are held."""
 
     weights: int
     trained: int
@@ -110,7 +96,7 @@ class Anatomy(NamedTuple):
     width: int  # the inputs and outputs of all linear layers, for one token
     tensors: list[tuple[int, int, bool]]  # of each parameter: its rows, their bytes, and whether it trains
     scalars: bool
-    packed: bool  # some weights are in 4 bits
+    quantised: bool  # some weights are in 4 bits
     norms_in_training: bool  # some batch norm takes its statistics from the rows
     norms_in_eval: bool  # and keeps none of its own
 
@@ -120,15 +106,17 @@ class Anatomy(NamedTuple):
 
 
 class Estimator:
-    def __init__(self, task: Workload, build: Callable[[], nn.Module], sources: dict[Split, Source], mesh: Mesh):
-        self.task, self.mesh, self._build = task, mesh, build
-        self.train, self.evaluated = sources.get("train"), sources.get("eval") or sources.get("test")
+    def __init__(self, task: Task, sources: Sources, mesh: Mesh, build: Callable[[], nn.Module] | None = None):
+        self.task, self.mesh, self._build = task, mesh, build or partial(build_model, task)
+        sets = [source for source in sources.values() if source.split == "eval"]
+        self.train = sources.get("train")
+        self.evaluated = max(sets, key=lambda source: source.worst.longest(1).padded, default=sources.get("test"))
         self._known: dict[Any, Any] = {}
         plan = base_plan(task, mesh)
         self._frozen_dtype, self._exchanged = plan.frozen_dtype, MIXED.get(plan.precision)
 
     def estimate(self, plan: Plan) -> Estimate:
-        """For the worst micro-batches within the plan's budgets."""
+        """The memory that the worst micro-batches within the plan's budgets need."""
         mesh, model, shards = self.mesh, self.anatomy, plan.shards(self.mesh)
         trained, optimizer = (model.trained, self._optimizer_bytes()) if self.train else (0, 0)
         held = 0 if plan.offload and mesh.on_gpu else 1 / shards
@@ -148,7 +136,9 @@ class Estimator:
             else:
                 weights += model.gathered
                 exchange = max(model.block + model.block_trained, max(model.outside, reducing) - passes)
-            if shards < mesh.ranks and not plan.offload:  # gradients wait for the step's exchange between nodes
+            if (
+                shards < mesh.gradient_axis.size and not plan.offload
+            ):  # gradients wait for the step's exchange between nodes
                 exchange += trained / shards
         saved = (trained + optimizer) / mesh.ranks
         runtime = CONTEXT + (NCCL if mesh.ranks > 1 else 0) + _FRAGMENTATION * (passes + self._step_loss + exchange)
@@ -178,7 +168,10 @@ class Estimator:
 
     @cached_property
     def base_plan(self) -> Plan:
-        """With what the model's layers say of batch norm. The checks will see what it really does."""
+        """The parts of a plan that do not depend on memory, with what the model's layers say of batch norm.
+
+        The checks will see what it really does.
+        """
         plan, model = base_plan(self.task, self.mesh), self.anatomy
         mode = self.task.config.batch_norm(self.task.freezes_batch_norm)
         scope: Scope = "step" if mode == "whole_batch" and not plan.rows_alone else "pass"
@@ -189,7 +182,7 @@ class Estimator:
 
     @cached_property
     def _model(self) -> nn.Module:
-        """As it is built. Its real weights, if it has any, are left alone."""
+        """The model's skeleton, as it is built. Its real weights, if it has any, are left alone."""
         return skeleton(self._build)
 
     def _dissect(self) -> Anatomy:
@@ -230,7 +223,7 @@ class Estimator:
             width=4 * sum(sum(shape[:2]) for shape in shapes),
             tensors=[(len(p), held([p]) // len(p), p.requires_grad) for p in dtypes if p.ndim and len(p)],
             scalars=any(not parameter.ndim for parameter in dtypes),
-            packed=any("packed" in of_torch.parameters_of(module) for module in model.modules()),
+            quantised=any("packed" in of_torch.parameters_of(module) for module in model.modules()),
             norms_in_training=any(norm.training or norm.running_mean is None for norm in batch_norms(model)),
             norms_in_eval=any(norm.running_mean is None for norm in batch_norms(model)),
         )
@@ -256,7 +249,7 @@ class Estimator:
         return states[optim.name] + (0 if optim.ema is None else model.trained)
 
     def _activations(self, source: Source | None, plan: Plan) -> tuple[int, bool]:
-        """Bytes, and whether they are only a guess."""
+        """The bytes of a pass's activations, and whether they are only a guess."""
         if source is None:
             return 0, False
         limits = plan.limits(source, self.mesh)
@@ -297,7 +290,7 @@ class Estimator:
         return max(peaks)
 
     def _remembered(self, key: str, compute: Callable[[], Any]) -> Any:
-        """On disk if the task can say what its model is, so that a second start traces nothing."""
+        """`compute()`, cached on disk if the task can say what its model is, so that a second start traces nothing."""
         if key not in self._known:
             model = self.task.model_key()
             whole = [model, torch.__version__, self._frozen_dtype, not self.train, key]

@@ -79,7 +79,7 @@ class LeakWatch:
 
 
 def _steady_growth(floors: tuple[int, ...]) -> float:
-    """Bytes per step, or 0."""
+    """The bytes by which memory grows in each step, or 0."""
     rises = [(after - before) / _BLOCK for before, after in itertools.pairwise(floors)]
     steady = len(rises) == _RISES and min(rises) > max(_NOISE, max(rises) / 4)
     return sum(rises) / _RISES if steady else 0

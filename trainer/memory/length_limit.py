@@ -24,7 +24,7 @@ def fitting_limits(planner: Planner, room: int) -> str | None:
     inputs, targets = (max(int(source.worst.lengths[:, side].max()) for source in sources) for side in (0, 1))
 
     def is_too_long(length: int) -> bool:
-        cut = {source.split: _cut_to(task, source, length, min(length, targets or length)) for source in sources}
+        cut = {source.name: _cut_to(task, source, length, min(length, targets or length)) for source in sources}
         if not (found := {split: source for split, source in cut.items() if source}):
             return False  # a limit that leaves nothing to learn. It is named only if no larger one fits
         other = planner.for_sources(found)

@@ -6,10 +6,10 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from samestep.configs import Refusal, Split
-from samestep.configs.script import LOOP
+from samestep.configs import Refusal
+from samestep.configs.script import applies
 from samestep.data.passes import Traits
-from samestep.data.sources.source import Source
+from samestep.data.sources.source import Source, Sources
 from samestep.trainer.memory.estimate import Estimator
 from samestep.trainer.step.batch_norm import CHOICES
 from samestep.trainer.step.plan import Plan
@@ -71,7 +71,7 @@ class Planner(Estimator):
         obstacle = None
         if self.train and config.optim.name == "adafactor":
             obstacle = "Adafactor averages over whole rows and columns, which no rank would hold; use optim.name=adamw"
-        elif self.anatomy.packed:
+        elif self.anatomy.quantised:
             obstacle = "its 4-bit weights are held whole on every GPU; leave those keys at auto"
         elif self.anatomy.scalars:
             obstacle = "it has a parameter with no dimensions, which FSDP cannot divide; give that the shape [1]"
@@ -83,8 +83,8 @@ class Planner(Estimator):
     def _spans_nodes(self, plan: Plan) -> bool:
         return plan.shards(self.mesh) > self.mesh.per_node
 
-    def for_sources(self, sources: dict[Split, Source]) -> "Planner":
-        return Planner(self.task, lambda: self._model, sources, self.mesh)
+    def for_sources(self, sources: Sources) -> "Planner":
+        return Planner(self.task, sources, self.mesh, lambda: self._model)
 
     def least(self, plan: Plan) -> int:
         """The peak with one group at a time."""
@@ -94,7 +94,7 @@ class Planner(Estimator):
         """What would make the job fit. `lengths` are settings that do, and `traits` what the checks have found."""
 
         def key(name: str) -> str:
-            return "" if self.task.config.task == LOOP else f" ({name})"
+            return f" ({name})" if applies(name.partition("=")[0], self.task.config) else ""
 
         plan = self._smallest(min(self.candidates(), key=self.least))
         estimate, source, ways = self.estimate(plan), self.train or self.evaluated, []
@@ -118,7 +118,11 @@ class Planner(Estimator):
             ways.append(f"LoRA{key('model.lora.rank=16')} or freezing (model.train_only), which save up to {saved}")
         else:
             ways.append("a smaller model")
-        if self.task.config.task != LOOP and not self.anatomy.packed and self.anatomy.is_mostly_frozen:
+        if (
+            applies("model.frozen_dtype", self.task.config)
+            and not self.anatomy.quantised
+            and self.anatomy.is_mostly_frozen
+        ):
             if plan.frozen_dtype == "fp32":
                 frozen = self.anatomy.weights - self.anatomy.trained
                 ways.append(f"model.frozen_dtype=bf16, which saves up to {show_bytes(frozen / 2)}")
@@ -126,7 +130,7 @@ class Planner(Estimator):
         room = limit - (estimate.peak - estimate.state)
         if (
             room > 0
-            and not self.anatomy.packed
+            and not self.anatomy.quantised
             and (ranks := math.ceil(estimate.state * plan.shards(self.mesh) / room)) > self.mesh.ranks
         ):
             ways.append(f"{ranks} or more GPUs, with memory.shard=full")
@@ -141,25 +145,26 @@ class Planner(Estimator):
         return replace(plan, budget=_tokens(self.train, 1), eval_budget=_tokens(self.evaluated, 1))
 
     def _filled(self, plan: Plan, limit: int | None) -> Plan:
-        """With the largest budgets that fit."""
+        """The plan with the largest budgets that fit."""
         smallest = plan = self._smallest(plan)
         sources = [source for source in (self.train, self.evaluated) if source and self.estimate(plan).fits(limit)]
         for source in sources:
             plan = plan.with_budget(source, _tokens(source, self._useful_groups(source, plan)))
-        for source in () if self.estimate(plan).fits(limit) else sources:
-            groups = self._useful_groups(source, plan)
-            while limit is not None and groups > 1:
-                peak = self.estimate(smallest.with_budget(source, _tokens(source, groups))).peak
-                if peak <= limit:
-                    break
-                least = self.least(plan)  # memory grows about in line with the rows
-                groups = 1 + (groups - 1) * max(limit - least, 0) // max(peak - least, 1)
-            plan = plan.with_budget(source, _tokens(source, groups))
+        if not (self.estimate(plan).fits(limit)):
+            for source in sources:
+                groups = self._useful_groups(source, plan)
+                while limit is not None and groups > 1:
+                    peak = self.estimate(smallest.with_budget(source, _tokens(source, groups))).peak
+                    if peak <= limit:
+                        break
+                    least = self.least(plan)  # memory grows about in line with the rows
+                    groups = 1 + (groups - 1) * max(limit - least, 0) // max(peak - least, 1)
+                plan = plan.with_budget(source, _tokens(source, groups))
         return plan
 
     def _useful_groups(self, source: Source, plan: Plan) -> int:
         """How many of the longest groups a micro-batch has any use for."""
-        share = math.ceil(source.most_rows // source.group / self.mesh.ranks)
+        share = math.ceil(source.most_rows // source.group / self.mesh.data_axis.size)
         # Under a loss over the whole step, every micro-batch but one goes forward twice.
         ample = _AMPLE[self.mesh.device_type] * (2 if source.is_coupled else 1) // max(_tokens(source, 1), 1)
         return max(min(share, len(source.known.shapes), plan.limits(source, self.mesh).groups, ample), 1)
@@ -173,5 +178,5 @@ class Planner(Estimator):
 
 
 def _tokens(source: Source | None, groups: int) -> int:
-    """Of a micro-batch of the longest groups."""
+    """The padded tokens of a micro-batch of the longest groups."""
     return source.worst.longest(groups).padded if source else 0

@@ -69,13 +69,15 @@ def enforce(asked: Memory, device: torch.device) -> None:
 def host_room(groups: Path = Path("/proc/self/cgroup"), root: Path = Path("/sys/fs/cgroup")) -> int:
     """Free host memory, within the limit of this process's cgroup and of every one above it."""
     rooms = [psutil.virtual_memory().available]
-    for line in groups.read_text().splitlines() if groups.exists() else []:
-        _, controllers, path = line.split(":", 2)
-        base, name = (root / "memory", "memory.limit_in_bytes") if controllers else (root, "memory.max")
-        own = Path(path.lstrip("/"))
-        for folder in [own, *own.parents] if controllers in ("", "memory") else []:
-            with contextlib.suppress(OSError, ValueError, StopIteration):  # no such file, or "max"
-                limit = int((base / folder / name).read_text())
-                stats = (line.split() for line in (base / folder / "memory.stat").read_text().splitlines())
-                rooms.append(limit - next(int(value) for key, value in stats if key in ("anon", "total_rss")))
+    if groups.exists():
+        for line in groups.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            base, name = (root / "memory", "memory.limit_in_bytes") if controllers else (root, "memory.max")
+            own = Path(path.lstrip("/"))
+            if controllers in ("", "memory"):
+                for folder in [own, *own.parents]:
+                    with contextlib.suppress(OSError, ValueError, StopIteration):  # no such file, or "max"
+                        limit = int((base / folder / name).read_text())
+                        stats = (line.split() for line in (base / folder / "memory.stat").read_text().splitlines())
+                        rooms.append(limit - next(int(value) for key, value in stats if key in ("anon", "total_rss")))
     return int(min(rooms))

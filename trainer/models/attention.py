@@ -16,6 +16,7 @@ from samestep.compat import of_transformers
 from samestep.data.batches import as_collated
 from samestep.data.packing import Packing
 from samestep.trainer.models import varlen
+from samestep.trainer.models.families import quirks
 from samestep.trainer.models.layout import Layout, Pattern
 from samestep.trainer.step import devices
 from samestep.trainer.step.passes import running
@@ -25,7 +26,7 @@ _masks_on_host: dict[int, Tensor] = {}  # of the calls that are under way, by th
 
 
 def choose_for_each_pass(model: nn.Module) -> None:
-    """Generation and the plain path keep transformers' own function."""
+    """Generation and unoptimised passes keep transformers' own function."""
     for part in model.modules():
         if not isinstance(part, transformers.PreTrainedModel):
             continue
@@ -37,9 +38,7 @@ def choose_for_each_pass(model: nn.Module) -> None:
 
 
 def _is_open(model: Any) -> bool:
-    if model.config.model_type.startswith("minimax_m3"):  # its attention is sparse only under transformers' own names
-        return False
-    return of_transformers.attention_of(model) == "sdpa"
+    return not quirks(model.config).needs_own_attention and of_transformers.attention_of(model) == "sdpa"
 
 
 def _has_convolution(module: nn.Module) -> bool:
@@ -61,7 +60,7 @@ def _refuse_packed_rows(model: Any, _: Any, inputs: dict[str, Any]) -> None:
 def _choose(model: Any, _: Any, inputs: dict[str, Any]) -> None:
     """The choice outlasts the call, because backward may run the blocks again."""
     trains = model.training or torch.is_grad_enabled()  # a loss over the whole step begins with passes without a graph
-    name = _PACKED if "packing" in inputs else _PADDED if trains and not running().micro.plain else "sdpa"
+    name = _PACKED if "packing" in inputs else _PADDED if trains and not running().micro.unoptimised else "sdpa"
     of_transformers.set_attention(model, name)
     _forget_mask(model)
     masks = [given for key, given in inputs.items() if "mask" in key and given is not None]

@@ -78,7 +78,7 @@ class Pretrained(ModelFiles):
         return {"name": self.name, "revision": self.folder().name if pinned else self.revision}
 
     def checksum(self) -> str:
-        """Of the weights, wherever they lie."""
+        """A checksum of the weights, wherever they lie."""
         own = list(map(cache.remembered_sha256, self.weight_paths()))
         return cache.key_of(own, self.base and self.base.checksum())
 

@@ -58,7 +58,7 @@ def _weights_key(part: nn.Module) -> str:
 
 
 def _read(path: Path) -> Tensor | None:
-    """None if it is missing or damaged."""
+    """A cached output, or None if it is missing or damaged."""
     try:
         content = path.read_bytes()
         _shelf(path.parent)

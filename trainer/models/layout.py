@@ -35,7 +35,7 @@ class Pattern:
         return self._made[make]  # type: ignore[no-any-return]
 
     def window(self, length: int, is_causal: bool) -> Window | None:
-        """None if it says more of such rows than a window can."""
+        """The attention window that the pattern amounts to, or None if it says more of such rows than a window can."""
         size, config = self._asked.get("local_size"), self._asked.get("config")
         if is_causal != self.is_causal or not self.needs_no_mask(0):
             return None
@@ -76,7 +76,7 @@ class Layout:
         ]
 
     def queries(self, states: Tensor) -> list[Tensor]:
-        """From tokens x heads x width, rows x heads x length x width for each call."""
+        """Each call's rows x heads x length x width, from tokens x heads x width."""
         return _parted(states, self._queries, self._of_queries)
 
     def keys(self, states: Tensor) -> list[Tensor]:
@@ -93,7 +93,7 @@ class Layout:
         )
 
     def _index(self, places: Ints, always: bool = False) -> Tensor | None:
-        """None if the tokens are in that order already."""
+        """The index that puts the tokens into that order, or None if they are in it already."""
         is_same = np.array_equal(places, np.arange(len(places)))
         return None if is_same and not always else sent(places, self._device)
 

@@ -16,16 +16,10 @@ from transformers.pytorch_utils import Conv1D
 from samestep.configs import Refusal
 from samestep.configs.schema import Lora
 from samestep.trainer.models import nf4
+from samestep.trainer.models.families import quirks
 from samestep.trainer.step.dtypes import HALF
 
 _NOT_PLAIN = ("Router", "GroupedLinear")  # subclasses of Linear that compute something else
-_MAMBA = (
-    "falcon_h1",
-    "falcon_mamba",
-    "mamba",
-    "mamba2",
-    "nemotron_h",
-)  # their kernels bypass the output layer's adapter
 _OTHER_SENSES = ("vision_config", "audio_config")
 
 
@@ -69,8 +63,9 @@ def attach(model: Any, settings: Lora, whole: list[str], stored: Collection[str]
     with _seeming_fp32(model), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # a config may say so of layers that are not tied
         vars(model)["peft_wrapper"] = peft.get_peft_model(model, config)  # not as a submodule: that would be a cycle
-    for name in layers if experts and settings.dropout else ():
-        of_peft.set_dropout(model.get_submodule(name), settings.dropout)
+    if experts and settings.dropout:
+        for name in layers:
+            of_peft.set_dropout(model.get_submodule(name), settings.dropout)
     for name in whole:
         model.get_submodule(name).requires_grad_(True)
 
@@ -97,7 +92,7 @@ def _linear_layers(model: Any, whole: list[str]) -> list[str]:
         if isinstance(module, nn.Linear | Conv1D)
         and module is not model.get_output_embeddings()
         and not type(module).__name__.endswith(_NOT_PLAIN)
-        and not (name.endswith(".out_proj") and model.config.model_type in _MAMBA)
+        and not (name.endswith(".out_proj") and quirks(model.config).bypasses_out_proj)
     ] or [name for name, module in modules.items() if type(module) is nn.Conv2d and module.groups == 1]
 
 
@@ -165,7 +160,7 @@ def merge_each(part: nn.Module, then: Callable[[nn.Module], None]) -> None:
         if not _is_adapted(child):
             merge_each(child, then)
             continue
-        nf4.unpack(child)
+        nf4.dequantise(child)
         for layer in filter(_is_adapted, list(child.float().modules())):  # those of experts are nested
             layer.merge()  # type: ignore[operator]
         then(child)

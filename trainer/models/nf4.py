@@ -35,7 +35,7 @@ def require() -> None:
 
 @functools.cache
 def library() -> Any:
-    """On some processors, importing it would download a kernel from the hub."""
+    """bitsandbytes, imported. On some processors, importing it would download a kernel from the hub."""
     require()
     hidden = os.environ.get("USE_HUB_KERNELS", "NO") == "NO"
     before = sys.modules.pop("kernels", None) if hidden else None
@@ -49,7 +49,7 @@ def library() -> Any:
             sys.modules.update({"kernels": before} if before else {})
 
 
-class Packed(nn.Module):
+class Quantised(nn.Module):
     """What a linear layer becomes."""
 
     packed: Tensor
@@ -61,7 +61,7 @@ class Packed(nn.Module):
 
     @property
     def weight(self) -> Tensor:
-        """For the models that read a layer's weight themselves."""
+        """The dequantised weight, for the models that read it themselves."""
         matrix: Tensor = self.matrix(self._dtype())
         return matrix.T if isinstance(self, Conv1D) else matrix
 
@@ -84,20 +84,20 @@ class Packed(nn.Module):
         return bnb.dequantize_4bit(self.packed, state).view(self.shape)  # type: ignore[no-any-return]
 
 
-class PackedLinear(Packed, nn.Linear): ...  # type: ignore[override]
+class QuantisedLinear(Quantised, nn.Linear): ...  # type: ignore[override]
 
 
-class PackedConv1D(Packed, Conv1D): ...  # type: ignore[misc]
+class QuantisedConv1D(Quantised, Conv1D): ...  # type: ignore[misc]
 
 
-_PACKED: dict[type, type] = {nn.Linear: PackedLinear, Conv1D: PackedConv1D}
+_PACKED: dict[type, type] = {nn.Linear: QuantisedLinear, Conv1D: QuantisedConv1D}
 
 
 class _Product(torch.autograd.Function):
     """Backward unpacks the matrix again, so that it is not kept."""
 
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, layer: Packed) -> Tensor:
+    def forward(ctx: Any, inputs: Tensor, bias: Tensor | None, layer: Quantised) -> Tensor:
         ctx.layer = layer
         return F.linear(inputs, layer.matrix(inputs.dtype), bias)
 
@@ -131,7 +131,7 @@ def quantise(model: nn.Module, device: torch.device) -> None:
         )
     for layer in layers:
         matrix = layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
-        _pack(layer, _room_for(layer, True) if matrix.is_meta else _quantised(matrix.to(device)))
+        _replace_weight(layer, _room_for(layer, True) if matrix.is_meta else _quantised(matrix.to(device)))
 
 
 def _quantised(matrix: Tensor) -> Parts:
@@ -159,23 +159,23 @@ def _room_for(layer: Any, nested: bool) -> Parts:
     return parts
 
 
-def _pack(layer: Any, parts: Parts) -> None:
-    """In place, so that the layer keeps its name, its hooks and its adapter."""
+def _replace_weight(layer: Any, parts: Parts) -> None:
+    """Give a layer its 4-bit parts in place, so that it keeps its name, its hooks and its adapter."""
     shape = of_torch.parameters_of(layer).pop("weight").shape
     layer.shape, layer.__class__ = tuple(shape[::-1] if isinstance(layer, Conv1D) else shape), _PACKED[type(layer)]
     for name, part in parts.items():
         layer.register_parameter(name, nn.Parameter(part, requires_grad=False))
 
 
-def pack_as_stored(model: nn.Module, stored: Collection[str]) -> None:
-    """With room for the parts that a checkpoint has under the names in `stored`."""
+def quantise_as_stored(model: nn.Module, stored: Collection[str]) -> None:
+    """Make room for the 4-bit parts that a checkpoint has under the names in `stored`."""
     for name in (name.removesuffix(".packed") for name in stored if name.endswith(".packed")):
-        _pack(layer := model.get_submodule(name), _room_for(layer, f"{name}.scale_offset" in stored))
+        _replace_weight(layer := model.get_submodule(name), _room_for(layer, f"{name}.scale_offset" in stored))
 
 
-def unpack(part: nn.Module) -> None:
+def dequantise(part: nn.Module) -> None:
     """Back to plain layers, with the values that the packed ones compute with, in fp32."""
-    for layer in (layer for layer in part.modules() if isinstance(layer, Packed)):
+    for layer in (layer for layer in part.modules() if isinstance(layer, Quantised)):
         weight = nn.Parameter(layer.weight.contiguous(), requires_grad=False)
         of_torch.set_parameters(layer, {"weight": weight, "bias": layer.bias})
         layer.__class__ = type(layer).__bases__[1]
@@ -193,7 +193,7 @@ def adopt_published(model: nn.Module) -> None:
             model.set_submodule(name, layer)
 
 
-def pack_published(model: nn.Module) -> bool:
+def use_published(model: nn.Module) -> bool:
     """Give those layers their values, and say whether there were any."""
     layers: dict[str, Any] = {name: layer for name, layer in model.named_modules() if _PUBLISHED in vars(layer)}
     for name, layer in layers.items():
@@ -202,5 +202,5 @@ def pack_published(model: nn.Module) -> bool:
                 f"{name} was published in 4 bits, and so cannot train. Set model.lora.rank=16, or freeze it with "
                 "model.train_only, or name the model that it was quantised from."
             )
-        _pack(layer, vars(layer).pop(_PUBLISHED))
+        _replace_weight(layer, vars(layer).pop(_PUBLISHED))
     return bool(layers)

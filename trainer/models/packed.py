@@ -36,7 +36,7 @@ def packed_backbone(model: Any, packing: Packing) -> Iterator[None]:
     backbone = model.base_model
 
     def padded(states: Tensor) -> Tensor:
-        """Unless they are only each row's first token already."""
+        """The states as padded rows, unless they are only each row's first token already."""
         return packing.unpack(states) if states.shape[:2] == (1, len(packing.origins)) else states
 
     def before(_: Any, arguments: tuple[Any, ...], inputs: dict[str, Any]) -> Any:

@@ -27,7 +27,10 @@ Finish = Callable[[Tensor], Tensor]  # from a projection's output to the model's
 
 
 def token_targets(labels: Tensor) -> dict[str, Tensor]:
-    """Where padded `labels` have a target, and which. Found while collating, so the device never waits."""
+    """The positions at which padded `labels` have a target, and those targets.
+
+    Found while collating, so the device never waits.
+    """
     flat = labels.reshape(-1)
     at = (flat != IGNORE).nonzero()[:, 0]
     return {"at": at, "ids": flat[at]}
@@ -44,7 +47,10 @@ def token_loss(model: Any, inputs: dict[str, Any], targets: dict[str, Tensor]) -
 
 
 def token_log_probs(model: Any, inputs: dict[str, Any], targets: dict[str, Tensor]) -> Tensor:
-    """Of each target. Their weights in the loss come later, so an output layer that trains projects twice."""
+    """The log-probability of each target.
+
+    Their weights in the loss come later, so an output layer that trains projects twice.
+    """
     head, hidden, finish, finish_learns = _before_projection(model, inputs, targets)
     if _is_one_product(head, hidden) and not (finish_learns or any(p.requires_grad for p in head.parameters())):
         return -_in_chunks(head, hidden, targets["ids"], finish, "none")

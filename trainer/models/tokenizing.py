@@ -1,4 +1,4 @@
-"""What the cache and the export need to know of a tokenizer."""
+"""Tokenizers: tokenizing long texts quickly, the tokens that they add, and their part in the cache and the export."""
 
 import functools
 import json

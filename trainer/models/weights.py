@@ -29,9 +29,10 @@ def skeleton(auto: Any, files: Pretrained, config: Any) -> Any:
     with plain_errors(files.name), no_init_weights():
         model = auto.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=files.remote_code)
     model.tie_weights()
-    for parameter in model.parameters() if config.dtype in HALF else ():  # as stored, for the plan of host memory
-        if parameter.is_meta and parameter.ndim > 1 and parameter.is_floating_point():
-            parameter.data = parameter.data.to(config.dtype)
+    if config.dtype in HALF:  # as stored, for the plan of host memory
+        for parameter in model.parameters():
+            if parameter.is_meta and parameter.ndim > 1 and parameter.is_floating_point():
+                parameter.data = parameter.data.to(config.dtype)
     for parameter in model.parameters():  # as from_pretrained leaves them, fixed position tables included
         parameter.requires_grad_(parameter.is_floating_point())
     return model
@@ -73,7 +74,7 @@ def _has_own_head(files: Pretrained, embeddings: str, head: str) -> bool:
 
 
 def is_untied(files: Pretrained) -> bool:
-    """By its config as it was saved."""
+    """Whether the config, as it was saved, has embeddings that are not tied."""
     return json.loads((files.folder() / "config.json").read_bytes()).get("tie_word_embeddings") is False
 
 

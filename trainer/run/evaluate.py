@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ from samestep.data.passes import Pass
 from samestep.data.privacy import origins_of
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.data.sources.source import Source
-from samestep.trainer.checks.evaluation import for_evaluating
+from samestep.trainer.checks.schedule import for_evaluating
 from samestep.trainer.logs.logger import RunLogger
 from samestep.trainer.logs.records import write_predictions_file
 from samestep.trainer.run.signals import StopRequest
@@ -28,140 +29,118 @@ from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.outputs import Outputs, Part, joined, on_host
 from samestep.trainer.step.passes import Unforeseen
 from samestep.trainer.step.stepper import Stepper
-from samestep.trainer.tasks import Task, overrides
+from samestep.trainer.tasks import Task
 
 _SAMPLES = 4
 
 
 class _Evaluated(NamedTuple):
-    """Of one micro-batch, on the host."""
+    """What the evaluation of one micro-batch gives, on the host."""
 
     sums: dict[str, float]
     outputs: Outputs  # for a loss over the whole batch
     predictions: Any
 
 
-def evaluate_split(
-    task: Task,
-    stepper: Stepper,
-    loader: Loader,
-    logger: RunLogger,
-    stop: StopRequest,
-    step: int,
-    name: str | None = None,
-) -> dict[str, float]:
-    """The eval loss and metrics, the same on every rank. Rows that are not the run's own are logged under a `name`."""
+@dataclass
+class Evaluator:
+    """All ranks call the same methods together, and get the same results."""
 
-    def evaluate(model: Any, batch: Any) -> _Evaluated:
-        value, guesses = task.evaluate(model, batch)
-        if source.is_coupled:
-            return _Evaluated({}, on_host(value), _as_lists(guesses))
-        return _Evaluated(_floats(named_sums(value)), None, _as_lists(guesses))
+    task: Task
+    stepper: Stepper
+    logger: RunLogger
+    stop: StopRequest
 
-    source, mesh = loader.source, stepper.mesh
-    totals, all_terms, predictions = Counter[str](), 0, [None] * (source.count or 0)
-    for results in _results(task, stepper, loader, logger, stop, evaluate):
-        all_terms += (terms := sum(terms for _, terms, _ in results))
-        if source.is_coupled:
-            outputs = [(rows, result.outputs) for rows, _, result in results]
-            totals.update(_step_loss(task, stepper, source, outputs, terms))
-        for rows, _, result in results:
-            totals.update(result.sums)
-            if result.predictions is not None:
-                for row, prediction in _by_row(rows, result.predictions, source):
-                    predictions[row] = prediction if mesh.leads or row < _SAMPLES else None
+    def metrics(self, loader: Loader, step: int, name: str | None) -> dict[str, float]:
+        """The eval loss and metrics. They are logged under the `name`, if the set has one."""
+        task, source, mesh = self.task, loader.source, self.stepper.mesh
+        metrics, predictions = self._losses_and_predictions(loader)
+        if "perplexity" in (task.metric_names or ()):
+            metrics["perplexity"] = math.exp(min(metrics["loss"], 700))
+        mesh.activity.mark("the computing of metrics", patient=True)
+        if mesh.leads:
+            metrics |= {key: float(value) for key, value in task.metrics(predictions, source.dataset).items()}
+        metrics = mesh.broadcast(metrics)
+        shown = predictions[:_SAMPLES] if task.capabilities.has_preview_sample and not name else []
+        samples = [self._sample(source, *pair) for pair in enumerate(shown)]
+        self.logger.metrics(step, metrics, name)
+        if samples:
+            self.logger.samples(step, samples, origins_of(task.config) + source.media)
+        return metrics
 
-    metrics = {key: total / max(all_terms, 1) for key, total in totals.items()} | {"count": len(predictions)}
-    if "perplexity" in (task.metric_names or ()):
-        metrics["perplexity"] = math.exp(min(metrics["loss"], 700))
-    mesh.activity.mark("the computing of metrics", patient=True)
-    if mesh.leads:
-        metrics |= {key: float(value) for key, value in task.metrics(predictions, source.dataset).items()}
-    metrics = mesh.broadcast(metrics)
-    shown = predictions[:_SAMPLES] if overrides(task, "preview_sample") else []
-    samples = [_sample(task, stepper, source, *pair) for pair in enumerate(shown)]
-    logger.metrics(step, metrics, name)
-    if samples and not name:
-        logger.samples(step, samples, origins_of(task.config) + source.media)
-    return metrics
+    def _losses_and_predictions(self, loader: Loader) -> tuple[dict[str, float], list[Any]]:
+        """The mean losses, and each row's prediction. Only rank 0 keeps all of those."""
 
+        def evaluate(model: Any, batch: Any) -> _Evaluated:
+            value, guesses = self.task.evaluate(model, batch)
+            if source.is_coupled:
+                return _Evaluated({}, on_host(value), _as_lists(guesses))
+            return _Evaluated(_floats(named_sums(value)), None, _as_lists(guesses))
 
-def _step_loss(
-    task: Task, stepper: Stepper, source: Source, outputs: list[tuple[list[int], Outputs]], terms: int
-) -> dict[str, float]:
-    """Over one eval batch, from each micro-batch's rows and outputs."""
-    whole = joined([Part.of(own, np.array(rows), source.group) for rows, own in outputs], stepper.mesh.device)
-    rows = np.concatenate([rows for rows, _ in outputs])
-    return _without_batch(stepper, source, rows, lambda model: _floats(whole_loss(task.step_loss, model, whole, terms)))
+        source = loader.source
+        totals, all_terms, predictions = Counter[str](), 0, [None] * (source.count or 0)
+        for results in self._results(loader, evaluate):
+            all_terms += (terms := sum(terms for _, terms, _ in results))
+            if source.is_coupled:
+                totals.update(self._step_loss(source, [(rows, result.outputs) for rows, _, result in results], terms))
+            for rows, _, result in results:
+                totals.update(result.sums)
+                if result.predictions is not None:
+                    for row, prediction in _by_row(rows, result.predictions, source):
+                        predictions[row] = prediction if self.stepper.mesh.leads or row < _SAMPLES else None
+        return {key: total / (all_terms or 1) for key, total in totals.items()} | {
+            "count": len(predictions)
+        }, predictions
 
+    def _step_loss(self, source: Source, outputs: list[tuple[list[int], Outputs]], terms: int) -> dict[str, float]:
+        """The loss over one eval batch, from each micro-batch's rows and outputs."""
+        whole = joined([Part.of(own, np.array(rows), source.group) for rows, own in outputs], self.stepper.mesh.device)
+        rows = np.concatenate([rows for rows, _ in outputs])
+        return self._call(source, rows, lambda model: _floats(whole_loss(self.task.step_loss, model, whole, terms)))
 
-def _without_batch(stepper: Stepper, source: Source, rows: Ints, function: Callable[[Any], T]) -> T:
-    """`function(model)`. Every rank takes part, because sharded weights need them all."""
-    nothing = Pass(np.sort(rows), np.arange(len(rows)), source.seed, plain=stepper.plan.plain)
-    return stepper.infer_pass(source, nothing, lambda model, _: function(model))
+    def _sample(self, source: Source, row: int, prediction: Any) -> dict[str, Any]:
+        (example,) = source.load_all(Examples(np.array([row]), np.array([Size()])))
+        with in_eval_mode(self.stepper.model):
+            return self._call(source, np.array([row]), lambda m: self.task.preview_sample(m, example, prediction))
+
+    def _call(self, source: Source, rows: Ints, function: Callable[[Any], T]) -> T:
+        """`function(model)`. Every rank takes part, because sharded weights need them all."""
+        nothing = Pass(np.sort(rows), np.arange(len(rows)), source.seed, unoptimised=self.stepper.plan.unoptimised)
+        return self.stepper.infer_pass(source, nothing, lambda model, _: function(model))
+
+    def write_predictions(self, loader: Loader) -> Path:
+        results, path = self.for_each_row(loader, self.task.predict), self.task.config.run.folder / "predictions.jsonl"
+        if self.stepper.mesh.leads:
+            write_predictions_file(results, path, loader.source, self.task.config)
+        for _ in results:  # the other ranks still have their part to compute
+            pass
+        return path
+
+    def for_each_row(self, loader: Loader, function: Callable[[Any, Any], Any]) -> Iterator[tuple[int, Any]]:
+        """Each row's number, and its entry of `function(model, batch)`."""
+        for results in self._results(loader, lambda model, batch: _as_lists(function(model, batch))):
+            for rows, _, outputs in results:
+                yield from _by_row(rows, outputs, loader.source)
+
+    def _results(self, loader: Loader, function: Callable[[Any, Any], T]) -> Iterator[list[tuple[list[int], int, T]]]:
+        """The rows, the loss terms and the output of all ranks' micro-batches, for each global batch."""
+        stepper, source, batches = self.stepper, loader.source, loader.source.steps_per_epoch or 0
+        with in_eval_mode(stepper.model):
+            for share in self.logger.track(source.name, stepper.shares(loader, {}, range(batches)), batches):
+                while True:
+                    with contextlib.suppress(Unforeseen):
+                        # Asked once a batch, so that a stop does not have to wait for a long evaluation.
+                        results, flags = stepper.infer(loader, share, function, lambda: {"stop": self.stop.requested()})
+                        break
+                    stepper.plan = for_evaluating(self.task, stepper, source, share.examples, function)
+                    share = stepper.refilled(loader, share)
+                if flags["stop"]:
+                    raise Stopped(f"Stopped before the {source.split} rows were done.")
+                yield results
 
 
 def _floats(sums: dict[str, Tensor]) -> dict[str, float]:
     return {name: float(total) for name, total in sums.items()}
-
-
-def _sample(task: Task, stepper: Stepper, source: Source, row: int, prediction: Any) -> dict[str, Any]:
-    (example,) = source.load_all(Examples(np.array([row]), np.array([Size()])))
-    with in_eval_mode(stepper.model):
-        return _without_batch(stepper, source, np.array([row]), lambda m: task.preview_sample(m, example, prediction))
-
-
-def write_predictions(
-    task: Task, stepper: Stepper, loader: Loader, logger: RunLogger, stop: StopRequest, step: int
-) -> Path:
-    results = for_each_row(task, task.predict, stepper, loader, logger, stop)
-    path = task.config.run.folder / "predictions.jsonl"
-    if stepper.mesh.leads:
-        write_predictions_file(results, path, loader.source, task.config)
-    for _ in results:  # the other ranks still have their part to compute
-        pass
-    return path
-
-
-def for_each_row(
-    task: Task,
-    function: Callable[[Any, Any], Any],
-    stepper: Stepper,
-    loader: Loader,
-    logger: RunLogger,
-    stop: StopRequest,
-) -> Iterator[tuple[int, Any]]:
-    """Each row's number, and its entry of `function(model, batch)`. Every rank gets them all."""
-    for results in _results(
-        task, stepper, loader, logger, stop, lambda model, batch: _as_lists(function(model, batch))
-    ):
-        for rows, _, outputs in results:
-            yield from _by_row(rows, outputs, loader.source)
-
-
-def _results(
-    task: Task,
-    stepper: Stepper,
-    loader: Loader,
-    logger: RunLogger,
-    stop: StopRequest,
-    function: Callable[[Any, Any], T],
-) -> Iterator[list[tuple[list[int], int, T]]]:
-    """For each global batch: the rows, the loss terms and the output of every rank's micro-batches."""
-    source, batches = loader.source, loader.source.steps_per_epoch or 0
-    shares = stepper.shares(loader, {}, range(batches))
-    with in_eval_mode(stepper.model):
-        for share in logger.track(source.split, shares, batches):
-            while True:
-                with contextlib.suppress(Unforeseen):
-                    # Asked once a batch, so that a stop does not have to wait for a long evaluation.
-                    results, flags = stepper.infer(loader, share, function, lambda: {"stop": stop.requested()})
-                    break
-                stepper.plan = for_evaluating(task, stepper, source, share.examples, function)
-                share = stepper.refilled(loader, share)
-            if flags["stop"]:
-                raise Stopped(f"Stopped before the {source.split} rows were done.")
-            yield results
 
 
 def _as_lists(outputs: Any) -> Any:

@@ -5,16 +5,15 @@ import dataclasses
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
-
-from torch import nn
 
 from samestep.configs import Refusal, Restart
 from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.examples import Examples, Size
 from samestep.data.sources.source import Source, Sources
+from samestep.trainer.checkpoint import migration
 from samestep.trainer.checkpoint.disk import writing
 from samestep.trainer.logs import tables
 from samestep.trainer.logs.terminal import table
@@ -43,12 +42,10 @@ class PlanManager:
     A run remembers its plan for as long as its layout stays. `stored` is the `record` that a checkpoint holds.
     """
 
-    def __init__(
-        self, task: Task, build: Callable[[], nn.Module], sources: Sources, mesh: Mesh, stored: dict[str, Any] | None
-    ) -> None:
+    def __init__(self, task: Task, sources: Sources, mesh: Mesh, stored: dict[str, Any] | None) -> None:
         config = task.config
-        self.task, self.sources, self.mesh, self._planner = task, sources, mesh, Planner(task, build, sources, mesh)
-        self._file = config.run.folder / "logs" / f"plan-{next(iter(sources))}.json"
+        self.task, self.sources, self.mesh, self._planner = task, sources, mesh, Planner(task, sources, mesh)
+        self._file = config.run.folder / "logs" / f"plan-{next(iter(sources.values())).split}.json"
         with _refusing_without_memory(mesh):
             warm_up(mesh, mesh.on_gpu and mesh.broadcast(mesh.leads and self._planner.anatomy.norms_in_training))
         self.limit = min(mesh.gather(usage.limit_of(config.memory, mesh, mesh.device)))
@@ -76,11 +73,11 @@ class PlanManager:
         """Reusing the plan makes a resume cut its steps alike."""
         records = [stored] if stored else []
         with contextlib.suppress(OSError, ValueError):
-            records.insert(0, json.loads(self._file.read_text()))
+            records.insert(0, migration.of_plan(json.loads(self._file.read_text())))
         # A checkpoint settles the model, whose key changes with the release and with where the config is read from.
         settled = {"model": self.task.model_key()} if stored else {}
         for record in (record for record in records if record["layout"] | settled == self.layout()):
-            budgets = {name: record[name] for name in _BUDGETS if name in record}
+            budgets = {name: record[name] for name in _BUDGETS}
             budgets["depth"] = Depth(record.get("depth", Depth.GRADIENTS))
             plan = replace(self._planner.base_plan, **record["setting"], **budgets)
             log.info("Memory: as before, with %s", tables.describe(plan, self._planner))
@@ -92,7 +89,7 @@ class PlanManager:
         return {"layout": self.layout(), "setting": plan.placement} | budgets
 
     def describe(self, plan: Plan) -> dict[str, Any]:
-        """For starts.jsonl."""
+        """What starts.jsonl records of a plan."""
         config = self.task.config
         return {
             "job": tables.title(config),
@@ -103,7 +100,7 @@ class PlanManager:
         }
 
     def outgrown(self, plan: Plan, examples: Examples) -> OutOfMemory | None:
-        """For a step of a stream, whose rows may be longer than those that were planned for. All ranks call it."""
+        """The error for a step of a stream whose rows are too long for the plan, if it is one. All ranks call it."""
         if not (source := self.sources["train"]).is_sampled:
             return None
         if (longest := examples.longest(1)).padded <= _GROWTH * max(self._longest, source.worst.longest(1).padded):
@@ -180,10 +177,7 @@ class PlanManager:
         # Without a checkpoint, anything else may have changed too.
         longest = [int(source.worst.lengths.max()) for source in self.sources.values()][:2]
         work = {"model": self.task.model_key(), "longest": longest, "size": config.batch.size or config.batch.tokens}
-        if (frozen := base_plan(self.task, mesh).frozen_dtype) != "fp32":  # which is all that release 0.1 had
-            place["frozen_dtype"] = frozen
-        if config.batch.together:
-            batch["together"] = config.batch.together
+        place |= {"frozen_dtype": base_plan(self.task, mesh).frozen_dtype, "together": config.batch.together}
         return place | batch | work | dataclasses.asdict(config.memory)
 
 

@@ -9,9 +9,8 @@ import json
 import logging
 import math
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from samestep.compat.of_torch import tree_leaves
 from samestep.configs import Refusal
@@ -20,17 +19,12 @@ from samestep.data.sources.mixture import Mixture
 from samestep.data.sources.prepared import TableSource
 from samestep.data.sources.source import Source, Sources
 from samestep.trainer.checkpoint import disk, manifest
-from samestep.trainer.checks.schedule import Checks
-from samestep.trainer.logs.logger import RunLogger
-from samestep.trainer.run.evaluate import for_each_row
-from samestep.trainer.run.planning import PlanManager
-from samestep.trainer.run.setup import build_stepper
+from samestep.trainer.run.setup import inferring
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.sources import fetch
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.precision import choose_precision
 from samestep.trainer.tasks import Restored, Task, create_task
-from samestep.trainer.tasks.model import build_model, is_hugging_face
 
 if TYPE_CHECKING:
     from samestep.trainer.tasks.hugging_face import HuggingFaceTask
@@ -40,7 +34,7 @@ log = logging.getLogger(__name__)
 
 def with_precomputed(task: Task, sources: Sources, mesh: Mesh, stop: StopRequest) -> Sources:
     """Each train and eval example then has the field "precomputed"."""
-    if not is_hugging_face(task) or task.precompute is None:
+    if task.capabilities.precompute is None:
         return sources
     folder = task.config.run.folder / "precomputed"
     if mesh.leads and task.restored_from is None:  # what is there may be of another model
@@ -52,7 +46,7 @@ def with_precomputed(task: Task, sources: Sources, mesh: Mesh, stop: StopRequest
             return replace(source, parts={name: complete(part) for name, part in source.parts.items()})
         if not isinstance(source, TableSource):
             raise Refusal(f"{type(task).__name__} has a method precompute, so its rows have to come from `encode`.")
-        values = _of_run(task, source, folder, mesh, stop)
+        values = _of_run(cast("HuggingFaceTask", task), source, folder, mesh, stop)
         return replace(source, dataset=source.dataset.with_field("precomputed", values))
 
     return {split: source if split == "test" else complete(source) for split, source in sources.items()}
@@ -88,8 +82,7 @@ def _untrained(task: "HuggingFaceTask", source: Source, mesh: Mesh) -> "HuggingF
     config, base = task.config, manifest.base_folder(task.config.run.folder)
     if not config.model.lora.rank and not config.model.train_only:  # all weights will train, and so be held in fp32
         config = replace(config, model=replace(config.model, frozen_dtype="fp32"))
-    untrained = create_task(config, type(task))
-    assert is_hugging_face(untrained)
+    untrained = cast("HuggingFaceTask", create_task(config, type(task)))
     if task.restored_from:
         try:
             fetch(untrained, [], mesh)
@@ -109,16 +102,11 @@ def _computed(task: "HuggingFaceTask", source: Source, mesh: Mesh, stop: StopReq
     assert task.precompute is not None
     log.info("Running the untrained model once over the %d %s rows.", source.count, source.split)
     source = replace(source, split="eval", batch_size=task.config.batch.size_of("eval"), tokens=None)
-    with contextlib.ExitStack() as stack:
-        planning = PlanManager(task, partial(build_model, task), {"eval": source}, mesh, None)
-        stepper, loaders = build_stepper(planning, partial(build_model, task, mesh.device), None, stack)
-        stack.enter_context(planning.recovering(stepper))
-        stepper.plan = Checks(task, stepper).first(source)
-        logger = stack.enter_context(RunLogger(task.config, mesh.leads))
-        values = dict(for_each_row(task, task.precompute, stepper, loaders["eval"], logger, stop))
+    with inferring(task, {"eval": source}, mesh, stop) as (evaluator, loaders):
+        values = dict(evaluator.for_each_row(loaders["eval"], task.precompute))
     for row in (row for row, value in values.items() if not all(map(_is_finite, tree_leaves(value)))):
         raise Refusal(f"The untrained model's output for {source.where(row)} is not finite. Try precision=fp32.")
-    del stepper
+    del evaluator
     gc.collect()
     return [values[row] for row in range(source.count or 0)]
 

@@ -1,7 +1,9 @@
-"""Making sure that `eval` and `predict` take the model that is meant, and that other rows do not pass for the run's."""
+"""Which model `eval` and `predict` take, and under which name their metrics are logged."""
 
 import contextlib
 import dataclasses
+import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,26 +12,30 @@ from samestep.configs.load import load
 from samestep.data import cache
 from samestep.data.sources.fingerprint import fingerprint, is_same
 from samestep.data.sources.source import Source
-from samestep.trainer.checkpoint import manifest, shards
+from samestep.trainer.checkpoint import manifest, resume, shards
+from samestep.trainer.checkpoint.changes import refuse_unless_accepted
 from samestep.trainer.checkpoint.progress import Progress
 from samestep.trainer.checkpoint.resume import WHERE, changed_keys, damage, newest_manifest, newest_whole
 from samestep.trainer.export import directory
 from samestep.trainer.export.model import is_current_export, step_to_export
 from samestep.trainer.logs.records import read_records, title_of
+from samestep.trainer.run.sources import recall_data
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.tasks import BUILT_IN, Restored, Task, create_task
-from samestep.trainer.tasks.model import is_packed
+from samestep.trainer.tasks.model import is_quantised
+
+log = logging.getLogger(__name__)
 
 
 def check_same_model(task: Task) -> None:
-    """For `eval` and `predict`, which take the run's model whatever the config names."""
+    """Refuse a config that names another model than the run's, which `eval` and `predict` take."""
     config, run = task.config, task.config.run.folder
-    if not (then := newest_manifest(run).get("config") or _saved_config(run)):
+    if not (then := newest_manifest(run) or _saved_config(run)):
         return
-    changed = changed_keys(then, dataclasses.asdict(config))
+    changed = changed_keys(then, config)
     names_its_export = Path(config.model.name or "").expanduser().resolve() == (run / "model").resolve()
     keys = [] if names_its_export or not changed.keys() & WHERE or _has_moved(task) else sorted(WHERE)
-    keys += ["task"] if {config.task, then["task"]} & BUILT_IN.keys() else []
+    keys += ["task"] if {config.task, then["config"]["task"]} & BUILT_IN.keys() else []
     if changes := [f"{key}: {changed[key]}" for key in keys if key in changed]:
         raise Refusal(
             "\n  ".join([f"{run} holds another model than the config names:", *changes])
@@ -46,23 +52,23 @@ def _has_moved(task: Task) -> bool:
 
 
 def _saved_config(run: Path) -> dict[str, Any]:
-    """Of a run whose checkpoints have been deleted."""
+    """What stands for the manifest of a run whose checkpoints have been deleted."""
     with contextlib.suppress(Refusal):
-        return dataclasses.asdict(load(run / "config.yaml"))
+        return {"config": dataclasses.asdict(load(run / "config.yaml"))}
     return {}
 
 
 def name_of_eval_rows(source: Source, config: Config, step: int) -> str | None:
-    """None if they are the run's own, and are scored as its own were. Others are logged under this name."""
+    """Rows that are not the run's own, or are not scored as those were, get a name of their own."""
     stored, own = newest_manifest(config.run.folder), fingerprint(source, config)
-    changed = changed_keys(stored["config"], dataclasses.asdict(config)) if stored else {}
+    changed = changed_keys(stored, config) if stored else {}
     settings = {key: value for key, value in changed.items() if key.startswith(("data.", "options."))}
-    if then := stored.get("data", {}).get("eval"):
+    if then := stored.get("data", {}).get(source.name):
         is_own = is_same(then, own) and not settings
     else:
         records = read_records(config.run.folder / "metrics.jsonl")
-        is_own = not any(record["step"] == step and "eval/loss" in record for record in records)
-    return None if is_own else f"{title_of(source, config)}-{cache.key_of(own['sha256'], settings)[:4]}"
+        is_own = not any(record["step"] == step and f"{source.name}/loss" in record for record in records)
+    return source.set_name if is_own else f"{title_of(source, config)}-{cache.key_of(own['sha256'], settings)[:4]}"
 
 
 def trained_model(run: Path, mesh: Mesh) -> tuple[Path | None, Path | None, int]:
@@ -89,4 +95,24 @@ def trained_model(run: Path, mesh: Mesh) -> tuple[Path | None, Path | None, int]
 
 def _has_4_bits(run: Path) -> bool:
     base = manifest.base_folder(run)
-    return (base / shards.INDEX).exists() and is_packed(shards.read_index(base))
+    return (base / shards.INDEX).exists() and is_quantised(shards.read_index(base))
+
+
+def trained_task(config: Config, kind: type[Task] | None, mesh: Mesh) -> tuple[Task, Path | None, Path | None, int]:
+    """The task for the run's export, else for its best or latest checkpoint, else for `model.name`; and the step."""
+    run, config = config.run.folder, resume.config_of_run(config)
+    exported, checkpoint, step = trained_model(run, mesh)
+    log.info(
+        "Using %s", exported or checkpoint or f"{config.model.name or 'a new model'}, since {run} has no trained model"
+    )
+    if checkpoint:
+        model = resume.config_of(manifest.read(checkpoint)).model  # its settings decide which parameters there are
+        model = replace(config.model, config=model.config, train_only=model.train_only, lora=model.lora)
+        task = create_task(replace(config, model=model), kind, resume.restored(checkpoint))
+    else:
+        task = create_task(config, kind, Restored(exported) if exported else None)
+    if task.restored_from:
+        check_same_model(task)
+        if doubt := recall_data(task, ["train"], resume.trained_on(run)):
+            refuse_unless_accepted(config, doubt, "Restore those files.")
+    return task, exported, checkpoint, step

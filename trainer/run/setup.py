@@ -1,24 +1,32 @@
-"""From a task and its sources to a stepper: the model on its device, and the loaders that feed it."""
+"""The one set-up of training, evaluation and prediction: from a task to its model on the device, and its loaders."""
 
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
-from samestep.configs import Config, Split
+from samestep.configs import Config, Refusal, Split
 from samestep.data.loader import Loader
 from samestep.data.privacy import origins_of
-from samestep.data.sources.source import Source
-from samestep.trainer.checkpoint import base, weights
+from samestep.data.sources.source import Source, Sources
+from samestep.trainer.checkpoint import base, manifest, state, weights
+from samestep.trainer.checkpoint.changes import refuse_unless_accepted
 from samestep.trainer.checks import agreement
+from samestep.trainer.checks.schedule import Checks
+from samestep.trainer.logs.logger import RunLogger
 from samestep.trainer.models.hub_kernels import without_hub_kernels
-from samestep.trainer.run.folder import claim
+from samestep.trainer.run.evaluate import Evaluator
+from samestep.trainer.run.folder import claim, overwritten
 from samestep.trainer.run.planning import PlanManager
 from samestep.trainer.run.signals import StopRequest
+from samestep.trainer.run.sources import fetch, preflight
 from samestep.trainer.run.watchdog import watching
 from samestep.trainer.step import devices
 from samestep.trainer.step.mesh import Mesh
@@ -28,8 +36,8 @@ from samestep.trainer.step.parallel.blocks import compile_each, recompute
 from samestep.trainer.step.parallel.replicated import Replicated
 from samestep.trainer.step.passes import Collator
 from samestep.trainer.step.stepper import Stepper
-from samestep.trainer.tasks import Task
-from samestep.trainer.tasks.model import is_hugging_face, pack_of
+from samestep.trainer.tasks import Task, load_model
+from samestep.trainer.tasks.model import build_model
 
 # Seconds. After a collective, gloo's thread enters Python to free its tensors. Python 3.11 may deadlock in a process
 # that is forked just then.
@@ -38,7 +46,7 @@ _SETTLING = 0.05
 
 @contextlib.contextmanager
 def at_work(config: Config, mesh: Mesh, stop: StopRequest) -> Iterator[None]:
-    """With the run's folder locked, the watchdog on, and the device selected."""
+    """Lock the run's folder, start the watchdog and select the device."""
     with (
         claim(config.run.folder, mesh, origins_of(config)),
         watching(mesh, config.run.folder, config.run.hang_timeout, stop.on_hang),
@@ -48,28 +56,79 @@ def at_work(config: Config, mesh: Mesh, stop: StopRequest) -> Iterator[None]:
         yield
 
 
-def build_stepper(
-    planning: PlanManager, build: Callable[[], nn.Module], checkpoint: Path | None, stack: contextlib.ExitStack
-) -> tuple[Stepper, dict[Split, Loader]]:
-    """The weights are those that `build` gives, or else the checkpoint's. Closing `stack` ends the loaders."""
-    task, sources, mesh = planning.task, planning.sources, planning.mesh
-    used = {split: source for split, source in sources.items() if split != "test" or "train" not in sources}
+@dataclass
+class Setup:
+    task: Task
+    plans: PlanManager
+    stepper: Stepper
+    loaders: dict[str, Loader]
+    checks: Checks
 
-    def start_loaders() -> dict[Split, Loader]:
-        loaders = {split: start_loader(task, source, mesh) for split, source in used.items()}
+
+def set_up(
+    task: Task,
+    sources: Sources,
+    mesh: Mesh,
+    stack: contextlib.ExitStack,
+    checkpoint: Path | None = None,
+    stored_plan: dict[str, Any] | None = None,
+    exported: Path | None = None,
+) -> Setup:
+    """The weights are the `checkpoint`'s, the `exported` ones, or else the task's. Closing `stack` ends the loaders."""
+    plans = PlanManager(task, sources, mesh, stored_plan)
+    used = {name: source for name, source in sources.items() if name != "test" or "train" not in sources}
+
+    def start_loaders() -> dict[str, Loader]:
+        loaders = {name: start_loader(task, source, mesh) for name, source in used.items()}
         for loader in loaders.values():
             stack.callback(loader.stop)
         return loaders
 
     # Workers keep a copy of the memory that they were forked with, so they start before the weights are loaded.
-    # A user's `model` may set attributes that `collate` needs, so there they start before the optimizer only.
+    # Some tasks' `model` sets attributes that `collate` needs, so there they start before the optimizer only.
     loaders = start_loaders() if task.model_key() else None
-    with planning.recovering():
-        strategy = _spread(planning, build, stack, is_new=not checkpoint)
+    with plans.recovering():
+        build = partial(load_model, task, exported) if exported else partial(build_model, task, mesh.device)
+        strategy = _spread(plans, build, stack, is_new=not checkpoint)
         if checkpoint:
             weights.load_model(strategy.model, checkpoint)
         broadcast_buffers(strategy.model, mesh)
-    return Stepper(strategy, mesh, planning.first, planning.lowered), loaders or start_loaders()
+    stepper = Stepper(strategy, mesh, plans.first, plans.lowered)
+    return Setup(task, plans, stepper, loaders or start_loaders(), Checks(task, stepper))
+
+
+@contextlib.contextmanager
+def inferring(
+    task: Task,
+    sources: Sources,
+    mesh: Mesh,
+    stop: StopRequest,
+    checkpoint: Path | None = None,
+    exported: Path | None = None,
+    step: int = 0,
+) -> Iterator[tuple[Evaluator, dict[str, Loader]]]:
+    """Set up a model that only evaluates or predicts. Its weights are as in `set_up`, and are those of `step`."""
+    with contextlib.ExitStack() as stack:
+        setup = set_up(task, sources, mesh, stack, checkpoint, exported=exported)
+        stack.enter_context(setup.plans.recovering(setup.stepper))
+        if checkpoint:
+            weights.load_average(setup.stepper.model, checkpoint)
+        if step and task.capabilities.has_state_dict:
+            _restore_task(task, step)
+        setup.stepper.plan = setup.checks.first(next(iter(sources.values())))
+        yield (
+            Evaluator(task, setup.stepper, stack.enter_context(RunLogger(task.config, mesh.leads)), stop),
+            setup.loaders,
+        )
+        setup.plans.past_checks(setup.stepper.plan)
+
+
+def _restore_task(task: Task, step: int) -> None:
+    if step in manifest.saved_steps(run := task.config.run.folder):
+        state.restore(task, "task", manifest.step_folder(run, step))
+    else:
+        gone = f"The checkpoint of step {step} is gone, so the task's own state cannot be restored."
+        refuse_unless_accepted(task.config, gone, "Restore it from a copy.")
 
 
 def start_loader(task: Task, source: Source, mesh: Mesh) -> Loader:
@@ -79,7 +138,7 @@ def start_loader(task: Task, source: Source, mesh: Mesh) -> Loader:
         time.sleep(_SETTLING)
     apart_every = task.config.log.every if source.part_names and not source.is_coupled else 0
     loader = Loader(
-        source, Collator(task.collate, pack_of(task)), mesh.rank, mesh.ranks, workers, mesh.on_gpu, apart_every
+        source, Collator(task.collate, task.capabilities.pack), *mesh.data_axis, workers, mesh.on_gpu, apart_every
     )
     loader.start()
     return loader
@@ -95,12 +154,11 @@ def _worker_count(config: Config, mesh: Mesh) -> int:
     return max(1, min(threads - 1, 4)) if mesh.on_gpu else int(threads >= 4)
 
 
-def _spread(
-    planning: PlanManager, build: Callable[[], nn.Module], stack: contextlib.ExitStack, is_new: bool
-) -> Strategy:
+def _spread(plans: PlanManager, build: Callable[[], nn.Module], stack: contextlib.ExitStack, is_new: bool) -> Strategy:
     """The model over the ranks. If it `is_new`, they make sure that they have built the same one."""
-    task, mesh, plan, training = planning.task, planning.mesh, planning.first, "train" in planning.sources
-    values = is_new or not is_hugging_face(task)  # which builds only a skeleton for a checkpoint to fill
+    task, mesh, plan, training = plans.task, plans.mesh, plans.first, "train" in plans.sources
+    held = task.capabilities.pretrained
+    values = is_new or not held  # which builds only a skeleton for a checkpoint to fill
 
     def summary(model: nn.Module) -> list[float]:
         return agreement.summary(model) if is_new and mesh.ranks > 1 else []
@@ -108,7 +166,7 @@ def _spread(
     def load() -> nn.Module:
         model = build()
         if is_new and training and mesh.leads:
-            pretrained = task.files.root.weight_paths() if is_hugging_face(task) else []
+            pretrained = held.source.files.root.weight_paths() if held else []
             base.write(task.config.run.folder, weights.frozen(model), pretrained, task.save_assets)
         if task.config.run.compile and training:
             compile_each(task.blocks(model) or [model])
@@ -132,3 +190,13 @@ def _spread(
         mesh.barrier()
     agreement.check_weights(own, mesh, again=None)
     return strategy
+
+
+def prepare(task: Task, splits: Sequence[Split], mesh: Mesh) -> Sources:
+    """Make sure that the run's folder is free, fetch what the task needs, and open the same sources on all ranks."""
+    if fault := mesh.broadcast(mesh.leads and overwritten(task.config.run.folder, splits[0])):
+        raise Refusal(fault)
+    fetch(task, splits, mesh)
+    sources = preflight(task, mesh, splits)
+    agreement.check_data(task, sources, mesh)
+    return sources

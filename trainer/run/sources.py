@@ -10,26 +10,24 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from samestep.configs import Config, Refusal, Split
 from samestep.configs.load import leftover_samples
-from samestep.configs.script import LOOP
+from samestep.configs.script import applies, hints
 from samestep.data import hub
+from samestep.data.generators import Purpose, reseed
 from samestep.data.geometry import check_geometry
-from samestep.data.seeds import Stream, reseed
 from samestep.data.sources.chunked import Peers
 from samestep.data.sources.dataset import DatasetSource
-from samestep.data.sources.epochs import total_steps
 from samestep.data.sources.fingerprint import Fingerprint, changed_files, named_files
-from samestep.data.sources.iterated import IteratedSource
+from samestep.data.sources.iterated import IteratedSource, check_not_split
 from samestep.data.sources.mixture import mixture_of
 from samestep.data.sources.prepared import Prepared, TableSource
-from samestep.data.sources.rank_split import check_not_split
-from samestep.data.sources.source import Source, Sources
+from samestep.data.sources.source import Source, Sources, total_steps
 from samestep.data.sources.stream import FileStream, StreamedTable
 from samestep.trainer.checks.memory_trial import check_best
 from samestep.trainer.logs.data_report import show_data, unknown_share
 from samestep.trainer.logs.tables import hardware, title
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.precision import choose_precision
-from samestep.trainer.tasks import Task, is_built_in, overrides
+from samestep.trainer.tasks import Task
 from samestep.wording import IMPORTANT, listed
 
 log = logging.getLogger(__name__)
@@ -85,7 +83,7 @@ def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
     parts = {split: found.get(split) or source_of(task, split, mesh) for split in splits}
     sources: Sources = {split: source for split, source in parts.items() if source is not None}
     if isinstance(train := sources.get("train"), FileStream):
-        others: dict[Split, set[int]] = {
+        others: dict[str, set[int]] = {
             split: set(source.notes.input_hashes.tolist()) for split, source in sources.items() if split != "train"
         }
         sources["train"] = replace(train, other_inputs=others)
@@ -94,11 +92,11 @@ def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
     if splits[0] not in sources:
         raise Refusal(f"There is no {splits[0]} data. Set data.{splits[0]} to a file.")
     rows = {split: source.count or 0 for split, source in sources.items()}
-    check_geometry(config.batch, mesh.ranks, rows, task.group, mesh.origin)
+    check_geometry(config.batch, mesh.data_axis.size, rows, task.group, mesh.origin)
     if "train" in sources:
         _check_steps(task, sources["train"])
         _check_known_tokens(config, sources["train"])
-    if "train" in sources and config.task != LOOP and (best := config.eval.best):
+    if "train" in sources and applies("data.eval", config) and (best := config.eval.best):
         if "eval" not in sources:
             raise Refusal(f"eval.best is {best}, but there is nothing to evaluate. Set data.eval or data.holdout.")
         if "eval" in leftover_samples(config):
@@ -113,7 +111,7 @@ def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
 
 def _check_steps(task: Task, train: Source) -> None:
     if train.known.lengths.max() <= 1 and train.tokens:  # here all ranks read a stream's sample together
-        way = "Give the Loop a `size` function" if task.config.task == LOOP else "Give the task a `size` method"
+        way = hints(task.config).size
         raise Refusal(f"batch.tokens is set, but the examples have no length. {way}, or set batch.size instead.")
     if train.tokens and (most := int(train.costs(train.known).max())) > train.tokens:
         log.warning(
@@ -137,7 +135,9 @@ def recall_data(task: Task, splits: Sequence[Split], trained_on: Fingerprint) ->
     Returns why what it has set now may differ from that.
     """
     before = dict(vars(task))
-    for split in () if is_built_in(task.dataset) else splits:
+    if task.capabilities.reads_tables:
+        return None
+    for split in splits:
         try:
             source_of(task, split)
         except Exception as error:
@@ -152,13 +152,16 @@ def recall_data(task: Task, splits: Sequence[Split], trained_on: Fingerprint) ->
 
 
 def source_of(task: Task, split: Split, mesh: Mesh | None = None) -> Source | None:
-    """With a mesh that has been joined, the ranks read a stream together."""
+    """The source of a split's rows, if there is such a split.
+
+    With a mesh that has been joined, the ranks read a stream together.
+    """
     config, data, most = task.config, task.config.data, getattr(task.config.data.max_rows, split)
-    reseed(config.seed, Stream.SETUP, ALL_SPLITS.index(split) + 1)
+    reseed(config.seed, Purpose.SETUP, ALL_SPLITS.index(split) + 1)
     if (dataset := task.dataset(split)) is None:
         return None
     if isinstance(dataset, DataLoader):
-        way = "collate=" if config.task == LOOP else "the task's `collate`"
+        way = hints(config).collate
         raise Refusal(
             f"samestep makes the batches itself. Give it the DataLoader's dataset, and its collate_fn as {way}."
         )
@@ -167,15 +170,15 @@ def source_of(task: Task, split: Split, mesh: Mesh | None = None) -> Source | No
         "batch_size": config.batch.size_of(split),
         "tokens": config.batch.tokens if split == "train" else None,
         "group": max(config.batch.group, task.group),
-        "size": task.size if overrides(task, "size") else None,
+        "size": task.size if task.capabilities.has_size else None,
         "length_unit": task.length_unit,
         "shuffle": data.shuffle,
         "seed": config.seed,
-        "is_coupled": overrides(task, "step_loss"),
+        "is_coupled": task.capabilities.has_step_loss,
     }
     peers = Peers(mesh.rank, mesh.ranks, mesh.gather, mesh.send_out) if mesh and mesh.host_group else Peers()
     if isinstance(dataset, StreamedTable):
-        if getattr(task, "precompute", None):
+        if task.capabilities.precompute:
             raise Refusal(f"Task {config.task} runs the model over all rows first, so it cannot take data.stream.")
         is_counted = not (config.run.steps or config.batch.tokens)
         return FileStream(dataset, **common, peers=peers, skip_bad=data.skip_bad, is_counted=is_counted)

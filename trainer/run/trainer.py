@@ -1,4 +1,4 @@
-"""What surrounds the steps of a run: its progress, its logs, and the named state that it saves and restores."""
+"""What surrounds the steps of a run: its progress, its evaluations, the best model, stopping, saving and its logs."""
 
 import contextlib
 import dataclasses
@@ -15,17 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from samestep.configs import Failure, Refusal, Stopped
-from samestep.configs.script import LOOP
-from samestep.data.loader import Share
+from samestep.configs.script import hints
+from samestep.data.loader import Loader, Share
+from samestep.data.sources.encoded import log_skipped
 from samestep.data.sources.examples import Ints
-from samestep.data.sources.source import Halt, Sources
+from samestep.data.sources.source import Halt, Sources, ends_epoch
 from samestep.trainer.checkpoint import state, weights
 from samestep.trainer.checkpoint.optimizer_state import OptimizerState
-from samestep.trainer.checkpoint.progress import Progress
+from samestep.trainer.checkpoint.progress import is_minimised, under
 from samestep.trainer.checkpoint.resume import Start
 from samestep.trainer.checkpoint.store import Store
-from samestep.trainer.checks.memory_trial import try_worst
-from samestep.trainer.checks.schedule import Checks
+from samestep.trainer.checks.memory_trial import check_best, try_worst
 from samestep.trainer.export.model import export_run
 from samestep.trainer.logs.data_report import preview, show_stream, truncated_rows
 from samestep.trainer.logs.logger import RunLogger
@@ -33,8 +33,9 @@ from samestep.trainer.logs.records import MetricsFile, record_start
 from samestep.trainer.logs.step_metrics import Report, StepMetrics
 from samestep.trainer.memory.leaks import LeakWatch
 from samestep.trainer.memory.usage import peak_bytes
-from samestep.trainer.run.planning import PlanManager
-from samestep.trainer.run.setup import build_stepper
+from samestep.trainer.run.evaluate import Evaluator
+from samestep.trainer.run.optim import MovingAverage
+from samestep.trainer.run.setup import set_up
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.bad_rows import bad_groups
 from samestep.trainer.step.buffers import slots_of
@@ -46,13 +47,12 @@ from samestep.trainer.step.passes import Unforeseen
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.stepper import Result
 from samestep.trainer.tasks import Task
-from samestep.trainer.tasks.model import weight_count
+from samestep.trainer.tasks.model import objective_of, weight_count
 
 log = logging.getLogger(__name__)
 
 _SAVE_INTERVAL = 600  # seconds, unless checkpoint.every is set
 _PREVIEWED = 3  # rows
-_NAMED = 10  # bad rows
 _GIVE_UP_AFTER = 5  # steps in a row that are not finite
 
 
@@ -60,39 +60,39 @@ class Trainer:
     """A new run, or the folder's run at its newest whole checkpoint. All ranks call the same methods together."""
 
     def __init__(
-        self,
-        task: Task,
-        build: Callable[[], nn.Module],
-        sources: Sources,
-        mesh: Mesh,
-        start: Start,
-        stop: StopRequest,
-        stack: contextlib.ExitStack,
+        self, task: Task, sources: Sources, mesh: Mesh, start: Start, stop: StopRequest, stack: contextlib.ExitStack
     ) -> None:
-        self.task, self.config, self.mesh, self.stop_request = task, task.config, mesh, stop
-        self._identity, self.resumed, self._stored = start
+        config = self.config = task.config
+        self.task, self.mesh, self.start, self.progress, self._stop = task, mesh, start, start.progress, stop
         self.steps: int = start.identity["steps"]
-        self.progress = Progress.of(self._stored) if self.resumed else mesh.broadcast(Progress())
-
-        self.planning = PlanManager(task, build, sources, mesh, self._stored.get("plan"))
-        self.stepper, self.loaders = build_stepper(self.planning, build, self.resumed, stack)
+        setup = set_up(task, sources, mesh, stack, start.checkpoint, start.stored.get("plan"))
+        self._plans, self.stepper, self.loaders, self._checks = setup.plans, setup.stepper, setup.loaders, setup.checks
         self.stepper.loss_scale, self.model = self.progress.scale, self.stepper.model
-        self._rate = "the learning rate" if self.config.task == LOOP else "the learning rate (optim.lr)"
         self.state: dict[str, state.Stateful] = {}
-        self.logger = RunLogger(self.config, mesh.leads, self.progress.wandb_id)
+        self.logger = RunLogger(config, mesh.leads, self.progress.wandb_id)
         self.store = Store(
-            self.config.run.folder,
+            config.run.folder,
             mesh,
             self.progress.step,
             constants=lambda: weights.frozen(self.model),
-            keep=self.config.checkpoint.keep,
+            keep=config.checkpoint.keep,
             also_needs=lambda manifest: manifest["progress"]["best_step"],
         )
-        self._checks = Checks(task, self.stepper)
-        self._leaks = LeakWatch(mesh.device, self.planning.limit)
+        self._evaluator = Evaluator(task, self.stepper, self.logger, stop)
+        self._average: MovingAverage | None = None
+        self._leaks = LeakWatch(mesh.device, self._plans.limit)
         self._metrics = StepMetrics(self.progress, self.stepper, sources["train"])
         self._saved_at, self._saved_eval = time.monotonic(), self.progress.eval_step
         self._dead_steps = 0
+
+    @property
+    def is_finished(self) -> bool:
+        """All steps are taken, or the best metric has stopped improving."""
+        patience = self.config.eval.patience or math.inf
+        return self.progress.step >= self.steps or self.progress.evals_since_best >= patience
+
+    def recovering(self) -> contextlib.AbstractContextManager[None]:
+        return self._plans.recovering(self.stepper)
 
     def keep(self, name: str, holder: state.Stateful) -> None:
         """Save `holder` with every checkpoint, and restore it now if the run resumes."""
@@ -104,24 +104,27 @@ class Trainer:
             slots = slots_of(holder, persistent_buffers(holder))
             self.stepper.slots += [slot for slot in slots if slot not in self.stepper.slots]
         self.state[name] = holder
-        state.restore(holder, name, self.resumed, like)
+        state.restore(holder, name, self.start.checkpoint, like)
 
     def check(self) -> None:
         """Try on the model in hand what the run will rely on. That has more room before the optimizer has its state."""
         trained = sum(parameter.numel() for parameter in self.stepper.strategy.trained.values())
         total = weight_count(self.model)
         log.info(f"Training {trained:,} of {total:,} parameters ({trained / total:.1%})")
-        if self.progress.step < self.steps or "eval" in self.loaders:
+        if not self.is_finished or self._eval_loaders:
             self.stepper.plan = self._checks.first(self.loaders["train"].source, learnt=self._learnt())
 
     def begin(self) -> None:
         """Try the worst micro-batches, and record the start."""
-        if self.progress.step < self.steps:
-            try_worst(self.task, self.stepper, self.loaders, self.planning.layout(), self.planning.limit)
+        if (decay := self.config.optim.ema) is not None:
+            self._average = MovingAverage(decay, self.stepper.strategy.trained)
+            self.keep(weights.EMA, self._average)
+        if not self.is_finished:
+            try_worst(self.task, self.stepper, self.loaders, self._plans.layout(), self._plans.limit)
             if self.mesh.leads:
                 rows = preview(self.task, self.loaders["train"].source, _PREVIEWED)
                 record_start(
-                    self.config, self.progress.step, self.planning.describe(self.stepper.plan) | {"preview": rows}
+                    self.config, self.progress.step, self._plans.describe(self.stepper.plan) | {"preview": rows}
                 )
         if self.mesh.leads:
             evaluates_again = self.config.eval.at_start and not self.progress.step
@@ -129,10 +132,16 @@ class Trainer:
 
     def _learnt(self) -> dict[str, Any] | None:
         """What the checks found out in mid-run. It is dropped with the code that it was true of."""
-        return self._stored.get("learnt") if self._stored.get("source") == self._identity["source"] else None
+        return (
+            self.start.stored.get("learnt")
+            if self.start.stored.get("source") == self.start.identity["source"]
+            else None
+        )
 
     def shares(self) -> Iterator[Share]:
         """This rank's share of each step that is left."""
+        if self.is_finished:
+            return
         self._metrics.begin_step()
         left = range(self.progress.step, self.steps)
         if self.progress.step:  # a stream may have to read its way back to the cursor
@@ -142,6 +151,8 @@ class Trainer:
                 self._metrics.loaded()
                 self.mesh.activity.step = share.index + 1
                 yield share
+                if self.is_finished:
+                    return
                 self.mesh.activity.mark("the loading of rows")
                 self._metrics.begin_step()
         except Halt as halt:
@@ -154,10 +165,10 @@ class Trainer:
         self.save_and_wait()
         raise Refusal(f"{refusal}\nStep {self.progress.step} is saved, and the run can resume from it.") from None
 
-    def backward(self, share: Share, loss: Loss) -> tuple[Share, Result]:
+    def backward(self, share: Share) -> tuple[Share, Result]:
         """Find the step's gradient, without its bad rows. The result's flags say whether to stop and to save."""
-        loader, progress = self.loaders["train"], self.progress
-        if too_long := self.planning.outgrown(self.stepper.plan, share.examples):
+        loader, progress, loss = self.loaders["train"], self.progress, objective_of(self.task)
+        if too_long := self._plans.outgrown(self.stepper.plan, share.examples):
             self.save_and_wait()
             raise too_long
         share, result = self._gradient(share, loss)
@@ -199,7 +210,7 @@ class Trainer:
             self.halt(refusal)
 
     def _in_fixed_passes(self, share: Share, loss: Loss) -> tuple[Share, Result]:
-        """For one step whose draws no survey explains. They are exact if every machine has the same passes."""
+        """Take one step whose draws no survey explains. They are exact if every machine has the same passes."""
         stepper, loader, usual = self.stepper, self.loaders["train"], self.stepper.plan.traits
         log.info(
             "Step %d does something that depends on the cut, so it takes fixed passes: exact, but slower.",
@@ -218,17 +229,15 @@ class Trainer:
         cause += ", or overflows fp16 (try precision=bf16)" if self.stepper.plan.precision == "fp16" else ""
         fault = f"The loss of {source.names(rows)} is not finite, even alone. Probably such a row {cause}."
         if not self.config.data.skip_bad:
-            way = 'pass settings={"data.skip_bad": True}' if self.config.task == LOOP else "set data.skip_bad=true"
+            way = hints(self.config).setting.format(key="data.skip_bad")
             self.halt(Refusal(f"The training data has a bad row. {fault}\nTo go on without such rows, {way}."))
-        if progress.bad_rows < _NAMED:
-            last = " From here on, bad rows are only counted in the log." * (progress.bad_rows + len(rows) >= _NAMED)
-            log.warning("Skipping a bad row. %s%s", fault, last)
+        log_skipped(lambda: fault, progress.bad_rows, len(rows))
         progress.bad_rows += len(rows)
 
     def _flags(self) -> dict[str, float]:
         is_time = not self.config.checkpoint.every and time.monotonic() - self._saved_at > _SAVE_INTERVAL
         return {
-            "stop": self.stop_request.requested(),
+            "stop": self._stop.requested(),
             "save": is_time or self.store.has_failed,
             "leak": bool(self._leaks.warning),
             "peak_bytes": peak_bytes(self.mesh.device),
@@ -251,7 +260,7 @@ class Trainer:
         progress.skipped_in_a_row += 1
         if progress.skipped_in_a_row < min(_GIVE_UP_AFTER, self.steps):
             return
-        cause = f"Either {self._rate} is too high, or these rows give a gradient that is NaN or infinite."
+        cause = f"Either {hints(self.config).rate} is too high, or these rows give a gradient that is NaN or infinite."
         if self.stepper.plan.precision == "fp16":
             cause = "Activations probably overflow fp16: set precision=bf16, or fp32."
         raise Failure(
@@ -260,8 +269,13 @@ class Trainer:
             f"{cause} Those steps were skipped, and no broken weights were saved."
         )
 
-    def report(self, share: Share, result: Result, lr: float, extra: dict[str, float] | None = None) -> Report:
-        """Log a step, once the optimizer has taken it. `extra` is recorded whatever log.every says."""
+    def end_step(self, share: Share, result: Result, lr: float, extra: dict[str, float] | None = None) -> Report:
+        """Once the optimizer has taken the step: log it, and evaluate and save if that is due.
+
+        `extra` is recorded whatever log.every says.
+        """
+        if self._average and result.finite:
+            self._average.update()
         report = self._metrics.add(share, result, lr)
         self.logger.step(report, self.steps, self._metrics.speed())
         if report.step % self.config.log.every == 0 or report.step == self.steps:
@@ -271,24 +285,66 @@ class Trainer:
         if result.flags["leak"]:
             self._leaks.report(self.mesh)
         self._leaks.note(report.step, [micro.batch for micro in share.passes])
-        return report
-
-    def save_if_due(self, result: Result) -> None:
-        step, every = self.progress.step, self.config.checkpoint.every
+        if not result.flags["stop"]:
+            report = dataclasses.replace(report, scores=self.evaluate_if_due())
+        every = self.config.checkpoint.every or math.inf
         if (
             result.flags["stop"]
             or result.flags["save"]
-            or self.progress.best_step == step
-            or (every and not step % every)
+            or self.progress.best_step == report.step
+            or not report.step % every
         ):
             self.save()
+        return report
+
+    @property
+    def _eval_loaders(self) -> list[Loader]:
+        return [loader for loader in self.loaders.values() if loader.source.split == "eval"]
+
+    def evaluate_if_due(self) -> dict[str, float] | None:
+        """The metrics of all eval sets that the run was set up with."""
+        asked, progress, step = self.config.eval, self.progress, self.progress.step
+        source = self.loaders["train"].source
+        is_time = step % asked.every == 0 if asked.every else ends_epoch(source, step, progress.cursor)
+        is_due = progress.eval_step < step and (is_time or step == self.steps) if step else asked.at_start
+        if not (is_due and self._eval_loaders):
+            return None
+        metrics: dict[str, float] = {}
+        try:
+            for loader in self._eval_loaders:
+                metrics |= under(loader.source.set_name, self.evaluate(loader, loader.source.set_name, self._stop))
+        except Stopped:
+            self.stop()
+        self.check_best(list(metrics))
+        if step:  # the untrained model has no checkpoint, and so cannot be the best
+            self.record(metrics)
+        return metrics
+
+    def evaluate(self, loader: Loader, name: str | None, stop: StopRequest) -> dict[str, float]:
+        """The metrics of one set, which are logged too. The moving average stands for the weights, if there is one."""
+        self._evaluator.stop = stop
+        with self._average.in_model() if self._average else contextlib.nullcontext():
+            return self._evaluator.metrics(loader, self.progress.step, name)
+
+    def record(self, metrics: dict[str, float]) -> None:
+        """Keep metrics of the present step. If eval.best is among them, the step competes for the export."""
+        progress, best = self.progress, self.config.eval.best
+        progress.metrics, progress.eval_step = progress.metrics | metrics, progress.step
+        if best in metrics:
+            progress.note_candidate(metrics[best], is_minimised(best.rpartition("/")[2], self.task.minimise))
+
+    def check_best(self, names: list[str]) -> None:
+        """Refuse an eval.best that is none of these metrics, once the step is saved."""
+        if self.config.eval.best not in (None, *names):
+            self.save_and_wait()
+            check_best(self.task, names)
 
     def save(self) -> None:
         """Start saving the present step, unless that has been done."""
         progress = self.progress
         if (progress.step, progress.eval_step) == (self.store.step, self._saved_eval):
             return
-        content = self._identity | {"plan": self.planning.record(self.stepper.plan)}
+        content = self.start.identity | {"plan": self._plans.record(self.stepper.plan)}
         content["learnt"] = self._checks.learnt
         content["progress"] = dataclasses.asdict(progress)
         if progress.step == self.store.step:  # an evaluation came later
@@ -297,7 +353,7 @@ class Trainer:
             self._refuse_broken_weights()
             states = {name: holder.state_dict() for name, holder in self.state.items()}
             self.store.save(progress.step, weights.changing(self.model), states, content)
-        self.planning.past_checks(self.stepper.plan)
+        self._plans.past_checks(self.stepper.plan)
         self._saved_at, self._saved_eval = time.monotonic(), progress.eval_step
 
     def save_and_wait(self) -> None:
@@ -311,7 +367,7 @@ class Trainer:
         if names := [name for of_rank in self.mesh.gather(broken[:1]) for name in of_rank]:
             raise Failure(
                 f"The parameter {names[0]} is not finite after step {self.progress.step}, so nothing was saved. "
-                f"Probably {self._rate} is too high."
+                f"Probably {hints(self.config).rate} is too high."
             )
 
     def finish(self, export: Callable[[Path, Path], None]) -> None:

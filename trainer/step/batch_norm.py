@@ -44,17 +44,22 @@ class _Normalising(Interception):
 
 
 class BatchNorm(_Normalising):
-    """For one pass. If its traits say so, the statistics are those of all ranks' passes, without their filler."""
+    """Batch norm during one pass.
+
+    If its traits say so, the statistics are those of all ranks' passes, without their filler.
+    """
 
     def __init__(self, mesh: Mesh, names: Mapping[nn.Module, str]) -> None:
         super().__init__()
         self._mesh, self._names = mesh, names
-        self._is_in_step = mesh.ranks > 1 and running().micro.traits.batch_norm == "step"  # with the other ranks
+        self._is_in_step = (
+            mesh.data_axis.size > 1 and running().micro.traits.batch_norm == "step"
+        )  # with the other ranks
         self._has_finished = False
         self.unforeseen = False  # the checks have not seen it train, or the ranks' rows have gone different ways
 
     def finish(self) -> None:
-        """At the end of the forward pass."""
+        """End the forward pass."""
         self._meet_at(None)
         self._has_finished = True
 
@@ -77,7 +82,7 @@ class BatchNorm(_Normalising):
     ) -> Tensor:
         micro, count = running().micro, states.numel() // states.shape[1]
         self.unforeseen |= not (micro.traits.batch_norm or micro.traits.together)
-        if is_shared := micro.traits.batch_norm == "step" and self._mesh.ranks > 1:
+        if is_shared := micro.traits.batch_norm == "step" and self._mesh.data_axis.size > 1:
             self._meet_at((calling_module(self._names), states.shape[1]))
         if count > 1 and not is_shared:
             return F.batch_norm(states, running_mean, running_var, **given)
@@ -96,7 +101,10 @@ class BatchNorm(_Normalising):
 
 
 class FixedBatchNorm(_Normalising):
-    """For the checks. Each layer keeps the statistics of the first rows that it sees, so no row influences another."""
+    """Batch norm during the checks.
+
+    Each layer keeps the statistics of the first rows that it sees, so no row influences another.
+    """
 
     def __init__(self, names: Mapping[nn.Module, str]) -> None:
         super().__init__()
@@ -119,7 +127,10 @@ class FixedBatchNorm(_Normalising):
 
 
 def _normalised(states: Tensor, mean: Tensor, var: Tensor, weight: Any, bias: Any, eps: float) -> Tensor:
-    """By torch's fused kernel, which takes the statistics for constants. Scale and shift carry their gradients."""
+    """The input, normalised by torch's fused kernel, which takes the statistics for constants.
+
+    Scale and shift carry their gradients.
+    """
     dtype = torch.promote_types(states.dtype, torch.float32)
     inverse, fixed_mean, fixed_var = (var + eps).rsqrt(), mean.detach(), var.detach()
     weight, bias = 1 if weight is None else weight, 0 if bias is None else bias

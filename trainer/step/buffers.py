@@ -15,7 +15,7 @@ from samestep.trainer.step.mesh import Mesh
 
 
 class Slot(NamedTuple):
-    """Where a buffer is. A forward pass may put another tensor there."""
+    """The place of a buffer in a model. A forward pass may put another tensor there."""
 
     module: nn.Module
     attribute: str
@@ -23,7 +23,7 @@ class Slot(NamedTuple):
 
     @property
     def tensor(self) -> Tensor:
-        """As it is held. During a pass, `module.weight` may be a copy in fp32."""
+        """The buffer as it is held. During a pass, `module.weight` may be a copy in fp32."""
         if self.is_parameter:
             return dict(self.module.named_parameters(recurse=False))[self.attribute]
         return getattr(self.module, self.attribute)  # type: ignore[no-any-return]
@@ -95,11 +95,11 @@ class Buffers:
 
     @property
     def starts(self) -> list[Tensor]:
-        """In the form that `means` have."""
+        """The values at the step's start, in the form that `means` have."""
         return [each.offset(each.start) for each in self._sets]
 
     def count(self, weight: float) -> None:
-        """After the forward pass of so large a fraction of the step's rows."""
+        """Note the buffers after the forward pass of so large a fraction of the step's rows."""
         for_step, self._for_step = self._for_step, None
         for at, each in enumerate(self._sets if weight else ()):
             now = each.now()
@@ -112,7 +112,10 @@ class Buffers:
 
     @contextlib.contextmanager
     def changed_for_step(self, weight: float) -> Iterator[None]:
-        """For a loss over the whole step. What it changes counts in full, and this rank adds `weight` times that."""
+        """Count what a loss over the whole step changes.
+
+        What it changes counts in full, and this rank adds `weight` times that.
+        """
         befores = [each.offset(each.now()) for each in self._sets]
         yield
         changes = [

@@ -37,7 +37,7 @@ class Coupled:
 
 
 def whole_loss(step_loss: Loss, model: nn.Module, outputs: Outputs, terms: int) -> dict[str, Tensor]:
-    """In fp32, and as sums over the step's `terms`, like those of any other loss."""
+    """The loss over the whole step in fp32, as sums over the step's `terms`, like those of any other loss."""
     with over_the_step(), torch.autocast(tree_leaves(outputs)[0].device.type, enabled=False):
         return {name: value * max(terms, 1) for name, value in named_sums(step_loss(model, outputs)).items()}
 
@@ -113,7 +113,9 @@ class Coupling:
         assert gathered is not None
         sums, outputs = self._loss.forward(model, batch, len(micro.rows))
         own = flattened(outputs)[0]
-        factor = self._weight * self._mesh.ranks / gathered.busy  # that the first backward pass has applied
+        factor = (
+            self._weight * self._mesh.gradient_axis.size / gathered.busy
+        )  # that the first backward pass has applied
         gradients = [
             None if micro.filler or whole.grad is None else whole.grad[gathered.index(micro.places, part)] / factor
             for whole, part in zip(self._whole, own, strict=True)
@@ -122,7 +124,10 @@ class Coupling:
 
 
 def _spliced(whole: Tensor, own: Tensor, gathered: _Gathered, places: Ints) -> Tensor:
-    """With a micro-batch's outputs in their places. They get the gradient of the whole loss from this rank alone."""
+    """The step's outputs, with a micro-batch's own in their places.
+
+    They get the gradient of the whole loss from this rank alone.
+    """
     if not own.requires_grad:
         return whole
     (own := own.clone()).register_hook(lambda gradient: gradient * gathered.busy)

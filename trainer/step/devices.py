@@ -41,7 +41,7 @@ def name(device: torch.device) -> str:
 
 
 def has_bf16(device: torch.device) -> bool:
-    """In hardware. Older cards emulate it, slowly."""
+    """Whether the device has bf16 in hardware. Older cards emulate it, slowly."""
     return is_gpu(device) and _api(device).get_device_capability(device)[0] >= 8
 
 
@@ -56,7 +56,7 @@ def add_product(total: torch.Tensor, first: torch.Tensor, second: torch.Tensor) 
 
 
 def backend(device: torch.device) -> str:
-    """For collectives on tensors of this device and of the host."""
+    """The backend for collectives on tensors of this device and of the host."""
     return f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}" if is_gpu(device) else "gloo"
 
 
@@ -107,7 +107,7 @@ def exact_arithmetic() -> Iterator[None]:
 
 @contextlib.contextmanager
 def seeded(device: torch.device, value: int) -> Iterator[None]:
-    """The device's random stream, which goes on afterwards as it would have."""
+    """The device's generator, which goes on afterwards as it would have."""
     if not is_gpu(device):
         yield
         return
@@ -120,7 +120,7 @@ def seeded(device: torch.device, value: int) -> Iterator[None]:
 
 
 def random_state(device: torch.device) -> bytes:
-    """Of a GPU's own stream."""
+    """The state of a GPU's own generator."""
     return bytes(_api(device).get_rng_state(device).numpy().tobytes()) if is_gpu(device) else b""
 
 

@@ -53,7 +53,7 @@ def _without_dispatch(func: Any) -> Callable[..., Any]:
 
 
 def unintercepted() -> contextlib.AbstractContextManager[Any]:
-    """For loops over small tensors, where a mode's Python would cost as much as the arithmetic."""
+    """Run loops over small tensors, where a mode's Python would cost as much as the arithmetic."""
     return of_torch.DisableTorchFunction()
 
 

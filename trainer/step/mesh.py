@@ -4,7 +4,7 @@ A launcher reads its place before it may import torch, so torch is imported on u
 """
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 if TYPE_CHECKING:
     import torch
@@ -25,9 +25,19 @@ class Activity:
         self.phase, self.patient, self.marks = phase, patient, self.marks + 1
 
 
+class MeshAxis(NamedTuple):
+    """Some ranks that divide one thing among them, and this rank's place there."""
+
+    rank: int
+    size: int
+
+
 @dataclass(frozen=True)
 class Mesh:
-    """By default, one rank on the CPU. `rendezvous.join` fills in the device and the process groups."""
+    """The processes of a run. By default, one on the CPU. `rendezvous.join` fills in the device and the groups.
+
+    `rank` and `ranks` only count processes. What those divide among them is asked of the axes.
+    """
 
     ranks: int = 1
     per_node: int = 1
@@ -41,6 +51,21 @@ class Mesh:
     background_group: Any = None  # the checkpoint thread's own: sharing a group with training deadlocks
     layer_group: Any = None  # for batch norm, whose collectives come amid those of the gradients
     activity: Activity = field(default_factory=Activity, compare=False)
+
+    @property
+    def data_axis(self) -> MeshAxis:
+        """The ranks that take different rows of a step."""
+        return MeshAxis(self.rank, self.ranks)
+
+    @property
+    def gradient_axis(self) -> MeshAxis:
+        """The ranks over which DDP and FSDP average gradients."""
+        return MeshAxis(self.rank, self.ranks)
+
+    def shard_axis(self, within_node: bool) -> MeshAxis:
+        """The ranks that divide one copy of the model's state."""
+        size = self.per_node if within_node else self.ranks
+        return MeshAxis(self.rank % size, size)
 
     @property
     def leads(self) -> bool:
@@ -70,7 +95,7 @@ class Mesh:
         return self.gather(value if self.leads else None)[0]  # type: ignore[return-value]
 
     def send_out(self, value: T) -> T:
-        """As `broadcast`, for large values. Rank 0 may not wait for the others."""
+        """The same as `broadcast`, for large values. Rank 0 may not wait for the others."""
         import torch.distributed as dist
 
         values = [value]

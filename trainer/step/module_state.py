@@ -1,7 +1,8 @@
 """What a forward pass changes in a model besides gradients: buffers such as batch norm's statistics, and modes."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.parallel import local
+
+_LINE = 4093  # words. A prime, so that the lines cut across a matrix's own rows
 
 
 def persistent_buffers(model: nn.Module) -> dict[str, Tensor]:
@@ -49,3 +52,18 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
         model.train(modes[model])  # a model may do more there than set its flags
         for module, training in modes.items():
             module.training = training
+
+
+def checksums(tensors: Mapping[str, Tensor]) -> dict[str, int]:
+    """A checksum of this rank's part of each tensor. Values that only change places change it too."""
+    return {name: zlib.crc32(_margins(local(tensor)).cpu().numpy().data) for name, tensor in tensors.items()}
+
+
+def _margins(tensor: Tensor) -> Tensor:
+    """With its words laid out in lines: the sum of each line and of each column, and the words that are left over."""
+    words = tensor.reshape(-1).view(torch.uint8)
+    if not (len(words) % 4 or words.storage_offset() % 4):  # summing bytes would first copy them all into wide words
+        words = words.view(torch.int32)
+    whole = len(words) - len(words) % _LINE
+    lines = words[:whole].view(-1, _LINE)
+    return torch.cat([lines.sum(0, dtype=torch.int32), lines.sum(1, dtype=torch.int32), words[whole:].int()])

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from samestep.data.generators import Generator, held_by
+from samestep.data.generators import Generator, Purpose, held_by, keeping_rng_state
 from samestep.data.passes import WHOLE_STEP, Pass, Traits
-from samestep.data.seeds import Stream, keeping_streams
 from samestep.trainer.step import devices
 from samestep.trainer.step.randomness.draws import Drawers, Draws
 
@@ -41,7 +40,7 @@ def running() -> Running:
 
 @contextlib.contextmanager
 def under_way(draws: Draws, loss_factor: float = 1.0) -> Iterator[Draws]:
-    """For the pass that these are the draws of, forward and backward."""
+    """Run the pass that these are the draws of, forward and backward."""
     global _running
     before, _running = _running, Running(draws.micro, draws, loss_factor)
     try:
@@ -53,16 +52,18 @@ def under_way(draws: Draws, loss_factor: float = 1.0) -> Iterator[Draws]:
 
 @contextlib.contextmanager
 def over_the_step() -> Iterator[None]:
-    """For a loss over the whole step, within a pass. Every rank has all rows there, and draws the same numbers."""
+    """Run a loss over the whole step, within a pass. Every rank has all rows there, and draws the same numbers."""
     micro, draws, _ = _running
     traits = Traits(together=WHOLE_STEP)
-    whole = Pass(micro.rows, micro.places, micro.seed, micro.step, traits=traits, plain=micro.plain, watched=True)
-    with draws.suspended(), under_way(Draws(whole, draws.drawers, draws.device, Stream.STEP_LOSS)):
+    whole = Pass(
+        micro.rows, micro.places, micro.seed, micro.step, traits=traits, unoptimised=micro.unoptimised, watched=True
+    )
+    with draws.suspended(), under_way(Draws(whole, draws.drawers, draws.device, Purpose.STEP_LOSS)):
         yield
 
 
 def without_draws() -> contextlib.AbstractContextManager[None]:
-    """For code whose draws do not count, and which runs in only some passes."""
+    """Run code whose draws do not count, and which runs in only some passes."""
     return _running.draws.suspended()
 
 
@@ -79,10 +80,10 @@ class Collator:
 
     def with_draws(self, micro: Pass, examples: list[Any], share: float) -> tuple[Pass, Draws]:
         if self._held is None:
-            with keeping_streams(held_by(self.collate)):  # it may make its generator when it first needs it
+            with keeping_rng_state(held_by(self.collate)):  # it may make its generator when it first needs it
                 self.collate(copy.deepcopy(examples))
             self._held = held_by(self.collate)
-        draws = Draws(micro, Drawers(held=self._held), devices.CPU, Stream.COLLATE)
+        draws = Draws(micro, Drawers(held=self._held), devices.CPU, Purpose.COLLATE)
         with draws.under_way():
             batch = self.pack(examples, share) if self.pack and micro.packed else self.collate(examples)
-        return replace(micro, batch=batch, unforeseen=draws.unforeseen, streams_left=draws.streams_left), draws
+        return replace(micro, batch=batch, unforeseen=draws.unforeseen, rng_state=draws.rng_state), draws

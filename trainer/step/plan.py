@@ -36,8 +36,8 @@ class Plan:
     micro: int | None = None  # most rows in a micro-batch
     rows_alone: bool = False  # the model cannot take a padded batch
     packs: bool = False  # it is exact with its rows laid end to end
-    shares: bool = False  # and with their common prefixes laid once
-    plain: bool = False  # it is exact only without the task's shortcuts
+    reuses_prefixes: bool = False  # and with their common prefixes laid once
+    unoptimised: bool = False  # it is exact only without the task's shortcuts
     depth: Depth = Depth.GRADIENTS
     traits: Traits = Traits()
     eval_traits: Traits = Traits()
@@ -49,9 +49,7 @@ class Plan:
 
     def shards(self, mesh: Mesh) -> int:
         """Among how many ranks one copy of the state is divided."""
-        if self.shard == "none":
-            return 1
-        return mesh.per_node if self.within_node else mesh.ranks
+        return 1 if self.shard == "none" else mesh.shard_axis(self.within_node).size
 
     def uses_fsdp(self, mesh: Mesh) -> bool:
         return self.offload or self.shards(mesh) > 1
@@ -72,11 +70,11 @@ class Plan:
         elif traits.together:
             groups = min(max(traits.together // source.group, 1), most)
         elif traits.batch_norm == "step":
-            groups = -(-most // mesh.ranks)
+            groups = -(-most // mesh.data_axis.size)
         else:
             groups = min((self.micro or source.most_rows) // source.group, most)
         budget = self.budget_for(source) if traits.is_cut_free else _UNLIMITED
-        ways = self.rows_alone, self.packs, self.shares and not traits.is_random_by_row, self.plain
+        ways = self.rows_alone, self.packs, self.reuses_prefixes and not traits.is_random_by_row, self.unoptimised
         return Limits(budget, groups, _OVERHEAD[mesh.device_type], self.uses_fsdp(mesh), *ways, traits)
 
     def __str__(self) -> str:

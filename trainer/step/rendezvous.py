@@ -68,17 +68,18 @@ def join(place: Mesh, device: str) -> Mesh:
 def warm_up(mesh: Mesh, with_layers: bool) -> None:
     """NCCL takes its buffers at each kind's first collective, and cannot have what torch's allocator holds by then."""
     groups = [None, mesh.layer_group] if with_layers else [None]
-    for group in groups if mesh.on_gpu and mesh.ranks > 1 else ():
-        for values in 1, _LARGE:  # it chooses its algorithm by the size
-            whole = torch.zeros(mesh.ranks, values // mesh.ranks + 1, device=mesh.device)
-            own = whole[0].clone()
-            dist.broadcast(own, 0, group)
-            dist.all_reduce(whole, group=group)
-            dist.all_gather(list(whole), own, group)
-            dist.reduce_scatter(own, list(whole), group=group)
-            own.sum().item()
-            del whole, own
-        devices.reset_peak(mesh.device)
+    if mesh.on_gpu and mesh.ranks > 1:
+        for group in groups:
+            for values in 1, _LARGE:  # it chooses its algorithm by the size
+                whole = torch.zeros(mesh.ranks, values // mesh.ranks + 1, device=mesh.device)
+                own = whole[0].clone()
+                dist.broadcast(own, 0, group)
+                dist.all_reduce(whole, group=group)
+                dist.all_gather(list(whole), own, group)
+                dist.reduce_scatter(own, list(whole), group=group)
+                own.sum().item()
+                del whole, own
+            devices.reset_peak(mesh.device)
 
 
 @contextlib.contextmanager
@@ -119,7 +120,7 @@ def _gloo_interface(place: Mesh, store: Any) -> str | None:
 
 
 def _routable_address(host: str) -> str:
-    """Empty if the name resolves to loopback, or not at all."""
+    """A host's address, or nothing if its name resolves to loopback or not at all."""
     with contextlib.suppress(OSError):
         address = str(socket.getaddrinfo(host, None)[0][4][0])
         return "" if ipaddress.ip_address(address).is_loopback else address

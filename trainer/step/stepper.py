@@ -77,7 +77,7 @@ class Stepper:
         self._embeddings = [module for module in self.model.modules() if isinstance(module, nn.Embedding)]
         self._norm: BatchNorm | None = None  # of the pass that is under way
         self._unforeseen = False  # in this attempt at a step
-        self._streams_left: set[tuple[int, int]] = set()  # by its passes and their `collate`
+        self._rng_states: set[tuple[int, int]] = set()  # by its passes and their `collate`
 
     def shares(self, loader: Loader, cursor: Cursor, indices: range) -> Iterator[Share]:
         return loader.shares(cursor, indices, lambda: self.plan.limits(loader.source, self.mesh))
@@ -96,11 +96,11 @@ class Stepper:
         scale = self.loss_scale.value if fp16 else 1.0
         buffers = Buffers(self.all_slots(self.plan.traits), self.plan.traits.moves_buffers)
         expected_terms = max(int(share.examples.terms.sum()), 1)
-        usual_streams = self._usual_streams(loader, share, loss)
+        usual_states = self._usual_rng_states(loader, share, loss)
         while True:
             plan, passes = self.plan, self._backward_passes(source, loss, scale / expected_terms, buffers)
             done, budget = self._through(loader, share, passes)
-            self._unforeseen |= usual_streams not in (None, self._streams_left)
+            self._unforeseen |= usual_states not in (None, self._rng_states)
             result = self._agree(source, done, budget, buffers, flags)
             if isinstance(loss, Coupled) and self.plan != plan:
                 share = self.refilled(loader, share)  # the outputs that the ranks exchanged were of the coarser cut
@@ -119,17 +119,17 @@ class Stepper:
         by_part = self._losses_by_part(source, done) if share.by_source else {}
         return result._replace(grad_norm=result.grad_norm / excess, by_part=by_part)
 
-    def _usual_streams(self, loader: Loader, share: Share, loss: Loss) -> set[tuple[int, int]] | None:
+    def _usual_rng_states(self, loader: Loader, share: Share, loss: Loss) -> set[tuple[int, int]] | None:
         """Where numpy or `random` draw for the step, every pass has to leave them as one over ordinary rows does."""
         limits, known = self.plan.limits(loader.source, self.mesh), loader.source.known
-        if limits.traits.streams != "step" or limits.traits.together:
+        if limits.traits.generators != "step" or limits.traits.together:
             return None
         ordinary = known.take(known.by_memory[-min(limits.groups, 2) :])
-        self._streams_left = set()
+        self._rng_states = set()
         self.backward_pass(
             loader.source, loader.load(ordinary, limits, share.index)[0], loss, 0.0, self.strategy.lockstep
         )
-        return self._streams_left
+        return self._rng_states
 
     def _end_forward(self) -> None:
         if self._norm:
@@ -184,7 +184,7 @@ class Stepper:
         """The result of each micro-batch that counts, and the budget that this rank's share turned out to need."""
         source, plan = loader.source, self.plan
         while True:
-            self._unforeseen, self._streams_left = False, set()
+            self._unforeseen, self._rng_states = False, set()
             try:
                 done = zip(share.passes, passes(share), strict=True)
                 return [(micro, result) for micro, result in done if not micro.filler], plan.budget_for(source)
@@ -279,7 +279,7 @@ class Stepper:
                 fitted = fits(lambda: run(to_device(micro.batch, mesh.device)), source, micro)
         buffers.restore()
         self._unforeseen |= micro.unforeseen or draws.unforeseen or bool(self._norm and self._norm.unforeseen)
-        self._streams_left.add((micro.streams_left, draws.streams_left))
+        self._rng_states.add((micro.rng_state, draws.rng_state))
         mesh.activity.mark("the exchange of results, or the loading of rows")
         if not fitted:
             can_halve = len(micro.rows) > source.group and micro.traits.is_cut_free

@@ -3,12 +3,13 @@
 import pkgutil
 
 from samestep.configs import Config, Refusal, did_you_mean
-from samestep.data.seeds import Stream, reseed
+from samestep.data.generators import Purpose, reseed
+from samestep.trainer.models.restored import Restored
 from samestep.trainer.tasks.model import create_model, load_model
-from samestep.trainer.tasks.task import Restored, Task, is_built_in, overrides
+from samestep.trainer.tasks.task import Task
 from samestep.trainer.tasks.user_code import find_code
 
-__all__ = ["Restored", "Task", "create_model", "create_task", "is_built_in", "load_model", "overrides"]
+__all__ = ["Restored", "Task", "create_model", "create_task", "load_model"]
 
 BUILT_IN = {
     "classification": "text.classification:Classification",
@@ -40,21 +41,18 @@ def find(name: str) -> type[Task]:
 
 
 def create_task(config: Config, kind: type[Task] | None = None, restored_from: Restored | None = None) -> Task:
-    reseed(config.seed, Stream.SETUP)
+    reseed(config.seed, Purpose.SETUP)
     task = (kind or find(config.task))(config)
     task.restored_from = restored_from
-    if config.data.template and is_built_in(task) and not hasattr(task, "prompt"):
+    if config.data.template and not task.takes_template:
         raise Refusal(f"data.template lays out a prompt, and task {config.task} generates nothing. Use data.input.")
     if config.model.frozen_dtype == "nf4":
         from samestep.trainer.models import nf4
 
         nf4.require()
-    if config.model.lora.rank:
-        from samestep.trainer.tasks.hugging_face import HuggingFaceTask  # transformers is slow to import
-
-        if not isinstance(task, HuggingFaceTask):
-            raise Refusal(
-                f"model.lora is for Hugging Face tasks. Make {config.task} a subclass of "
-                "samestep.tasks.HuggingFaceTask, or add adapters in the model's own code."
-            )
+    if not task.capabilities.pretrained and config.model.lora.rank:
+        raise Refusal(
+            f"model.lora is for Hugging Face tasks. Make {config.task} a subclass of "
+            "samestep.tasks.HuggingFaceTask, or add adapters in the model's own code."
+        )
     return task

@@ -1,38 +1,35 @@
-"""The task's model, made ready to train."""
+"""The task's model and its objective, made ready to train."""
 
 import fnmatch
-import re
-import sys
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import nn
 
 from samestep.compat import of_torch, of_transformers
 from samestep.configs import Refusal, did_you_mean
-from samestep.data.seeds import Stream, reseed
+from samestep.data.generators import Purpose, reseed
 from samestep.trainer.models.hub_kernels import built_without_hub_kernels
 from samestep.trainer.step.batch_norm import unsynchronise
+from samestep.trainer.step.coupled import Coupled
 from samestep.trainer.step.devices import CPU
 from samestep.trainer.step.dtypes import hold
+from samestep.trainer.step.loss import Loss
+from samestep.trainer.step.outputs import weighted_sum
 from samestep.trainer.tasks.task import Task
-
-if TYPE_CHECKING:
-    from samestep.trainer.tasks.hugging_face import HuggingFaceTask
-
-_OVERFLOWING = "(?<!speech)t5|gemma|switch_transformers|pegasus|pix2struct"  # in the names of families
 
 
 def create_model(task: Task) -> nn.Module:
-    """In fp32, on the CPU."""
+    """The task's model in fp32, on the CPU."""
     return hold(build_model(task))
 
 
 def build_model(task: Task, device: torch.device = CPU) -> nn.Module:
     """The same weights on every rank, in the dtypes that they come in. Those in 4 bits are quantised on `device`."""
-    reseed(task.config.seed, Stream.SETUP)
+    if task.capabilities.given_model is not None:
+        return task.capabilities.given_model
+    reseed(task.config.seed, Purpose.SETUP)
     model = built_without_hub_kernels(task.model)
     if not isinstance(model, nn.Module):
         raise Refusal(f"{type(task).__name__}.model() returned {type(model).__name__}, not an nn.Module.")
@@ -41,29 +38,29 @@ def build_model(task: Task, device: torch.device = CPU) -> nn.Module:
     _enter_train_mode(model)
     configured(model, task)
     if has_4_bits(task):
-        _pack(task, model, device)
+        _quantise(task, model, device)
     return model
 
 
 def has_4_bits(task: Task) -> bool:
     """Whether the task's model has layers in 4 bits. A merged export has none, and is not quantised again."""
     if task.restored_from:
-        return is_packed(task.restored_from.parameters or ())
-    if is_hugging_face(task) and task.files.is_in_4_bits and not (task.files.base and task.config.model.lora.merge):
+        return is_quantised(task.restored_from.parameters or ())
+    if (held := task.capabilities.pretrained) and held.source.files.is_in_4_bits and not held.merges_adapter:
         return True
     return task.config.model.frozen_dtype == "nf4"
 
 
-def _pack(task: Task, model: nn.Module, device: torch.device) -> None:
+def _quantise(task: Task, model: nn.Module, device: torch.device) -> None:
     from samestep.trainer.models import nf4  # it imports transformers
 
     if task.restored_from:
-        nf4.pack_as_stored(model, task.restored_from.parameters or ())
-    elif not nf4.pack_published(model):
+        nf4.quantise_as_stored(model, task.restored_from.parameters or ())
+    elif not nf4.use_published(model):
         nf4.quantise(model, device)
 
 
-def is_packed(names: Iterable[str]) -> bool:
+def is_quantised(names: Iterable[str]) -> bool:
     """Whether a model with these parameters has layers in 4 bits."""
     names = set(names)
     return any(name.endswith(".packed") and name.replace(".packed", ".scales") in names for name in names)
@@ -77,24 +74,6 @@ def weight_count(model: nn.Module) -> int:
     return sum(
         p.numel() * (1 if layer not in layers else {"packed": 2, "bias": 1}.get(own, 0)) for p, layer, _, own in parts
     )
-
-
-def overflows_fp16(config: Any) -> bool:
-    """Whether a config of transformers is of a family that does, or has such a language model."""
-    parts = [config, *(getattr(config, name, None) for name in getattr(config, "sub_configs", ()))]
-    return any(re.search(_OVERFLOWING, str(getattr(part, "model_type", ""))) for part in parts)
-
-
-def is_hugging_face(task: Task) -> TypeGuard["HuggingFaceTask"]:
-    """Without importing transformers, which is slow."""
-    module = sys.modules.get("samestep.trainer.tasks.hugging_face")
-    return module is not None and isinstance(task, module.HuggingFaceTask)
-
-
-def pack_of(task: Task) -> Callable[[list[Any], float], Any] | None:
-    """A `pack` that was inherited would go round a subclass's own `collate`."""
-    nearest = next(kind for kind in type(task).__mro__ if vars(kind).keys() & {"pack", "collate"})
-    return task.pack if is_hugging_face(task) and "pack" in vars(nearest) else None
 
 
 def configured(model: nn.Module, task: Task) -> nn.Module:
@@ -114,7 +93,7 @@ def load_model(task: Task, folder: Path) -> nn.Module:
 
 
 def _enter_train_mode(model: nn.Module) -> None:
-    """But for frozen modules that the task left in eval mode, such as a teacher."""
+    """Call `train()`, but not on frozen modules that the task left in eval mode, such as a teacher."""
 
     def is_frozen(module: nn.Module) -> bool:
         return {parameter.requires_grad for parameter in module.parameters()} == {False}
@@ -129,8 +108,9 @@ def _enter_train_mode(model: nn.Module) -> None:
 def _freeze(model: nn.Module, patterns: list[str]) -> None:
     named = dict(model.named_parameters(remove_duplicate=False))
     chosen = {id(named[name]) for pattern in patterns for name in matching(named, pattern, "model.train_only")}
-    for parameter in named.values() if patterns else ():
-        parameter.requires_grad_(id(parameter) in chosen)
+    if patterns:
+        for parameter in named.values():
+            parameter.requires_grad_(id(parameter) in chosen)
     for module in model.modules():
         of_transformers.stop_input_gradients(module)
 
@@ -146,7 +126,7 @@ def _freeze_statistics(model: nn.Module) -> None:
 
 
 def _use_stored_statistics(norm: nn.Module, _: object) -> None:
-    """Before each call, because any `model.train()` would undo it."""
+    """Put batch norm into eval mode before each call, because any `model.train()` would undo it."""
     norm.training = False
 
 
@@ -157,3 +137,18 @@ def matching(names: Collection[str], pattern: str, key: str) -> list[str]:
     parts = dict.fromkeys(part for name in names for part in name.split(".") if not part.isdigit())
     hint = did_you_mean(pattern, [*parts, *names]) or f" Their names are made of {', '.join(parts)}."
     raise Refusal(f"{key}: no parameter matches {pattern!r}.{hint}")
+
+
+def objective_of(task: Task) -> Loss:
+    """Called with a model and a micro-batch, it always gives sums over rows."""
+    if task.capabilities.has_step_loss:
+        return Coupled(
+            forward=lambda model, batch, _: ({"loss": 0.0}, task.outputs(model, batch)),
+            step_loss=task.step_loss,
+            stand_in=lambda model, batch: weighted_sum(task.outputs(model, batch)),
+        )
+    if task.capabilities.balances_experts():
+        from samestep.trainer.models.balancing import with_balancing  # it imports transformers
+
+        return with_balancing(task.loss)
+    return task.loss

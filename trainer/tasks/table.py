@@ -1,26 +1,25 @@
 """Tasks that read rows from the user's files, and encode each once."""
 
-import dataclasses
 import functools
 import os
-import secrets
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from samestep.configs import Refusal, Split
+from samestep.configs.schema import ROWS, settings_with
 from samestep.data import cache, readers
 from samestep.data.privacy import among
 from samestep.data.readers import checksums
 from samestep.data.readers.row import BadRow, Row
-from samestep.data.sources.by_reference import is_by_reference, with_arrays, without_arrays
 from samestep.data.sources.encoded import Encoded
 from samestep.data.sources.prepare import prepare
-from samestep.data.sources.prepared import Example, Prepared, Stored
+from samestep.data.sources.prepared import Example, Prepared, Stored, is_by_reference, with_arrays, without_arrays
 from samestep.data.sources.stream import StreamedTable
 from samestep.data.sources.survey import survey
-from samestep.trainer.tasks.task import Task, is_built_in
-from samestep.trainer.tasks.user_code import code_checksum
+from samestep.trainer.tasks.capabilities import Capabilities
+from samestep.trainer.tasks.task import Task
 
 
 class TableTask(Task):
@@ -43,10 +42,24 @@ class TableTask(Task):
         """What `collate` gets. `stored(index)` has the fields that `encode` gave. Random augmentation belongs here."""
         return stored(index)
 
+    def _find_capabilities(self) -> Capabilities:
+        return replace(super()._find_capabilities(), reads_tables=type(self).dataset is TableTask.dataset)
+
     def dataset(self, split: Split) -> Any:
-        data = self.config.data
-        if not data.paths(split):
+        self._check_split(split)
+        if not self.config.data.paths(split):
             return None
+        self._note_rows(split, dataset := self._table(split))
+        return dataset
+
+    def _check_split(self, split: Split) -> None:
+        """Refuse what is wrong whatever the rows are, before they are read."""
+
+    def _note_rows(self, split: Split, dataset: Prepared | StreamedTable) -> None:
+        """Fit the model to what the rows hold."""
+
+    def _table(self, split: Split) -> Prepared | StreamedTable:
+        data = self.config.data
         encode = functools.partial(self.encode, split=split)
         is_light = self.length_unit == "frames" and is_by_reference(data, split)  # no recording goes to the cache
 
@@ -72,7 +85,7 @@ class TableTask(Task):
             readers.download(self.config.data, split)
 
     def rows(self, split: Split) -> Iterator[Row]:
-        """Of a stream, a sample."""
+        """A split's rows or, of a stream, a sample."""
         return survey(self.config.data) if self._is_streamed(split) else readers.rows(self.config.data, split)
 
     def first_rows_of(self, file: str, split: Split) -> list[Row]:
@@ -86,7 +99,7 @@ class TableTask(Task):
         return self.config.data.target
 
     def leave_out(self, part: str, fault: str) -> dict[str, int]:
-        """For a part of a row that goes unused. It is a bad row, unless `data.ignore` names that part.
+        """Refuse or count a part of a row that goes unused. It is a bad row, unless `data.ignore` names that part.
 
         `fault` completes "FILE:LINE", and the result is for `Encoded.counts`.
         """
@@ -125,18 +138,10 @@ class TableTask(Task):
 
     def _key(self, split: Split) -> Any:
         data = self.config.data
-        reading = dataclasses.asdict(data) | {"max_rows": getattr(data.max_rows, split)}
-        for unrelated in ("train", "eval", "test", "holdout", "shuffle", "workers", "stream"):
-            del reading[unrelated]
+        reading = settings_with(ROWS, self.config)
+        reading = {key: value for key, value in reading.items() if not key.startswith("data.max_rows.")}
+        reading["max_rows"] = getattr(data.max_rows, split)
         mixed = data.mixed() if data.weights and split == "train" else ()
         reading["weights"] = [len(list(readers.tables(each, split))) for each in mixed]  # only which files go together
-        return [self._code_key, split, self._digest(split), reading, self.config.options]
-
-    @functools.cached_property
-    def _code_key(self) -> Any:
-        """A user's `encode` may be edited, and may read any setting of the model."""
-        if is_built_in(self):
-            return type(self).__qualname__
-        kinds = [kind for kind in type(self).__mro__ if issubclass(kind, Task) and not is_built_in(kind)]
-        of_code = [code_checksum(kind) or secrets.token_hex() for kind in kinds]
-        return [type(self).__qualname__, of_code, self.config.model, self.config.seed]
+        more = None if self.capabilities.is_self_contained else [self.config.model, self.config.seed]
+        return [self.capabilities.code, more, split, self._digest(split), reading]

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import make_dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
@@ -12,17 +13,12 @@ from torch.utils.data import default_collate
 
 from samestep.configs import Config, Refusal, Split, typed
 from samestep.data.sources.examples import Size
+from samestep.trainer.models.restored import Restored
 from samestep.trainer.step.loss import Sums
 from samestep.trainer.step.outputs import Outputs
 from samestep.trainer.step.parallel.blocks import find_blocks
 from samestep.trainer.step.passes import running
-
-
-class Restored(NamedTuple):
-    """Where a task that continues, evaluates or exports a run takes that run's files from."""
-
-    folder: Path  # what `save_assets` or `export` wrote
-    parameters: dict[str, bool] | None = None  # of the checkpoint that the weights will come from: does each train?
+from samestep.trainer.tasks.capabilities import Capabilities, capabilities_of
 
 
 class Task:
@@ -48,6 +44,11 @@ class Task:
     overflows_fp16: bool = False
     #: Whether `model.batch_norm: auto` means `frozen`.
     freezes_batch_norm: bool = False
+    #: Its passes follow from the config and its own source files alone. Their checks and estimates are then cached.
+    #: A subclass that has further methods has to say so again.
+    self_contained: bool = False
+    #: Whether `data.template` has an effect.
+    takes_template: bool = True
     #: Set by samestep for a run that has begun.
     restored_from: Restored | None = None
 
@@ -55,10 +56,17 @@ class Task:
         self.config = config
         self.options: Any = typed.build(self.Options or make_dataclass("NoOptions", []), config.options, "options.")
 
+    @cached_property
+    def capabilities(self) -> Capabilities:
+        return self._find_capabilities()
+
+    def _find_capabilities(self) -> Capabilities:
+        return capabilities_of(self, Task)
+
     @property
     def plain_path(self) -> bool:
         """Whether the pass that is under way is one row, which goes through the model's own forward pass."""
-        return running().micro.plain
+        return running().micro.unoptimised
 
     def dataset(self, split: Split) -> Any:
         """A map-style dataset for "train", "eval" or "test", or None if there is no such split."""
@@ -104,8 +112,8 @@ class Task:
 
     def evaluate(self, model: Any, batch: Any) -> tuple[Sums | Outputs, Sequence[Any] | Tensor | None]:
         """The `loss` or the `outputs`, and the predictions for `metrics`. Override it to get both from one pass."""
-        first = self.outputs if overrides(self, "step_loss") else self.loss
-        return first(model, batch), self.predict(model, batch) if overrides(self, "metrics") else None
+        first = self.outputs if self.capabilities.has_step_loss else self.loss
+        return first(model, batch), self.predict(model, batch) if self.capabilities.predicts_in_eval else None
 
     def blocks(self, model: Any) -> list[nn.Module]:
         """The parts to shard and to recompute one at a time. Every row must go through all of them."""
@@ -160,11 +168,11 @@ class Task:
         """Raise a Refusal if the model cannot learn the task. It gets one row before step 1, in eval mode and fp32."""
 
     def shortened(self, example: Any, most: int) -> Any:
-        """An example of about `most` tokens, for the checks. Only built-in tasks are asked."""
+        """An example of about `most` tokens, for the checks. Only a self-contained task is asked."""
         return example
 
     def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
-        """What predictions are made from, summed over the rows. Eval and predict check the plain path with it."""
+        """What predictions are made from, summed over the rows. The checks compare it with and without shortcuts."""
         return []
 
     def model_key(self) -> str | None:
@@ -174,12 +182,3 @@ class Task:
     def generation_bytes(self, rows: int, length: int, split: Split) -> int:
         """What generating adds to a forward pass, for the memory plan."""
         return 0
-
-
-def overrides(task: Task, method: str) -> bool:
-    return getattr(getattr(task, method), "__func__", None) is not getattr(Task, method)
-
-
-def is_built_in(thing: Any) -> bool:
-    """Whether samestep defines this task, or this method of one."""
-    return bool(thing.__module__.startswith("samestep."))

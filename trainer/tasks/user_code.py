@@ -13,7 +13,10 @@ from samestep.configs import Refusal, did_you_mean
 
 
 def find_code(text: str, key: str) -> Any:
-    """None if `text` has another form. `key` is the setting that holds `text`, for messages."""
+    """The object that `text` names, or None if it has another form.
+
+    `key` is the setting that holds `text`, for messages.
+    """
     where, colon, name = text.rpartition(":")
     if not colon or not name.isidentifier():
         return None
@@ -24,7 +27,7 @@ def find_code(text: str, key: str) -> Any:
 
 
 def code_checksum(kind: type | ModuleType) -> str | None:
-    """Of the file that defines a class or a module. A notebook's has none."""
+    """A checksum of the file that defines a class or a module. A notebook's has none."""
     try:
         return own_code.checksum_of(Path(inspect.getfile(kind)))
     except (OSError, TypeError):

@@ -30,13 +30,13 @@ def set_dropout(layer: Any, rate: float) -> None:
 
 
 def trained_copies(model: Any) -> dict[str, nn.Module]:
-    """Of the modules that an adapter holds in full."""
+    """The trained copies of the modules that an adapter holds in full."""
     modules = model.named_modules()
     return {name: module.modules_to_save["default"] for name, module in modules if hasattr(module, "original_module")}
 
 
 def factors_of(model: Any) -> dict[str, tuple[Tensor, Tensor, float]]:
-    """Of each adapter: its first matrix, its second, and their scale."""
+    """Each adapter's first matrix, its second, and their scale."""
     found = {}
     for name, layer in model.named_modules():
         if "default" in getattr(layer, "lora_A", ()):

@@ -44,7 +44,7 @@ def set_parameters(module: nn.Module, parameters: dict[str, Any]) -> None:
 
 
 def change_tensors(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
-    """As `Module.to` does, which FSDP keeps track of."""
+    """Change a module's tensors as `Module.to` does, which FSDP keeps track of."""
     module._apply(change)
 
 
@@ -68,7 +68,7 @@ def is_transformed() -> bool:
 
 
 def after_backward(call: Callable[[], None]) -> None:
-    """From a hook: once the backward pass that is under way has queued all of its work."""
+    """From a hook, have `call` run once the backward pass has queued all of its work."""
     engine: Any = torch.autograd.Variable._execution_engine
     engine.queue_callback(call)
 
@@ -137,7 +137,7 @@ def set_fsdp_policy(units: Iterable[nn.Module], policy: Any) -> None:
 
 
 def reset_fsdp(root: Any, units: Iterable[nn.Module]) -> None:
-    """After a pass that has failed on all ranks at the same point. Its gradients are dropped."""
+    """Make FSDP ready again after a pass that has failed on all ranks at the same point. Its gradients are dropped."""
     groups = _groups(units)
     for parameter in (parameter for group in groups for parameter in group.fsdp_params):
         parameter.unsharded_accumulated_grad = None

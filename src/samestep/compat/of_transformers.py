@@ -73,7 +73,7 @@ def allow_layerdrop(stack: Any) -> None:
 
 
 def frame_counter(module: Any) -> Callable[..., Any] | None:
-    """Of a speech model: from the lengths of inputs to those of its outputs."""
+    """A speech model's function from the lengths of its inputs to those of its outputs."""
     names = "_get_feat_extract_output_lengths", "_get_subsampling_output_length"
     return next((getattr(module, name) for name in names if hasattr(module, name)), None)
 

@@ -120,7 +120,7 @@ class Event:
         pass
 
 
-class Stream:
+class Purpose:
     def __init__(self, *_, **__):
         pass
 
@@ -134,5 +134,5 @@ class Stream:
     synchronize = staticmethod(card.wait)
 
 
-current_stream = Stream
+current_stream = Purpose
 stream = device = contextlib.nullcontext

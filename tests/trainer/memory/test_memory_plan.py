@@ -19,7 +19,7 @@ from samestep.trainer.run.sources import open_sources
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.tasks import create_task
-from samestep.trainer.tasks.model import build_model, create_model
+from samestep.trainer.tasks.model import create_model
 from support import tiny
 from support.ranks import first_then_long, run_main, train
 from support.toy import toy
@@ -43,7 +43,7 @@ def large(tmp_path_factory):
 def test_the_trace_is_what_real_tensors_take(cases, name):
     task = create_task(cases[name].config("optim.name=adamw", "batch.micro=6"))
     sources, model = open_sources(task, Mesh(), ["train"]), create_model(task)
-    estimate = Estimator(task, lambda: create_model(task), sources, Mesh()).estimate(Plan(budget=2**30, micro=6))
+    estimate = Estimator(task, sources, Mesh(), lambda: create_model(task)).estimate(Plan(budget=2**30, micro=6))
     batch, tracker = task.collate(sources["train"].load_all(sources["train"].known.longest(6))), Tracker()
     task.loss(model.train(), batch).backward()
     tracker.ignore([*model.parameters(), *model.buffers(), *(p.grad for p in model.parameters())])
@@ -137,9 +137,9 @@ def test_a_deep_model_is_estimated_from_its_first_blocks(cases, name, recompute,
     sources, plan = open_sources(task, Mesh(), ["train"]), Plan(budget=2**30, recompute=recompute)
     monkeypatch.setattr(task, "model_key", lambda: None)
     monkeypatch.setattr(Repeat, "forward", lambda *a, own=Repeat.forward, **k: calls.append(1) or own(*a, **k))
-    quick = Estimator(task, lambda: build_model(task), sources, Mesh()).estimate(plan)
+    quick = Estimator(task, sources, Mesh()).estimate(plan)
     monkeypatch.setattr("samestep.trainer.memory.trace.find_stacks", lambda *_: [])
-    whole = Estimator(task, lambda: build_model(task), sources, Mesh()).estimate(plan)
+    whole = Estimator(task, sources, Mesh()).estimate(plan)
     assert len(calls) == (13 if name == "t5" else 7)
     assert quick.activations == pytest.approx(whole.activations, rel=0.03)
 
@@ -199,7 +199,7 @@ def test_lora_on_70b_needs_little_more_host_memory_than_its_files_and_slurm_is_a
 
 def test_recomputing_within_nodes_comes_before_sharding_across_them(large):
     task, mesh = create_task(large()), Mesh(4, 2, device_type="cuda")
-    planner = Planner(task, lambda: build_model(task), open_sources(task, Mesh(), ["train"]), mesh)
+    planner = Planner(task, open_sources(task, Mesh(), ["train"]), mesh)
     order = [(plan.shards(mesh) > 2, plan.recompute) for plan in planner.candidates() if not plan.offload]
     assert order == sorted(order)
     assert len(set(order)) == 4

@@ -11,6 +11,7 @@ from samestep.data.sources.examples import Size
 from samestep.trainer.memory.trace import Tracker
 from samestep.trainer.memory.usage import heap_bytes
 from samestep.trainer.run import commands, trainer
+from samestep.trainer.run.evaluate import Evaluator
 from samestep.trainer.step.mesh import Mesh
 from support import tiny
 from support.faults import Faulty
@@ -155,7 +156,7 @@ def test_a_healthy_run_of_1000_uneven_steps_raises_no_alarm_and_does_not_grow(ca
 
 
 def test_ten_times_the_eval_rows_leave_the_peak_where_it_was(cases, monkeypatch):
-    score, peaks = commands.evaluate_split, []
+    score, peaks = Evaluator.metrics, []
 
     def tracked(*arguments):
         with Tracker() as tracker:
@@ -163,7 +164,7 @@ def test_ten_times_the_eval_rows_leave_the_peak_where_it_was(cases, monkeypatch)
         peaks.append(tracker.peak)
         return scores
 
-    monkeypatch.setattr(commands, "evaluate_split", tracked)
+    monkeypatch.setattr(Evaluator, "metrics", tracked)
     for rows in 24, 240:
         file = tiny.write_table(f"{rows}.csv", [{"text": "cat " * 8, "label": "dog " * 8}] * rows)
         assert evaluate(cases["answers"].config(f"data.eval={file}"))["count"] == rows

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from samestep.trainer.step.checksums import checksums
+from samestep.trainer.step.module_state import checksums
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.uint8])

@@ -5,7 +5,7 @@ import pytest
 
 from samestep.configs.errors import Refusal
 from samestep.configs.load import load
-from samestep.data.seeds import Stream, reseed
+from samestep.data.generators import Purpose, reseed
 from samestep.launch.check import check
 from samestep.launch.cli import main
 from samestep.trainer.tasks import create_task
@@ -42,7 +42,7 @@ def test_a_negative_is_five_consecutive_frames_of_the_same_video(cases):
     dataset = create_task(cases["audio_visual"].config()).dataset("train")
     sounds, starts = np.stack([dataset[row]["audio"] for row in range(70)]), set()
     for epoch in range(12):
-        shifted = [(reseed(0, Stream.EXAMPLE, epoch, 7), dataset[row]["shifted"])[1] for row in range(35, 40)]
+        shifted = [(reseed(0, Purpose.EXAMPLE, epoch, 7), dataset[row]["shifted"])[1] for row in range(35, 40)]
         (start,) = [at for at in range(66) if np.array_equal(sounds[at : at + 5], shifted)]
         starts.add(start)
     assert len(starts) > 2

@@ -17,13 +17,12 @@ import transformers
 
 import samestep
 from samestep.configs.load import load
-from samestep.trainer.run import commands
+from samestep.trainer.run import commands, config_loop
 from samestep.trainer.run.setup import at_work
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.module_state import Snapshot
 from samestep.trainer.tasks import create_task
-from samestep.trainer.tasks.objective import objective_of
 from support.cases import vector
 from support.families import PLAIN, REFUSED, TRIED, UNKEYED, config_of, has_dropout
 from support.jobs import JOBS
@@ -112,13 +111,13 @@ def gradients_of(job):
     job.lr, mesh, stop = 0, Mesh(), StopRequest()
     task = create_task(load(job.settings(), ["data.eval=null"]))
     sources = commands.prepare(task, ["train"], mesh)
-    with at_work(task.config, mesh, stop), commands.training(task, sources, mesh, stop) as (trainer, *_):
+    with at_work(task.config, mesh, stop), config_loop.training(task, sources, mesh, stop) as (trainer, *_):
         stepper, loader = trainer.stepper, trainer.loaders["train"]
         share, buffers = next(trainer.shares()), Snapshot(stepper.model.buffers())
 
         def gradient(seed, **changes):
             stepper.plan, loader.source = replace(stepper.plan, **changes), replace(loader.source, seed=seed)
-            trainer.backward(stepper.refilled(loader, share), objective_of(task))
+            trainer.backward(stepper.refilled(loader, share))
             buffers.restore()
             held = stepper.strategy.trained.values()
             return torch.cat([(0 * p if p.grad is None else p.grad).detach().flatten() for p in held])
@@ -136,12 +135,12 @@ def test_with_its_own_dropout_two_cuts_agree_and_another_seed_does_not(task, fam
         seeds = range(1, 9 if plan.traits.is_random else 2)
         # Drop path has few draws, which two seeds may well make alike.
         is_random = any(torch.dist(gradient(seed), whole) > 1e-5 * whole.norm() for seed in seeds)
-        assert torch.dist(gradient(0, micro=1, packs=False, shares=False), whole) < 1e-5 * whole.norm()
+        assert torch.dist(gradient(0, micro=1, packs=False, reuses_prefixes=False), whole) < 1e-5 * whole.norm()
     if not is_random and task != "preference":  # which turns dropout off
         with torch.no_grad():
             model = job.load("given").train()
             assert job.loss(model).item() == pytest.approx(job.loss(model).item(), rel=1e-5)
-    assert plan.plain == (family in PLAIN.get(task, ()))
+    assert plan.unoptimised == (family in PLAIN.get(task, ()))
     assert plan.rows_alone or not plan.traits.together or family in UNKEYED
 
 

@@ -13,7 +13,7 @@ from samestep import Refusal
 from samestep.configs.load import load
 from samestep.data.batches import map_tensors
 from samestep.launch.check import check
-from samestep.trainer.checkpoint.resume import with_limits_of_run
+from samestep.trainer.checkpoint.resume import config_of_run
 from samestep.trainer.checks.probe import Probe
 from samestep.trainer.models import families
 from samestep.trainer.tasks import create_task
@@ -87,7 +87,7 @@ def test_a_run_of_release_0_2_resumes_from_a_config_that_names_no_limits(untrace
     config = load("run/config.yaml", ["data={max_length: auto, max_target_length: auto}"])
     assert [report.step for report in train(config)] == [4, 5, 6, 7, 8]
     assert [report.step for report in train(replace(config, run=replace(config.run, steps=9)))] == [9]
-    assert create_task(with_limits_of_run(load("run/config.yaml", ["run.dir=new"]))).config.data.ignore == []
+    assert create_task(config_of_run(load("run/config.yaml", ["run.dir=new"]))).config.data.ignore == []
 
 
 @pytest.mark.parametrize("name", first_then_long(["plain_text", "t5"]))
@@ -111,7 +111,7 @@ def test_the_limit_is_the_longest_row_that_the_model_takes(family):
     config = config_of("causal_lm" if family == "prophetnet" else "classification", family)
     config.pad_token_id = 1 if family == "mpnet" else config.pad_token_id
     kind = transformers.AutoModelForCausalLM if family == "prophetnet" else transformers.AutoModel
-    model, most = kind.from_config(config).eval(), families.most(config, "encoder")
+    model, most = kind.from_config(config).eval(), families.max_positions(config, "encoder")
     with torch.no_grad():
         model(torch.full((1, most), 9))
         with pytest.raises((IndexError, RuntimeError)):

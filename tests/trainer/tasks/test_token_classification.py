@@ -7,7 +7,7 @@ import transformers
 
 from samestep import Refusal
 from samestep.trainer.tasks import create_task
-from samestep.trainer.tasks.text.entities import scores
+from samestep.trainer.tasks.text.token_classification import scores
 from support import tiny
 from support.ranks import evaluate, predict, train
 

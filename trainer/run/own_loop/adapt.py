@@ -1,7 +1,7 @@
 """A script's model, dataset and functions in the forms that a Trainer takes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,40 +9,47 @@ import torch.distributed as dist
 from torch import nn
 
 from samestep.configs import Config, Refusal, Split
+from samestep.trainer.models.families import overflows_fp16
 from samestep.trainer.models.hub_kernels import built_without_hub_kernels
 from samestep.trainer.step.loss import Loss, Sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.outputs import Outputs
 from samestep.trainer.tasks import Task
-from samestep.trainer.tasks.model import configured, overflows_fp16
+from samestep.trainer.tasks.model import configured
 
 
 class ScriptTask(Task):
     """Its loss is that of the script's call that is under way."""
 
-    _function: Loss | None = None
+    _loss: Loss | None = None
+    _outputs: Any = None
     returns_names = False  # whether its last result was a mapping
 
-    def __init__(self, config: Config, dataset: Any, **methods: Callable[..., Any] | None) -> None:
+    def __init__(self, config: Config, model: nn.Module, dataset: Any, collate: Any, size: Any) -> None:
         super().__init__(config)
         self.datasets: dict[Split, Any] = {"train": dataset}
-        vars(self).update({name: method for name, method in methods.items() if method})
+        self.collate, self.size = collate or self.collate, size or self.size  # type: ignore[method-assign]
+        self.capabilities = replace(self.capabilities, given_model=model, module="__main__", takes_arguments=True)
+        self.use(None)
 
     def dataset(self, split: Split) -> Any:
         return self.datasets.get(split)
 
     def use(self, loss: Loss | None, outputs: Callable[[Any, Any], Outputs] | None = None) -> None:
-        self._function = loss
-        for name in "outputs", "step_loss":
-            vars(self).pop(name, None)
-        if outputs:
-            vars(self).update(outputs=outputs, step_loss=self.loss)
+        self._loss, self._outputs = loss, outputs
+        self.capabilities = replace(self.capabilities, has_step_loss=outputs is not None)
 
     def loss(self, model: Any, batch: Any) -> Sums:
-        if self._function is None:
+        if self._loss is None:
             raise LookupError("The memory plan is made before the script has shown its loss.")
-        self.returns_names = isinstance(sums := self._function(model, batch), Mapping)
+        self.returns_names = isinstance(sums := self._loss(model, batch), Mapping)
         return sums
+
+    def outputs(self, model: Any, batch: Any) -> Outputs:
+        return self._outputs(model, batch)
+
+    def step_loss(self, model: Any, outputs: Outputs) -> Sums:
+        return self.loss(model, outputs)
 
 
 def prepared_model(model: nn.Module, task: Task, mesh: Mesh) -> nn.Module:

@@ -12,9 +12,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.configs import Config, Refusal
+from samestep.data.sources.fingerprint import Fingerprint, fingerprint, is_same
+from samestep.data.sources.source import Source
 from samestep.trainer.checkpoint.changes import refuse_unless_accepted
-from samestep.trainer.step.checksums import checksums
+from samestep.trainer.checkpoint.progress import Progress
 from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.module_state import checksums
 from samestep.trainer.step.parallel import leaves, local
 from samestep.wording import listed
 
@@ -87,7 +90,7 @@ class Guards:
         return Refusal(_NO_GRADIENTS) if self._empty_updates == self._config.run.dead_steps else None
 
     def lost_gradient(self, mesh: Mesh) -> Refusal | None:
-        """Before a backward pass, which replaces a gradient that plain PyTorch would have added to."""
+        """The refusal of a backward pass that would replace a gradient which plain PyTorch would have added to."""
         if not self._has_unused_gradient:
             return None
         self._has_unused_gradient = False
@@ -136,7 +139,10 @@ class DatasetGuard:
         self.note()
 
     def note(self) -> None:
-        """Before the script's own code runs. Loading rows may have changed the dataset too, as a cache does."""
+        """Note the dataset's state before the script's own code runs.
+
+        Loading rows may have changed the dataset too, as a cache does.
+        """
         self._before = self._outline()
 
     def check(self) -> None:
@@ -169,3 +175,25 @@ def _schedules(thing: Any) -> bool:
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def name_of(source: Source, config: Config, progress: Progress, in_loop: bool) -> str | None:
+    """A name for a set that was given none. The first within the loop is the run's own, and needs none."""
+    own, known = fingerprint(source, config), progress.eval_sets
+    at = next((at for at, other in enumerate(known) if is_same(other, own)), len(known))
+    if at and in_loop and config.eval.best and "/" not in config.eval.best:
+        raise Refusal(
+            f"loop.evaluate has been given two datasets, and eval.best is {config.eval.best!r}, which may be of "
+            'either. Give the one that does not choose the best model a name, as in loop.evaluate(..., name="train").'
+        )
+    if at == len(known) and (in_loop or known):
+        known.append(own)
+    return f"set{at + 1}" if at else None
+
+
+def same_as(before: Fingerprint | None, source: Source, config: Config, name: str) -> Fingerprint:
+    """The fingerprint of the named set that chooses the best step, which has to stay what it was."""
+    own = fingerprint(source, config)
+    if before and not is_same(before, own):
+        raise Refusal(f"loop.evaluate has been given two datasets as {name!r}, which eval.best names. Rename one.")
+    return own

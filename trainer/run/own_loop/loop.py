@@ -13,29 +13,26 @@ import torch
 from torch import nn
 
 from samestep.configs import Config, Refusal
+from samestep.data.generators import Purpose, keeping_rng_state, reseed
 from samestep.data.geometry import check_geometry
-from samestep.data.seeds import Stream, keeping_streams, reseed
 from samestep.data.sources.iterated import IteratedSource
 from samestep.exiting import closed_at_exit
 from samestep.trainer.checkpoint import resume, state
 from samestep.trainer.checkpoint.changes import refuse_unless_accepted
 from samestep.trainer.checkpoint.optimizer_state import OptimizerState
-from samestep.trainer.checkpoint.progress import is_minimised
+from samestep.trainer.checkpoint.progress import under
 from samestep.trainer.checks import agreement
-from samestep.trainer.checks.evaluation import check_eval_sums
 from samestep.trainer.checks.memory_trial import check_best
+from samestep.trainer.checks.schedule import check_eval_sums
 from samestep.trainer.export.model import export_tensors
 from samestep.trainer.logs.profile import profiled
 from samestep.trainer.logs.terminal import collecting_warnings, printing
-from samestep.trainer.run.commands import prepare
-from samestep.trainer.run.evaluate import evaluate_split
 from samestep.trainer.run.own_loop import variables
 from samestep.trainer.run.own_loop.adapt import DictState, ScriptTask, prepared_model
-from samestep.trainer.run.own_loop.eval_sets import name_of, same_as
-from samestep.trainer.run.own_loop.guards import DatasetGuard, Guards
+from samestep.trainer.run.own_loop.guards import DatasetGuard, Guards, name_of, same_as
 from samestep.trainer.run.own_loop.step import Forward, Step
 from samestep.trainer.run.own_loop.sync_points import Doing, SyncPoints
-from samestep.trainer.run.setup import at_work, start_loader
+from samestep.trainer.run.setup import at_work, prepare, start_loader
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.sources import source_of
 from samestep.trainer.run.trainer import Trainer
@@ -44,7 +41,6 @@ from samestep.trainer.step import devices
 from samestep.trainer.step.loss import Loss, Sums, named_sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.rendezvous import join
-from samestep.trainer.tasks.objective import objective_of
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +56,10 @@ class OwnLoop:
         place: Mesh,
         stop: StopRequest,
         values: dict[str, str],
-        **methods: Any,
+        collate: Any,
+        size: Any,
     ) -> None:
-        config = resume.with_limits_of_run(config)
+        config = resume.config_of_run(config)
         self._config, self._stop = config, stop
         self._kept: dict[str, Any] = {}
         self._warnings: list[str] = []
@@ -75,16 +72,16 @@ class OwnLoop:
 
         self._resources = contextlib.ExitStack()  # the loaders' workers and the device mesh outlive the iteration
         weakref.finalize(self, self._resources.close)
-        with keeping_streams(), printing(place.leads), collecting_warnings(self._warnings):
+        with keeping_rng_state(), printing(place.leads), collecting_warnings(self._warnings):
             mesh = self._mesh = join(place, config.device)
             agreement.check_config(config, mesh)
-            task = self._task = ScriptTask(config, dataset, **methods)
+            task = self._task = ScriptTask(config, model, dataset, collate, size)
             before = list(prepared_model(model, task, mesh).parameters())
             sources = prepare(task, ["train"], mesh)
             with at_work(config, mesh, stop):
-                start = self._start = resume.find_start(task, sources, mesh)
+                start = resume.find_start(task, sources, mesh)
                 start.identity["variables"] = mesh.broadcast(values)
-                self._trainer = Trainer(task, lambda: model, sources, mesh, start, stop, self._resources)
+                self._trainer = Trainer(task, sources, mesh, start, stop, self._resources)
         model.zero_grad()
         self._guards, self._sync_points = (
             Guards(model, before, self._kept, config, not start.checkpoint),
@@ -142,7 +139,7 @@ class OwnLoop:
 
     def __iter__(self) -> Iterator[Step]:
         """The steps that are left."""
-        if self._step or (self._has_begun and self._trainer.progress.step == len(self)):
+        if self._step or (self._has_begun and self._trainer.is_finished):
             raise Refusal("The Loop is iterated a second time. One `for step in loop` covers all epochs: pass epochs=.")
         if not self._has_begun:
             self._guards.check_first_weights()
@@ -157,15 +154,16 @@ class OwnLoop:
         with self._open(), self._stop.listening(), self._guards.watching_optimizers():
             self._stop.forget_signals()
             self._compare_kept()
-            if trainer.progress.step == len(self):
-                then, now = self._start.stored.get("variables", {}), self._start.identity["variables"]
-                variables.check_finished(self._config, then, now)
+            if trainer.is_finished:
+                variables.check_finished(
+                    self._config, trainer.start.stored["variables"], trainer.start.identity["variables"]
+                )
             for share in trainer.shares():
                 step = self._step = Step(share, self._backward, trainer.progress.cursor, self._guards.updates)
                 self._return_to_script()
                 try:
                     # What the body draws is the same on every rank, and after a resume.
-                    with devices.seeded(self.device, reseed(self._config.seed, Stream.BODY, step.number)):
+                    with devices.seeded(self.device, reseed(self._config.seed, Purpose.BODY, step.number)):
                         yield step
                 except GeneratorExit:
                     self._leave(step)
@@ -179,10 +177,9 @@ class OwnLoop:
                 log.warning(warning)
 
     def _finish(self) -> None:
-        trainer, best = self._trainer, self._config.eval.best
-        if best and self._other_metrics and trainer.progress.best_step is None:
-            trainer.save_and_wait()
-            check_best(self._task, sorted(self._other_metrics))
+        trainer = self._trainer
+        if self._other_metrics and trainer.progress.best_step is None:
+            trainer.check_best(sorted(self._other_metrics))
         trainer.finish(partial(export_tensors, self._config.model.export_dtype))
 
     def _backward(self, step: Step, loss: Loss, outputs: Forward | None) -> Any:
@@ -202,7 +199,7 @@ class OwnLoop:
             if not self._has_begun:
                 self._begin(step, loss, outputs)
             task.use(loss, outputs)
-            step._share, result = trainer.backward(step._share, objective_of(task))
+            step._share, result = trainer.backward(step._share)
             step._result = result
         self._guards.expects_gradients = result.finite
         if not result.finite:
@@ -235,10 +232,9 @@ class OwnLoop:
                 f"Step {step.number} ended without step.backward(loss). Call it once in every step, on every rank."
             )
         is_ending, is_stopping = self._meet(Doing.END_OF_STEP, self._is_ending, self._stop.requested())
-        trainer.report(step._share, step._result, step._lr, step._logged)
+        trainer.end_step(step._share, step._result, step._lr, step._logged)
         if step._result.finite:
             self._halt_at(self._guards.end_step(step._updates_before))
-        trainer.save_if_due(step._result)
         if is_stopping and not is_ending:
             trainer.stop()
         return is_ending
@@ -246,12 +242,15 @@ class OwnLoop:
     def _halt_at(self, refusal: Refusal | None) -> None:
         """A new run's first steps are not saved, so that the mended script can start in the same folder."""
         if refusal:
-            if self._trainer.progress.step < _WORTH_SAVING and not self._trainer.resumed:
+            if self._trainer.progress.step < _WORTH_SAVING and not self._trainer.start.checkpoint:
                 raise refusal
             self._trainer.halt(refusal)
 
     def _leave(self, step: Step) -> None:
-        """By `break`, or by an exception. The optimizer may not have stepped, so nothing is saved."""
+        """End a step that the script has left by `break` or by an exception.
+
+        The optimizer may not have stepped, so nothing is saved.
+        """
         if self._guards.has_skipped_update(step._updates_before):  # the next iteration takes this step again
             self._trainer.progress.step, self._trainer.progress.cursor = step.number - 1, step._cursor_before
         if not self._has_failed:  # else the other ranks may be in the middle of another collective
@@ -285,40 +284,39 @@ class OwnLoop:
             check_eval_sums(task, source, trainer.stepper)
             loader = start_loader(task, source, self._mesh)
             try:
-                metrics = evaluate_split(
-                    task, trainer.stepper, loader, trainer.logger, StopRequest(), trainer.progress.step, name
-                )
+                metrics = trainer.evaluate(loader, name, StopRequest())
             finally:
                 loader.stop()
-            self._note_metrics(metrics, name)
+            self._record(under(name, metrics), name)
         return {key: mean for key, mean in metrics.items() if key != "count"} if task.returns_names else metrics["loss"]
 
-    def _note_metrics(self, metrics: dict[str, float], name: str | None) -> None:
+    def _record(self, metrics: dict[str, float], name: str | None) -> None:
         """Only an evaluation within the loop can choose the best step."""
-        progress, asked = self._trainer.progress, self._config.eval
-        if not name:
-            progress.metrics = metrics
-        if not (asked.best and self._step and progress.step):
+        trainer, progress, best = self._trainer, self._trainer.progress, self._config.eval.best
+        if not (best and self._step and progress.step):
+            progress.metrics = progress.metrics | metrics
             return
-        its_set, named = asked.best.rpartition("/")[0], [f"{name}/{key}" if name else key for key in metrics]
-        if asked.best not in named and its_set != (name or ""):
-            self._other_metrics.update(named)
+        if best not in metrics and best.rpartition("/")[0] != (name or ""):
+            self._other_metrics.update(metrics)
+            progress.metrics = progress.metrics | metrics
             return
-        check_best(self._task, named)
-        value = metrics[best := asked.best.removeprefix(f"{name}/")]
-        if self._scored and self._scored[0] == progress.step and abs(self._scored[1] - value) > 1e-6 * abs(value):
+        check_best(self._task, list(metrics))
+        if (
+            self._scored
+            and self._scored[0] == progress.step
+            and not math.isclose(self._scored[1], metrics[best], rel_tol=1e-6)
+        ):
             raise Refusal(
-                f"Step {progress.step} has two evaluations with other values of {asked.best!r}, which is eval.best. "
+                f"Step {progress.step} has two evaluations with other values of {best!r}, which is eval.best. "
                 'Give the one that does not choose the best model a name, as in loop.evaluate(..., name="other").'
             )
-        self._scored = progress.step, value
-        progress.note_metrics(metrics, best, is_minimised(best, self._task.minimise))
-        self._is_ending |= bool(asked.patience and progress.evals_since_best >= asked.patience)
+        self._scored = progress.step, metrics[best]
+        trainer.record(metrics)
         if progress.best_step == progress.step and not self._step._result:  # the weights are still the last step's
-            self._trainer.save()
+            trainer.save()
 
     def _meet(self, doing: Doing, *flags: bool) -> list[bool]:
-        """Where the script hands over. All ranks have to be at the same place."""
+        """Wait for all ranks where the script hands over. All ranks have to be at the same place."""
         self._dataset_guard.check()
         if self._is_open:
             return self._sync_points(doing, self._mesh.activity.step, *flags)
@@ -337,10 +335,10 @@ class OwnLoop:
 
     @contextlib.contextmanager
     def _together(self, doing: Doing) -> Iterator[None]:
-        """For a call from the script that all ranks have to make."""
+        """The context of a call from the script that all ranks have to make."""
         try:
             self._meet(doing)
-            with keeping_streams(), self._open(), self._trainer.planning.recovering(self._trainer.stepper):
+            with keeping_rng_state(), self._open(), self._trainer.recovering():
                 yield
         except BaseException:
             self._has_failed = True
@@ -370,7 +368,7 @@ class OwnLoop:
                 self._is_open = False
 
     def _compare_kept(self) -> None:
-        if (checkpoint := self._trainer.resumed) and not self._has_begun:
+        if (checkpoint := self._trainer.start.checkpoint) and not self._has_begun:
             stored, changes = state.outlines(checkpoint).keys(), list(self._changes)
             for name in sorted(stored - self._kept.keys()):
                 changes.append(f"The checkpoint holds {name!r}, which loop.keep was not given.")

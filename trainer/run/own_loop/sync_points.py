@@ -35,7 +35,7 @@ class SyncPoints:
         return list(map(bool, torch.stack(self._answers)[:, 2 : 2 + len(flags)].amax(dim=0)))
 
     def answer(self, doing: Doing, step: int, first: bool = False, second: bool = False) -> None:
-        """Without waiting, as a rank must that may be handling an exception."""
+        """Tell the others without waiting, as a rank must that may be handling an exception."""
         own = torch.tensor([list(Doing).index(doing), step, first, second], device="cpu")
         self._answers = [own.clone() for _ in range(self._mesh.ranks)]
         if self._mesh.ranks > 1:

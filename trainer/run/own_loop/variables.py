@@ -37,7 +37,10 @@ def checksums_of(frame: FrameType, settings: Any) -> dict[str, str]:
 
 
 def check_finished(config: Config, stored: dict[str, str], own: dict[str, str]) -> None:
-    """For a Loop that has no step left. A restarted job may well have more work after it."""
+    """Refuse a Loop that has no step left, if its variables have changed.
+
+    A restarted job may well have more work after it.
+    """
     finished = f"{config.run.folder} holds a finished run, so the loop takes no step"
     way = "For another experiment, give the Loop another dir."
     changed = sorted(name for name in stored.keys() & own.keys() if stored[name] != own[name])

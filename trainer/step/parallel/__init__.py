@@ -41,7 +41,7 @@ class Strategy(ABC):
 
     @contextlib.contextmanager
     def in_fp32(self) -> Iterator[None]:
-        """For passes without autocast, whose gradients are to be exact."""
+        """Run passes without autocast, whose gradients are to be exact."""
         before, self._mixed = self._mixed, False
         try:
             yield
@@ -50,7 +50,7 @@ class Strategy(ABC):
 
     @contextlib.contextmanager
     def _for_kernels(self) -> Iterator[None]:
-        """For a pass: the dtypes and the shapes that the device's fast kernels take."""
+        """Give a pass the dtypes and the shapes that the device's fast kernels take."""
         ungroups = self._has_groups and not grouped_heads.is_fused(self._has_flash, self._mixed)
         with (
             self._casting.during_pass(self._mixed),
@@ -71,7 +71,7 @@ class Strategy(ABC):
         return torch.nn.utils.get_total_norm([g for g in self.gradients() if g.numel()]).double().square()
 
     def clear_gradients(self) -> None:
-        """To zeros, since all ranks have to exchange the same gradients, whichever their rows use."""
+        """Set the gradients to zeros, since all ranks have to exchange the same ones, whichever their rows use."""
         if gradients := self.gradients():
             of_torch.foreach_zero(gradients)
         for parameter in self.trained.values():
@@ -81,7 +81,10 @@ class Strategy(ABC):
 
     @contextlib.contextmanager
     def _noting_use(self, named: Iterable[tuple[str, Tensor]]) -> Iterator[None]:
-        """For a backward pass. The graph would not show what a reentrant checkpoint reaches."""
+        """Note which parameters a backward pass reaches.
+
+        The graph would not show what a reentrant checkpoint reaches.
+        """
         with contextlib.ExitStack() as stack:
             for name, parameter in named:
                 if name not in self._used and parameter.requires_grad:
@@ -120,7 +123,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def nodes(value: Tensor) -> set[Any]:
-    """Of its graph."""
+    """The nodes of a tensor's graph."""
     seen: set[Any] = {None, value.grad_fn}
     waiting: list[Any] = [value.grad_fn] if value.grad_fn else []
     while waiting:

@@ -33,14 +33,14 @@ class Replicated(Strategy):
         """Without `values`, the parameters are left for a checkpoint to fill."""
         hold(model, plan.frozen_dtype, mesh.device, values).to(mesh.device)
         super().__init__(model, mesh, plan.precision in MIXED)
-        self.copies, self.can_retry = mesh.ranks, True
+        self.copies, self.can_retry = mesh.gradient_axis.size, True
         # DDP takes what a reentrant checkpoint hides for unused, and then fails. Those gradients are exchanged here.
         self._is_reentrant = self._has_exchanged = False
         self._caller: Any = Caller(model)
         for embedding in (module for module in model.modules() if isinstance(module, nn.Embedding)):
             embedding.sparse = False  # or DDP would expect a gradient that stays sparse
         self._bucket_views: dict[nn.Parameter, Tensor | None] = {}
-        if mesh.ranks > 1 and self.trained:
+        if mesh.gradient_axis.size > 1 and self.trained:
             self._wrap()
 
     def _wrap(self) -> None:

@@ -37,10 +37,12 @@ def device_mesh(mesh: Mesh, plan: Plan) -> Iterator[DeviceMesh]:
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
     try:
-        if shards == mesh.ranks:
+        if shards == mesh.gradient_axis.size:
             yield init_device_mesh(mesh.device.type, (shards,))
         else:
-            yield init_device_mesh(mesh.device.type, (mesh.ranks // shards, shards), mesh_dim_names=("copy", "shard"))
+            yield init_device_mesh(
+                mesh.device.type, (mesh.gradient_axis.size // shards, shards), mesh_dim_names=("copy", "shard")
+            )
     finally:
         if _users_of_lone_group == {user} and dist.is_initialized():
             dist.destroy_process_group()
@@ -59,7 +61,7 @@ class Sharded(Strategy):
         self, model: nn.Module, blocks: list[nn.Module], mesh: Mesh, plan: Plan, grid: DeviceMesh, values: bool = True
     ) -> None:
         """Without `values`, the parameters are left for a checkpoint to fill."""
-        self.copies, self._ranks = mesh.ranks // plan.shards(mesh), mesh.ranks
+        self.copies, self._ranks = mesh.gradient_axis.size // plan.shards(mesh), mesh.gradient_axis.size
         self._keeps_weights = plan.shard != "full"
         self._gathered_to_generate = blocks if plan.gather_to_generate and not self._keeps_weights else []
         self._names = {module: name for name, module in model.named_modules()}
@@ -86,9 +88,10 @@ class Sharded(Strategy):
 
         home, shards = devices.CPU if plan.offload else mesh.device, plan.shards(mesh)
         of_torch.change_tensors(self._root, lambda each: torch.empty_like(each, device=home) if each.is_meta else each)
-        for name, parameter in model.named_parameters() if values else ():
-            if (part := local(parameter.detach())).numel():  # a rank reads only its own rows of the pretrained file
-                part.copy_(whole.pop(name).chunk(shards)[mesh.rank % shards])
+        if values:
+            for name, parameter in model.named_parameters():
+                if (part := local(parameter.detach())).numel():  # a rank reads only its own rows of the pretrained file
+                    part.copy_(whole.pop(name).chunk(shards)[mesh.shard_axis(plan.within_node).rank % shards])
         super().__init__(model, mesh, plan.precision in MIXED, gathers_halves=plan.precision in MIXED)
         self._offloaded = list(self.trained.values()) if plan.offload else []
 
@@ -159,10 +162,13 @@ class Sharded(Strategy):
             self._gathered |= {p: name for name, p in named if p.requires_grad and not hasattr(p, "to_local")}
 
     def _kind_of_pass(self) -> tuple[tuple[bool, ...], Any]:
-        """And the step, if that may decide which blocks run. Under layerdrop all ranks skip the same ones."""
+        """The kind of the pass under way, and the step if that may decide which blocks run.
+
+        Under layerdrop all ranks skip the same ones.
+        """
         micro = running().micro
         step = (micro.seed, micro.step) if micro.traits.draws_for_step else None
-        return (self.model.training, micro.packed, micro.plain), step
+        return (self.model.training, micro.packed, micro.unoptimised), step
 
     def _usual_order(self) -> list[nn.Module] | None:
         kind, step = self._kind_of_pass()

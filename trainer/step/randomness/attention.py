@@ -41,7 +41,10 @@ def attention(
     is_causal: bool = False,
     scale: float | None = None,
 ) -> Tensor:
-    """As `scaled_dot_product_attention`. The factors are for scores in the shape that `scores_shape` gives."""
+    """What `scaled_dot_product_attention` computes.
+
+    The factors are for scores in the shape that `scores_shape` gives.
+    """
     device, shape = query.device.type, scores_shape(query, key)
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
 
@@ -75,7 +78,7 @@ def scores_shape(query: Tensor, key: Tensor) -> torch.Size:
 
 
 def _at_once(*given: Any) -> Tensor:
-    """In plain operators, which keep all scores."""
+    """Attention in plain operators, which keep all scores."""
     query, key, value, mask, is_causal, dropping = given
     scores = query @ key.mT
     if is_causal:
@@ -148,7 +151,7 @@ def _tiles(query: Tensor, key: Tensor, dropping: Dropping) -> Iterator[Tile]:
 
 
 def _part(tensor: Tensor, tile: Tile) -> Tensor:
-    """Of a tensor that broadcasts over the scores."""
+    """The part of a tensor that broadcasts over the scores."""
     return tensor[tuple(part if size > 1 else slice(None) for part, size in zip(tile, tensor.shape, strict=False))]
 
 

@@ -22,9 +22,8 @@ from torch import Tensor, nn
 
 from samestep.compat.of_torch import tree_leaves
 from samestep.compat.of_transformers import SPAN_MASKING
-from samestep.data.generators import Generator, is_users, keeping, state_of
+from samestep.data.generators import Generator, Purpose, is_users, keeping, keeping_rng_state, reseed, state_of
 from samestep.data.passes import Axis, Pass
-from samestep.data.seeds import Stream, keeping_streams, reseed
 from samestep.data.sources.examples import Ints
 from samestep.trainer.step import devices
 from samestep.trainer.step.interception import Interception, calling_module, unintercepted
@@ -62,15 +61,15 @@ class Draws(Interception):
 
     watches = (*functions.KEYED, *functions.SEEDED, *functions.COMPOSITE)
 
-    def __init__(self, micro: Pass, drawers: Drawers, device: torch.device, stream: Stream = Stream.PASS) -> None:
+    def __init__(self, micro: Pass, drawers: Drawers, device: torch.device, purpose: Purpose = Purpose.PASS) -> None:
         super().__init__()
         self.micro, self.muted, self.on_gpu = micro, micro.muted, devices.is_gpu(device)
         self.calls: dict[str, list[Call]] = defaultdict(list)  # by site
         self.unforeseen = False  # it has drawn something that the traits do not cover
         self.torch_left = 0  # a checksum of torch's own generators, if it has drawn from them past the keys
-        self.streams_left = 0  # a checksum of the other generators, if it has drawn from them
-        self.drawers, self.device, self._stream = drawers, device, stream
-        self._prefix = COLLATE if stream == Stream.COLLATE else ""
+        self.rng_state = 0  # a checksum of the other generators, if it has drawn from them
+        self.drawers, self.device, self._purpose = drawers, device, purpose
+        self._prefix = COLLATE if purpose == Purpose.COLLATE else ""
         self._tickets = torch.Generator()  # what torch's own is, as long as only tickets are drawn from that
         self._keys: dict[tuple[Any, ...], Key | None] = {}  # by ticket
         self._lines: dict[tuple[Any, ...], Lines] = {}
@@ -83,28 +82,28 @@ class Draws(Interception):
     def under_way(self) -> Iterator[None]:
         """A model that draws nothing is not intercepted. Its generators are only looked at afterwards."""
         micro, traits, held = self.micro, self.micro.traits, self.drawers.held
-        is_by_pass = traits.streams == "pass" or traits.by_pass
+        is_by_pass = traits.generators == "pass" or traits.by_pass
         own = [int(micro.identities[0]) + 1] if is_by_pass else []
         has_sites = any(site.startswith(COLLATE) == bool(self._prefix) for site in traits.axes)
         with contextlib.ExitStack() as stack:
             stack.enter_context(keeping(held))
-            value = reseed(micro.seed, self._stream, micro.step, *own, held=held)
+            value = reseed(micro.seed, self._purpose, micro.step, *own, held=held)
             stack.enter_context(devices.seeded(self.device, value))
             self._tickets.manual_seed(value)
             generators = (each for each in (torch.default_generator, *held) if isinstance(each, torch.Generator))
             self._seeds = [(generator, generator.initial_seed()) for generator in generators]
-            device_before, before = devices.random_state(self.device), self._other_streams()
+            device_before, before = devices.random_state(self.device), self._other_generators()
             with self._intercepting() if has_sites or micro.watched or micro.muted else contextlib.nullcontext():
                 yield
             left = torch.get_rng_state().numpy().tobytes() + devices.random_state(self.device)
             self.torch_left = (
                 zlib.crc32(left) if left != self._tickets.get_state().numpy().tobytes() + device_before else 0
             )
-            self.streams_left = after if (after := self._other_streams()) != before else 0
+            self.rng_state = after if (after := self._other_generators()) != before else 0
         if not is_by_pass:
-            self.unforeseen |= bool(self.torch_left or (self.streams_left and not traits.streams))
+            self.unforeseen |= bool(self.torch_left or (self.rng_state and not traits.generators))
 
-    def _other_streams(self) -> int:
+    def _other_generators(self) -> int:
         states = (state_of(generator) for generator in (random, np.random, *self.drawers.held))
         return zlib.crc32(pickle.dumps([state.numpy() if isinstance(state, Tensor) else state for state in states]))
 
@@ -142,17 +141,17 @@ class Draws(Interception):
 
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
-        """For code whose draws do not count."""
+        """Run code whose draws do not count."""
         before, self._is_suspended = self._is_suspended, True
         try:
-            with keeping_streams():
+            with keeping_rng_state():
                 yield
         finally:
             self._is_suspended = before
 
     @contextlib.contextmanager
     def attending(self, rows: Ints) -> Iterator[None]:
-        """For a call of attention that takes only these of the packed rows."""
+        """Run a call of attention that takes only these of the packed rows."""
         self._attended = tuple(rows.tolist())
         try:
             yield
@@ -162,7 +161,7 @@ class Draws(Interception):
     def key(
         self, kind: str, shape: Sequence[int], generator: torch.Generator | None = None, by_element: bool = True
     ) -> Key | None:
-        """None leaves the draw to torch, as it does if the code has seeded the generator itself.
+        """The key of a draw. None leaves the draw to torch, as it does if the code has seeded the generator itself.
 
         Activation checkpointing restores torch's generator before it runs a block again. So each draw takes a ticket
         from that, and a ticket that has been seen gets the key that it got then.
@@ -184,7 +183,7 @@ class Draws(Interception):
         is_placed = kind != "dropout" or whose
         place = f"{len(call.shape)}d{_place(caller.f_code, caller.f_lasti) if is_placed else ''}{whose}"
         site = f"{self._prefix}{module}: {kind} {place}{' packed' * micro.packed}"
-        axis = "step" if self._stream == Stream.STEP_LOSS else micro.traits.axes.get(site)
+        axis = "step" if self._purpose == Purpose.STEP_LOSS else micro.traits.axes.get(site)
         if axis is None:
             axis = self._axes_of_like_blocks.get(_in_any_block(site))
         if self._attended is None:
@@ -206,11 +205,11 @@ class Draws(Interception):
             owners = owners or owners_of(micro, shape, "pass", visit)
             assert owners is not None
             self._lines[which] = Lines(shape, owners, alike=is_muted)
-        return Key(self._lines[which], hash_of(micro.seed, micro.step, self._stream.value, module, kind))
+        return Key(self._lines[which], hash_of(micro.seed, micro.step, self._purpose.value, module, kind))
 
     @cached_property
     def _axes_of_like_blocks(self) -> dict[str, Axis]:
-        """For a block that layerdrop hid from the survey."""
+        """The axes that like blocks have, for one that layerdrop hid from the survey."""
         found = defaultdict(set)
         for site, axis in self.micro.traits.axes.items():
             found[_in_any_block(site)].add(axis)

@@ -78,7 +78,10 @@ def _attention(
 
 
 def _fill(kind: str, values: Callable[..., Tensor]) -> Callable[..., Any]:
-    """For a method such as `uniform_`. `values` takes the key and the tensor, and then the method's arguments."""
+    """The keyed form of a method such as `uniform_`.
+
+    `values` takes the key and the tensor, and then the method's arguments.
+    """
 
     def filled(source: Source, tensor: Tensor, *arguments: Any, generator: Any = None, **options: Any) -> Any:
         if tensor.is_complex() or not (key := source.key(kind, tensor.shape, generator)):
@@ -120,7 +123,10 @@ _exponential = _fill("exponential", lambda key, like, lambd=1.0: -key.uniform(li
 def _made(
     fill: Callable[..., Any], source: Source, make: Callable[..., Tensor], *arguments: Any, **options: Any
 ) -> Any:
-    """For a function that returns a new tensor. `make` is `torch.empty` or `torch.empty_like`, with its shape."""
+    """The keyed form of a function that returns a new tensor.
+
+    `make` is `torch.empty` or `torch.empty_like`, with its shape.
+    """
     generator, needs_gradient = options.pop("generator", None), options.pop("requires_grad", False)
     tensor = fill(source, make(**options), *arguments, generator=generator)
     return None if tensor is None else tensor.requires_grad_(needs_gradient)

@@ -29,7 +29,7 @@ def hash_of(*parts: int | str) -> int:
 
 
 class Owners(NamedTuple):
-    """To whom the entries along one dimension of a draw belong."""
+    """The examples to which the entries along one dimension of a draw belong."""
 
     axis: int
     keys: Ints  # of each entry's example
@@ -39,7 +39,9 @@ class Owners(NamedTuple):
 def owners_of(
     micro: Pass, shape: Sequence[int], axis: Axis, visit: int, attended: Sequence[int] | None = None
 ) -> Owners | None:
-    """None if that dimension cannot hold the pass's rows. `visit` counts the earlier draws at the same site.
+    """The owners along a dimension, or None if that cannot hold the pass's rows.
+
+    `visit` counts the earlier draws at the same site.
 
     Packed rows may be several texts of each example, one kind after the other. Each kind counts as a visit, as it would
     if the model were called once for each. `attended` are the packed rows that a call of attention takes.
@@ -106,19 +108,22 @@ class Key:
     site: int
 
     def factors(self, device: torch.device) -> Factors:
-        """For a mask. Only the top bits of a product are good, which is all that a threshold reads."""
+        """The two factors whose product gives a mask.
+
+        Only the top bits of a product are good, which is all that a threshold reads.
+        """
         return Factors(self.lines.odd(device), _odd(self._columns, device))
 
     def bits(self, device: torch.device) -> Tensor:
-        """For any other draw: 62 good bits for each element."""
+        """62 good bits for each element, for any draw but a mask."""
         return _bits(devices.sent(self.lines.hashes, device), devices.sent(self._columns, device))
 
     def uniform(self, device: torch.device) -> Tensor:
-        """In fp32, strictly between 0 and 1."""
+        """Uniform numbers in fp32, strictly between 0 and 1."""
         return ((self.bits(device) >> 39).float() + 0.5) / 2**23
 
     def seeds(self) -> Ints:
-        """For a generator: one for each line."""
+        """A generator's seed for each line."""
         return np.asarray(mixed(self.lines.hashes.reshape(-1) + self.site) & 2**32 - 1)
 
     @property

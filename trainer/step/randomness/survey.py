@@ -13,12 +13,12 @@ from samestep.trainer.step.randomness.draws import Call, Draws
 
 def needs_doubling(known: Traits, draws: Sequence[Draws]) -> bool:
     """Whether a second pass could show anything new. `draws` are those of one pass and of its `collate`."""
-    return any(each.unforeseen or each.streams_left or each.calls.keys() - known.axes.keys() for each in draws)
+    return any(each.unforeseen or each.rng_state or each.calls.keys() - known.axes.keys() for each in draws)
 
 
 def surveyed(known: Traits, once: Sequence[Draws], twice: Sequence[Draws] | None) -> Traits:
-    """With what these passes show. A model that takes only one row at a time has no second one."""
-    axes, scopes = dict(known.axes), {known.streams}
+    """The traits with what these passes show. A model that takes only one row at a time has no second one."""
+    axes, scopes = dict(known.axes), {known.generators}
     for small, large in itertools.zip_longest(once, twice or ()):
         for site in small.calls.keys() | (large.calls.keys() if large else ()):
             calls = small.calls.get(site, [])
@@ -28,7 +28,7 @@ def surveyed(known: Traits, once: Sequence[Draws], twice: Sequence[Draws] | None
                 axis = _axis(calls, large.calls.get(site, []))
             axes[site] = axis if axes.get(site, axis) == axis else "pass"
         scopes.add(_scope(small, large))
-    return replace(known, axes=axes, streams="pass" if "pass" in scopes else "step" if "step" in scopes else None)
+    return replace(known, axes=axes, generators="pass" if "pass" in scopes else "step" if "step" in scopes else None)
 
 
 def _axis(small: list[Call], large: list[Call]) -> Axis:
@@ -51,6 +51,6 @@ def _scope(small: Draws, large: Draws | None) -> Scope:
     """Both passes seed the generators alike. If they leave them alike too, what they drew had no rows."""
     if small.torch_left or (large and large.torch_left):
         return "pass"
-    if small.streams_left != (large.streams_left if large else 0):
+    if small.rng_state != (large.rng_state if large else 0):
         return "pass"
-    return "step" if small.streams_left else None
+    return "step" if small.rng_state else None

@@ -12,7 +12,7 @@ from transformers.modeling_outputs import Wav2Vec2BaseModelOutput
 
 from samestep.compat import of_transformers
 from samestep.compat.attributes import replaced
-from samestep.tasks import Refusal, frozen_output
+from samestep.tasks import Refusal, frozen_output, quirks
 
 _UNRELATED = (of_transformers.SOURCE, "vocab_size", "pad_token_id", "architectures")  # to what the encoder computes
 
@@ -20,7 +20,7 @@ _UNRELATED = (of_transformers.SOURCE, "vocab_size", "pad_token_id", "architectur
 def takes_padding(config: Any) -> bool:
     """Other kinds leak padding through convolutions or batch norm, and get one clip at a time."""
     plain = not getattr(config, "add_adapter", False) and not getattr(config, "conv_pos_batch_norm", False)
-    return plain and config.model_type in ("wav2vec2", "hubert", "wavlm", "unispeech", "unispeech-sat")
+    return plain and quirks(config).pads_audio
 
 
 def frames_of(model: nn.Module, inputs: int) -> int:
@@ -67,7 +67,7 @@ def _is_sharded(part: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def _steady(part: nn.Module) -> Iterator[None]:
-    """Without dropout and masking."""
+    """Run a part without dropout and masking."""
     training = part.training
     part.eval()
     try:

@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 
 class CTC(HuggingFaceTask):
+    self_contained = True
+    takes_template = False
     auto_class = transformers.AutoModelForCTC
     rows_at_once = 16
     metric_names = ("wer", "cer")
@@ -62,7 +64,7 @@ class CTC(HuggingFaceTask):
 
     @cached_property
     def language(self) -> str | None:
-        """Of a model that has an adapter and a head for each."""
+        """The language of a model that has an adapter and a head for each."""
         code, codes = self.options.language, vocabulary.languages(self.given_tokenizer)
         if code and codes and code not in codes:
             raise Refusal(
@@ -78,7 +80,7 @@ class CTC(HuggingFaceTask):
 
     @cached_property
     def language_adapter(self) -> Path | None:
-        """None if the model's own weights are those to start from."""
+        """The language's adapter, or None if the model's own weights are those to start from."""
         if self.restored_from or not self.language or not getattr(self.pretrained_config, "adapter_attn_dim", None):
             return None
         file = self.files.root.file(name := f"adapter.{self.language}.safetensors")
@@ -101,7 +103,7 @@ class CTC(HuggingFaceTask):
 
     @cached_property
     def given_tokenizer(self) -> Any:
-        """None for a model that was only pretrained on audio."""
+        """The model's tokenizer, or None if it was only pretrained on audio."""
         self.files.folder()  # a model that cannot be fetched is not one without a tokenizer
         try:
             return self.load_tokenizer()
@@ -192,14 +194,15 @@ class CTC(HuggingFaceTask):
 
     def _clip(self, row: Row, split: Split) -> Encoded:
         rate = self.extractor.sampling_rate
-        audio, counts = manifest.clip_of(self, row, row.path(row.text(self.config.data.inputs[0])), rate)
+        clip = manifest.clip_of(self, row, rate)
+        audio, counts = clip.fields["audio"], clip.counts
         length = f"{len(audio) / rate:.2f} s"
         frames = acoustic.frames_of(self._skeleton, self._input_length(audio)) if len(audio) > rate // 50 else 0
         if frames < 1:
             raise BadRow(f"has a clip of {length}, too short for the model to make a frame of.")
         fields: dict[str, Any] = {"audio": audio, "frames": frames}
         if split == "test":
-            return Encoded(fields, Size(frames), counts)
+            return Encoded(fields, Size(frames), counts, warnings=clip.warnings)
 
         text = self.spell(row.text(self.target))
         labels, unknown = self._symbols(text)
@@ -214,7 +217,9 @@ class CTC(HuggingFaceTask):
         if frames < needed:
             raise BadRow(f"has a clip of {length}, or {frames} frames, but CTC needs {needed} for its transcript.")
         fields |= {"labels": np.array(labels, dtype=np.int32), "reference": self._written(text)}
-        return Encoded(fields, Size(frames), counts | {"tokens": len(labels), "unknown": len(unknown)})
+        return Encoded(
+            fields, Size(frames), counts | {"tokens": len(labels), "unknown": len(unknown)}, warnings=clip.warnings
+        )
 
     def _written(self, text: str) -> str:
         """The text as a prediction that is right would read. The tokenizer joins some symbols to their neighbours."""
@@ -235,7 +240,7 @@ class CTC(HuggingFaceTask):
         return ids, "".join(symbol for symbol in unknown if symbol != tokenizer.unk_token)
 
     def _features(self, audio: Any) -> Any:
-        """Of one clip alone, so that its normalisation never sees padding."""
+        """The features of one clip alone, so that its normalisation never sees padding."""
         return self.extractor(audio, sampling_rate=self.extractor.sampling_rate, return_tensors="pt")
 
     def _input_length(self, audio: Any) -> int:

@@ -3,38 +3,40 @@
 import contextlib
 import math
 import re
-from pathlib import Path
 from typing import Any
 
-from samestep.tasks import BadRow, Row, TableTask, read_audio
+from samestep.tasks import BadRow, Encoded, Row, Size, TableTask, read_audio
 
+_CUT = "the clip is cut to its duration, which is shorter than its file."
 _SLACK = 0.5  # seconds by which a duration may be rounded
 _COLUMN = r"((seg(ment)?|clip|utt(erance)?|audio|time|t)\W?)?({})(\W?(time|ts|m?s|sec(ond)?s?|samples?))*"
 _STARTS, _ENDS = (re.compile(_COLUMN.format(words)) for words in ("offset|start|begin|onset", "end|stop"))
 
 
-def clip_of(task: TableTask, row: Row, path: Path, rate: int) -> tuple[Any, dict[str, int]]:
-    """Its samples, and counts for the data report."""
+def clip_of(task: TableTask, row: Row, rate: int) -> Encoded:
+    """An example with the row's samples as "audio", and with what the data report says of them."""
+    path = row.path(row.text(task.config.data.inputs[0]))
     offset, duration = _seconds(row, "offset"), _seconds(row, "duration")
     if offset is None:
         audio = read_audio(path, rate)
         counts = unused_times(task, row, len(audio) / rate, rate)
         if duration and duration < len(audio) / rate - _SLACK:  # most tables only note each file's length there
-            return audio[: round(duration * rate)], counts | {
-                "warning: the clip is cut to its duration, which is shorter than its file.": 1
-            }
-        return audio, counts
+            return Encoded({"audio": audio[: round(duration * rate)]}, Size(), counts, warnings=[_CUT])
+        return Encoded({"audio": audio}, Size(), counts)
     audio = read_audio(path, rate, offset, duration or None)
     if duration and len(audio) / rate < duration - _SLACK:
         raise BadRow(
             f"has a segment that ends at {offset + duration:g} s, but {path} ends at "
             f"{offset + len(audio) / rate:.1f} s. Both offset and duration are in seconds."
         )
-    return audio, {}
+    return Encoded({"audio": audio}, Size())
 
 
 def unused_times(task: TableTask, row: Row, seconds: float, rate: int) -> dict[str, int]:
-    """For a file of this length that is used whole. Its times may be those in a recording that it was cut from."""
+    """Refuse or count a row that has times, although its file of this length is used whole.
+
+    Its times may be those in a recording that it was cut from.
+    """
     names = {name: name.lower().replace("_", " ").strip() for name in row.cells}
     start, end = (
         next((name for name, plain in names.items() if kind.fullmatch(plain) and row.peek(name) is not None), None)

@@ -24,6 +24,7 @@ _FRAMES = 50  # a second, as Whisper's encoder has them
 
 
 class SpeechSeq2Seq(EncoderDecoder):
+    self_contained = True
     auto_class = transformers.AutoModelForSpeechSeq2Seq
     metric_names = ("wer", "cer")
     length_unit = "frames"
@@ -110,7 +111,8 @@ class SpeechSeq2Seq(EncoderDecoder):
 
     def _clip(self, row: Row, split: Split) -> Encoded:
         rate, window = self.extractor.sampling_rate, getattr(self.extractor, "n_samples", None)
-        audio, counts = manifest.clip_of(self, row, row.path(row.text(self.config.data.inputs[0])), rate)
+        clip = manifest.clip_of(self, row, rate)
+        audio, counts = clip.fields["audio"], clip.counts
         if window and len(audio) > window:
             raise BadRow(
                 f"has a clip of {len(audio) / rate:.2f} s, but the model hears only {window / rate:g} s. Split it "
@@ -131,22 +133,23 @@ class SpeechSeq2Seq(EncoderDecoder):
         language = self.languages.of(row, given.language, counts) if self.languages else None
         fields = {"audio": audio, "language": language or ""}
         if split == "test":
-            return Encoded(fields, Size(frames, 0, self.new_tokens), counts)
+            return Encoded(fields, Size(frames, 0, self.new_tokens), counts, warnings=clip.warnings)
         labels = self._labels(given, language)
         if len(labels) > (most := self.max_target_positions):
             raise BadRow(f"has a text of {len(labels)} tokens, but the model writes at most {most}.")
+        warnings = list(clip.warnings)
         if split == "eval" and self.config.data.max_target_length != "auto" and len(labels) > self.new_tokens:
-            counts["warning: the text is longer than what is generated. Raise data.max_target_length."] = 1
+            warnings.append("the text is longer than what is generated. Raise data.max_target_length.")
         fields |= {"labels": np.array(labels, dtype=np.int32), "reference": given.words}
         size = Size(frames, len(labels), len(labels))
-        return Encoded(fields, size, counts | self.token_counts(labels, False), answer=len(labels))
+        return Encoded(fields, size, counts | self.token_counts(labels, False), len(labels), warnings)
 
     @cached_property
     def _unmarked(self) -> Callable[[str], str]:
         return kit.without_tokens([self.tokenizer.bos_token, self.tokenizer.eos_token])
 
     def _labels(self, given: whisper.Transcript, language: str | None) -> list[int]:
-        """Without the token that the decoder is given first, and with the end token."""
+        """The labels, without the token that the decoder is given first, and with the end token."""
         tokenizer, end = self.tokenizer, self.tokenizer.eos_token_id
         if self.is_whisper:
             opening = tokenizer.convert_tokens_to_ids(given.opening(language, self.options.task))

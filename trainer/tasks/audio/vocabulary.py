@@ -34,7 +34,7 @@ class Speller:
         return "".join(piece if at % 2 else self.in_one_case(piece) for at, piece in enumerate(pieces))
 
     def in_one_case(self, text: str) -> str:
-        """Also its tags, as error rates compare them."""
+        """The text and its tags in one letter case, as error rates compare them."""
         return "".join(map(self._known_form, unicodedata.normalize("NFC", self._case(text))))
 
     def _known_form(self, character: str) -> str:

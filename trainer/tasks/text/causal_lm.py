@@ -20,16 +20,15 @@ from samestep.tasks import BadRow, Encoded, GenerativeTask, Refusal, Row, Size, 
 from samestep.trainer.tasks.text import conversation
 from samestep.trainer.tasks.text.causality import check_causal
 from samestep.trainer.tasks.text.chat import Chat
-from samestep.trainer.tasks.text.openings import opening_of
 
 IGNORE = -100
 _UNSET_TARGET = "label"  # the default of data.target
 _PAST_THE_TEMPLATE = (
-    "warning: the prompt and the answer are plain text, although the model has a chat template. "
+    "the prompt and the answer are plain text, although the model has a chat template. "
     "To train them as a conversation, set options.chat=true."
 )
 _NO_END_TOKEN = (
-    "warning: the chat template ends an answer with no special token. The end token is added after the last "
+    "the chat template ends an answer with no special token. The end token is added after the last "
     "answer, and the others end with the template's own text."
 )
 _CONTEXT_COLUMNS = {"history", "system", "system_prompt", "system_message"}
@@ -44,6 +43,7 @@ class ChatOptions:
 
 
 class CausalLM(GenerativeTask):
+    self_contained = True
     auto_class = transformers.AutoModelForCausalLM
     peft_task: str | None = "CAUSAL_LM"
     has_plain_path = True
@@ -152,7 +152,7 @@ class CausalLM(GenerativeTask):
         return ids[len(self.start) :] if ids[: len(self.start)] == self.start else ids
 
     def ended(self, ids: list[int]) -> list[int]:
-        """With the end token, unless the text has one of its own. A line end after that is dropped."""
+        """The tokens with the end token, unless the text has one of its own. A line end after that is dropped."""
         for end in range(len(ids), max(len(ids) - 3, 0), -1):
             if ids[end - 1] in self._ends and not self.tokenizer.decode(ids[end:]).strip():
                 return ids[:end]
@@ -180,10 +180,16 @@ class CausalLM(GenerativeTask):
         if not terms:
             raise BadRow(f"has nothing to learn from in its first {self.max_length} tokens (data.max_length).")
         labels = np.pad(labels, (0, int(self.takes_last_token)), constant_values=IGNORE)
-        fields = {"ids": tokens[: len(labels)], "labels": labels, "opening": opening_of(tokens[: len(labels)])}
+        fields = {"ids": tokens[: len(labels)], "labels": labels}
         edges = np.flatnonzero(np.diff(labels != IGNORE, prepend=False, append=False))
         answer = int(np.diff(edges)[::2].max())
-        return Encoded(fields, Size(len(labels), terms), self.token_counts(ids, truncated), answer)
+        return Encoded(
+            fields,
+            Size(len(labels), terms),
+            self.token_counts(ids, truncated),
+            answer,
+            opening=kit.opening_of(fields["ids"]),
+        )
 
     def answered(self, row: Row, prompt: list[int], answers: list[list[int]], split: Split) -> list[Encoded]:
         """An example for each answer. A long prompt gives way until the longest has half of the room."""
@@ -194,7 +200,7 @@ class CausalLM(GenerativeTask):
             for answer in answers
         ]
         if self.tokenizer.chat_template and not self.is_templated(row) and split == "train":
-            examples[0].counts[_PAST_THE_TEMPLATE] = 1
+            examples[0] = replace(examples[0], warnings=[_PAST_THE_TEMPLATE])
         return examples
 
     def test_example(self, ids: list[int]) -> Encoded:
@@ -228,7 +234,7 @@ class CausalLM(GenerativeTask):
         return [{"role": "user", "content": self.prompt(row)}]
 
     def conversation_of(self, row: Row, split: Split) -> conversation.Conversation | None:
-        """None if the row is plain text."""
+        """The row's conversation, or None if it is plain text."""
         data, history, unused = self.config.data, self.history(row), {}
         target = None if split == "test" else data.target
         is_whole = conversation.ends_with_answer(history or [])
@@ -242,8 +248,9 @@ class CausalLM(GenerativeTask):
             return None
         if history is None and split != "test" and target is None:
             raise Refusal("A conversation needs an answer for each prompt. Set data.target to its column.")
-        for name in [*self.text_columns[1:], *["prefix"] * bool(data.prefix)] if history is not None else ():
-            unused[name] = "has a conversation as its first input, so data.prefix and further inputs are not used."
+        if history is not None:
+            for name in [*self.text_columns[1:], *["prefix"] * bool(data.prefix)]:
+                unused[name] = "has a conversation as its first input, so data.prefix and further inputs are not used."
         history = self.asked(row) if history is None else history
         if target and answer is None:
             answer = [{"role": "assistant", "content": row.text(target)}]
@@ -252,7 +259,7 @@ class CausalLM(GenerativeTask):
         return chat
 
     def unused_columns(self, row: Row) -> dict[str, int]:
-        """Once the row has been read."""
+        """Refuse or count the columns that a row which has been read leaves unused."""
         counts: dict[str, int] = {}
         for column in (column for column in conversation.IMAGE_COLUMNS if column in row.cells and row.peek(column)):
             counts |= self.leave_out(column, f"has an image in column {column!r}, which only task vision_lm takes.")
@@ -271,17 +278,14 @@ class CausalLM(GenerativeTask):
             example = self.test_example(self.tokens([self.chat.question(chat)])[0])
         else:
             example = self.training_example(*self.chat.example(chat)[1:])
-        example.counts.update(self.chat_counts(chat, split))
-        return example
+        return self.with_notes(example, chat, split)
 
-    def chat_counts(self, chat: conversation.Conversation, split: Split) -> dict[str, int]:
-        """Once the conversation has been through the template."""
-        counts = {f"warning: {warning}": 1 for warning in chat.warnings}
-        if not self.chat.end_tokens and split == "train":
-            counts[_NO_END_TOKEN] = 1
+    def with_notes(self, example: Encoded, chat: conversation.Conversation, split: Split) -> Encoded:
+        """The example with what the data report says of its conversation, once that has been through the template."""
         for part, fault in chat.unused.items():
-            counts |= self.leave_out(part, fault)
-        return counts
+            example.counts.update(self.leave_out(part, fault))
+        is_unended = not self.chat.end_tokens and split == "train"
+        return replace(example, warnings=[*chat.warnings, *[_NO_END_TOKEN] * is_unended])
 
     def show_example(self, example: Any) -> list[tuple[str, bool]]:
         labels = example["labels"].tolist()
@@ -326,7 +330,7 @@ class CausalLM(GenerativeTask):
         return F.cross_entropy(logits[0, wanted["at"]].float(), wanted["ids"], reduction="sum")
 
     def _whole_row(self, inputs: dict[str, Tensor], wanted: dict[str, Tensor]) -> dict[str, Tensor]:
-        """With its last token, as the model would get it from its own tokenizer."""
+        """The row with its last token, as the model would get it from its own tokenizer."""
         if self.takes_last_token:
             return inputs
         ids = torch.cat([inputs["input_ids"], wanted["ids"][None, -1:]], dim=1)

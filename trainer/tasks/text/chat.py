@@ -81,7 +81,7 @@ class Chat:
         return is_opened or rest.startswith(self._turn_markers)
 
     def _bare(self, chat: Conversation, message: Message) -> Message:
-        """Without the tokens that the template is going to put around its text."""
+        """The message without the tokens that the template is going to put around its text."""
         if self.is_templated(text := text_of(message)):
             chat.unused["control_tokens"] = (
                 f"has a message that starts with {text.lstrip()[:20]!r}, so it has been through a chat template "
@@ -126,13 +126,16 @@ class Chat:
     def _openers(self) -> dict[str, str]:
         """Some templates, such as GLM's, do not close an answer. Its end is the token that opens the next turn."""
         found: dict[str, str] = {}
-        for role, answer in () if self.closing.strip() else (("user", _ANSWER), ("tool", _CALLING)):
-            with contextlib.suppress(BadRow):
-                turns = [_ASKED, answer, {"role": role, "content": "Next", "tool_call_id": _CALL["id"]}]
-                alone, whole = (self._spelt(some, {}, ask=False)[1].partition(_MARK)[2] for some in (turns[:2], turns))
-                following = whole.removeprefix(alone.rstrip()).lstrip()
-                for token in self._tokenizer.convert_ids_to_tokens(self._markers(following)[:1]):
-                    found |= {role: token} if following.startswith(token) else {}
+        if not (self.closing.strip()):
+            for role, answer in (("user", _ANSWER), ("tool", _CALLING)):
+                with contextlib.suppress(BadRow):
+                    turns = [_ASKED, answer, {"role": role, "content": "Next", "tool_call_id": _CALL["id"]}]
+                    alone, whole = (
+                        self._spelt(some, {}, ask=False)[1].partition(_MARK)[2] for some in (turns[:2], turns)
+                    )
+                    following = whole.removeprefix(alone.rstrip()).lstrip()
+                    for token in self._tokenizer.convert_ids_to_tokens(self._markers(following)[:1]):
+                        found |= {role: token} if following.startswith(token) else {}
         return found
 
     def _opener_after(self, answer: Message) -> str:
@@ -182,7 +185,7 @@ class Chat:
     def _spans_by_excerpt(
         self, messages: list[Message], arguments: dict[str, Any], text: str, turns: list[int], at: int, known: int
     ) -> list[tuple[int, int]] | None:
-        """Of the answers from `turns[at]` on. The one before them ends at `known`.
+        """The spans of the answers from `turns[at]` on. The one before them ends at `known`.
 
         The excerpt has the conversation's opening, an answer on either side, and the last question, since templates
         look at all of those. None if it does not give the same text, as when a template numbers the turns.

@@ -9,12 +9,11 @@ from torch import Tensor, nn
 from samestep import tasks as kit
 from samestep.tasks import Encoded, Refusal, Row, Size, Split
 from samestep.trainer.tasks.text.classifier import Classifier, TargetOptions
-from samestep.trainer.tasks.text.openings import opening_of
-
-_READ_THE_FIRST_TOKEN = ("bert", "roberta", "xlm-roberta", "camembert", "electra")
 
 
 class Classification(Classifier):
+    self_contained = True
+    takes_template = False
     auto_class = transformers.AutoModelForSequenceClassification
     peft_task = "SEQ_CLS"
     Options = TargetOptions
@@ -26,7 +25,7 @@ class Classification(Classifier):
 
     def model(self) -> nn.Module:
         model: Any = super().model()
-        if self.model_config.model_type in _READ_THE_FIRST_TOKEN:
+        if kit.quirks(self.model_config).classifies_from == "first":
             self._keep_first_tokens(model.base_model.encoder.layer[-1].attention)
         return model  # type: ignore[no-any-return]
 
@@ -56,11 +55,10 @@ class Classification(Classifier):
         examples = []
         for row, (tokens, truncated) in zip(rows, self.tokenize(self.max_length, **texts), strict=True):
             fields: dict[str, Any] = {"input_ids": np.array(ids := tokens["input_ids"], np.int32)}
-            fields["opening"] = opening_of(fields["input_ids"])
             if "token_type_ids" in tokens:
                 fields["token_type_ids"] = np.array(tokens["token_type_ids"], np.int32)
-            target, terms = self.target_of(row, split, counts := self.token_counts(ids, truncated))
-            examples.append([Encoded(fields | target, Size(len(ids), terms), counts)])
+            example = Encoded(fields, Size(len(ids)), self.token_counts(ids, truncated), opening=kit.opening_of(ids))
+            examples.append([self.with_target(example, row, split)])
         return examples
 
     def shortened(self, example: Any, most: int) -> Any:
@@ -68,7 +66,7 @@ class Classification(Classifier):
         return example | {name: example[name][kept] for name in ("input_ids", "token_type_ids") if name in example}
 
     def collate(self, examples: list[Any]) -> Any:
-        left = self.model_config.model_type == "xlnet"  # it classifies from the last position
+        left = kit.quirks(self.model_config).classifies_from == "last"
         inputs = kit.padded_inputs([e["input_ids"] for e in examples], self.tokenizer.pad_token_id, left=left)
         if "token_type_ids" in examples[0]:
             inputs["token_type_ids"] = kit.pad([e["token_type_ids"] for e in examples], 0, left=left)

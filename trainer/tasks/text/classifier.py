@@ -3,7 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any, Literal
 
@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from samestep import tasks as kit
-from samestep.tasks import BadRow, HuggingFaceTask, Pretrained, Refusal, Row, Split, option
-from samestep.trainer.tasks.text import label_lists, labels
+from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Pretrained, Refusal, Row, Split, option
+from samestep.trainer.tasks.text import labels
 from samestep.trainer.tasks.text.targets import Number, OneClass, Relevance, SeveralClasses, balanced_weights
 
 _MULTI_LABEL = "multi_label_classification"
 _OF_CROSS_ENCODERS = ("sentence_transformers", "sbert_ce_default_activation_function")  # keys of their configs
 _WEIGHTS = "class_weights"
-_SEVERAL = "multi_label"  # release 0.1 trained one class for each row, whatever problem_type said
+_SEVERAL = "multi_label"  # a key of the model's config. problem_type alone does not say how a head was trained
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class TargetOptions:
 
 
 class Classifier(HuggingFaceTask):
-    """A subclass encodes rows with `target_of`. Its batches are the model's inputs, and `labels_of` the examples."""
+    """A subclass gives its examples to `with_target`. A batch is the model's inputs, and `labels_of` its examples."""
 
     has_plain_path = True
 
@@ -85,8 +85,8 @@ class Classifier(HuggingFaceTask):
     def _fit_head(self, config: Any, has_head: bool) -> None:
         asked = self.options
         if self._is_multi_label(config if has_head else None):
-            flags = list(map(str, range(label_lists.flag_count(self._cells("train")))))
-            found = flags or labels.class_names(self._label_counts(label_lists.labels_in))
+            flags = list(map(str, range(labels.flag_count(self._cells("train")))))
+            found = flags or labels.class_names(self._label_counts(labels.labels_in))
             labels.fit_head(config, asked.labels, found, has_head)
             if flags and len(flags) != config.num_labels:
                 raise Refusal(f"Each target has a 0 or a 1 for {len(flags)} classes. Name as many in options.labels.")
@@ -99,8 +99,11 @@ class Classifier(HuggingFaceTask):
             if config.num_labels == 1:
                 cause = "data.max_rows takes the first rows" if self.config.data.max_rows.train else "Check data.target"
                 raise Refusal(f"Every training row has the label {config.id2label[0]!r}. {cause}.")
-            for name in label_lists.combined(list(config.id2label.values()))[:1] if asked.multi_label == "auto" else ():
-                raise Refusal(f"The label {name!r} may list several classes. Set options.multi_label: true or false.")
+            if asked.multi_label == "auto":
+                for name in labels.combined(list(config.id2label.values()))[:1]:
+                    raise Refusal(
+                        f"The label {name!r} may list several classes. Set options.multi_label: true or false."
+                    )
             config.problem_type = "single_label_classification"
 
     def _is_multi_label(self, head: Any) -> bool:
@@ -110,17 +113,17 @@ class Classifier(HuggingFaceTask):
             raise Refusal("options.multi_label and options.regression are both true. Set only one of them.")
         if asked.multi_label != "auto" or asked.regression is True or asked.decimal != "auto":
             return asked.multi_label is True
-        if label_lists.are_lists(cells):
+        if labels.are_lists(cells):
             return True
-        lists = [cell for cell in cells if len(label_lists.labels_in(cell)) > 1]
-        found = list(self._label_counts(label_lists.labels_in))
+        lists = [cell for cell in cells if len(labels.labels_in(cell)) > 1]
+        found = list(self._label_counts(labels.labels_in))
         if lists and head and head.problem_type == _MULTI_LABEL and labels.covers(head.id2label, found):
             return True
-        for cell in filter(label_lists.bracketed, lists):
+        for cell in filter(labels.bracketed, lists):
             raise Refusal(
                 f"The target {cell[:80]} is a list, but most are not. Set options.multi_label: true or false."
             )
-        if not (head and head.num_labels == 1) and (doubtful := label_lists.list_or_number(cells)):
+        if not (head and head.num_labels == 1) and (doubtful := labels.list_or_number(cells)):
             raise Refusal(
                 f"The target {doubtful!r} may list two labels, or be a number with a decimal comma. "
                 "Set options.multi_label=true or options.regression=true."
@@ -156,8 +159,8 @@ class Classifier(HuggingFaceTask):
             counts.update(dict.fromkeys(listed(cell), count))
         return counts
 
-    def _reader(self, classes: labels.Classes) -> label_lists.Reader:
-        return label_lists.Reader(classes, cache(lambda split: label_lists.flag_count(self._cells(split))))
+    def _reader(self, classes: labels.Classes) -> labels.Reader:
+        return labels.Reader(classes, cache(lambda split: labels.flag_count(self._cells(split))))
 
     @cached_property
     def kind(self) -> OneClass | SeveralClasses | Number | Relevance:
@@ -196,13 +199,15 @@ class Classifier(HuggingFaceTask):
         config = self.model_config
         return [super().cache_key(), config.id2label, config.problem_type, getattr(config, _WEIGHTS, None)]
 
-    def target_of(self, row: Row, split: Split, counts: dict[str, int]) -> tuple[dict[str, Any], int]:
-        """The fields that hold the row's target, and its number of loss terms. It may add to `counts`."""
+    def with_target(self, example: Encoded, row: Row, split: Split) -> Encoded:
+        """The example with the row's target as "label". It may add to the example's `counts`."""
         if split == "test":
-            return {}, 1
+            return example
         if not (cell := self._cell(row, optional=True)) and not isinstance(self.kind, SeveralClasses):
             raise BadRow(f"has nothing in column {self.target!r}.")
-        return self.kind.read(cell, split, counts)
+        label, class_name, terms = self.kind.read(cell, split, example.counts)
+        size = example.size._replace(terms=terms)
+        return replace(example, fields=example.fields | {"label": label}, size=size, class_name=class_name)
 
     def labels_of(self, examples: list[Any]) -> Tensor | None:
         return torch.tensor([example["label"] for example in examples]) if "label" in examples[0] else None

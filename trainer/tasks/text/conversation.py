@@ -32,7 +32,7 @@ class Conversation:
 
 
 def messages_in(row: Row, column: str) -> list[Any] | None:
-    """None if the cell is plain text, which may well be JSON of another kind."""
+    """The messages in a cell, or None if it is plain text, which may well be JSON of another kind."""
     value, cell = row.value(column, parse_json=True), row.value(column)
     is_list = isinstance(cell, list) or (column in _COLUMNS and isinstance(value, list))
     if is_list or (value and isinstance(value, list) and all(map(_is_message, value))):
@@ -62,7 +62,7 @@ def gist(message: Any) -> tuple[str, str]:
 
 
 def read(row: Row, history: list[Any], answer: list[Any] | None) -> Conversation:
-    """With an `answer`, only that is learnt. Otherwise all that the assistant writes is."""
+    """The row's conversation. With an `answer`, only that is learnt. Otherwise all that the assistant writes is."""
     given = [*history, *(answer or [])]
     if not given or not all(map(_is_message, given)):
         raise BadRow(f"must hold messages such as {_EXAMPLE}.")

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from samestep import tasks as kit
 from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Refusal, Row, Size, Split, option
-from samestep.trainer.tasks.text import label_lists, labels
+from samestep.trainer.tasks.text import labels
 from samestep.trainer.tasks.text.sentence_model import SentenceModel
 
 _MISSING = 0  # the key of a negative that a row lacks
@@ -32,6 +32,8 @@ _ANCHORS_AT_ONCE = 256  # that are ranked
 
 
 class Embedding(HuggingFaceTask):
+    self_contained = True
+    takes_template = False
     peft_task = "FEATURE_EXTRACTION"
     has_plain_path = True
     metric_names = ("recall@1", "mrr")
@@ -123,7 +125,7 @@ class Embedding(HuggingFaceTask):
         return examples
 
     def _texts(self, row: Row, split: Split) -> list[tuple[str, ...]]:
-        """For each of the row's positives: the anchor, that positive, and all negatives."""
+        """The anchor, one positive and all negatives, for each of the row's positives."""
         if split == "test":
             return [(row.text(self.config.data.inputs[0]),)]
         anchor, positive, *others = self.config.data.inputs
@@ -138,7 +140,7 @@ class Embedding(HuggingFaceTask):
 
     @cached_property
     def _most_texts(self) -> Callable[[Split], int]:
-        """In one example of a split. All examples of a step have to have as many outputs."""
+        """The most texts in one example of a split. All examples of a step have to have as many outputs."""
 
         def count(split: Split) -> int:
             most, columns = len(self.config.data.inputs), self.config.data.inputs[2:]
@@ -258,7 +260,7 @@ def _texts_in(row: Row, column: str) -> list[str]:
         text = row.text(column, optional=True)
         is_tuple = re.fullmatch(r"""(?s)\(["'].*["'],( ["'].*["'])?\)""", text)  # as pandas writes one
         listed = f"[{text[1:-1]}]" if is_tuple else text
-        items = label_lists.bracketed(listed) if re.match(r"""\[\s*["'\]]""", listed) else None
+        items = labels.bracketed(listed) if re.match(r"""\[\s*["'\]]""", listed) else None
         items = [text] if items is None else items
     if not all(isinstance(item, str | None) for item in items):
         raise BadRow(f"has a list in column {column!r} whose items are not all texts.")

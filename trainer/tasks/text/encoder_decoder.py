@@ -24,7 +24,7 @@ class EncoderDecoder(GenerativeTask):
             )
 
     def batch_of(self, inputs: dict[str, Tensor], examples: list[Any]) -> Any:
-        """From the encoder's inputs."""
+        """The batch that has these inputs of the encoder."""
         if "labels" not in examples[0]:
             return inputs, None, None
         labels = kit.pad([example["labels"] for example in examples], IGNORE)

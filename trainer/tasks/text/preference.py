@@ -20,6 +20,7 @@ _SIDES = ("chosen", "rejected")
 
 
 class Preference(CausalLM):
+    self_contained = True
     metric_names = ("reward_accuracy", "reward_margin")
 
     @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Preference(CausalLM):
         beta: float = option(0.1, "How closely the model is held to the one that it starts as.", low=1e-9)
 
     def model(self) -> nn.Module:
-        """Without dropout, but for `model.lora.dropout`: the reference's log-probabilities have none either."""
+        """The model with no dropout but `model.lora.dropout`, since the reference has none either."""
         model = super().model()
         for name, module in model.named_modules():
             if isinstance(module, nn.Dropout) and ".lora_dropout." not in name:
@@ -89,14 +90,15 @@ class Preference(CausalLM):
     def _pair(self, chosen: Encoded, rejected: Encoded) -> Encoded:
         sides = zip(_SIDES, (chosen, rejected), strict=True)
         fields = {f"{side}_{name}": example.fields[name] for side, example in sides for name in ("ids", "labels")}
-        fields["opening"] = os.path.commonprefix([chosen.fields["opening"], rejected.fields["opening"]])
-        counts = Counter(chosen.counts) | Counter(rejected.counts)
+        counts, warnings = Counter(chosen.counts) | Counter(rejected.counts), [*chosen.warnings, *rejected.warnings]
         if all(np.array_equal(value, rejected.fields[name]) for name, value in chosen.fields.items()):
             if counts["truncated"]:
                 fault = f"has two answers that are the same within {self.max_length} tokens (data.max_length)."
                 counts.update(self.leave_out("same_answers", fault))
-            counts["warning: both answers are the same within data.max_length, so nothing is learnt."] = 1
-        return Encoded(fields, Size(chosen.size.length, 1, rejected.size.length), dict(counts), chosen.answer)
+            warnings.append("both answers are the same within data.max_length, so nothing is learnt.")
+        size = Size(chosen.size.length, 1, rejected.size.length)
+        opening = os.path.commonprefix([chosen.opening, rejected.opening]) or b""
+        return Encoded(fields, size, dict(counts), chosen.answer, warnings, opening=opening)
 
     def shortened(self, example: Any, most: int) -> Any:
         if "ids" in example:

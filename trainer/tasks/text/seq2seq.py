@@ -14,9 +14,16 @@ from torch import Tensor
 from samestep import tasks as kit
 from samestep.tasks import Encoded, Row, Size, Split, option
 from samestep.trainer.tasks.text import overlap as text_scores
-from samestep.trainer.tasks.text import translators
 from samestep.trainer.tasks.text.encoder_decoder import EncoderDecoder
-from samestep.trainer.tasks.text.languages import Languages
+from samestep.trainer.tasks.text.languages import (
+    Languages,
+    choose,
+    has_languages,
+    start_of_generation,
+    tags_of,
+    translating,
+    untagged,
+)
 
 _SIDES = ("src_lang", "tgt_lang")
 
@@ -29,6 +36,7 @@ class _Pair(NamedTuple):
 
 
 class Seq2Seq(EncoderDecoder):
+    self_contained = True
     auto_class = transformers.AutoModelForSeq2SeqLM
     peft_task = "SEQ_2_SEQ_LM"
     metric_names = ("rouge1", "rouge2", "rougeL", "bleu", "chrf")
@@ -43,13 +51,13 @@ class Seq2Seq(EncoderDecoder):
     def load_tokenizer(self) -> Any:
         tokenizer = super().load_tokenizer()
         for name, languages in zip(_SIDES, self._languages_of(tokenizer), strict=True):
-            if translators.has_languages(tokenizer) and languages.for_all:
-                translators.choose(tokenizer, name, languages.for_all)
+            if has_languages(tokenizer) and languages.for_all:
+                choose(tokenizer, name, languages.for_all)
         return tokenizer
 
     def _languages_of(self, tokenizer: Any) -> tuple[Languages, Languages]:
-        """Of the source and of the target."""
-        codes = {code.lower(): code for code in translators.tags_of(tokenizer)}
+        """The languages of a row's source and of its target."""
+        codes = {code.lower(): code for code in tags_of(tokenizer)}
         source, target = (getattr(tokenizer, name, None) for name in _SIDES)
         return (
             Languages(self, "source_language", codes, ("source_language", "source_lang", "src_lang"), source),
@@ -62,11 +70,11 @@ class Seq2Seq(EncoderDecoder):
 
     @cached_property
     def _tags(self) -> dict[str, str]:
-        return translators.tags_of(self.tokenizer)
+        return tags_of(self.tokenizer)
 
     def configure_generation(self, settings: Any) -> None:
-        if translators.has_languages(self.tokenizer) and self._languages[1].for_all:
-            vars(settings).update(translators.start_of_generation(self.tokenizer, self.model_config.model_type))
+        if has_languages(self.tokenizer) and self._languages[1].for_all:
+            vars(settings).update(start_of_generation(self.tokenizer, self.model_config.model_type))
 
     def startup_warnings(self, precision: str) -> list[str]:
         asked, found = self.options, super().startup_warnings(precision)
@@ -95,10 +103,8 @@ class Seq2Seq(EncoderDecoder):
         pairs, examples = [self._pair(row, split) for row in rows], dict[int, Encoded]()
         for languages in dict.fromkeys(pair.languages for pair in pairs):
             alike = {at: pair for at, pair in enumerate(pairs) if pair.languages == languages}
-            with translators.translating(self.tokenizer, *languages) if languages else contextlib.nullcontext():
-                start = (
-                    translators.start_of_generation(self.tokenizer, self.model_config.model_type) if languages else {}
-                )
+            with translating(self.tokenizer, *languages) if languages else contextlib.nullcontext():
+                start = start_of_generation(self.tokenizer, self.model_config.model_type) if languages else {}
                 examples.update(zip(alike, self._examples(list(alike.values()), start, split), strict=True))
         return [[examples[at]] for at in range(len(rows))]
 
@@ -107,17 +113,17 @@ class Seq2Seq(EncoderDecoder):
         if not self._tags:
             return _Pair(text, answer, None, counts)
         sources, targets = self._languages
-        text, tag = translators.untagged(text, self._tags, self.tokenizer.eos_token)
-        if not translators.has_languages(self.tokenizer):  # Marian takes the target's tag before its input
+        text, tag = untagged(text, self._tags, self.tokenizer.eos_token)
+        if not has_languages(self.tokenizer):  # Marian takes the target's tag before its input
             if self.restored_from and self.config.data.ignores("target_language") and not (tag or targets.for_all):
                 return _Pair(text, answer, None, counts)
             return _Pair(f"{self._tags[targets.of(row, tag, counts)]} {text}", answer, None, counts)
-        answer, its_tag = translators.untagged(answer, self._tags, self.tokenizer.eos_token)
+        answer, its_tag = untagged(answer, self._tags, self.tokenizer.eos_token)
         target = targets.of(row, its_tag, counts)
         return _Pair(text, answer, (sources.of(row, tag, counts), target), counts)
 
     def _examples(self, pairs: list[_Pair], start: dict[str, int], split: Split) -> Iterator[Encoded]:
-        """Of rows that have the same languages."""
+        """The examples of rows that have the same languages."""
         inputs = self.tokenize(self.max_length, text=[pair.text for pair in pairs])
         answers: list[Any] = [({"input_ids": []}, False)] * len(pairs)
         if split != "test":

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,12 @@ from samestep.trainer.tasks.text import labels
 _TERMS = 2**24
 
 
+class Target(NamedTuple):
+    label: Any
+    class_name: str | None = None
+    terms: int = 1  # of the loss
+
+
 @dataclass
 class OneClass:
     classes: labels.Classes
@@ -31,10 +37,9 @@ class OneClass:
             return None
         return [round(weight / min(filter(None, self.weights)) * _TERMS) for weight in self.weights]
 
-    def read(self, cell: str, split: Split, counts: dict[str, int]) -> tuple[dict[str, Any], int]:
-        """The example's fields, and its number of loss terms."""
+    def read(self, cell: str, split: Split, counts: dict[str, int]) -> Target:
         index = self.classes.find(cell, counts)
-        return {"label": index, "class": self.classes.names[index]}, self._terms[index] if self._terms else 1
+        return Target(index, self.classes.names[index], self._terms[index] if self._terms else 1)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(logits, targets, _beside(logits, self._terms), reduction="sum")
@@ -60,10 +65,10 @@ class SeveralClasses:
     listed: Callable[[str, Split], list[str]]  # the labels in a cell
     metric_names = ("accuracy", "f1", "micro_f1")
 
-    def read(self, cell: str, split: Split, counts: dict[str, int]) -> tuple[dict[str, Any], int]:
+    def read(self, cell: str, split: Split, counts: dict[str, int]) -> Target:
         found = {self.classes.find(label, counts) for label in self.listed(cell, split)}
         counts.update({f"labelled {self.classes.names[index]!r}": 1 for index in found})
-        return {"label": [float(index in found) for index in range(len(self.classes.names))]}, 1
+        return Target([float(index in found) for index in range(len(self.classes.names))])
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         weights = _beside(logits, self.weights)
@@ -93,14 +98,14 @@ class Number:
     mark: Callable[[Split], str | None]  # the decimal mark of a split's targets
     metric_names = ("mse", "mae")
 
-    def read(self, cell: str, split: Split, counts: dict[str, int]) -> tuple[dict[str, Any], int]:
+    def read(self, cell: str, split: Split, counts: dict[str, int]) -> Target:
         if (mark := self.mark(split)) is None and "," in cell:
             raise BadRow(
                 f"has the target {cell!r}, which can be read in two ways. Set options.decimal: point or comma."
             )
         if (number := labels.read_number(cell, mark or ".")) is None:
             raise BadRow(f"has the target {cell[:80]!r}, but regression needs a number (options.regression, .decimal).")
-        return {"label": number}, 1
+        return Target(number)
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.mse_loss(logits[:, 0], targets.float(), reduction="sum")
@@ -121,10 +126,10 @@ class Relevance:
 
     metric_names = ("accuracy", "f1", "average_precision")
 
-    def read(self, cell: str, split: Split, counts: dict[str, int]) -> tuple[dict[str, Any], int]:
+    def read(self, cell: str, split: Split, counts: dict[str, int]) -> Target:
         if (label := labels.YES_OR_NO.get(labels.plain(cell))) is None:
             raise BadRow(f"has the label {cell[:80]!r}, but this model takes 0 or 1.")
-        return {"label": float(label), "class": str(label)}, 1
+        return Target(float(label), str(label))
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(logits[:, 0], targets.float(), reduction="sum")
@@ -149,7 +154,10 @@ class Relevance:
 
 
 def balanced_weights(rows: Mapping[int, int], total: int, classes: int, is_multi_label: bool) -> list[float]:
-    """From each class's number of `rows`, of the `total`. As scikit-learn has them, or else negatives / positives."""
+    """Class weights from each class's number of `rows`, of the `total`.
+
+    As scikit-learn has them, or else negatives / positives.
+    """
     counts = Counter(rows)
     if is_multi_label:
         return [max(total - counts[index], 1) / max(counts[index], 1) for index in range(classes)]

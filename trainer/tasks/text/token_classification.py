@@ -15,10 +15,12 @@ from torch import Tensor
 
 from samestep import tasks as kit
 from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Pretrained, Refusal, Row, Size, Split, option
-from samestep.trainer.tasks.text import entities, label_lists, labels
+from samestep.trainer.tasks.text import labels
 
 
 class TokenClassification(HuggingFaceTask):
+    self_contained = True
+    takes_template = False
     auto_class = transformers.AutoModelForTokenClassification
     peft_task = "TOKEN_CLS"
     has_plain_path = True
@@ -147,7 +149,7 @@ class TokenClassification(HuggingFaceTask):
         return [self.classes.names[tag] for tag in tags]
 
     def metrics(self, predictions: list[Any], dataset: Any) -> dict[str, float]:
-        return entities.scores(predictions, list(map(self._names, dataset.column("tags"))))
+        return scores(predictions, list(map(self._names, dataset.column("tags"))))
 
     def show_example(self, example: Any) -> list[tuple[str, bool]]:
         given = [(" ".join(self.tokenizer.convert_ids_to_tokens(ids)), False) for ids in example["windows"]]
@@ -161,7 +163,7 @@ class TokenClassification(HuggingFaceTask):
 def _items(row: Row, column: str) -> list[str]:
     """A list, or a text that holds one: in brackets, or with spaces between its items."""
     if not isinstance(items := row.value(column), list):
-        items = label_lists.bracketed(text := row.text(column)) or re.findall(r"[^ \t\n]+", text)
+        items = labels.bracketed(text := row.text(column)) or re.findall(r"[^ \t\n]+", text)
     if not items or not all(isinstance(item, str | int) for item in items):
         raise BadRow(f"must have a list of words or tags in column {column!r}, none of them null.")
     return list(map(str, items))
@@ -174,3 +176,35 @@ def _joins_words(tokenizer: Any) -> bool:
 
 def _tagged(words: list[str], tags: list[str]) -> str:
     return " ".join(f"{word}/{tag}" for word, tag in zip(words, tags, strict=True))
+
+
+def scores(predictions: list[list[str]], references: list[list[str]]) -> dict[str, float]:
+    found, wanted = (
+        {(at, *span) for at, tags in enumerate(side) for span in _spans(tags)} for side in (predictions, references)
+    )
+    right = len(found & wanted)
+    words = [
+        guess == tag for pair in zip(predictions, references, strict=True) for guess, tag in zip(*pair, strict=True)
+    ]
+    return {
+        "f1": 2 * right / max(len(found) + len(wanted), 1),
+        "precision": right / max(len(found), 1),
+        "recall": right / max(len(wanted), 1),
+        "accuracy": sum(words) / len(words),
+    }
+
+
+def _spans(tags: list[str]) -> Iterator[tuple[str, int, int]]:
+    """Each entity's type, start and end, in IOB1, BIO, BIOES or BILOU. A tag with no such prefix is one by itself."""
+    start, kind = 0, None
+    for at, tag in enumerate([*tags, "O"]):
+        parts = re.fullmatch(r"([BIESLU])(?:[-_](.*))?", tag, re.IGNORECASE)
+        prefix, new = (parts[1].upper(), parts[2] or "") if parts else ("S", None if tag.upper() == "O" else tag)
+        if kind is not None and (new != kind or prefix in "BSU"):
+            yield kind, start, at
+            kind = None
+        if kind is None:
+            start, kind = at, new
+        if kind is not None and prefix in "ESLU":
+            yield kind, start, at + 1
+            kind = None

@@ -19,6 +19,8 @@ _RATE, _WINDOW = 16_000, 1024
 
 
 class AudioVisual(TableTask):
+    self_contained = True
+    takes_template = False
     group = GROUP
     rows_at_once = 1
     metric_names = ("accuracy",)
@@ -43,13 +45,16 @@ class AudioVisual(TableTask):
     def blocks(self, model: Any) -> list[nn.Module]:
         return [model.see, model.hear] if isinstance(model, SyncModel) else super().blocks(model)
 
-    def dataset(self, split: Split) -> Any:
-        if self.config.data.stream:
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        if config.data.stream:
             raise Refusal("Task audio_visual makes its examples from whole videos, so it cannot take data.stream.")
-        return super().dataset(split)
 
     def load_example(self, stored: Any, index: int, split: Split) -> dict[str, Any]:
-        """With the sound of another time in the same video. Sound from other rows would make the cut matter."""
+        """A frame with the sound of another time in the same video too.
+
+        Sound from other rows would make the cut matter.
+        """
         example: dict[str, Any] = stored(index)
         if split == "test":
             return example
@@ -106,7 +111,7 @@ def _pixels(batch: Any) -> Tensor:
 
 
 def _log_mel(sound: Any, frames: int, fps: int) -> Any:
-    """For each frame, the spectrum of the 64 ms around its middle."""
+    """The spectrum of the 64 ms around the middle of each frame."""
     starts = np.round((np.arange(frames) + 0.5) * _RATE / fps).astype(int)
     padded = np.pad(sound, (_WINDOW // 2, max(starts[-1] + _WINDOW - len(sound), 0)))
     windows = np.lib.stride_tricks.sliding_window_view(padded, _WINDOW)[starts] * np.hanning(_WINDOW)

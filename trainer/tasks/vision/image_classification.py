@@ -17,6 +17,8 @@ _AUGMENTATIONS = {"crop": images.cropped, "flip": images.flipped}
 
 
 class ImageClassification(Classifier):
+    self_contained = True
+    takes_template = False
     auto_class = transformers.AutoModelForImageClassification
     tokenizer = None
     freezes_batch_norm = True
@@ -53,15 +55,14 @@ class ImageClassification(Classifier):
 
     def _example(self, row: Row, split: Split) -> Encoded:
         content = images.checked_content(row.path(row.text(self.config.data.inputs[0])), self.config.data.pixel_range)
-        counts: dict[str, int] = {}
-        target, terms = self.target_of(row, split, counts)
-        return Encoded({"image": content} | target, Size(terms=terms), counts)
+        return self.with_target(Encoded({"image": content}, Size()), row, split)
 
     def load_example(self, stored: Callable[[int], dict[str, Any]], index: int, split: Split) -> dict[str, Any]:
         example = stored(index)
         image = images.decoded(example["image"], self.config.data.pixel_range)
-        for name in self.options.augment if split == "train" else ():
-            image = _AUGMENTATIONS[name](image)
+        if split == "train":
+            for name in self.options.augment:
+                image = _AUGMENTATIONS[name](image)
         return example | {"image": image}
 
     def collate(self, examples: list[Any]) -> Any:

@@ -41,6 +41,7 @@ class Part(NamedTuple):
 
 
 class ImageLM(CausalLM):
+    self_contained = True
     rows_at_once = 64
     config_keys = ("image_token_offset",)
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,15 @@ from torch import Tensor, nn
 
 from samestep import tasks as kit
 from samestep.tasks import BadRow, Encoded, Refusal, Row, Size, Split, option
-from samestep.trainer.tasks.text import conversation, label_lists
+from samestep.trainer.tasks.text import conversation, labels
 from samestep.trainer.tasks.text.causal_lm import IGNORE, CausalLM, template_of
-from samestep.trainer.tasks.vision import images, pictures_in_chat
+from samestep.trainer.tasks.vision import images
 
 _IMAGE_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?)('\])?$", re.IGNORECASE)
 
 
 class VisionLM(CausalLM):
+    self_contained = True
     auto_class = transformers.AutoModelForImageTextToText
     peft_task = None
     takes_last_token = True  # the processor makes the batch
@@ -70,7 +71,7 @@ class VisionLM(CausalLM):
         return [super().cache_key(), self.processor.to_dict(), self.processor.image_processor.to_dict()]
 
     def blocks(self, model: Any) -> list[nn.Module]:
-        """Only the language model's: a row without an image does not go through the others."""
+        """The language model's blocks. A row without an image does not go through the others."""
         own = set(model.get_decoder().modules())
         return [block for block in super().blocks(model) if block in own]
 
@@ -92,7 +93,7 @@ class VisionLM(CausalLM):
         if self.options.images or self.text_columns != self.config.data.inputs:  # then it has to be there
             row.value(self.options.images or min({*self.config.data.inputs} - {*self.text_columns}))
         cell = next(filter(None, map(row.optional, self._image_columns)), list[str]())
-        return cell if isinstance(cell, list) else label_lists.bracketed(str(cell)) or [cell]
+        return cell if isinstance(cell, list) else labels.bracketed(str(cell)) or [cell]
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         return [[self._example(row, split)] for row in rows]
@@ -100,7 +101,7 @@ class VisionLM(CausalLM):
     def _example(self, row: Row, split: Split) -> Encoded:
         given = self.conversation_of(row, split)
         assert given is not None
-        chat, files = pictures_in_chat.taken_out(given, row, self._image_cells(row), self.config.data.pixel_range)
+        chat, files = images.taken_out(given, row, self._image_cells(row), self.config.data.pixel_range)
         if split == "test":
             text = self.chat.question(chat)
             bare, ids = self.tokens([text])[0], self._written_out(text, files)
@@ -114,15 +115,16 @@ class VisionLM(CausalLM):
             images_end = len(ids) - len(os.path.commonprefix([bare[::-1], ids[::-1]]))
             _check_room(ids, learn.index(True, images_end) + 1, self.max_length)
             example = self.training_example(ids, learn)
-        counts = example.counts | self.chat_counts(chat, split) | {"without an image": not files}
+        example = self.with_notes(example, chat, split)
+        counts = example.counts | {"without an image": not files}
         for column in _unused_images(row):
             counts |= self.leave_out(
                 column, f"names an image in column {column!r}, which is not used (options.images)."
             )
         again = max(len(ids) - len(bare), 1) if files else 0  # for the part of the model that makes these tokens
         size = Size(example.size.length, example.size.terms, example.size.target_length + again)
-        packed = {"images": np.frombuffer(b"".join(files), np.uint8), "bytes": np.array([*map(len, files)], np.int64)}
-        return Encoded(example.fields | {"text": text} | packed, size, counts, example.answer)
+        stored = {"images": np.frombuffer(b"".join(files), np.uint8), "bytes": np.array([*map(len, files)], np.int64)}
+        return replace(example, fields=example.fields | {"text": text} | stored, size=size, counts=counts)
 
     def _written_out(self, text: str, files: list[bytes]) -> list[int]:
         """The tokens, with as many for each image as the processor gives it."""
@@ -140,7 +142,7 @@ class VisionLM(CausalLM):
         return images.decoded(content, self.config.data.pixel_range)
 
     def _inputs(self, examples: list[Any], side: str = "right") -> dict[str, Tensor]:
-        """As the processor's own `apply_chat_template` makes them."""
+        """The model's inputs, as the processor's own `apply_chat_template` makes them."""
         texts, start = [example["text"] for example in examples], self.tokenizer.bos_token
         pictures = [list(map(self._decoded, example["images"])) for example in examples]
         settings = {"padding": True, "padding_side": side, "return_tensors": "pt"}

@@ -1,0 +1,75 @@
+"""Generating tokens, with settings that give the same answer to a row whatever its neighbours are."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor
+
+from samestep.compat import of_transformers
+from samestep.trainer.models.files import Pretrained
+
+_FILE = "generation_config.json"
+_LEAST_ROOM = 128  # tokens, for a generated answer
+
+
+class Generation:
+    def __init__(self, files: Pretrained, config: Any, tokenizer: Any, beams: int) -> None:
+        self._beams = beams
+        try:
+            settings = transformers.GenerationConfig.from_pretrained(files.holding(_FILE).folder())
+        except OSError:
+            settings = transformers.GenerationConfig.from_model_config(config)
+        #: The model's own settings, with the tokenizer's end and padding tokens. They are exported.
+        self.settings = settings
+        ends = dict.fromkeys([tokenizer.eos_token_id, *self.stop_tokens])
+        settings.eos_token_id, settings.pad_token_id = [end for end in ends if end is not None], tokenizer.pad_token_id
+        of_transformers.mark_as_edited(settings)
+
+    @property
+    def stop_tokens(self) -> list[int]:
+        ends = self.settings.eos_token_id
+        return [end for end in (ends if isinstance(ends, list) else [ends]) if end is not None]
+
+    @property
+    def room(self) -> int:
+        """The tokens of the longest answer. The settings keep that, so that `predict` needs no training rows."""
+        return int(getattr(self.settings, "longest_answer", _LEAST_ROOM))
+
+    def make_room(self, tokens: int) -> None:
+        if tokens > self.room:
+            self.settings.longest_answer = tokens
+
+    def new_tokens(self, model: Any, inputs: dict[str, Any], most: int, **more: Any) -> list[list[int]]:
+        """Each row's, up to its first end token."""
+        output = self._run(model, **inputs, max_new_tokens=most, num_beams=self._beams, **more)
+        start, ends = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1], set(self.stop_tokens)
+        rows = output[:, start:].tolist()
+        return [row[: next((at for at, token in enumerate(row) if token in ends), len(row))] for row in rows]
+
+    def first_logits(self, model: Any, inputs: dict[str, Any]) -> list[Tensor]:
+        """The logits of two new tokens, summed over the rows."""
+        lengths = {"min_new_tokens": 2, "max_new_tokens": 2, "num_beams": 1}
+        output = self._run(model, **inputs, **lengths, output_logits=True, return_dict_in_generate=True)
+        return [logits.sum(dim=0) for logits in output.logits]
+
+    def _run(self, model: Any, **arguments: Any) -> Any:
+        settings = model.generation_config = copy.deepcopy(self.settings)
+        settings.do_sample = False
+        # A repetition penalty would count the padding, and so depend on a row's neighbours.
+        for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"):
+            setattr(settings, name, None)
+        return model.generate(**arguments, num_return_sequences=1, use_cache=True)
+
+    def save(self, folder: Path) -> None:
+        self.settings.to_json_file(folder / _FILE)
+
+
+def generation_bytes(config: Any, rows: int, tokens: int, beams: int) -> int:
+    """Keys and values, which a beam search copies as it reorders them, and a few rows of scores."""
+    config = config.get_text_config(decoder=True)
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+    cached = 2 * config.num_hidden_layers * width * tokens
+    return int(4 * rows * beams * (cached * min(beams, 2) + 4 * config.vocab_size))

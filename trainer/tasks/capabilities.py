@@ -1,0 +1,66 @@
+"""What a task can do. It is read off the task's class once, and the rest of samestep asks only this record."""
+
+import inspect
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from samestep.trainer.tasks.user_code import code_checksum
+
+if TYPE_CHECKING:
+    from samestep.trainer.models.pretrained import PretrainedModel
+
+_REPORTING = {"metrics", "preview_sample", "show_example", "startup_warnings"}  # methods that change no pass
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    # Which of `Task`'s optional methods it has.
+    has_step_loss: bool
+    has_size: bool
+    has_metrics: bool
+    has_state_dict: bool
+    has_after_step: bool
+    has_export: bool
+    has_check_model: bool
+    has_preview_sample: bool
+    has_show_example: bool
+
+    predicts_in_eval: bool  # some metric needs predictions
+    is_self_contained: bool  # see `Task.self_contained`
+    code: tuple[str, ...]  # the name and the checksums of its source files, for the keys of caches
+    module: str  # whose source a resume compares
+    takes_arguments: bool = False  # the command line is the task's own, so a resume compares that too
+    reads_tables: bool = False  # its `dataset` is that of `TableTask`, which leaves nothing on the task
+    given_model: nn.Module | None = None  # one that is built and ready, as a script's is
+    pretrained: "PretrainedModel | None" = None
+    pack: Callable[[list[Any], float], Any] | None = None
+    precompute: Callable[[Any, Any], Any] | None = None
+    balances_experts: Callable[[], bool] = lambda: False  # a function, since it needs the model's config
+
+
+def capabilities_of(task: Any, base: type) -> Capabilities:
+    """`base` has the defaults of the optional methods."""
+    methods = (name.removeprefix("has_") for name in Capabilities.__annotations__ if name.startswith("has_"))
+    has = {f"has_{name}": getattr(getattr(task, name), "__func__", None) is not getattr(base, name) for name in methods}
+    kinds = [kind for kind in type(task).__mro__ if kind is not object]
+    checksums = [code_checksum(kind) for kind in kinds]  # a notebook's classes have none
+    return Capabilities(
+        **has,  # type: ignore[arg-type]
+        predicts_in_eval=has["has_metrics"],
+        is_self_contained=all(checksums) and vars(next(filter(_has_a_say, kinds))).get("self_contained", False),
+        module=type(task).__module__,
+        code=(type(task).__qualname__, *(checksum or secrets.token_hex() for checksum in checksums)),
+    )
+
+
+def _has_a_say(kind: type) -> bool:
+    """What a class promises of its methods does not hold for a subclass that has others."""
+    members = vars(kind)
+    methods = {
+        name for name, member in members.items() if inspect.isroutine(member) or inspect.isdatadescriptor(member)
+    }
+    return "self_contained" in members or bool(methods - _REPORTING - {"__dict__", "__weakref__"})
