@@ -65,7 +65,8 @@ def check(
             with torch.no_grad():
                 try_evaluating(task, create_model(task).eval(), batch)
         planner = Planner(task, sources, mesh)
-        limit = min((limit_of(config.memory, mesh, device) for device in here), default=config.memory.limit_bytes)
+        # A stated limit may be that of another card than this machine's.
+        limit = config.memory.limit_bytes or min((limit_of(config.memory, mesh, each) for each in here), default=None)
         estimate = planner.estimate(plan := planner.plan(limit))
         check_one_pass(plan, sources["train"], mesh.data_axis.size)
         log.info("%s\n%s", table(geometry_rows(config, sources, mesh, plan)), memory_table(planner, plan, limit))

@@ -24,6 +24,7 @@ MODES = {
     "full": ("toy", 2, "memory.shard=full", 6),
     "offload": ("toy", 1, "memory.offload=true", 9),
     "alone": ("toy", 1, "memory.shard=none", 3),
+    "recompute": ("toy", 1, "memory.recompute=true", 3),
     "llama ddp": ("answers", 2, "memory.shard=none", 1),
     "llama full": ("answers", 2, "memory.shard=full", 2),
     "llama offload": ("answers", 1, "memory.offload=true", 2),

@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 from samestep.configs.load import load
 from samestep.launch.check import check
+from samestep.trainer.checkpoint import manifest
 from samestep.trainer.memory import estimate, usage
 from samestep.trainer.run import commands, planning
 from samestep.trainer.run.trainer import Trainer
@@ -51,6 +52,25 @@ def test_the_checks_fit_within_the_planned_peak_and_packing_stays_on(stand_ins, 
         assert max(peaks) <= one_row["peak_bytes"] - one_row["memory"]["runtime"]
     log = Path("run/logs/rank-0.log").read_text()
     assert ("Rows are packed" in log, "of memory" in log) == (True, False)
+
+
+def plan_at_the_end(config, place):
+    list(commands.train(config, place))
+    return manifest.read(manifest.step_folder(config.run.folder, config.run.steps))["plan"]
+
+
+@pytest.mark.parametrize("limit", first_then_long(["auto", "2GiB"]))
+def test_a_resume_on_a_card_that_has_less_room_plans_anew(stand_ins, limit):
+    class Long(JOBS["causal_lm"]):
+        texts, lr = tuple((chr(97 + at) * 510, "b") for at in range(8)), 0.1
+
+    settings, common = Long("llama").settings(), ["device=cuda", "data.eval=null", f"memory.limit={limit}"]
+    two_rows = check(load(settings, [*common, "batch.micro=2"]), 1, 1)
+    (roomy,) = stand_ins.run(1, plan_at_the_end, load(settings, [*common, "run.steps=1"]))
+    room = str(two_rows["peak_bytes"] - estimate.CONTEXT)
+    (tight,) = stand_ins.run(1, plan_at_the_end, load(settings, [*common, "run.steps=2"]), STANDIN_BYTES=room)
+    assert tight["budget"] < roomy["budget"]
+    assert "of memory" not in Path("run/logs/rank-0.log").read_text()
 
 
 def card_of_the_second_task(place):

@@ -66,7 +66,7 @@ def _filled(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
 
 def of_plan(record: dict[str, Any]) -> dict[str, Any]:
     layout = {"frozen_dtype": "fp32", "together": None} | record["layout"]
-    return {"gather_to_generate": False} | record | {"layout": layout}
+    return {"gather_to_generate": False, "limit": 0} | record | {"layout": layout}
 
 
 def of_cursor(cursor: Cursor, step: int, source: Source) -> Cursor:

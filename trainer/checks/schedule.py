@@ -119,7 +119,7 @@ class Checks:
         result = within_memory(stepper, lambda: examine(Probe(self._task, stepper, source, traits, step), examples))
         result, depth = stepper.mesh.broadcast((result, stepper.plan.depth))
         stepper.plan = replace(stepper.plan, depth=depth)
-        if depth == Depth.LOSSES:
+        if depth == Depth.LOSSES and self._task.capabilities.pack:
             log.info("There is not enough memory to compare gradients in fp32, so rows are not packed.")
         return result
 

@@ -49,15 +49,14 @@ def _mallinfo() -> Any:
 
 def limit_of(asked: Memory, mesh: Mesh, device: torch.device) -> int:
     """The bytes that a rank on `device` may use."""
-    if asked.limit_bytes:
-        return asked.limit_bytes
     if not devices.is_gpu(device):
-        return host_room() // mesh.per_node
+        return asked.limit_bytes or host_room() // mesh.per_node
     if devices.allocated_bytes(device):
         gc.collect()  # an earlier run's model
     # The context and NCCL's buffers exist by now. An estimate has allowances for them, which this cancels.
     # On several nodes NCCL's stays, since sharding within nodes makes further groups.
-    return devices.available_bytes(device) + CONTEXT + (NCCL if 1 < mesh.ranks == mesh.per_node else 0)
+    free = devices.available_bytes(device) + CONTEXT + (NCCL if 1 < mesh.ranks == mesh.per_node else 0)
+    return min(asked.limit_bytes or free, free)
 
 
 def enforce(asked: Memory, device: torch.device) -> None:

@@ -33,6 +33,7 @@ from samestep.wording import show_bytes
 log = logging.getLogger(__name__)
 
 _GROWTH = 1.2  # of the longest row, from which on its memory is estimated again
+_SHRUNK = 0.98  # of the memory that a remembered plan had. Below that, it is estimated again
 _BUDGETS = ("budget", "eval_budget", "gather_to_generate")
 
 
@@ -80,13 +81,15 @@ class PlanManager:
             budgets = {name: record[name] for name in _BUDGETS}
             budgets["depth"] = Depth(record.get("depth", Depth.GRADIENTS))
             plan = replace(self._planner.base_plan, **record["setting"], **budgets)
+            if self.limit < _SHRUNK * record["limit"] and not self._planner.estimate(plan).fits(self.limit):
+                continue  # as when another job has taken a part of the card
             log.info("Memory: as before, with %s", tables.describe(plan, self._planner))
             return plan
         return None
 
     def record(self, plan: Plan) -> dict[str, Any]:
         budgets = {name: getattr(plan, name) for name in _BUDGETS}
-        return {"layout": self.layout(), "setting": plan.placement} | budgets
+        return {"layout": self.layout(), "setting": plan.placement, "limit": self.limit} | budgets
 
     def describe(self, plan: Plan) -> dict[str, Any]:
         """What starts.jsonl records of a plan."""

@@ -245,7 +245,7 @@ class Trainer:
 
     def _count_dead_step(self, share: Share, result: Result) -> None:
         self._dead_steps = self._dead_steps + 1 if result.grad_norm == 0 else 0
-        if self._dead_steps == self.config.run.dead_steps:
+        if self.is_dead_after(self._dead_steps):
             self.halt(
                 Refusal(
                     f"The gradient was exactly 0 in {self._dead_steps} steps in a row, up to step {share.index + 1}, "
@@ -253,6 +253,10 @@ class Trainer:
                     "have targets. If the loss may rest at 0, as one with a margin does, set run.dead_steps=null."
                 )
             )
+
+    def is_dead_after(self, steps: int) -> bool:
+        """Whether so many steps in a row that learn nothing end the run. In a short run, all of its steps do."""
+        return bool((most := self.config.run.dead_steps) and steps == min(most, max(self.steps, 2)))
 
     def _count_skip(self, share: Share) -> None:
         progress = self.progress

@@ -14,6 +14,7 @@ pinned = pinned_peak = 0  # bytes of the host
 allocations = 0
 failing = None  # the number of an allocation that fails, although there is room
 deferred = []  # an error of a tensor's hook, for the next use of the card to raise
+unpacking = False  # a saved tensor's hook is running, whose error would abort the process
 products = Counter()  # of matrices, by operator and dtype
 fraction = 1.0
 busy = False  # it was given work since the host last waited for it
@@ -35,7 +36,7 @@ def use():
     if in_bad_fork():
         raise RuntimeError("Cannot re-initialize CUDA in forked subprocess.")
     _owner = os.getpid()
-    if deferred:
+    if deferred and not unpacking:
         raise deferred.pop()
 
 
@@ -44,7 +45,10 @@ def allocate(size):
     use()
     allocations += size > 0
     if allocated + size > capacity() * fraction or (size and allocations == failing):
-        raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes; {allocated} are in use.")
+        error = torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes; {allocated} are in use.")
+        if not unpacking:
+            raise error
+        deferred[:] = [error]
     allocated += size
     peak = max(peak, allocated)
 

@@ -93,6 +93,21 @@ def _register_hook(tensor, hook):
 _register_plain_hook, torch.Tensor.register_hook = torch.Tensor.register_hook, _register_hook
 
 
+def _hook_saved_tensors(hooks, pack, unpack):
+    def deferring(packed):
+        before, card.unpacking = card.unpacking, True
+        try:
+            return unpack(packed)
+        finally:
+            card.unpacking = before
+
+    _hook_plainly(hooks, pack, deferring)
+
+
+_hooks = torch.autograd.graph.saved_tensors_hooks
+_hook_plainly, _hooks.__init__ = _hooks.__init__, _hook_saved_tensors
+
+
 def _allocate_on_host(kernel, keys, *arguments, pin_memory=None, **options):
     tensor = kernel.call_boxed(keys, *arguments, **options)
     if pin_memory:

@@ -179,7 +179,7 @@ def test_terms_named_sums_and_logged_values():
             optimizer.zero_grad()
         return means, loop.evaluate(ROWS, named)
 
-    (means, scores), other = under_torchrun(2, script, "log.every=2", "wandb.mode=offline")
+    (means, scores), other = under_torchrun(2, script, "log.every=2", "wandb.mode=offline", "run.dead_steps=null")
     assert (means, scores) == other
     expected = [named(Net(), ROWS[at : at + 6])["loss"].item() / 6 for at in range(0, 30, 6)]
     assert [mean["loss"] for mean in means] == pytest.approx(expected, rel=1e-5)
@@ -439,15 +439,18 @@ def test_a_step_may_be_dropped_by_clearing_its_gradient(clear):
     assert Path("run/checkpoints/step-00000006").is_dir()
 
 
-@pytest.mark.parametrize(("mistake", "said", "saved"), [("step", "without optimizer", 4), ("clear", "no gradients", 8)])
+@pytest.mark.parametrize(
+    ("mistake", "said", "saved"),
+    [("step", "without optimizer", 4), ("clear", "5 steps in a row", 8), ("clear and step", "5 steps in a row", 8)],
+)
 def test_gradients_that_get_lost_in_mid_run_end_it_after_a_save(mistake, said, saved):
     loop, optimizer = started(settings={"wandb.mode": "disabled"})
     with pytest.raises(samestep.Refusal, match=f"(?s){said}.*Step {saved} is saved"):
         for step in loop:
             step.backward(loss)
-            if step.number > 3 and mistake == "clear":
+            if step.number > 3 and "clear" in mistake:
                 optimizer.zero_grad()
-            if step.number <= 3 or mistake != "step":
+            if step.number <= 3 or "step" not in mistake:
                 optimizer.step()
     assert [path.name for path in Path("run/checkpoints").iterdir()] == [f"step-{saved:08}"]
 

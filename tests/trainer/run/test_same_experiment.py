@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -97,6 +98,7 @@ def test_a_finished_loop_says_that_it_takes_no_step(start, capsys):
 
 def test_a_sweep_in_one_folder_does_not_get_its_first_result_again(monkeypatch):
     def fit(scale):
+        began = time.time(), time.perf_counter()  # noqa: F841
         loop = samestep.Loop(model := torch.nn.Linear(4, 1), torch.eye(4), 4, steps=1, dir="run", settings=OFFLINE)
         for step in loop:
             step.backward(lambda model, x: scale * float(os.getenv("WEIGHT", 1)) * model(x).sum())
@@ -112,6 +114,20 @@ def test_a_sweep_in_one_folder_does_not_get_its_first_result_again(monkeypatch):
         fit(1)
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     assert fit(1) == first
+
+
+def test_nor_does_one_over_layers_or_an_objects_attributes():
+    class Experiment:
+        def run(self, rate, layer):
+            self.rate, model = rate, torch.nn.Sequential(torch.nn.Linear(4, 1), layer())
+            del rate
+            for step in samestep.Loop(model, torch.eye(4), 4, steps=1, dir="run", settings=OFFLINE):
+                step.backward(lambda model, x: model(x).sum())
+
+    Experiment().run(1, torch.nn.Tanh)
+    for changed, arguments in {"self": (2, torch.nn.Tanh), "model": (1, torch.nn.Sigmoid)}.items():
+        with pytest.raises(Refusal, match=f"other values of {changed}"):
+            Experiment().run(*arguments)
 
 
 def test_a_script_records_no_secret_and_no_optimizer_that_it_did_not_use(start):

@@ -58,7 +58,10 @@ def prepared_model(model: nn.Module, task: Task, mesh: Mesh) -> nn.Module:
         raise Refusal(f"A Loop takes an nn.Module as its first argument, not {type(model).__name__}.")
     wrappers = nn.DataParallel, nn.parallel.DistributedDataParallel
     if any(isinstance(module, wrappers) or hasattr(module, "reshard") for module in model.modules()):
-        raise Refusal("The model is wrapped or sharded already. Give the Loop a plain model: it does that itself.")
+        raise Refusal(
+            "The model is wrapped or sharded already, by the script or by an earlier Loop. Give the Loop a plain "
+            "model. For a second stage, build a new one and load the first Loop's export into it."
+        )
     if any(parameter.dtype in (torch.float16, torch.bfloat16) for parameter in model.parameters()):
         model.float()
     task.overflows_fp16 = any(overflows_fp16(vars(module).get("config")) for module in model.modules())

@@ -31,6 +31,10 @@ _OUTSIDE = (
     "nn.ModuleDict."
 )
 _NO_GRADIENTS = "optimizer.step() found no gradients. Call zero_grad() after it, or before step.backward."
+DROPPED = (
+    "{steps} steps in a row have ended without an update: optimizer.step() was not called, or found no gradients. Call "
+    "it after step.backward and before zero_grad(). If those steps are dropped on purpose, set run.dead_steps=null."
+)
 _NO_UPDATE = (
     "A step ended without optimizer.step(), so its gradient is lost. step.backward does not accumulate over steps: "
     "make batch_size the whole batch of an update, and samestep cuts it to fit. To drop a step, call zero_grad()."
@@ -49,8 +53,8 @@ class Guards:
         self._untrainable = WeakIdKeyDictionary({old: _REPLACED for old in before if old not in self._own})
         self._checked = weakref.WeakSet[Optimizer]()
         self._first_weights = self._weights()
-        self.expects_gradients = self._has_unused_gradient = False
-        self._empty_updates = 0  # in a row
+        self.expects_gradients = self._has_unused_gradient = self._has_used_gradient = False
+        self._dropped = 0  # steps in a row
         self.updates = 0  # steps of torch optimizers so far
 
     def note_loss(self, loss: Tensor) -> None:
@@ -84,10 +88,12 @@ class Guards:
         has_optimizer = self.updates or any(isinstance(kept, Optimizer) for kept in self._kept.values())
         return bool(has_optimizer) and self.updates == since
 
-    def end_step(self, since: int) -> Refusal | None:
-        """A script may drop a step by clearing its gradient before the update, but not one step after another."""
+    def end_step(self, since: int) -> int:
+        """How many steps in a row have now ended without an update. A script may drop some, but not all."""
         self._has_unused_gradient = self.has_skipped_update(since)
-        return Refusal(_NO_GRADIENTS) if self._empty_updates == self._config.run.dead_steps else None
+        is_dropped = self._has_unused_gradient or (self.updates > since and not self._has_used_gradient)
+        self._dropped, self._has_used_gradient = self._dropped + 1 if is_dropped else 0, False
+        return self._dropped
 
     def lost_gradient(self, mesh: Mesh) -> Refusal | None:
         """The refusal of a backward pass that would replace a gradient which plain PyTorch would have added to."""
@@ -106,7 +112,7 @@ class Guards:
         self.updates += 1
         if self.expects_gradients:
             is_empty = all(parameter.grad is None for parameter in self._own)
-            self._empty_updates = self._empty_updates + 1 if is_empty else 0
+            self._has_used_gradient |= not is_empty
             if is_empty and self._is_new and self.updates == 1:
                 raise Refusal(_NO_GRADIENTS)
         self.expects_gradients = False

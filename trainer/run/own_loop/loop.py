@@ -29,7 +29,7 @@ from samestep.trainer.logs.profile import profiled
 from samestep.trainer.logs.terminal import collecting_warnings, printing
 from samestep.trainer.run.own_loop import variables
 from samestep.trainer.run.own_loop.adapt import DictState, ScriptTask, prepared_model
-from samestep.trainer.run.own_loop.guards import DatasetGuard, Guards, name_of, same_as
+from samestep.trainer.run.own_loop.guards import DROPPED, DatasetGuard, Guards, name_of, same_as
 from samestep.trainer.run.own_loop.step import Forward, Step
 from samestep.trainer.run.own_loop.sync_points import Doing, SyncPoints
 from samestep.trainer.run.setup import at_work, prepare, start_loader
@@ -233,8 +233,8 @@ class OwnLoop:
             )
         is_ending, is_stopping = self._meet(Doing.END_OF_STEP, self._is_ending, self._stop.requested())
         trainer.end_step(step._share, step._result, step._lr, step._logged)
-        if step._result.finite:
-            self._halt_at(self._guards.end_step(step._updates_before))
+        if step._result.finite and trainer.is_dead_after(dropped := self._guards.end_step(step._updates_before)):
+            self._halt_at(Refusal(DROPPED.format(steps=dropped)))
         if is_stopping and not is_ending:
             trainer.stop()
         return is_ending

@@ -8,9 +8,14 @@ import argparse
 import dataclasses
 import hashlib
 import os
+import re
+import time
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any
+
+import psutil
+from torch import nn
 
 from samestep import own_code
 from samestep.configs import Config
@@ -18,6 +23,7 @@ from samestep.configs.secrets import is_secret_name
 from samestep.trainer.checkpoint.changes import refuse_unless_accepted
 from samestep.wording import IMPORTANT, listed
 
+_LEAST_TIME = 30  # seconds since the machine started
 _MOST_ITEMS = 200  # of a collection of settings. A larger one is data
 
 
@@ -30,7 +36,9 @@ def checksums_of(frame: FrameType, settings: Any) -> dict[str, str]:
     values = {name: frame.f_globals[name] for name in names & frame.f_globals.keys()} | dict(frame.f_locals)
     values |= {f"${name}": os.environ.get(name) for name in names if name.isupper() and name.isidentifier()}
     return {
-        name: hashlib.sha256(repr(list(_plain(value, settings))).encode()).hexdigest()[:16]
+        name: hashlib.sha256(
+            repr(list(_plain(getattr(value, "__dict__", 0) if name == "self" else value, settings))).encode()
+        ).hexdigest()[:16]
         for name, value in values.items()
         if not name.startswith("_") and not is_secret_name(name.lstrip("$"))
     }
@@ -46,7 +54,7 @@ def check_finished(config: Config, stored: dict[str, str], own: dict[str, str]) 
     changed = sorted(name for name in stored.keys() & own.keys() if stored[name] != own[name])
     if changed and not own_code.is_restart():
         refuse_unless_accepted(config, f"{finished}, but that run had other values of {listed(changed)}.", way)
-    IMPORTANT.warning(f"{finished}, and the model has that run's weights. {way}")
+    IMPORTANT.warning(f"{finished}, and the model has that run's weights. If it is to train anew, give it another dir.")
 
 
 def _names_in(code: CodeType) -> Iterator[str]:
@@ -59,12 +67,23 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _plain(value: Any, skipped: Any, depth: int = 3) -> Iterator[float | str]:
-    """The value if it is a number or a text, or else those within a list, a dict or an object of settings."""
+    """A number, a text or a model's layers, or those within a list, a dict or an object of settings."""
     if isinstance(value, argparse.Namespace) or dataclasses.is_dataclass(type(value)):
         value = getattr(value, "__dict__", {})
-    if isinstance(value, int | float | str):
+    if isinstance(value, nn.Module):
+        yield re.sub("0x[0-9a-f]+", "", repr(value))
+    elif isinstance(value, int | float | str) and not _is_a_time(value):
         yield value
     elif isinstance(value, dict | list | tuple) and value is not skipped and len(value) <= _MOST_ITEMS and depth:
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if not is_secret_name(str(key)):
                 yield from _plain(item, skipped, depth - 1)
+
+
+def _is_a_time(value: float | str) -> bool:
+    """Whether a clock has shown it since this process began."""
+    if isinstance(value, str) or value < _LEAST_TIME:
+        return False
+    age = time.time() - psutil.Process().create_time() + 2
+    clocks = [time.time(), time.monotonic()] if value % 1 else [time.time()]
+    return any(0 <= now - value < age for now in clocks)

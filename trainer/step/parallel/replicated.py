@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -50,6 +51,8 @@ class Replicated(Strategy):
         self._caller = DistributedDataParallel(
             self._caller, find_unused_parameters=True, gradient_as_bucket_view=True, **of_torch.without_buffer_sync()
         )
+        # DDP's graphs share this weak reference. With no other holder, a collection amid a backward pass may clear it.
+        self._reference = weakref.ref(self._caller)
         self._bucket_views = {parameter: parameter.grad for parameter in self.trained.values()}
 
     def clear_gradients(self) -> None:
