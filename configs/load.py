@@ -76,6 +76,8 @@ def _as_meant(config: Config) -> Config:
     """The config with ~ and a spelt-out tab resolved, so that no reader has to."""
 
     def expanded(paths: Any) -> Any:
+        if isinstance(paths, dict):
+            return {str(name): expanded(each) for name, each in paths.items()} or None
         return list(map(expanded, paths)) if isinstance(paths, list) else paths and os.path.expanduser(paths)
 
     data = config.data
@@ -153,6 +155,9 @@ def _check_together(config: Config) -> None:
             )
     if not config.data.inputs:
         raise Refusal("data.input is an empty list. Name at least one column.")
+    for name, data in config.data.eval_sets().items():
+        if name is not None and not (re.fullmatch(r"[\w-]+", name) and data.eval):
+            raise Refusal(f"data.eval has a set {name!r}. Name each with letters, digits, - and _, and give it a file.")
     if config.data.holdout and config.data.eval:
         raise Refusal("data.holdout and data.eval both say what to evaluate on. Set one of them to null.")
     if config.batch.size and config.batch.tokens:

@@ -93,7 +93,9 @@ class Data:
     train: str | list[str] | None = option(
         None, "The training rows: files or globs, from the working directory.", role=PER_NODE
     )
-    eval: str | list[str] | None = option(None, "The rows to evaluate on.", role=PER_NODE)
+    eval: str | list[str] | dict[str, str | list[str]] | None = option(
+        None, "The rows to evaluate on. A mapping gives several sets by name.", role=PER_NODE
+    )
     test: str | list[str] | None = option(None, "The rows to predict. They need no target column.", role=PER_NODE)
     weights: list[float] = option([], "Mix the entries of `data.train`: each one's share of the rows.", role=STEP)
     stream: bool = option(False, "Read and encode training rows only when their step is near.", role=STEP)
@@ -154,8 +156,15 @@ class Data:
         return part in self.ignore or AS_BEFORE in self.ignore
 
     def paths(self, split: Split) -> list[str]:
-        given: str | list[str] | None = getattr(self, split)
+        if isinstance(given := getattr(self, split), dict):
+            return [path for each in self.eval_sets().values() for path in each.paths(split)]
         return [given] if isinstance(given, str) else given or []
+
+    def eval_sets(self) -> dict[str | None, "Data"]:
+        """The settings of each eval set, by its name if it has one."""
+        if not isinstance(self.eval, dict):
+            return {None: self}
+        return {name: replace(self, eval=files) for name, files in self.eval.items()}
 
 
 _USUAL_SIZE = 32
@@ -206,6 +215,7 @@ class Optim:
         "Decay of a moving average of the weights, such as 0.999. The average is evaluated and exported.",
         low=0,
         high=1,
+        role=STEP | SCRIPT,
     )
 
 
@@ -245,8 +255,11 @@ class Log:
 class Eval:
     every: int | None = option(None, "Steps between evaluations. Default: each epoch.", low=1)
     at_start: bool = option(False, "Also evaluate before step 1.")
-    best: str | None = option(None, "Export the model that is best by this metric, such as `loss`.", role=STEP | SCRIPT)
+    best: str | None = option(
+        None, "Export the model that is best by this metric, such as `loss` or `news/loss`.", role=STEP | SCRIPT
+    )
     patience: int | None = option(None, "Stop after this many evaluations without a new best.", low=1, role=SCRIPT)
+    metrics: list[str] = option([], "Functions of your own that give metrics, each as `FILE.py:name`.")
     beams: int = option(1, "Beams for generation, in eval and predict. 1 is greedy.", low=1)
 
 

@@ -46,7 +46,7 @@ class Hints(NamedTuple):
     rate: str = "the learning rate (optim.lr)"
     setting: str = "set {key}=true"
     size: str = "Give the task a `size` method"
-    collate: str = "the task's `collate`"
+    collate: str = "its collate_fn as the task's `collate`"
     schedule: str = "The schedule is recomputed."
     start_from: str = "set model.name={model}"
     code: str = "the source of {task}"
@@ -56,7 +56,7 @@ _OF_A_SCRIPT = Hints(
     "the learning rate",
     'set {key}=true, as in `samestep train SCRIPT {key}=true` or settings={{"{key}": True}}',
     "Give the Loop a `size` function",
-    "collate=",
+    "its collate_fn and its sampler as collate= and sampler=",
     "A kept scheduler goes on as it was saved.",
     "load {model} in the script",
     "the script",

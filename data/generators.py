@@ -126,6 +126,7 @@ class Purpose(IntEnum):
     BODY = 3  # of a user's own loop
     STEP_LOSS = 4
     COLLATE = 5
+    ORDER = 6  # of a user's sampler
 
 
 def reseed(seed: int, purpose: Purpose, *position: int, held: Sequence[Generator] = ()) -> int:

@@ -110,6 +110,7 @@ def _verify(task: Task, source: Source, budget: int) -> float | None:
         weights.load_model(model, found[0])
     checks = Checks(task, Stepper(Replicated(model, mesh, plan), mesh, plan))
     checks.first(source, _VERIFIED_GROUPS)
+    checks.warn_of_unreached()
     result = checks.result
     if result.unchecked and not (task.one_at_a_time or task.config.batch.together):
         raise Refusal(f"Nothing could be verified: {result.unchecked}")

@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from types import TracebackType
@@ -32,6 +32,7 @@ class Loop(OwnLoop):
 
     Create the optimizer afterwards, since the Loop may shard the model. `size` gives an example's length and its
     number of loss terms, `group` is how many consecutive rows belong together, and `settings` has other config keys.
+    A `sampler` gives each epoch's rows, as it would to a DataLoader.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class Loop(OwnLoop):
         size: Callable[[Any], Size] | None = None,
         group: int = 1,
         settings: Mapping[str, Any] | None = None,
+        sampler: Iterable[int] | None = None,
     ) -> None:
         script = getattr(sys.modules["__main__"], "__file__", None)
         place = torchrun_mesh() or srun_mesh() or Mesh()
@@ -62,7 +64,7 @@ class Loop(OwnLoop):
         if place.ranks > 1 and not torchrun_mesh():
             srun.become_rank(place, config)
         values = variables.checksums_of(sys._getframe(1), settings)
-        super().__init__(model, dataset, config, place, stop_request(place), values, collate=collate, size=size)
+        super().__init__(model, dataset, config, place, stop_request(place), values, collate, size, sampler)
 
 
 def _explain(

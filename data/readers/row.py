@@ -51,6 +51,14 @@ class Row:
     read_if_there: dict[str, Any] = field(default_factory=dict)
     media_folder: str = ""  # seen from the table's folder
 
+    @property
+    def place(self) -> str:
+        return place(self.file, self.line)
+
+    def as_mapping(self) -> dict[str, Any]:
+        """All cells, with the numbers of a JSON file as numbers."""
+        return {name: _plain(self.cells[name], keeps_nulls=isinstance(self.cells, dict)) for name in self.cells}
+
     def value(self, column: str, *, parse_json: bool = False) -> Any:
         """A cell as the file has it. Dots reach into nested objects.
 

@@ -22,23 +22,31 @@ class DatasetSource(Source):
         return len(self.dataset)
 
     def __len__(self) -> int:
-        return self.count
+        return len(self.dataset)
 
     @property
     def _groups(self) -> int:
         return len(self) // self.group
 
+    @property
+    def _epoch_groups(self) -> int:
+        return self._groups
+
+    @property
+    def is_sampled(self) -> bool:
+        return len(self.known.rows) != len(self)
+
     def read(self, cursor: Cursor, groups: int) -> tuple[Examples, Cursor]:
         epoch, start = self._position(cursor)
-        end = min(start + groups, self._groups)
+        end = min(start + groups, self._epoch_groups)
         chosen = np.arange(start, end) if (order := self._order(epoch)) is None else order[start:end]
         examples = self._measured(chosen) if self.is_sampled else self.known.take(chosen)
-        after = {"epoch": epoch, "group": end} if end < self._groups else {"epoch": epoch + 1, "group": 0}
+        after = {"epoch": epoch, "group": end} if end < self._epoch_groups else {"epoch": epoch + 1, "group": 0}
         return examples.in_epoch(epoch), after
 
     def epochs_at(self, cursor: Cursor) -> float:
         epoch, start = self._position(cursor)
-        return epoch + start / self._groups
+        return epoch + start / self._epoch_groups
 
     def steps_in(self, epochs: int) -> int | None:
         if self.tokens is None or self.is_sampled:
@@ -47,7 +55,7 @@ class DatasetSource(Source):
         while len(counts) < epochs:
             order, taken, steps = self._order(len(counts)), 0, 0
             spent = np.cumsum(np.append(0, costs if order is None else costs[order]))
-            while taken < self._groups:
+            while taken < self._epoch_groups:
                 taken = max(int(spent.searchsorted(spent[taken] + self.tokens, side="right")) - 1, taken + 1)
                 steps += 1
             counts.append(steps)

@@ -17,6 +17,7 @@ from samestep.configs import Config, Split
 from samestep.configs.typed import dotted
 from samestep.data.cache import remembered_sha256
 from samestep.data.sources.dataset import DatasetSource
+from samestep.data.sources.sampled import SampledSource
 from samestep.data.sources.source import Source
 
 _SAMPLED = 32
@@ -37,7 +38,8 @@ def fingerprint(source: Source, config: Config) -> Fingerprint:
     outline = hashlib.sha256("".join(repr(_outline(example)) for example in sample).encode()).hexdigest()
     if isinstance(source.dataset, list | tuple | torch.Tensor | np.ndarray | TensorDataset):
         sample = _sample(source, min(len(source), _SAMPLED_IN_MEMORY))
-    return {"rows": len(source), "sha256": outline, "files": named_files(config, source.split)} | values_of(sample)
+    found = {"rows": len(source), "sha256": outline, "files": named_files(config, source.split)} | values_of(sample)
+    return found | {"order": source.order_checksum if isinstance(source, SampledSource) else None}
 
 
 def is_same(a: Fingerprint, b: Fingerprint) -> bool:

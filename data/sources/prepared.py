@@ -132,6 +132,7 @@ class Prepared:
     def take(self, rows: Ints) -> Self:
         part = copy.copy(self)
         part.index, part._rows = self.index[rows], self._rows[rows]
+        part._added = {name: [values[row] for row in rows] for name, values in self._added.items()}
         fingerprint = hashlib.sha256(f"{self.facts['fingerprint']}{rows.tolist()}".encode()).hexdigest()
         part.facts = self.facts | {"fingerprint": fingerprint}
         return part

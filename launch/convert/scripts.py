@@ -14,6 +14,8 @@ from samestep.launch.convert.draft import Draft, switch
 _KINDS = {
     "translation": ("translation", "source_lang target_lang"),
     "summarization": ("summarization", "summary_column predict_with_generate max_source_length source_prefix"),
+    "audio_classification": ("audio_classification", "max_length_seconds"),
+    "masked_lm": ("mlm", "mlm_probability line_by_line"),
     "ctc": ("ctc", "audio_column_name freeze_feature_encoder chars_to_ignore"),
     "causal_lm": ("clm", "block_size validation_split_percentage"),
     "classification": ("glue|classification|xnli", "task_name max_seq_length text_column_names label_column_name"),
@@ -47,12 +49,12 @@ def choose_task(draft: Draft, script: str) -> None:
     if not named and (foreign or not hinted):
         raise Refusal(
             f"{f'{script}.py is not a script that converts' if foreign else 'The arguments do not say what to train'}. "
-            "Name run_glue.py, run_classification.py, run_summarization.py, run_translation.py, run_clm.py or "
-            "run_speech_recognition_ctc.py before them."
+            "Name run_glue.py, run_classification.py, run_summarization.py, run_translation.py, run_clm.py, "
+            "run_mlm.py, run_audio_classification.py or run_speech_recognition_ctc.py before them."
         )
     draft.kind = (named or hinted)[0]
     draft.settings["task"] = "seq2seq" if draft.kind in ("translation", "summarization") else draft.kind
-    if draft.kind != "ctc":
+    if draft.kind not in ("ctc", "audio_classification"):
         draft.settings["data.max_length"] = 128 if draft.kind == "classification" else 1024
 
 
@@ -128,11 +130,26 @@ def _translation(draft: Draft, _: list[str] | None) -> tuple[list[str], Any]:
 
 
 def _causal_lm(draft: Draft, _: list[str] | None) -> tuple[list[str], Any]:
-    draft.notes.append("run_clm.py joins all text and cuts it into blocks. Here each row is one example.")
+    if not draft.take("line_by_line", False, switch):
+        draft.notes.append("The script joins all text and cuts it into blocks. Here each row is one example.")
     if "data.eval" not in draft.settings:
         draft.settings["data.holdout"] = draft.take("validation_split_percentage", 5, float) / 100
     names = _header(draft, ["text"])
     return ["text" if "text" in names else names[0]], None
+
+
+def _masked_lm(draft: Draft, known: list[str] | None) -> tuple[list[str], Any]:
+    draft.settings["options.mask_rate"] = draft.take("mlm_probability", 0.15, float)
+    return _causal_lm(draft, known)
+
+
+def _audio_classification(draft: Draft, _: list[str] | None) -> tuple[list[str], Any]:
+    seconds = draft.take("max_length_seconds", 20, float)
+    draft.notes.append(f"The script trains on a random {seconds:g} s of a longer clip. Here each clip is whole.")
+    is_convolved = not re.search("whisper|ast-|/ast|w2v-bert", str(draft.settings.get("model.name")).lower())
+    if draft.take("freeze_feature_extractor freeze_feature_encoder", True, switch) and is_convolved:
+        draft.settings["model.train_only"] = ["feature_projection", ".encoder.", "projector", "classifier"]
+    return [draft.take("audio_column_name", "audio")], draft.take("label_column_name", "label")
 
 
 def _ctc(draft: Draft, _: list[str] | None) -> tuple[list[str], Any]:
@@ -153,5 +170,7 @@ _COLUMNS = {
     "summarization": _summarization,
     "translation": _translation,
     "causal_lm": _causal_lm,
+    "masked_lm": _masked_lm,
+    "audio_classification": _audio_classification,
     "ctc": _ctc,
 }

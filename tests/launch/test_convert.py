@@ -109,6 +109,14 @@ def test_the_batch_is_per_device_times_accumulation_times_gpus(launcher, size):
             {"task": "causal_lm", "data__target": None, "data__holdout": 0.05, "optim__warmup": 0.1},
         ),
         (
+            "run_mlm.py --train_file a.txt --line_by_line --mlm_probability 0.3 --max_seq_length 64",
+            {"task": "masked_lm", "options": {"mask_rate": 0.3}, "data__max_length": 64, "data__target": None},
+        ),
+        (
+            "run_audio_classification.py --dataset_name superb --dataset_config_name ks --label_column_name word",
+            {"task": "audio_classification", "data__input": "audio", "data__target": "word"},
+        ),
+        (
             "run_speech_recognition_ctc.py --dataset_name o/voice --dataset_config_name tr --text_column_name sentence "
             "--train_split_name train+validation --gradient_checkpointing",
             {"data__train": ["hf:o/voice:tr#train", "hf:o/voice:tr#validation"], "data__eval": "hf:o/voice:tr#test"}

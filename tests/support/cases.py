@@ -444,6 +444,46 @@ def vision_lm(folder):
     return table_case(folder, "vision_lm", model, rows, data, kind.from_pretrained, loss, "jsonl")
 
 
+def with_masks(settings, split):
+    """The rows as task masked_lm masks them in the first epoch. tests/trainer/tasks/test_masked_lm.py checks that."""
+    dataset = create_task(load(settings)).dataset(split)
+    return [(reseed(0, Purpose.EXAMPLE, 0, row), dataset[row])[1] for row in range(len(dataset))]
+
+
+def masked_loss(model, masked):
+    ids, labels = (torch.tensor(masked[name]).long()[None] for name in ("ids", "labels"))
+    logits = model(input_ids=ids, attention_mask=torch.ones_like(ids)).logits[0, : ids.shape[1]]
+    return F.cross_entropy(logits, labels[0], reduction="sum"), int((labels != -100).sum())
+
+
+def masked_lm(folder):
+    class Masked(dict):
+        """A row of the file, with its masks beside it."""
+
+    rows, kind = [Masked(text=text) for text, _ in pairs()], transformers.AutoModelForMaskedLM
+    model, loss = tiny.masked_bert(folder / "model"), lambda model, row: masked_loss(model, row.masks)
+    case = table_case(folder, "masked_lm", model, rows, {"target": None}, kind.from_pretrained, loss)
+    for row, masks in zip(rows, with_masks(case.settings, "train") + with_masks(case.settings, "eval"), strict=True):
+        row.masks = masks
+    return case
+
+
+def audio_classification(folder):
+    kind, random = transformers.AutoModelForAudioClassification, np.random.default_rng(0)
+    config = transformers.AutoConfig.from_pretrained(tiny.speech(folder / "ctc"), id2label=dict(enumerate("abc")))
+    model = tiny.save(folder / "model", kind, config, extractor := transformers.Wav2Vec2FeatureExtractor())
+    clips = {f"{at}.wav": random.normal(0, 0.2, 1000 + 370 * (at % 7)).astype("float32") for at in range(TRAIN + EVAL)}
+    for name, clip in clips.items():
+        tiny.write_audio(folder / name, clip[None])
+    rows = [{"audio": name, "label": "abc"[at % 3]} for at, name in enumerate(clips)]
+
+    def loss(model, row):
+        inputs = extractor(clips[row["audio"]], sampling_rate=16000, return_tensors="pt")
+        return model(**inputs, labels=torch.tensor(["abc".index(row["label"])])).loss, 1
+
+    return table_case(folder, "audio_classification", model, rows, {"input": "audio"}, kind.from_pretrained, loss)
+
+
 CASES = {
     "classification": classification,
     "pair_regression": pair_regression,
@@ -465,6 +505,8 @@ CASES = {
     "preference": preference,
     "token_classification": token_classification,
     "image_classification": image_classification,
+    "masked_lm": masked_lm,
+    "audio_classification": audio_classification,
     "whisper": whisper,
     "vision_lm": vision_lm,
 }

@@ -35,6 +35,8 @@ _NAMES = {
     "speech_seq2seq": modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES,
     "image_classification": modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
     "vision_lm": SEEING,
+    "masked_lm": modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES,
+    "audio_classification": modeling_auto.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING_NAMES,
 }
 PAIRS = [(task, family) for task, families in _NAMES.items() for family in sorted(families)]
 #: These do not shrink by the rules below, need another package, or do not survive transformers' own save and load.

@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 from support import tiny
-from support.cases import answer_loss, next_token_loss, seeing_rows
+from support.cases import answer_loss, masked_loss, next_token_loss, seeing_rows, with_masks
 from support.families import config_of
 from support.seeing import SEEING
 
@@ -151,6 +151,20 @@ class TokenClassification(Job):
         return F.cross_entropy(logits, torch.tensor(list(map("abc".index, label))), reduction="sum"), len(label)
 
 
+class MaskedLM(Job):
+    task, auto = "masked_lm", transformers.AutoModelForMaskedLM
+
+    def prepared(self, model):
+        self.data["target"], self.lr = None, 0
+        self.rows = [{"text": text} for text, _ in self.texts]
+        tiny.tokenizer(self.layout, mask_token="~").save_pretrained("given")
+        self.masks = with_masks(self.settings(), "train")
+        return self.rows
+
+    def row_loss(self, model, text):
+        return masked_loss(model, self.masks[self.rows.index({"text": text})])
+
+
 class Embedding(Job):
     task = "embedding"
 
@@ -194,6 +208,20 @@ class CTC(Listening):
         scores = model(**inputs).logits[0].double().log_softmax(-1)
         frames = tiny.frames(model, inputs, len(scores))
         return F.ctc_loss(scores, labels, [frames], [len(labels)], reduction="sum") / len(labels), 1
+
+
+class AudioClassification(Listening, Classification):
+    task, auto = "audio_classification", transformers.AutoModelForAudioClassification
+
+    def prepared(self, model):
+        self.extractor = tiny.speech_processor("given", model.config)[0]
+        if model.config.model_type == "whisper":
+            (extractor := type(self.extractor)(chunk_length=1)).save_pretrained("given")
+            self.extractor = extractor
+        return [self.row(at, row["text"], None) for at, row in enumerate(self.clip_rows())]
+
+    def in_training(self, model):
+        return model.eval()  # batch norm keeps its statistics
 
 
 class SpeechSeq2Seq(Listening, Seq2Seq):
@@ -258,4 +286,4 @@ class VisionLM(Job):
 
 
 _JOBS = CausalLM, Preference, Seq2Seq, Classification, TokenClassification, Embedding, CTC, SpeechSeq2Seq
-JOBS = {job.task: job for job in (*_JOBS, ImageClassification, VisionLM)}
+JOBS = {job.task: job for job in (*_JOBS, ImageClassification, VisionLM, MaskedLM, AudioClassification)}

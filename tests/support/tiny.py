@@ -66,6 +66,11 @@ def bert(folder, labels=("a", "b", "c"), head=True):
     )
 
 
+def masked_bert(folder):
+    config = transformers.AutoConfig.from_pretrained(bert(folder))
+    return save(folder, transformers.AutoModelForMaskedLM, config, tokenizer("<s> $A </s>", mask_token="~"))
+
+
 def with_own_code(folder):
     """A BERT that needs the Python file in its folder. Importing that leaves a file called `ran`."""
     folder = Path(bert(folder))

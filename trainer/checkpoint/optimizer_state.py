@@ -32,6 +32,12 @@ class OptimizerState:
         return {names[at]: state for at, state in packed["state"].items()} | {_GROUPS: groups, _FIRST: self.first}
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
+        by_name = {name: parameter for parameter, name in self._names.items()}
+        for added in stored[_GROUPS][len(self._optimizer.param_groups) :]:  # in mid-run, as for unfrozen layers
+            if len(self.given) == len(stored[_FIRST]) and by_name.keys() - self.parameters().keys() >= {
+                *added["params"]
+            }:
+                self._optimizer.add_param_group({"params": [by_name[name] for name in added["params"]]})
         groups = self._optimizer.state_dict()[_GROUPS]
         if stored[_GROUPS]:
             if [set(g["params"]) for g in stored[_GROUPS]] != [set(g["params"]) for g in self.state_dict()[_GROUPS]]:

@@ -167,7 +167,8 @@ def _check_same(task: Task, stored: Manifest, own: dict[str, Any]) -> None:
     moved = WHERE if task.restored_from else ()
     changes = [f"{key}: {values}" for key, values in changed.items() if key not in moved]
     # The eval rows matter only if they choose the best model.
-    for split in ("train", "eval") if task.config.eval.best else ("train",):
+    best = task.config.eval.best
+    for split in ["train", f"eval/{best.rpartition('/')[0]}".rstrip("/")] if best else ["train"]:
         then, present = stored["data"].get(split), own["data"].get(split)
         if then and "data.stream" not in changed and not is_same(then, present):
             where = ", ".join(changed_files(then, present)) or f"data.{split}"

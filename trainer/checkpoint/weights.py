@@ -1,6 +1,6 @@
 """A model's tensors, by the names under which they are stored."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -14,13 +14,23 @@ EMA = "ema"  # the name of the moving average's state
 AVERAGE = f"{EMA}/weights/"
 
 
+def frozen_names(model: nn.Module) -> set[str]:
+    return {name for name, parameter in model.named_parameters() if not parameter.requires_grad}
+
+
+def named(model: nn.Module, names: Collection[str]) -> dict[str, Tensor]:
+    return {f"model/{name}": p.detach() for name, p in model.named_parameters() if name in names}
+
+
 def frozen(model: nn.Module) -> dict[str, Tensor]:
-    return {f"model/{name}": p.detach() for name, p in model.named_parameters() if not p.requires_grad}
+    return named(model, frozen_names(model))
 
 
-def changing(model: nn.Module) -> dict[str, Tensor]:
-    trained = {name: p.detach() for name, p in model.named_parameters() if p.requires_grad}
-    return {f"model/{name}": tensor for name, tensor in (trained | persistent_buffers(model)).items()}
+def changing(model: nn.Module, in_base: Collection[str] | None = None) -> dict[str, Tensor]:
+    """The buffers, and the parameters that are not in base/. By default, the frozen ones are there."""
+    constant = frozen_names(model) if in_base is None else in_base
+    others = {name: p.detach() for name, p in model.named_parameters() if name not in constant}
+    return {f"model/{name}": tensor for name, tensor in (others | persistent_buffers(model)).items()}
 
 
 def stored_parameters(checkpoint: Path) -> dict[str, bool]:
@@ -70,11 +80,13 @@ def _fitting(model: nn.Module, checkpoint: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def read_model(checkpoint: Path) -> dict[str, Tensor]:
-    """The stored tensors by the names that the model has for them, before any `torch.compile`."""
+def read_model(checkpoint: Path, averaged: bool) -> dict[str, Tensor]:
+    """The stored tensors, or their moving averages, by the names that the model has before any `torch.compile`."""
     indexes = _indexes(checkpoint)
-    names = (name for index in indexes.values() for name in index if name.startswith("model/"))
-    return {name.removeprefix("model/").replace("_orig_mod.", ""): _read(indexes, name) for name in names}
+    paths = {path[6:]: path for index in indexes.values() for path in index if path.startswith("model/")}
+    if averaged:
+        paths |= {path.removeprefix(AVERAGE): path for path in indexes[checkpoint] if path.startswith(AVERAGE)}
+    return {name.replace("_orig_mod.", ""): _read(indexes, path) for name, path in paths.items()}
 
 
 def _indexes(checkpoint: Path) -> dict[Path, shards.Index]:

@@ -98,7 +98,8 @@ def worst_micro(stepper: Stepper, loader: Loader, budget: int) -> Pass:
 def best_is_a_named_sum(task: Task) -> bool:
     """Then only a pass through the model shows whether `eval.best` is spelt right."""
     is_named = task.config.eval.best not in (None, "loss") and task.metric_names is None
-    return is_named and not task.capabilities.has_metrics and not task.capabilities.has_step_loss
+    is_named = is_named and "/" not in (task.config.eval.best or "")
+    return is_named and not task.capabilities.predicts_in_eval and not task.capabilities.has_step_loss
 
 
 def try_evaluating(task: Task, model: Any, batch: Any) -> None:

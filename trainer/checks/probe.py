@@ -105,7 +105,8 @@ class Probe:
     def __init__(self, task: Task, stepper: Stepper, source: Source, traits: Traits, step: int = 1) -> None:
         self.task, self.strategy, self.mesh, self.source = task, stepper.strategy, stepper.mesh, source
         self.traits, self.way = traits, Way()
-        self.trained, self._loss, self._stepper = self.strategy.trained, objective_of(task), stepper
+        self.trained = {name: p for name, p in self.strategy.trained.items() if p.requires_grad}
+        self._loss, self._stepper = objective_of(task), stepper
         self._collator, self.step = Collator(task.collate, task.capabilities.pack), step if source.training else 0
         self._drawers = stepper.drawers
         self._norms = FixedBatchNorm(stepper.drawers.names)

@@ -109,14 +109,6 @@ def notes_on(result: CheckResult) -> Iterator[str]:
         yield f"This model amplifies rounding: the cut changes its gradient by {result.difference:.1e}."
 
 
-def warnings_on(result: CheckResult) -> Iterator[str]:
-    if result.unreached:
-        yield (
-            f"{len(result.unreached)} parameters are set to train, but got no gradient from the rows that were "
-            f"tried: {listed(result.unreached)}. If no row needs them, freeze them with model.train_only."
-        )
-
-
 def named_mean(name: str) -> Refusal:
     return Refusal(f"The loss function returns {name!r} as a mean, which would be logged wrongly. Return its sum.")
 

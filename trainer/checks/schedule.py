@@ -19,7 +19,7 @@ from samestep.trainer.checks import diagnosis
 from samestep.trainer.checks.diagnosis import MEAN
 from samestep.trainer.checks.examination import CheckResult, choose_groups, examine, few_at_a_time, of_a_full_pass
 from samestep.trainer.checks.probe import Probe, Way, find_generators
-from samestep.trainer.checks.remedies import check_adapters, cut_refusal, named_mean, notes_on, remedied, warnings_on
+from samestep.trainer.checks.remedies import check_adapters, cut_refusal, named_mean, notes_on, remedied
 from samestep.trainer.step.buffers import Buffers
 from samestep.trainer.step.mesh import T
 from samestep.trainer.step.module_state import checksums, in_eval_mode
@@ -29,7 +29,7 @@ from samestep.trainer.step.precision import autocast
 from samestep.trainer.step.randomness.draws import USERS
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
-from samestep.wording import IMPORTANT
+from samestep.wording import IMPORTANT, listed
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,7 @@ class Checks:
         self._task, self._stepper = task, stepper
         self.result = CheckResult()
         self.learnt: dict[str, Any] | None = None  # in mid-run. A resume needs it to draw the same numbers
+        self._unreached: set[str] | None = None
         self._said: set[str] = set()
 
     def first(self, source: Source, count: int | None = None, learnt: dict[str, Any] | None = None) -> Plan:
@@ -71,6 +72,19 @@ class Checks:
             ):
                 result = replace(result, fault=found.fault, alone=found.alone)
         return self._accept(result, source)
+
+    def another(self, source: Source, step: int) -> Plan:
+        """The plan that a further loss function allows too."""
+        return self._examine_again(Probe(self._task, self._stepper, source, self.result.traits, step), self._chosen)
+
+    def warn_of_unreached(self) -> None:
+        """Name the parameters that no loss has reached, once."""
+        if unreached := sorted(self._unreached or ()):
+            IMPORTANT.warning(
+                f"{len(unreached)} parameters are set to train, but got no gradient from the rows that were "
+                f"tried: {listed(unreached)}. If no row needs them, freeze them with model.train_only."
+            )
+        self._unreached = set()
 
     def again(self, source: Source, examples: Examples, step: int) -> Plan | None:
         """A new plan, after a step has done something unforeseen. None if no few of its rows show what."""
@@ -126,6 +140,7 @@ class Checks:
     def _examine_again(self, probe: Probe, examples: Examples) -> Plan:
         mesh = self._stepper.mesh
         result = self._examined(probe.source, mesh.broadcast(probe.traits), probe.step, examples)
+        self._unreached = (self._unreached or set()) & {*result.unreached}
         result = replace(result.after(self.result), unreached=[])
         plan, self.learnt = self._accept(result, probe.source), dataclasses.asdict(result)
         return plan
@@ -135,11 +150,12 @@ class Checks:
         if self._task.config.model.lora.rank and not self._task.restored_from:
             check_adapters(result.unreached, self._stepper.strategy.trained)
         self.result = result
-        for say, texts in (log.info, [*notes_on(result), note]), (IMPORTANT.warning, list(warnings_on(result))):
-            for text in filter(None, texts):
-                if text not in self._said:
-                    self._said.add(text)
-                    say(text)
+        if self._unreached is None:
+            self._unreached = set(result.unreached)
+        for text in [*notes_on(result), note]:
+            if text and text not in self._said:
+                self._said.add(text)
+                log.info(text)
         return plan
 
     def _refuse_max_norm(self, source: Source) -> None:

@@ -18,6 +18,7 @@ from samestep.trainer.checkpoint.resume import damage, newest_manifest, restored
 from samestep.trainer.export import directory
 from samestep.trainer.memory.trace import skeleton
 from samestep.trainer.memory.usage import host_room
+from samestep.trainer.models import script_files
 from samestep.trainer.step.dtypes import DTYPES
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.tasks import Task
@@ -67,13 +68,14 @@ def export(task: Task, checkpoint: Path, folder: Path) -> None:
 
 
 def export_tensors(dtype: str, checkpoint: Path, folder: Path) -> None:
-    """What a Task exports by default, without its model: the one that a script has built may be sharded."""
+    """Export a script's model from the checkpoint alone, since the one that it has built may be sharded."""
 
     def fill(draft: Path) -> None:
-        tensors = weights.read_model(checkpoint)
+        tensors = weights.read_model(checkpoint, manifest.read(checkpoint)["config"]["optim"]["ema"] is not None)
         for name, tensor in tensors.items():
             tensors[name] = narrowed(tensor, DTYPES[dtype]) if tensor.dtype == torch.float32 else tensor
-        save_file(tensors, draft / "model.safetensors")
+        save_file(tensors, draft / "model.safetensors", {"format": "pt"})
+        script_files.export(manifest.base_of(checkpoint), tensors, str(DTYPES[dtype]).removeprefix("torch."), draft)
 
     _write(checkpoint, folder, fill, dtype)
 

@@ -26,6 +26,7 @@ class RunLogger(contextlib.ExitStack):
     def __init__(self, config: Config, leads: bool, wandb_id: str | None = None) -> None:
         super().__init__()
         self.config, self._leads, self._wandb_id = config, leads, wandb_id
+        self._bar = Bar(False)  # until it is opened
         self._began, self._steps, self._pace = time.monotonic(), 0, ""
 
     def __enter__(self) -> Self:

@@ -50,6 +50,7 @@ def training(task: Task, sources: Sources, mesh: Mesh, stop: StopRequest) -> Ite
             if task.capabilities.has_state_dict:
                 trainer.keep("task", task)
             trainer.check()
+            trainer.checks.warn_of_unreached()
             trainer.keep("optimizer", optimizer.inner)
             optimizer.allocate()
             trainer.begin()

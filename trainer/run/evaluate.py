@@ -16,18 +16,21 @@ from samestep.data.batches import map_tensors
 from samestep.data.loader import Loader
 from samestep.data.passes import Pass
 from samestep.data.privacy import origins_of
+from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.data.sources.source import Source
-from samestep.trainer.checks.schedule import for_evaluating
+from samestep.trainer.checks.schedule import Checks, for_evaluating
 from samestep.trainer.logs.logger import RunLogger
 from samestep.trainer.logs.records import write_predictions_file
+from samestep.trainer.run import own_metrics
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.coupled import whole_loss
-from samestep.trainer.step.loss import named_sums
+from samestep.trainer.step.loss import TERMS, named_sums
 from samestep.trainer.step.mesh import T
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.outputs import Outputs, Part, joined, on_host
-from samestep.trainer.step.passes import Unforeseen
+from samestep.trainer.step.passes import Collator, Unforeseen
+from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
 
@@ -50,17 +53,12 @@ class Evaluator:
     stepper: Stepper
     logger: RunLogger
     stop: StopRequest
+    _test_plan: Plan | None = None  # what the checks have found for eval rows that are predicted apart
 
     def metrics(self, loader: Loader, step: int, name: str | None) -> dict[str, float]:
         """The eval loss and metrics. They are logged under the `name`, if the set has one."""
-        task, source, mesh = self.task, loader.source, self.stepper.mesh
-        metrics, predictions = self._losses_and_predictions(loader)
-        if "perplexity" in (task.metric_names or ()):
-            metrics["perplexity"] = math.exp(min(metrics["loss"], 700))
-        mesh.activity.mark("the computing of metrics", patient=True)
-        if mesh.leads:
-            metrics |= {key: float(value) for key, value in task.metrics(predictions, source.dataset).items()}
-        metrics = mesh.broadcast(metrics)
+        task, source = self.task, loader.source
+        metrics, predictions = self._measured(loader)
         shown = predictions[:_SAMPLES] if task.capabilities.has_preview_sample and not name else []
         samples = [self._sample(source, *pair) for pair in enumerate(shown)]
         self.logger.metrics(step, metrics, name)
@@ -68,8 +66,33 @@ class Evaluator:
             self.logger.samples(step, samples, origins_of(task.config) + source.media)
         return metrics
 
-    def _losses_and_predictions(self, loader: Loader) -> tuple[dict[str, float], list[Any]]:
-        """The mean losses, and each row's prediction. Only rank 0 keeps all of those."""
+    def trial(self, source: Source) -> dict[str, float]:
+        """The metrics of a set's first rows. Nothing is logged."""
+        assert isinstance(source, DatasetSource)
+        return self._measured(self._loader(source.first(_SAMPLES * source.group)))[0]
+
+    def _measured(self, loader: Loader) -> tuple[dict[str, float], list[Any]]:
+        task, source, mesh = self.task, loader.source, self.stepper.mesh
+        metrics, predictions = self._losses_and_predictions(loader)
+        if "perplexity" in (task.metric_names or ()):
+            metrics["perplexity"] = math.exp(min(metrics["loss"], 700))
+        if predictions is None:
+            is_needed = task.capabilities.predicts_in_eval
+            predictions = self._predicted_apart(source) if is_needed else [None] * (source.count or 0)
+        mesh.activity.mark("the computing of metrics", patient=True)
+        if mesh.leads:
+            metrics |= {key: float(value) for key, value in task.metrics(predictions, source.dataset).items()}
+            metrics |= own_metrics.computed(task.config, predictions, source, metrics)
+        return mesh.broadcast(metrics), predictions
+
+    def _loader(self, source: Source) -> Loader:
+        """One that has no workers, and so needs no stopping."""
+        loader = Loader(source, Collator(self.task.collate, self.task.capabilities.pack), *self.stepper.mesh.data_axis)
+        loader.start()
+        return loader
+
+    def _losses_and_predictions(self, loader: Loader) -> tuple[dict[str, float], list[Any] | None]:
+        """The mean losses, and each row's prediction if the task gives any. Only rank 0 keeps all of those."""
 
         def evaluate(model: Any, batch: Any) -> _Evaluated:
             value, guesses = self.task.evaluate(model, batch)
@@ -77,20 +100,33 @@ class Evaluator:
                 return _Evaluated({}, on_host(value), _as_lists(guesses))
             return _Evaluated(_floats(named_sums(value)), None, _as_lists(guesses))
 
-        source = loader.source
-        totals, all_terms, predictions = Counter[str](), 0, [None] * (source.count or 0)
+        source, has_predictions = loader.source, False
+        totals, all_terms, predictions = Counter[str](), 0.0, [None] * (source.count or 0)
         for results in self._results(loader, evaluate):
-            all_terms += (terms := sum(terms for _, terms, _ in results))
+            all_terms += (terms := sum(result.sums.pop(TERMS, terms) for _, terms, result in results))
             if source.is_coupled:
-                totals.update(self._step_loss(source, [(rows, result.outputs) for rows, _, result in results], terms))
+                totals.update(
+                    self._step_loss(source, [(rows, result.outputs) for rows, _, result in results], int(terms))
+                )
             for rows, _, result in results:
                 totals.update(result.sums)
                 if result.predictions is not None:
+                    has_predictions = True
                     for row, prediction in _by_row(rows, result.predictions, source):
                         predictions[row] = prediction if self.stepper.mesh.leads or row < _SAMPLES else None
-        return {key: total / (all_terms or 1) for key, total in totals.items()} | {
-            "count": len(predictions)
-        }, predictions
+        means = {key: total / (all_terms or 1) for key, total in totals.items()} | {"count": len(predictions)}
+        return means, predictions if has_predictions else None
+
+    def _predicted_apart(self, source: Source) -> list[Any]:
+        """What `predict` would give for the eval rows."""
+        stepper, usual = self.stepper, self.stepper.plan
+        test = own_metrics.as_test_rows(self.task, source)
+        try:
+            stepper.plan = self._test_plan or Checks(self.task, stepper).first(test)
+            found = dict(self.for_each_row(self._loader(test), self.task.predict))
+        finally:
+            self._test_plan, stepper.plan = stepper.plan, usual
+        return [found[row] for row in range(len(found))]
 
     def _step_loss(self, source: Source, outputs: list[tuple[list[int], Outputs]], terms: int) -> dict[str, float]:
         """The loss over one eval batch, from each micro-batch's rows and outputs."""

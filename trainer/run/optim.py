@@ -1,13 +1,13 @@
-"""The optimizer that a task makes or the config asks for, with its schedule and its clipping."""
+"""What changes the weights: the optimizer with its schedule and its clipping, and their moving average."""
 
 import contextlib
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from samestep.compat import of_torch
 from samestep.configs import Refusal
@@ -116,9 +116,18 @@ def _check_own(optimizer: Any, config: Optim, strategy: Strategy) -> None:
 
 
 class MovingAverage:
-    def __init__(self, decay: float, trained: Mapping[str, Tensor]) -> None:
-        self._decay, self._trained, self._updates = decay, trained, 0
-        self._average = {name: parameter.detach().clone() for name, parameter in trained.items()}
+    """An exponential moving average of the weights that train, as in torch's AveragedModel."""
+
+    def __init__(self, decay: float, model: nn.Module) -> None:
+        self._decay, self._weights, self._updates = decay, dict(model.named_parameters()), 0
+        self._average: dict[str, Tensor] = {}
+        self.cover_trained()
+
+    def cover_trained(self) -> None:
+        """A weight that has not moved so far is its own average."""
+        for name, weight in self._weights.items():
+            if weight.requires_grad and name not in self._average:
+                self._average[name] = weight.detach().clone()
 
     def update(self) -> None:
         """The first update copies the weights."""
@@ -141,7 +150,7 @@ class MovingAverage:
             average.copy_(held)
 
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        return [(local(self._average[name]), local(weight.detach())) for name, weight in self._trained.items()]
+        return [(local(average), local(self._weights[name].detach())) for name, average in self._average.items()]
 
     def state_dict(self) -> dict[str, Any]:
         return {"weights": self._average, "updates": self._updates}

@@ -2,12 +2,13 @@
 
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
+from samestep.compat.attributes import replaced
 from samestep.configs import Config, Refusal, Split
 from samestep.configs.load import leftover_samples
 from samestep.configs.script import applies, hints
@@ -20,11 +21,14 @@ from samestep.data.sources.fingerprint import Fingerprint, changed_files, named_
 from samestep.data.sources.iterated import IteratedSource, check_not_split
 from samestep.data.sources.mixture import mixture_of
 from samestep.data.sources.prepared import Prepared, TableSource
+from samestep.data.sources.sampled import SampledSource
 from samestep.data.sources.source import Source, Sources, total_steps
 from samestep.data.sources.stream import FileStream, StreamedTable
+from samestep.trainer.checkpoint.progress import under
 from samestep.trainer.checks.memory_trial import check_best
 from samestep.trainer.logs.data_report import show_data, unknown_share
 from samestep.trainer.logs.tables import hardware, title
+from samestep.trainer.run.own_metrics import functions_of
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.precision import choose_precision
 from samestep.trainer.tasks import Task
@@ -53,6 +57,7 @@ def preflight(task: Task, mesh: Mesh, splits: Sequence[Split] = ALL_SPLITS) -> S
     config = task.config
     if config.device == "auto" and not mesh.on_gpu:
         log.info("No GPU was found, so this runs on the CPU.")
+    functions_of(config)  # a wrong name is refused before the data is read
     sources = open_sources(task, mesh, splits)
     precision = choose_precision(config.precision, mesh, task.overflows_fp16)
     log.info("%s on %s", title(config), hardware(mesh, precision))
@@ -80,8 +85,11 @@ def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
         found["train"], held = whole.hold_out(config.data.holdout)
         held = replace(held, split="eval", batch_size=config.batch.size_of("eval"), tokens=None)
         found["eval"] = held.first(config.data.max_rows.eval)
-    parts = {split: found.get(split) or source_of(task, split, mesh) for split in splits}
-    sources: Sources = {split: source for split, source in parts.items() if source is not None}
+    opened = (
+        source for split in splits for source in ([found[split]] if split in found else _sets_of(task, split, mesh))
+    )
+    sources: Sources = {source.name: source for source in opened if source is not None}
+    has_eval = any(source.split == "eval" for source in sources.values())
     if isinstance(train := sources.get("train"), FileStream):
         others: dict[str, set[int]] = {
             split: set(source.notes.input_hashes.tolist()) for split, source in sources.items() if split != "train"
@@ -89,7 +97,7 @@ def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
         sources["train"] = replace(train, other_inputs=others)
     if config.data.weights and "train" in sources:
         sources["train"] = mixture_of(sources["train"], config.data)
-    if splits[0] not in sources:
+    if splits[0] not in {source.split for source in sources.values()}:
         raise Refusal(f"There is no {splits[0]} data. Set data.{splits[0]} to a file.")
     rows = {split: source.count or 0 for split, source in sources.items()}
     check_geometry(config.batch, mesh.data_axis.size, rows, task.group, mesh.origin)
@@ -97,16 +105,29 @@ def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
         _check_steps(task, sources["train"])
         _check_known_tokens(config, sources["train"])
     if "train" in sources and applies("data.eval", config) and (best := config.eval.best):
-        if "eval" not in sources:
+        if not has_eval:
             raise Refusal(f"eval.best is {best}, but there is nothing to evaluate. Set data.eval or data.holdout.")
         if "eval" in leftover_samples(config):
             raise Refusal(
                 "data.eval is still the recipe's sample, which would choose the best model. Set it to a file of your "
                 "own, or set data.eval=null and data.holdout=0.1."
             )
-        if task.metric_names is not None:
-            check_best(task, ["loss", *task.metric_names])
+        # A subclass may have further metrics than its parent names. Those of `eval.metrics` show before step 1.
+        is_known = task.capabilities.names_its_metrics and task.metric_names is not None and not config.eval.metrics
+        sets = [source.set_name for source in sources.values() if source.split == "eval"]
+        if (best.rpartition("/")[0] or None) not in sets or is_known:
+            own = dict.fromkeys(["loss", *(task.metric_names or ())], 0.0)
+            check_best(task, [name for each in sets for name in under(each, own)])
     return sources
+
+
+def _sets_of(task: Task, split: Split, mesh: Mesh) -> Iterator[Source | None]:
+    """A split's source, or one for each named eval set. The task sees one of those at a time as `data.eval`."""
+    config = task.config
+    for name, data in config.data.eval_sets().items() if split == "eval" else [(None, config.data)]:
+        with replaced(task, "config", replace(config, data=data) if name else config):
+            source = source_of(task, split, mesh)
+        yield replace(source, set_name=name) if source is not None and name else source
 
 
 def _check_steps(task: Task, train: Source) -> None:
@@ -162,9 +183,7 @@ def source_of(task: Task, split: Split, mesh: Mesh | None = None) -> Source | No
         return None
     if isinstance(dataset, DataLoader):
         way = hints(config).collate
-        raise Refusal(
-            f"samestep makes the batches itself. Give it the DataLoader's dataset, and its collate_fn as {way}."
-        )
+        raise Refusal(f"samestep makes the batches itself. Give it the DataLoader's dataset, and {way}.")
     common: dict[str, Any] = {
         "split": split,
         "batch_size": config.batch.size_of(split),
@@ -177,6 +196,10 @@ def source_of(task: Task, split: Split, mesh: Mesh | None = None) -> Source | No
         "is_coupled": task.capabilities.has_step_loss,
     }
     peers = Peers(mesh.rank, mesh.ranks, mesh.gather, mesh.send_out) if mesh and mesh.host_group else Peers()
+    if split == "train" and (sampler := task.capabilities.sampler) is not None:
+        if most or isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
+            raise Refusal("A sampler needs a map-style dataset, and no data.max_rows.train.")
+        return SampledSource(dataset, **common, sampler=sampler)
     if isinstance(dataset, StreamedTable):
         if task.capabilities.precompute:
             raise Refusal(f"Task {config.task} runs the model over all rows first, so it cannot take data.stream.")

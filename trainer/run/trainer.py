@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
@@ -66,24 +66,28 @@ class Trainer:
         self.task, self.mesh, self.start, self.progress, self._stop = task, mesh, start, start.progress, stop
         self.steps: int = start.identity["steps"]
         setup = set_up(task, sources, mesh, stack, start.checkpoint, start.stored.get("plan"))
-        self._plans, self.stepper, self.loaders, self._checks = setup.plans, setup.stepper, setup.loaders, setup.checks
+        self._plans, self.stepper, self.loaders, self.checks = setup.plans, setup.stepper, setup.loaders, setup.checks
         self.stepper.loss_scale, self.model = self.progress.scale, self.stepper.model
+        self._in_base = self._frozen = weights.frozen_names(self.model)  # the second follows the script
         self.state: dict[str, state.Stateful] = {}
         self.logger = RunLogger(config, mesh.leads, self.progress.wandb_id)
         self.store = Store(
             config.run.folder,
             mesh,
             self.progress.step,
-            constants=lambda: weights.frozen(self.model),
+            constants=lambda: weights.named(self.model, self._in_base),
             keep=config.checkpoint.keep,
             also_needs=lambda manifest: manifest["progress"]["best_step"],
         )
         self._evaluator = Evaluator(task, self.stepper, self.logger, stop)
-        self._average: MovingAverage | None = None
         self._leaks = LeakWatch(mesh.device, self._plans.limit)
         self._metrics = StepMetrics(self.progress, self.stepper, sources["train"])
         self._saved_at, self._saved_eval = time.monotonic(), self.progress.eval_step
-        self._dead_steps = 0
+        self._dead_steps = self._losses = 0  # the second counts those of the step under way
+        self._has_only_bad_rows = False  # that step
+        self._average = None if config.optim.ema is None else MovingAverage(config.optim.ema, self.model)
+        if self._average:
+            self.keep(weights.EMA, self._average)
 
     @property
     def is_finished(self) -> bool:
@@ -96,10 +100,11 @@ class Trainer:
 
     def keep(self, name: str, holder: state.Stateful) -> None:
         """Save `holder` with every checkpoint, and restore it now if the run resumes."""
-        like: dict[str, Tensor] = {}
+        like: dict[str, Tensor] = {f"{weights.AVERAGE}{path}": p for path, p in self.model.named_parameters()}
         if isinstance(holder, torch.optim.Optimizer):
             holder = OptimizerState(holder, self.model)
-            like = {f"{name}/{path}": parameter for path, parameter in holder.parameters().items()}
+            parameters = dict(self.model.named_parameters()) | holder.parameters()
+            like = {f"{name}/{path}": parameter for path, parameter in parameters.items()}
         if isinstance(holder, nn.Module):  # a loss may run it, as it does a teacher
             slots = slots_of(holder, persistent_buffers(holder))
             self.stepper.slots += [slot for slot in slots if slot not in self.stepper.slots]
@@ -112,15 +117,14 @@ class Trainer:
         total = weight_count(self.model)
         log.info(f"Training {trained:,} of {total:,} parameters ({trained / total:.1%})")
         if not self.is_finished or self._eval_loaders:
-            self.stepper.plan = self._checks.first(self.loaders["train"].source, learnt=self._learnt())
+            self.stepper.plan = self.checks.first(self.loaders["train"].source, learnt=self._learnt())
 
     def begin(self) -> None:
         """Try the worst micro-batches, and record the start."""
-        if (decay := self.config.optim.ema) is not None:
-            self._average = MovingAverage(decay, self.stepper.strategy.trained)
-            self.keep(weights.EMA, self._average)
         if not self.is_finished:
             try_worst(self.task, self.stepper, self.loaders, self._plans.layout(), self._plans.limit)
+            if self.config.eval.metrics:
+                self._try_metrics()
             if self.mesh.leads:
                 rows = preview(self.task, self.loaders["train"].source, _PREVIEWED)
                 record_start(
@@ -129,6 +133,31 @@ class Trainer:
         if self.mesh.leads:
             evaluates_again = self.config.eval.at_start and not self.progress.step
             MetricsFile(self.config.run.folder / "metrics.jsonl").rewind(-1 if evaluates_again else self.progress.step)
+
+    def _try_metrics(self) -> None:
+        """A user's metric that is going to fail does so now, on a few rows, and so does a misspelt eval.best."""
+        names: list[str] = []
+        for source in (loader.source for loader in self._eval_loaders):
+            names += under(source.set_name, self._evaluator.trial(source))
+        check_best(self.task, names)
+
+    def restore_freezing(self) -> None:
+        """Freeze and unfreeze what a script had by the step that it resumes at."""
+        for name in self.start.stored.get("toggled", ()):
+            self.model.get_parameter(name).requires_grad_(name in self._in_base)
+
+    @property
+    def has_other_freezing(self) -> bool:
+        return weights.frozen_names(self.model) != self._frozen
+
+    def follow_freezing(self) -> None:
+        """Take account of parameters that the script has frozen or unfrozen."""
+        self._frozen = weights.frozen_names(self.model)
+        if any(other != self._frozen for other in self.mesh.gather(self._frozen)):
+            raise Refusal("The ranks have frozen different parameters. Make each such change on every rank.")
+        self.stepper.strategy.follow_freezing()
+        if self._average:
+            self._average.cover_trained()
 
     def _learnt(self) -> dict[str, Any] | None:
         """What the checks found out in mid-run. It is dropped with the code that it was true of."""
@@ -149,6 +178,7 @@ class Trainer:
         try:
             for share in self.stepper.shares(self.loaders["train"], self.progress.cursor, left):
                 self._metrics.loaded()
+                self._losses = 0
                 self.mesh.activity.step = share.index + 1
                 yield share
                 if self.is_finished:
@@ -159,46 +189,48 @@ class Trainer:
             self.halt(halt)
 
     def halt(self, refusal: Refusal) -> NoReturn:
-        """All ranks refuse to take the same step, so those before it can be saved."""
-        if not self.progress.step:
+        """All ranks refuse to take the same step, so those before it can be saved, unless it is half taken."""
+        if not self.progress.step or self._losses:
             raise refusal
         self.save_and_wait()
         raise Refusal(f"{refusal}\nStep {self.progress.step} is saved, and the run can resume from it.") from None
 
-    def backward(self, share: Share) -> tuple[Share, Result]:
-        """Find the step's gradient, without its bad rows. The result's flags say whether to stop and to save."""
-        loader, progress, loss = self.loaders["train"], self.progress, objective_of(self.task)
+    def check_further_loss(self, step: int) -> None:
+        """Try another of a script's loss functions. The plan keeps the precautions of all."""
+        if plan := self._checked(partial(self.checks.another, self.loaders["train"].source, step)):
+            self.stepper.plan = plan
+
+    def backward(self, share: Share, identity: Hashable = None) -> tuple[Share, Result]:
+        """Find the gradient of the task's loss, without the step's bad rows. A script may do so for several losses.
+
+        The result's flags say whether to stop and to save.
+        """
+        loader, loss = self.loaders["train"], objective_of(self.task)
         if too_long := self._plans.outgrown(self.stepper.plan, share.examples):
             self.save_and_wait()
             raise too_long
+        self.stepper.begin_loss(self._losses, identity)
         share, result = self._gradient(share, loss)
         bad = () if math.isfinite(result.sums["loss"]) else bad_groups(self.stepper, loader, share, loss)
-        has_only_bad_rows = len(bad) == len(share.examples.terms)
+        self._has_only_bad_rows = len(bad) == len(share.examples.terms)
         if len(bad):
             self._pass_over(share.examples.take(list(bad)).rows)
             if len(good := np.setdiff1d(np.arange(len(share.examples.terms)), bad)):
                 share = self.stepper.refilled(loader, dataclasses.replace(share, examples=share.examples.take(good)))
                 share, result = self._gradient(share, loss)
-        self._count_dead_step(share, result)
-        progress.step, progress.cursor = share.index + 1, share.cursor
-        if result.finite:
-            progress.skipped_in_a_row = 0
-        elif has_only_bad_rows:
-            progress.skipped += 1
-        else:
-            self._count_skip(share)
+        self.progress.step, self.progress.cursor, self._losses = share.index + 1, share.cursor, self._losses + 1
         return share, result
 
     def _gradient(self, share: Share, loss: Loss) -> tuple[Share, Result]:
         """The step is taken again whenever it has done something that the checks had not seen."""
         stepper, loader, step = self.stepper, self.loaders["train"], share.index + 1
-        if plan := self._checked(partial(self._checks.spot, loader.source, step)):
+        if plan := self._checked(partial(self.checks.spot, loader.source, step)):
             stepper.plan = plan
             share = stepper.refilled(loader, share)
         while True:
             with contextlib.suppress(Unforeseen):
                 return share, stepper.backward(loader, share, loss, self._flags)
-            if not (plan := self._checked(partial(self._checks.again, loader.source, share.examples, step))):
+            if not (plan := self._checked(partial(self.checks.again, loader.source, share.examples, step))):
                 return self._in_fixed_passes(share, loss)
             stepper.plan = plan
             share = stepper.refilled(loader, share)
@@ -258,10 +290,10 @@ class Trainer:
         """Whether so many steps in a row that learn nothing end the run. In a short run, all of its steps do."""
         return bool((most := self.config.run.dead_steps) and steps == min(most, max(self.steps, 2)))
 
-    def _count_skip(self, share: Share) -> None:
+    def _count_skip(self, share: Share, result: Result) -> None:
         progress = self.progress
-        progress.skipped += 1
-        progress.skipped_in_a_row += 1
+        progress.skipped += not result.finite
+        progress.skipped_in_a_row = 0 if result.finite else progress.skipped_in_a_row + (not self._has_only_bad_rows)
         if progress.skipped_in_a_row < min(_GIVE_UP_AFTER, self.steps):
             return
         cause = f"Either {hints(self.config).rate} is too high, or these rows give a gradient that is NaN or infinite."
@@ -278,6 +310,8 @@ class Trainer:
 
         `extra` is recorded whatever log.every says.
         """
+        self._losses = 0
+        self._count_skip(share, result)
         if self._average and result.finite:
             self._average.update()
         report = self._metrics.add(share, result, lr)
@@ -289,6 +323,7 @@ class Trainer:
         if result.flags["leak"]:
             self._leaks.report(self.mesh)
         self._leaks.note(report.step, [micro.batch for micro in share.passes])
+        self._count_dead_step(share, result)
         if not result.flags["stop"]:
             report = dataclasses.replace(report, scores=self.evaluate_if_due())
         every = self.config.checkpoint.every or math.inf
@@ -349,14 +384,15 @@ class Trainer:
         if (progress.step, progress.eval_step) == (self.store.step, self._saved_eval):
             return
         content = self.start.identity | {"plan": self._plans.record(self.stepper.plan)}
-        content["learnt"] = self._checks.learnt
+        content["learnt"] = self.checks.learnt
+        content["toggled"] = sorted(weights.frozen_names(self.model) ^ self._in_base)
         content["progress"] = dataclasses.asdict(progress)
         if progress.step == self.store.step:  # an evaluation came later
             self.store.amend(content)
         else:
             self._refuse_broken_weights()
             states = {name: holder.state_dict() for name, holder in self.state.items()}
-            self.store.save(progress.step, weights.changing(self.model), states, content)
+            self.store.save(progress.step, weights.changing(self.model, self._in_base), states, content)
         self._plans.past_checks(self.stepper.plan)
         self._saved_at, self._saved_eval = time.monotonic(), progress.eval_step
 

@@ -15,10 +15,11 @@ import torch
 from torch import Tensor, nn
 
 from samestep.compat.of_torch import tree_leaves, tree_unflatten
+from samestep.configs.errors import Refusal
 from samestep.data.passes import Pass
 from samestep.data.sources.examples import Ints
 from samestep.trainer.step.buffers import Buffers
-from samestep.trainer.step.loss import Loss, Sums, named_sums
+from samestep.trainer.step.loss import TERMS, Loss, Sums, named_sums
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.outputs import Outputs, Part, flattened, joined
 from samestep.trainer.step.passes import over_the_step
@@ -39,7 +40,10 @@ class Coupled:
 def whole_loss(step_loss: Loss, model: nn.Module, outputs: Outputs, terms: int) -> dict[str, Tensor]:
     """The loss over the whole step in fp32, as sums over the step's `terms`, like those of any other loss."""
     with over_the_step(), torch.autocast(tree_leaves(outputs)[0].device.type, enabled=False):
-        return {name: value * max(terms, 1) for name, value in named_sums(step_loss(model, outputs)).items()}
+        values = named_sums(step_loss(model, outputs))
+    if TERMS in values:
+        raise Refusal(f"A loss over the whole step is not divided, so it has no {TERMS!r}. Return its mean as 'loss'.")
+    return {name: value * max(terms, 1) for name, value in values.items()}
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,8 @@ from samestep.configs.errors import Refusal
 Sums = Tensor | Mapping[str, Any]
 Loss = Callable[[Any, Any], Sums]  # of the model and a micro-batch
 
+TERMS = "terms"  # the name under which a loss function may return its count of terms
+
 
 def named_sums(value: Any) -> dict[str, Tensor]:
     """The entry "loss" is the one that is trained."""

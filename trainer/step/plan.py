@@ -74,7 +74,8 @@ class Plan:
         else:
             groups = min((self.micro or source.most_rows) // source.group, most)
         budget = self.budget_for(source) if traits.is_cut_free else _UNLIMITED
-        ways = self.rows_alone, self.packs, self.reuses_prefixes and not traits.is_random_by_row, self.unoptimised
+        packs = self.packs and source.split != "test"  # generation takes padded rows
+        ways = self.rows_alone, packs, packs and self.reuses_prefixes and not traits.is_random_by_row, self.unoptimised
         return Limits(budget, groups, _OVERHEAD[mesh.device_type], self.uses_fsdp(mesh), *ways, traits)
 
     def __str__(self) -> str:

@@ -4,8 +4,8 @@ import contextlib
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -21,7 +21,7 @@ from samestep.data.sources.source import Cursor, Source
 from samestep.trainer.step.batch_norm import BatchNorm, batch_norms
 from samestep.trainer.step.buffers import Buffers, Slot, slots_of
 from samestep.trainer.step.coupled import Coupled, Coupling
-from samestep.trainer.step.loss import Loss, named_sums
+from samestep.trainer.step.loss import TERMS, Loss, named_sums
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.module_state import persistent_buffers
 from samestep.trainer.step.out_of_memory import OutOfMemory, fits
@@ -41,14 +41,23 @@ class Result(NamedTuple):
     """What all ranks know after a step's backward passes."""
 
     sums: dict[str, float]  # of the loss function, over the global batch
-    terms: int
+    terms: float
     grad_norm: float
     flags: dict[str, float]
     by_part: Mapping[str, float] = {}  # the mean loss of each source of a mixture, in steps that tell them apart
 
     @property
     def means(self) -> dict[str, float]:
-        return {name: total / max(self.terms, 1) for name, total in self.sums.items()}
+        return {name: total / (self.terms or 1) for name, total in self.sums.items()}
+
+    def followed_by(self, later: "Result", number: int) -> "Result":
+        """The step's result with that of its loss of this `number`. A name that is taken gets the number."""
+        means = {f"{name}_{number}" if name in self.sums else name: mean for name, mean in later.means.items()}
+        return self._replace(
+            sums=self.sums | {name: mean * (self.terms or 1) for name, mean in means.items()},
+            grad_norm=math.hypot(self.grad_norm, later.grad_norm) if later.finite else math.nan,
+            flags={name: max(value, later.flags[name]) for name, value in self.flags.items()},
+        )
 
     @property
     def finite(self) -> bool:
@@ -73,9 +82,11 @@ class Stepper:
         self.drawers = Drawers({module: name for name, module in self.model.named_modules()})
         self.slots = slots_of(self.model, persistent_buffers(self.model))  # of the buffers that belong to the step
         self._names = ["loss"]  # of the sums that all ranks know of
+        self._names_by_loss: dict[Hashable, list[str]] = {}
         self._layers = batch_norms(self.model)
         self._embeddings = [module for module in self.model.modules() if isinstance(module, nn.Embedding)]
         self._norm: BatchNorm | None = None  # of the pass that is under way
+        self._seed_offset = 0
         self._unforeseen = False  # in this attempt at a step
         self._rng_states: set[tuple[int, int]] = set()  # by its passes and their `collate`
 
@@ -85,6 +96,11 @@ class Stepper:
     def refilled(self, loader: Loader, share: Share) -> Share:
         """Cut anew, for the plan as it is now."""
         return loader.filled(share, self.plan.limits(loader.source, self.mesh))
+
+    def begin_loss(self, number: int, identity: Hashable) -> None:
+        """A step may have several losses, counted from 0. Each draws other random numbers for the same rows."""
+        self._seed_offset, self.strategy.loss_identity = number << 32, identity
+        self._names = self._names_by_loss.setdefault(identity, ["loss"])
 
     def all_slots(self, traits: Traits) -> list[Slot]:
         """A frozen parameter that passes change, such as a teacher's, counts as a buffer."""
@@ -113,7 +129,7 @@ class Stepper:
         if fp16 and result.finite:
             self.loss_scale.succeeded(scale)
 
-        excess = scale * max(result.terms, 1) / expected_terms  # random masking changes the count of terms
+        excess = scale * (result.terms or 1) / expected_terms  # random masking changes the count of terms
         if excess != 1 and (gradients := self.strategy.gradients()):
             of_torch.foreach_div(gradients, excess)
         by_part = self._losses_by_part(source, done) if share.by_source else {}
@@ -136,7 +152,10 @@ class Stepper:
             self._norm.finish()
 
     def _losses_by_part(self, source: Source, done: Done) -> dict[str, float]:
-        own = [(source.part_of(micro.rows)[0], float(named["loss"]), micro.terms) for micro, named in done]
+        own = [
+            (source.part_of(micro.rows)[0], float(named["loss"]), float(named.get(TERMS, micro.terms)))
+            for micro, named in done
+        ]
         sums = np.zeros((len(source.part_names), 2))
         for part, loss, terms in itertools.chain(*self.mesh.gather(own)):
             sums[part] += loss, terms
@@ -197,19 +216,21 @@ class Stepper:
     def _agree(self, source: Source, done: Done, budget: int, buffers: Buffers, flags: Flags) -> Result:
         """The step's one collective and one read from the device. After it, every rank acts on the same figures."""
         sums = dict.fromkeys(self._names, torch.zeros((), dtype=torch.float64, device=self.mesh.device))
-        for _, named in done:
-            sums |= {name: sums.get(name, 0) + total.double() for name, total in named.items()}
+        terms_here = torch.zeros_like(sums["loss"])
+        for micro, named in done:
+            terms_here = terms_here + named.get(TERMS, micro.terms)
+            sums |= {name: sums.get(name, 0) + total.double() for name, total in named.items() if name != TERMS}
         new = {name: float(sums.pop(name)) for name in sorted(sums.keys() - self._names)}
 
         moved = sum((flag.to(self.mesh.device) for flag in buffers.moved), torch.zeros((), device=self.mesh.device))
         summed, largest = self.mesh.reduce(
-            on_device=[*sums.values(), self.strategy.squared_norm() / self.strategy.copies, moved],
-            on_host=[self._unforeseen, sum(micro.terms for micro, _ in done), *self.strategy.uses()],
+            on_device=[*sums.values(), self.strategy.squared_norm() / self.strategy.copies, moved, terms_here],
+            on_host=[self._unforeseen, *self.strategy.uses()],
             maxima={"new names": len(new), "budget cut": self.plan.budget - budget, **flags()},
         )
         self.waits.met()
         self.lower_budget(source, self.plan.budget - int(largest.pop("budget cut")))
-        squared_norm, has_moved, unforeseen, terms, *uses = summed[len(sums) :]
+        squared_norm, has_moved, terms, unforeseen, *uses = summed[len(sums) :]
         if has_moved or unforeseen:
             raise Unforeseen
         self.strategy.drop_unused_gradients(uses)
@@ -217,8 +238,8 @@ class Stepper:
         if largest.pop("new names"):  # they take a second collective, but only in the step where they first appear
             for of_rank in self.mesh.gather(new):
                 agreed.update(of_rank)
-            self._names = list(agreed)
-        return Result(dict(agreed), int(terms), math.sqrt(squared_norm), largest)
+            self._names[:] = agreed
+        return Result(dict(agreed), terms, math.sqrt(squared_norm), largest)
 
     def lower_budget(self, source: Source, budget: int) -> None:
         """All ranks call this with the same budget, since they must cut each batch alike."""
@@ -271,6 +292,8 @@ class Stepper:
         self, source: Source, micro: Pass, run: Callable[[Any], None], buffers: Buffers, loss_factor: float = 1.0
     ) -> None:
         mesh = self.mesh
+        if source.training and self._seed_offset:
+            micro = replace(micro, seed=micro.seed + self._seed_offset)
         mesh.activity.mark(f"a pass over {source.split} rows")
         with under_way(Draws(micro, self.drawers, mesh.device), loss_factor) as draws:
             may_train = micro.traits.batch_norm or any(layer.training for layer in self._layers)

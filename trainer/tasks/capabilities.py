@@ -29,12 +29,14 @@ class Capabilities:
     has_preview_sample: bool
     has_show_example: bool
 
+    names_its_metrics: bool  # `metric_names`, unless it is None, has all that `metrics` returns
     predicts_in_eval: bool  # some metric needs predictions
     is_self_contained: bool  # see `Task.self_contained`
     code: tuple[str, ...]  # the name and the checksums of its source files, for the keys of caches
     module: str  # whose source a resume compares
     takes_arguments: bool = False  # the command line is the task's own, so a resume compares that too
     reads_tables: bool = False  # its `dataset` is that of `TableTask`, which leaves nothing on the task
+    sampler: Any = None  # the order of its training rows
     given_model: nn.Module | None = None  # one that is built and ready, as a script's is
     pretrained: "PretrainedModel | None" = None
     pack: Callable[[list[Any], float], Any] | None = None
@@ -50,11 +52,16 @@ def capabilities_of(task: Any, base: type) -> Capabilities:
     checksums = [code_checksum(kind) for kind in kinds]  # a notebook's classes have none
     return Capabilities(
         **has,  # type: ignore[arg-type]
-        predicts_in_eval=has["has_metrics"],
+        names_its_metrics="metric_names" in vars(_nearest(kinds, "metric_names", "metrics")),
+        predicts_in_eval=has["has_metrics"] or bool(task.config.eval.metrics),
         is_self_contained=all(checksums) and vars(next(filter(_has_a_say, kinds))).get("self_contained", False),
         module=type(task).__module__,
         code=(type(task).__qualname__, *(checksum or secrets.token_hex() for checksum in checksums)),
     )
+
+
+def _nearest(kinds: list[type], *members: str) -> type:
+    return next(kind for kind in kinds if vars(kind).keys() & members)
 
 
 def _has_a_say(kind: type) -> bool:

@@ -126,15 +126,19 @@ class TableTask(Task):
 
         return dict(self.remember(split, key, scan))
 
-    @functools.cached_property
-    def _digest(self) -> Callable[[Split], list[str]]:
-        def digest(split: Split) -> list[str]:
+    def _digest(self, split: Split) -> list[str]:
+        data = self.config.data
+        if (key := (split, *data.paths(split))) not in self._digests:
             if self._is_streamed(split):
-                tables = list(readers.tables(self.config.data, split))
-                return [checksums.sketch(tables), *(os.path.abspath(table.path) for table in tables)]
-            return checksums.digest(self.config.data, split)
+                tables = list(readers.tables(data, split))
+                self._digests[key] = [checksums.sketch(tables), *(os.path.abspath(table.path) for table in tables)]
+            else:
+                self._digests[key] = checksums.digest(data, split)
+        return self._digests[key]
 
-        return functools.cache(digest)
+    @functools.cached_property
+    def _digests(self) -> dict[tuple[str, ...], list[str]]:
+        return {}
 
     def _key(self, split: Split) -> Any:
         data = self.config.data

@@ -85,7 +85,7 @@ def test_steps_without_a_gradient_end_the_run_after_a_save():
 
     with pytest.raises(Refusal, match="exactly 0 in 5 steps in a row, up to step 7.*run.dead_steps=null"):
         train(toy(), 2, Dying)
-    assert manifest.saved_steps(Path("run"))[0] == 6
+    assert manifest.saved_steps(Path("run"))[0] == 7
     assert train(toy("run.dead_steps=null"), 1, Dying)[-1].step == 15
 
 

@@ -329,10 +329,15 @@ def looping_over_epochs():
             optimizer.step()
 
 
-def unfreezing():
+def changing(change):
     model = Net()
-    model.head.requires_grad_(False)
-    fit(lambda *_: model.requires_grad_(True), model=model)
+    fit(lambda loop, _: change(model, loop.rank), model=model)
+
+
+def adding_up():
+    for step in started()[0]:
+        step.backward(loss)
+        step.backward(loss)
 
 
 MISUSE = {
@@ -361,11 +366,12 @@ MISUSE = {
     "late weights": (1, loading_late, "changed between .*: head.bias"),
     "epoch loop": (1, looping_over_epochs, "covers all epochs"),
     "geometry": (4, fit, "batch.size is 6"),
-    "twice": (1, lambda: fit(lambda _, step: step.backward(loss)), "called again"),
+    "twice": (1, adding_up, "add them up in one function"),
     "mean": (1, lambda: fit(function=lambda model, batch: loss(model, batch) / len(batch[0])), "reduction='sum'"),
     "tensor": (1, lambda: fit(function=torch.ones(())), "takes a function"),
     "outside": (1, outside_parameter, "not a parameter of the Loop's model"),
-    "unfreezing": (1, unfreezing, "head.bias, head.weight"),
+    "new layer": (1, lambda: changing(lambda model, _: model.add_module("more", nn.Linear(1, 1))), "more.bias"),
+    "one freezes": (2, lambda: changing(lambda model, rank: model.head.requires_grad_(rank > 0)), "different"),
     "loader": (1, lambda: samestep.Loop(Net(), DataLoader(ROWS), 6), "DataLoader's dataset"),
     "wrapped": (1, lambda: started(nn.DataParallel(Net())), "plain model"),
     "setting": (1, lambda: started(settings={"optim.lr": 5e-5}), "optim.lr has no effect on a script"),

@@ -141,7 +141,8 @@ def test_a_bad_row_in_mid_run_ends_it_after_a_save_and_can_be_skipped(mixture, r
     assert "skipped      1 bad row of data.train" in capfd.readouterr().out
 
 
-STREAMED = ["ctc_layer_norm", *(name for name in CASES if name not in ("ctc_layer_norm", "audio_visual", "preference"))]
+OTHERS = "audio_visual", "preference", "masked_lm"  # the last one's masks follow the rows' numbers, which differ
+STREAMED = ["ctc_layer_norm", *(name for name in CASES if name not in ("ctc_layer_norm", *OTHERS))]
 
 
 @pytest.mark.parametrize("name", first_then_long(STREAMED))

@@ -40,6 +40,8 @@ SAMPLED = [
     *[("embedding", family) for family in ("xlm-roberta", "mpnet", "modernbert", "t5", "qwen3")],
     *[("preference", family) for family in ("gpt2", "gemma2", "qwen3_moe", "xlm")],
     *[("speech_seq2seq", family) for family in ("whisper", "speech_to_text", "voxtral")],
+    *[("masked_lm", family) for family in ("roberta", "distilbert", "deberta-v2", "modernbert")],
+    *[("audio_classification", family) for family in ("hubert", "whisper", "audio-spectrogram-transformer")],
     *[("image_classification", family) for family in ("vit", "swin", "resnet", "efficientnet")],
 ]
 #: One of each kind of fault that release 0.1 had. `make test` runs these.
@@ -117,6 +119,7 @@ def gradients_of(job):
 
         def gradient(seed, **changes):
             stepper.plan, loader.source = replace(stepper.plan, **changes), replace(loader.source, seed=seed)
+            trainer._losses = 0  # or it would count as a further loss of the step, with other masks
             trainer.backward(stepper.refilled(loader, share))
             buffers.restore()
             held = stepper.strategy.trained.values()

@@ -1,7 +1,9 @@
 """A script's model, dataset and functions in the forms that a Trainer takes."""
 
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 
 from samestep.configs import Config, Refusal, Split
+from samestep.trainer.models import script_files
 from samestep.trainer.models.families import overflows_fp16
 from samestep.trainer.models.hub_kernels import built_without_hub_kernels
 from samestep.trainer.step.loss import Loss, Sums
@@ -25,15 +28,20 @@ class ScriptTask(Task):
     _outputs: Any = None
     returns_names = False  # whether its last result was a mapping
 
-    def __init__(self, config: Config, model: nn.Module, dataset: Any, collate: Any, size: Any) -> None:
+    def __init__(self, config: Config, model: nn.Module, dataset: Any, collate: Any, size: Any, sampler: Any) -> None:
         super().__init__(config)
         self.datasets: dict[Split, Any] = {"train": dataset}
         self.collate, self.size = collate or self.collate, size or self.size  # type: ignore[method-assign]
-        self.capabilities = replace(self.capabilities, given_model=model, module="__main__", takes_arguments=True)
+        self.capabilities = replace(
+            self.capabilities, given_model=model, sampler=sampler, module="__main__", takes_arguments=True
+        )
         self.use(None)
 
     def dataset(self, split: Split) -> Any:
         return self.datasets.get(split)
+
+    def save_assets(self, folder: Path) -> None:
+        script_files.save(self.capabilities.given_model, folder)
 
     def use(self, loss: Loss | None, outputs: Callable[[Any, Any], Outputs] | None = None) -> None:
         self._loss, self._outputs = loss, outputs
@@ -112,3 +120,11 @@ def _restored_in_place(present: Any, stored: Any) -> Any:
     else:
         return stored
     return present
+
+
+def identity_of(function: Any) -> Hashable:
+    """What stays the same of a loss function from step to step, although a script may make it anew."""
+    if isinstance(function, functools.partial):
+        return identity_of(function.func)
+    identity: Hashable = getattr(function, "__code__", None) or type(function).__qualname__
+    return identity

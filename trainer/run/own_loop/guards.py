@@ -3,9 +3,11 @@
 import contextlib
 import gc
 import weakref
+import zlib
 from collections.abc import Iterator, Sized
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
@@ -35,6 +37,10 @@ DROPPED = (
     "{steps} steps in a row have ended without an update: optimizer.step() was not called, or found no gradients. Call "
     "it after step.backward and before zero_grad(). If those steps are dropped on purpose, set run.dead_steps=null."
 )
+_REPLACED_GRADIENT = (
+    "step.backward was called again with no optimizer.step() in between, and each call replaces the gradients. To "
+    "train on several losses at once, add them up in one function. To drop the first gradient, call zero_grad()."
+)
 _NO_UPDATE = (
     "A step ended without optimizer.step(), so its gradient is lost. step.backward does not accumulate over steps: "
     "make batch_size the whole batch of an update, and samestep cuts it to fit. To drop a step, call zero_grad()."
@@ -49,23 +55,22 @@ class Guards:
     ) -> None:
         self._is_new = is_new  # the run does not resume
         self._model, self._kept, self._config, self._own = model, kept, config, set(model.parameters())
-        self._trained = self._names_that_train()
+        self._names = set(dict(model.named_parameters()))
         self._untrainable = WeakIdKeyDictionary({old: _REPLACED for old in before if old not in self._own})
         self._checked = weakref.WeakSet[Optimizer]()
         self._first_weights = self._weights()
         self.expects_gradients = self._has_unused_gradient = self._has_used_gradient = False
         self._dropped = 0  # steps in a row
-        self.updates = 0  # steps of torch optimizers so far
+        self.updates = self._updates_at_backward = 0  # steps of torch optimizers so far
 
     def note_loss(self, loss: Tensor) -> None:
         self._untrainable.update(dict.fromkeys(leaves(loss) - self._own, _OUTSIDE))
 
     def check_model(self) -> None:
-        if changed := sorted(self._trained ^ self._names_that_train()):
+        if changed := sorted(self._names ^ dict(self._model.named_parameters()).keys()):
             raise Refusal(
-                f"Parameters were frozen, unfrozen, added or removed after the Loop was made: {listed(changed)}. "
-                "Do that before samestep.Loop(...). To hold a parameter still for some steps, set its .grad to None "
-                "after step.backward."
+                f"Parameters were added or removed after the Loop was made: {listed(changed)}. Build the whole model "
+                "before samestep.Loop(...), and freeze what is not to train yet."
             )
 
     def check_first_weights(self) -> None:
@@ -90,18 +95,20 @@ class Guards:
 
     def end_step(self, since: int) -> int:
         """How many steps in a row have now ended without an update. A script may drop some, but not all."""
-        self._has_unused_gradient = self.has_skipped_update(since)
-        is_dropped = self._has_unused_gradient or (self.updates > since and not self._has_used_gradient)
+        self._has_unused_gradient = self.has_skipped_update(self._updates_at_backward)
+        is_dropped = self.has_skipped_update(since) or (self.updates > since and not self._has_used_gradient)
         self._dropped, self._has_used_gradient = self._dropped + 1 if is_dropped else 0, False
         return self._dropped
 
-    def lost_gradient(self, mesh: Mesh) -> Refusal | None:
+    def lost_gradient(self, mesh: Mesh, is_first: bool) -> Refusal | None:
         """The refusal of a backward pass that would replace a gradient which plain PyTorch would have added to."""
-        if not self._has_unused_gradient:
+        is_unused = self._has_unused_gradient if is_first else self.updates == self._updates_at_backward
+        self._has_unused_gradient, self._updates_at_backward = False, self.updates
+        if not is_unused:
             return None
-        self._has_unused_gradient = False
         is_left = any(local(parameter.grad).any() for parameter in self._own if parameter.grad is not None)
-        return Refusal(_NO_UPDATE) if any(mesh.gather(is_left)) else None  # a rank has only its shard
+        is_lost = any(mesh.gather(is_left))  # a rank has only its shard
+        return Refusal(_NO_UPDATE if is_first else _REPLACED_GRADIENT) if is_lost else None
 
     @contextlib.contextmanager
     def watching_optimizers(self) -> Iterator[None]:
@@ -133,15 +140,13 @@ class Guards:
             way = f"Before the loop, call loop.keep({', '.join(f'{name}={name}' for name in lost)})."
             refuse_unless_accepted(self._config, f"A resume would lose the {' and the '.join(lost)}'s state.", way)
 
-    def _names_that_train(self) -> set[str]:
-        return {name for name, parameter in self._model.named_parameters() if parameter.requires_grad}
-
 
 class DatasetGuard:
     """Loader workers hold copies of the dataset, and whether there are any depends on the machine."""
 
-    def __init__(self, dataset: Any, may_change: bool) -> None:
-        self._dataset, self._may_change = dataset, may_change
+    def __init__(self, dataset: Any, may_change: bool, sampler: Any) -> None:
+        self._dataset, self._may_change, self._sampler = dataset, may_change, sampler
+        self._sampler_before = _outline(sampler, with_values=True)
         self.note()
 
     def note(self) -> None:
@@ -149,10 +154,15 @@ class DatasetGuard:
 
         Loading rows may have changed the dataset too, as a cache does.
         """
-        self._before = self._outline()
+        self._before = _outline(self._dataset)
 
     def check(self) -> None:
-        changed = [name for name, value in self._outline().items() if self._before.get(name) != value]
+        if changed := _differences(self._sampler_before, _outline(self._sampler, with_values=True), "epoch"):
+            raise Refusal(
+                f"The script has changed the sampler ({listed(changed)}), which a resume could not repeat. Let its "
+                "order follow from the epoch, in a method set_epoch(epoch), which the Loop calls."
+            )
+        changed = _differences(self._before, _outline(self._dataset))
         if changed and not self._may_change:
             raise Refusal(
                 f"The script has changed the dataset ({listed(changed)}) after giving it to the Loop, which loader "
@@ -160,10 +170,21 @@ class DatasetGuard:
                 'any other change, pass settings={"data.workers": 0}.'
             )
 
-    def _outline(self) -> dict[str, Any]:
-        members = getattr(self._dataset, "__dict__", {}).items()
-        plain = {name: repr(value) if isinstance(value, int | float | str) else id(value) for name, value in members}
-        return plain | {"its length": len(self._dataset) if isinstance(self._dataset, Sized) else None}
+
+def _outline(thing: Any, with_values: bool = False) -> dict[str, Any]:
+    """What is quick to compare of an object's attributes. `with_values`, tensors and arrays count by their content."""
+
+    def outline(value: Any) -> Any:
+        if with_values and isinstance(value, Tensor | np.ndarray):
+            return zlib.crc32(np.ascontiguousarray(value.cpu() if isinstance(value, Tensor) else value).data)
+        return repr(value) if isinstance(value, int | float | str) else id(value)
+
+    members = {name: outline(value) for name, value in getattr(thing, "__dict__", {}).items()}
+    return members | {"its length": len(thing) if isinstance(thing, Sized) else None}
+
+
+def _differences(before: dict[str, Any], now: dict[str, Any], *ignored: str) -> list[str]:
+    return [name for name, value in now.items() if before.get(name) != value and name not in ignored]
 
 
 def _has_scheduler(optimizer: Optimizer) -> bool:

@@ -5,7 +5,7 @@ import dataclasses
 import logging
 import math
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -28,7 +28,7 @@ from samestep.trainer.export.model import export_tensors
 from samestep.trainer.logs.profile import profiled
 from samestep.trainer.logs.terminal import collecting_warnings, printing
 from samestep.trainer.run.own_loop import variables
-from samestep.trainer.run.own_loop.adapt import DictState, ScriptTask, prepared_model
+from samestep.trainer.run.own_loop.adapt import DictState, ScriptTask, identity_of, prepared_model
 from samestep.trainer.run.own_loop.guards import DROPPED, DatasetGuard, Guards, name_of, same_as
 from samestep.trainer.run.own_loop.step import Forward, Step
 from samestep.trainer.run.own_loop.sync_points import Doing, SyncPoints
@@ -58,6 +58,7 @@ class OwnLoop:
         values: dict[str, str],
         collate: Any,
         size: Any,
+        sampler: Any,
     ) -> None:
         config = resume.config_of_run(config)
         self._config, self._stop = config, stop
@@ -69,13 +70,14 @@ class OwnLoop:
         self._best_set: dict[str, Any] | None = None  # its fingerprint, if it has a name
         self._is_open = self._has_begun = self._has_failed = self._is_ending = False
         self._step: Step | None = None
+        self._checked: set[Hashable] = set()  # the loss functions so far
 
         self._resources = contextlib.ExitStack()  # the loaders' workers and the device mesh outlive the iteration
         weakref.finalize(self, self._resources.close)
         with keeping_rng_state(), printing(place.leads), collecting_warnings(self._warnings):
             mesh = self._mesh = join(place, config.device)
             agreement.check_config(config, mesh)
-            task = self._task = ScriptTask(config, model, dataset, collate, size)
+            task = self._task = ScriptTask(config, model, dataset, collate, size, sampler)
             before = list(prepared_model(model, task, mesh).parameters())
             sources = prepare(task, ["train"], mesh)
             with at_work(config, mesh, stop):
@@ -88,7 +90,7 @@ class OwnLoop:
             SyncPoints(mesh),
         )
         is_iterated = isinstance(sources["train"], IteratedSource)  # by no worker
-        self._dataset_guard = DatasetGuard(dataset, may_change=config.data.workers == 0 or is_iterated)
+        self._dataset_guard = DatasetGuard(dataset, config.data.workers == 0 or is_iterated, sampler)
         self._resources.callback(_last_wait, self._sync_points)
 
     @property
@@ -111,9 +113,9 @@ class OwnLoop:
         if self._has_begun:
             raise Refusal("loop.keep restores what it is given, so call it before the loop's first step.")
         for name, thing in objects.items():
-            if name == "model" or thing is self._trainer.model:
+            if name == "model" or thing is self._trainer.model or name in self._trainer.state.keys() - self._kept:
                 raise Refusal(
-                    f"The Loop saves its model itself, under the name 'model'. Leave {name}= out of loop.keep."
+                    f"The Loop saves its model and its moving average itself. Leave {name}= out of loop.keep."
                 )
             if not isinstance(thing, dict) and not (hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")):
                 raise Refusal(
@@ -143,6 +145,7 @@ class OwnLoop:
             raise Refusal("The Loop is iterated a second time. One `for step in loop` covers all epochs: pass epochs=.")
         if not self._has_begun:
             self._guards.check_first_weights()
+            self._trainer.restore_freezing()
         self._meet(Doing.START)
         steps = self._steps()
         if self._config.log.profile:
@@ -183,24 +186,24 @@ class OwnLoop:
         trainer.finish(partial(export_tensors, self._config.model.export_dtype))
 
     def _backward(self, step: Step, loss: Loss, outputs: Forward | None) -> Any:
-        if step is not self._step or step._result:
-            raise Refusal(
-                f"step.backward was called again for step {step.number}. Call it once in each step: it covers the "
-                "whole global batch. To train on several losses, add them up in one function."
-            )
+        if step is not self._step:
+            raise Refusal(f"step.backward was called for step {step.number} after that step had ended.")
         if not callable(loss) or not (outputs is None or callable(outputs)):
             raise Refusal(
                 "step.backward takes a function loss(model, batch), not its result, so that it can repeat it."
             )
-        trainer, task = self._trainer, self._task
-        with self._together(Doing.BACKWARD):
+        trainer, task, identity = self._trainer, self._task, (identity_of(loss), identity_of(outputs))
+        with self._together(Doing.BACKWARD, trainer.has_other_freezing) as (has_other_freezing,):
             self._guards.check_model()
-            self._halt_at(self._guards.lost_gradient(self._mesh))
-            if not self._has_begun:
-                self._begin(step, loss, outputs)
+            self._halt_at(self._guards.lost_gradient(self._mesh, is_first=not step._losses))
+            if has_other_freezing:
+                trainer.follow_freezing()
+            if identity not in self._checked:
+                self._check(step, loss, outputs, identity)
             task.use(loss, outputs)
-            step._share, result = trainer.backward(step._share)
-            step._result = result
+            step._share, result = trainer.backward(step._share, identity)
+            step._losses += 1
+            step._result = step._result.followed_by(result, step._losses) if step._result else result
         self._guards.expects_gradients = result.finite
         if not result.finite:
             trainer.model.zero_grad()
@@ -208,21 +211,25 @@ class OwnLoop:
         step._lr = next((float(optimizer.param_groups[0].get("lr", math.nan)) for optimizer in optimizers), math.nan)
         return result.means if task.returns_names else result.means["loss"]
 
-    def _begin(self, step: Step, loss: Loss, outputs: Forward | None) -> None:
-        """The checks need the loss, which only the first step brings."""
-        trainer, loader = self._trainer, self._trainer.loaders["train"]
+    def _check(self, step: Step, loss: Loss, outputs: Forward | None, identity: Hashable) -> None:
+        """Try a loss function at its first call. The first of all also begins the run."""
+        trainer, plan = self._trainer, self._trainer.stepper.plan
 
         def inspected(model: nn.Module, batch: Any) -> Sums:
             self._guards.note_loss(named_sums(sums := loss(model, batch))["loss"])
             return sums
 
-        plan = trainer.stepper.plan
         self._task.use(inspected, outputs)
-        trainer.check()
-        trainer.begin()
+        trainer.stepper.begin_loss(step._losses, identity)
+        if self._has_begun:
+            trainer.check_further_loss(step.number)
+        else:
+            trainer.check()
+            trainer.begin()
         if trainer.stepper.plan != plan:
-            step._share = trainer.stepper.refilled(loader, step._share)
+            step._share = trainer.stepper.refilled(trainer.loaders["train"], step._share)
         self._has_begun = True
+        self._checked.add(identity)
 
     def _end(self, step: Step) -> bool:
         """Log and save a step, and return whether it is the last."""
@@ -232,6 +239,7 @@ class OwnLoop:
                 f"Step {step.number} ended without step.backward(loss). Call it once in every step, on every rank."
             )
         is_ending, is_stopping = self._meet(Doing.END_OF_STEP, self._is_ending, self._stop.requested())
+        trainer.checks.warn_of_unreached()
         trainer.end_step(step._share, step._result, step._lr, step._logged)
         if step._result.finite and trainer.is_dead_after(dropped := self._guards.end_step(step._updates_before)):
             self._halt_at(Refusal(DROPPED.format(steps=dropped)))
@@ -334,12 +342,12 @@ class OwnLoop:
         self._mesh.activity.mark("the loop's body")
 
     @contextlib.contextmanager
-    def _together(self, doing: Doing) -> Iterator[None]:
+    def _together(self, doing: Doing, *flags: bool) -> Iterator[list[bool]]:
         """The context of a call from the script that all ranks have to make."""
         try:
-            self._meet(doing)
+            agreed = self._meet(doing, *flags)
             with keeping_rng_state(), self._open(), self._trainer.recovering():
-                yield
+                yield agreed
         except BaseException:
             self._has_failed = True
             raise
@@ -370,7 +378,7 @@ class OwnLoop:
     def _compare_kept(self) -> None:
         if (checkpoint := self._trainer.start.checkpoint) and not self._has_begun:
             stored, changes = state.outlines(checkpoint).keys(), list(self._changes)
-            for name in sorted(stored - self._kept.keys()):
+            for name in sorted(stored - self._trainer.state.keys()):
                 changes.append(f"The checkpoint holds {name!r}, which loop.keep was not given.")
             for name in sorted(self._kept.keys() - stored):
                 changes.append(f"The checkpoint does not hold {name!r}, so that cannot be restored.")

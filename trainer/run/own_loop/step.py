@@ -22,6 +22,7 @@ class Step:
         self.ends_epoch = share.cursor["epoch"] == self.epoch
         self._share, self._backward = share, backward
         self._result: Result | None = None
+        self._losses = 0
         self._cursor_before, self._updates_before = cursor, updates  # to take the step again, if it is left undone
         self._lr = math.nan
         self._logged: dict[str, float] = {}
@@ -31,6 +32,7 @@ class Step:
 
         `loss(model, batch)` returns the SUM over a micro-batch, or a mapping of named sums of which "loss" is trained.
         For a mapping, a dict of means is returned. If the loss or a gradient is not finite, all gradients are None.
+        A step may have several calls, as for a GAN. Each replaces the gradients.
 
         For a loss that couples examples, `outputs(model, batch)` gives tensors with an entry for each row. `loss` then
         gets those of the whole step in place of a batch, and returns the step's loss, which is not divided.

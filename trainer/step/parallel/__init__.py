@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,12 +18,14 @@ from samestep.trainer.step.mesh import Mesh, T
 class Strategy(ABC):
     copies: int  # how many ranks hold each gradient value
     lockstep: bool  # all ranks must make the same passes
+    loss_identity: Hashable = None  # another loss may go through other blocks
     can_retry: bool  # whether a pass that has just failed left no collective half done
 
     def __init__(self, model: nn.Module, mesh: Mesh, mixed: bool, gathers_halves: bool = False) -> None:
         self.model, self._mixed = model, mixed
         self._casting = Casting(model, gathers_halves or any(p.dtype in HALF for p in model.parameters()))
         self._has_flash, self._has_groups = mesh.bf16, mesh.on_gpu and grouped_heads.has_groups(model)
+        #: The parameters that train or have trained. One that is frozen again counts as unused.
         self.trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._used: set[str] = set()  # the parameters that this rank's passes have given a gradient
 
@@ -58,6 +60,11 @@ class Strategy(ABC):
             of_torch.ending_checkpoints(),
         ):
             yield
+
+    def follow_freezing(self) -> None:
+        """Take account of changes to `requires_grad`. All ranks call it together, between two steps' passes."""
+        named = dict(self.model.named_parameters())
+        self.trained = {name: p for name, p in named.items() if p.requires_grad or name in self.trained}
 
     def recover(self) -> None:  # noqa: B027
         """Go on after a pass that has failed on all ranks alike."""

@@ -1,6 +1,7 @@
 """Every rank holds the whole model: DDP, or a single process."""
 
 import contextlib
+import gc
 import warnings
 import weakref
 from collections.abc import Callable
@@ -44,16 +45,27 @@ class Replicated(Strategy):
         if mesh.gradient_axis.size > 1 and self.trained:
             self._wrap()
 
+    def follow_freezing(self) -> None:
+        count = len(self.trained)
+        super().follow_freezing()
+        if self.copies > 1 and len(self.trained) > count:
+            self._caller = Caller(self.model)
+            gc.collect()  # the old DDP takes its hooks with it
+            self._wrap()
+
     def _wrap(self) -> None:
+        frozen = [parameter for parameter in self.trained.values() if not parameter.requires_grad]
         for parameter in self.trained.values():
             # DDP moves a gradient that exists into its buckets, so there are never two copies.
-            parameter.grad = parameter.new_zeros(()).expand_as(parameter)
+            parameter.requires_grad_(True).grad = parameter.new_zeros(()).expand_as(parameter)
         self._caller = DistributedDataParallel(
             self._caller, find_unused_parameters=True, gradient_as_bucket_view=True, **of_torch.without_buffer_sync()
         )
         # DDP's graphs share this weak reference. With no other holder, a collection amid a backward pass may clear it.
         self._reference = weakref.ref(self._caller)
         self._bucket_views = {parameter: parameter.grad for parameter in self.trained.values()}
+        for parameter in frozen:
+            parameter.requires_grad_(False)
 
     def clear_gradients(self) -> None:
         for parameter, view in self._bucket_views.items():  # which a user's `zero_grad` has set to None

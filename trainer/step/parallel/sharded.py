@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import torch
@@ -65,7 +65,7 @@ class Sharded(Strategy):
         self._keeps_weights = plan.shard != "full"
         self._gathered_to_generate = blocks if plan.gather_to_generate and not self._keeps_weights else []
         self._names = {module: name for name, module in model.named_modules()}
-        self._usual_orders: dict[tuple[bool, ...], tuple[Any, list[nn.Module]]] = {}  # for each kind of pass
+        self._usual_orders: dict[Hashable, tuple[Any, list[nn.Module]]] = {}  # for each kind of pass
         self._order: list[nn.Module] | None = None  # of the training pass that is under way
         self._gathered: dict[Tensor, str] = {}  # the whole parameters of the pass under way, with their names
 
@@ -93,7 +93,11 @@ class Sharded(Strategy):
                 if (part := local(parameter.detach())).numel():  # a rank reads only its own rows of the pretrained file
                     part.copy_(whole.pop(name).chunk(shards)[mesh.shard_axis(plan.within_node).rank % shards])
         super().__init__(model, mesh, plan.precision in MIXED, gathers_halves=plan.precision in MIXED)
-        self._offloaded = list(self.trained.values()) if plan.offload else []
+        self._offloads = plan.offload
+
+    def follow_freezing(self) -> None:
+        super().follow_freezing()
+        of_torch.set_fsdp_policy(self._units, self._exchange)  # FSDP reads `requires_grad` only when it starts
 
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> None:
         with self._for_kernels():
@@ -107,7 +111,7 @@ class Sharded(Strategy):
         if (usual := self._usual_order()) is not None and usual != order:
             self._refuse(usual[min(len(order), len(usual) - 1)])
         # Between nodes that each have a copy. What waits stays on the device, and FSDP mixes up a block's two runs.
-        self._root.set_requires_all_reduce(last or bool(self._offloaded) or len(set(order)) < len(order))
+        self._root.set_requires_all_reduce(last or self._offloads or len(set(order)) < len(order))
         kind, step = self._kind_of_pass()
         self._usual_orders[kind] = step, order
         # FSDP exchanges only the gradients that exist, and another rank may have used what this one did not.
@@ -115,7 +119,8 @@ class Sharded(Strategy):
         gathered, self._gathered = self._gathered, {}
         for parameter in gathered.keys() - reached:
             parameter.grad = torch.zeros_like(parameter)
-        with _adding_afterwards(self._offloaded), self._noting_use((name, p) for p, name in gathered.items()):
+        offloaded = list(self.trained.values()) if self._offloads else []
+        with _adding_afterwards(offloaded), self._noting_use((name, p) for p, name in gathered.items()):
             (value * (weight * self._ranks)).backward()  # FSDP takes the mean over ranks
         if last:
             self._reshard()
@@ -161,14 +166,14 @@ class Sharded(Strategy):
             named = self.model.named_parameters() if unit is self._root else unit.named_parameters(self._names[unit])
             self._gathered |= {p: name for name, p in named if p.requires_grad and not hasattr(p, "to_local")}
 
-    def _kind_of_pass(self) -> tuple[tuple[bool, ...], Any]:
+    def _kind_of_pass(self) -> tuple[Hashable, Any]:
         """The kind of the pass under way, and the step if that may decide which blocks run.
 
         Under layerdrop all ranks skip the same ones.
         """
         micro = running().micro
         step = (micro.seed, micro.step) if micro.traits.draws_for_step else None
-        return (self.model.training, micro.packed, micro.unoptimised), step
+        return (self.model.training, micro.packed, micro.unoptimised, self.loss_identity), step
 
     def _usual_order(self) -> list[nn.Module] | None:
         kind, step = self._kind_of_pass()

@@ -1,4 +1,4 @@
-"""Running CTC models so that a clip's output does not depend on its neighbours."""
+"""Running wav2vec2 and its kin so that a clip's output does not depend on its neighbours."""
 
 import contextlib
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from transformers.modeling_outputs import Wav2Vec2BaseModelOutput
 
 from samestep.compat import of_transformers
 from samestep.compat.attributes import replaced
-from samestep.tasks import Refusal, frozen_output, quirks
+from samestep.tasks import Refusal, frozen_output, pad, quirks
 
 _UNRELATED = (of_transformers.SOURCE, "vocab_size", "pad_token_id", "architectures")  # to what the encoder computes
 
@@ -35,12 +35,12 @@ def logits_of(model: Any, batch: dict[str, Any], cache_encoder: bool | str) -> T
     """A frozen encoder, or else its frozen convolutions, runs once for each clip if `cache_encoder` allows."""
     encoder, arguments = model.base_model, (model, batch["inputs"], batch["samples"], batch["frames"])
     if not cache_encoder or not takes_padding(model.config):
-        return _logits(*arguments)
+        return padded_logits(*arguments)
     whole = _is_frozen(encoder) and (cache_encoder is True or not _is_random(model.config))
     part = encoder if whole else encoder.feature_extractor
     if not _is_frozen(part) or _is_sharded(part):
         with _steady(encoder) if whole else contextlib.nullcontext():
-            return _logits(*arguments)
+            return padded_logits(*arguments)
 
     def run(clip: Tensor) -> Tensor:
         _keep_norm_from_padding(model, [len(clip)])
@@ -53,7 +53,7 @@ def logits_of(model: Any, batch: dict[str, Any], cache_encoder: bool | str) -> T
     padded = nn.utils.rnn.pad_sequence(outputs, batch_first=True)
     answer = Wav2Vec2BaseModelOutput(last_hidden_state=padded) if whole else padded.mT
     with replaced(part, "forward", lambda *_, **__: answer):
-        return _logits(*arguments)
+        return padded_logits(*arguments)
 
 
 def _is_frozen(part: nn.Module) -> bool:
@@ -84,7 +84,8 @@ def _is_random(config: Any) -> bool:
     return any(getattr(config, name, 0) for name in rates)
 
 
-def _logits(model: Any, inputs: dict[str, Tensor], samples: list[int], frames: list[int]) -> Tensor:
+def padded_logits(model: Any, inputs: dict[str, Tensor], samples: list[int], frames: list[int]) -> Tensor:
+    """The logits of clips that have so many samples and frames without their padding."""
     config = model.config
     _keep_norm_from_padding(model, samples)
     with contextlib.ExitStack() as stack:
@@ -112,3 +113,12 @@ def _norm_each(norm: nn.GroupNorm, lengths: list[int], hidden: Tensor) -> Tensor
         return plain(hidden)
     clips = zip(hidden.split(1), lengths, strict=True)
     return torch.cat([F.pad(plain(clip[..., :length]), (0, width - length)) for clip, length in clips])
+
+
+def padded_inputs(clips: list[Any]) -> dict[str, Tensor]:
+    """One batch from what the feature extractor has made of each clip alone."""
+    samples = torch.tensor([clip["input_values"].shape[1] for clip in clips])
+    inputs = {"input_values": pad([clip["input_values"][0] for clip in clips], 0)}
+    if samples.min() < samples.max():
+        inputs["attention_mask"] = torch.arange(int(samples.max())) < samples[:, None]
+    return inputs

@@ -253,14 +253,12 @@ class CTC(HuggingFaceTask):
     def collate(self, examples: list[Any]) -> Any:
         clips = [self._features(example["audio"]) for example in examples]
         samples = [len(example["audio"]) for example in examples]
-        if self.one_at_a_time:
-            (clip,) = clips
-            inputs = dict(clip)
-        else:
-            inputs = {"input_values": kit.pad([clip["input_values"][0] for clip in clips], 0)}
-            if len(set(samples)) > 1:
-                inputs["attention_mask"] = torch.arange(max(samples)) < torch.tensor(samples)[:, None]
-        batch = {"inputs": inputs, "samples": samples, "frames": [example["frames"] for example in examples]}
+        inputs = dict(*clips) if self.one_at_a_time else acoustic.padded_inputs(clips)
+        batch: dict[str, Any] = {
+            "inputs": inputs,
+            "samples": samples,
+            "frames": [example["frames"] for example in examples],
+        }
         batch["names"] = [
             hashlib.sha256(clip[self.extractor.model_input_names[0]].numpy().tobytes()).hexdigest()[:32]
             for clip in clips

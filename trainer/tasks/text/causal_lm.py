@@ -347,6 +347,10 @@ class CausalLM(GenerativeTask):
 
         check_causal(logits_of, inputs["input_ids"], batch[1]["at"] + 1, self.tokenizer, model.config)
 
+    def evaluate(self, model: Any, batch: Any) -> tuple[Any, None]:
+        """These rows hold their answers. Where a metric needs predictions, they are encoded again as test rows."""
+        return self.loss(model, batch), None
+
     def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
         return [self.loss(model, batch)] if isinstance(batch, tuple) else super().raw_outputs(model, batch)
 

@@ -143,15 +143,20 @@ class Classifier(HuggingFaceTask):
             return json.dumps(row.value(target, parse_json=True), ensure_ascii=False)
         return row.text(target, optional=optional).strip()
 
+    def _once(self, compute: Callable[[Split], Any]) -> Callable[[Split], Any]:
+        """The same function, computed once for a split's files. Each eval set has its own."""
+        cached = cache(lambda split, *_: compute(split))
+        return lambda split: cached(split, *self.config.data.paths(split))
+
     @cached_property
     def _cells(self) -> Callable[[Split], dict[str, int]]:
         """How often each target comes in a split."""
-        return cache(lambda split: self.count_values(split, "target cells", lambda row: [self._cell(row)]))
+        return self._once(lambda split: self.count_values(split, "target cells", lambda row: [self._cell(row)]))
 
     @cached_property
     def _mark(self) -> Callable[[Split], str | None]:
         given = {"point": ".", "comma": ","}.get(self.options.decimal)
-        return cache(lambda split: given or labels.decimal_mark(self._cells(split)))
+        return self._once(lambda split: given or labels.decimal_mark(self._cells(split)))
 
     def _label_counts(self, listed: Callable[[str], list[str]]) -> Counter[str]:
         counts = Counter[str]()
@@ -160,7 +165,7 @@ class Classifier(HuggingFaceTask):
         return counts
 
     def _reader(self, classes: labels.Classes) -> labels.Reader:
-        return labels.Reader(classes, cache(lambda split: labels.flag_count(self._cells(split))))
+        return labels.Reader(classes, self._once(lambda split: labels.flag_count(self._cells(split))))
 
     @cached_property
     def kind(self) -> OneClass | SeveralClasses | Number | Relevance:

@@ -1,0 +1,48 @@
+"""The files with which transformers and peft load the model of a user's own script."""
+
+import copy
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor
+
+_FOLDER, _ADAPTER_KEYS = "for-export", "adapter_keys.json"
+
+
+def save(model: Any, base: Path) -> None:
+    """Keep them in the run's base/, so that an export needs no script. Other kinds of model have none."""
+    folder, kinds = base / _FOLDER, {kind.__name__ for kind in type(model).__mro__}
+    if "PeftModel" in kinds:
+        import peft
+
+        config = copy.deepcopy(model.peft_config[model.active_adapter])
+        config.inference_mode, inner = True, type(model.get_base_model())
+        kind = {"base_model_class": inner.__name__, "parent_library": inner.__module__}
+        config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else kind)
+        own = {id(tensor): name for name, tensor in model.named_parameters()}
+        keys = peft.get_peft_model_state_dict(model, model.state_dict(keep_vars=True), model.active_adapter)
+        if all(id(tensor) in own for tensor in keys.values()):  # prompt tuning computes what it saves
+            (base / _ADAPTER_KEYS).write_text(json.dumps({key: own[id(tensor)] for key, tensor in keys.items()}))
+        else:
+            shutil.rmtree(folder)
+    elif "PreTrainedModel" in kinds and hasattr(model, "can_generate"):
+        config = copy.deepcopy(model.config)
+        config.architectures = [type(model).__name__]
+        config.save_pretrained(folder)
+        if model.can_generate():
+            model.generation_config.to_json_file(folder / "generation_config.json")
+
+
+def export(base: Path, tensors: dict[str, Tensor], dtype: str, folder: Path) -> None:
+    """Put them beside the exported `tensors`, which have the dtype of this name."""
+    if (base / _FOLDER).is_dir():
+        shutil.copytree(base / _FOLDER, folder, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    if (config := folder / "config.json").exists():
+        config.write_text(json.dumps(json.loads(config.read_bytes()) | {"dtype": dtype}, indent=2))
+    if (base / _ADAPTER_KEYS).exists():
+        keys = json.loads((base / _ADAPTER_KEYS).read_bytes())
+        adapter = {key: tensors[name].clone() for key, name in keys.items()}
+        save_file(adapter, folder / "adapter_model.safetensors", {"format": "pt"})

@@ -1,0 +1,80 @@
+"""The metrics that `eval.metrics` names: plain functions of the predictions and of the rows that they are for."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from samestep.configs import Config, Refusal
+from samestep.data import readers
+from samestep.data.readers.row import Row
+from samestep.data.sources.dataset import DatasetSource
+from samestep.data.sources.encoded import Encoded, encoded_or_bad
+from samestep.data.sources.examples import Examples, Size
+from samestep.data.sources.prepared import TableSource
+from samestep.data.sources.source import Source
+from samestep.trainer.tasks.user_code import find_code
+
+
+@dataclass(frozen=True)
+class _Measured(DatasetSource):
+    """Examples whose sizes are given."""
+
+    sizes: Sequence[Size] = ()
+
+    @cached_property
+    def known(self) -> Examples:
+        return Examples(np.arange(len(self)), np.array(self.sizes, dtype=np.int64))
+
+
+def functions_of(config: Config) -> dict[str, Callable[..., Any]]:
+    found = {name: find_code(name, "eval.metrics") for name in config.eval.metrics}
+    for name in (name for name, function in found.items() if not callable(function)):
+        raise Refusal(f"eval.metrics has {name!r}, but takes functions, as in mine.py:exact_match.")
+    return found
+
+
+def computed(config: Config, predictions: list[Any], source: Source, taken: Mapping[str, float]) -> dict[str, float]:
+    """`taken` are the metrics that the task gives itself."""
+    functions, found = functions_of(config), dict[str, float]()
+    if not functions:
+        return found
+    if isinstance(source, TableSource):
+        rows = [row.as_mapping() for row in file_rows(config, source)]
+    else:
+        rows = [source.dataset[at] for at in range(len(predictions))]
+    for name, function in functions.items():
+        given = function(predictions, rows)
+        try:
+            values = {str(key): float(value) for key, value in given.items()}
+        except (AttributeError, TypeError, ValueError, RuntimeError):
+            raise Refusal(f"{name} returned {str(given)[:80]}, but has to return numbers by name, in a dict.") from None
+        for key in (key for key in values if key in taken or key in found or "/" in key):
+            raise Refusal(f"{name} returned a metric {key!r}. Give it a name of its own, with no slash.")
+        found |= values
+    return found
+
+
+def file_rows(config: Config, source: TableSource) -> list[Row]:
+    """The row of its file that each eval example was made of."""
+    data, places = config.data.eval_sets()[source.set_name], [source.where(at) for at in range(len(source))]
+    wanted, rows = set(places), readers.rows(data, "train" if data.holdout else "eval")
+    by_place = {row.place: row for row in rows if row.place in wanted}
+    return [by_place[place] for place in places]
+
+
+def as_test_rows(task: Any, source: Source) -> Source:
+    """The eval rows without their answers, for a task whose `evaluate` gives no predictions."""
+    if not isinstance(source, TableSource):
+        raise Refusal(f"{type(task).__name__}.evaluate gives no predictions, which the metrics need.")
+    rows, encoded = file_rows(task.config, source), list[Encoded]()
+    for start in range(0, len(rows), task.rows_at_once):
+        some = rows[start : start + task.rows_at_once]
+        for row, outcome in zip(some, encoded_or_bad(some, lambda rows: task.encode(rows, "test")), strict=True):
+            if not isinstance(outcome, list):
+                raise Refusal(f"The metrics need a prediction for each eval row, but {row.place} {outcome}")
+            encoded.append(outcome[0])
+    examples = [task.load_example(lambda at: encoded[at].fields, at, "test") for at in range(len(encoded))]
+    return _Measured(examples, "test", source.batch_size, seed=source.seed, sizes=[each.size for each in encoded])

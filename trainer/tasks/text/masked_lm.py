@@ -1,0 +1,126 @@
+"""Filling in masked tokens, as BERT was pretrained. A long text is trained in pieces."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from samestep import tasks as kit
+from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Refusal, Row, Size, Split, option
+from samestep.trainer.tasks.text.causal_lm import IGNORE
+
+_MASKED, _RANDOM = 0.8, 0.1  # of the chosen tokens. The rest stay as they are
+
+
+class MaskedLM(HuggingFaceTask):
+    auto_class = transformers.AutoModelForMaskedLM
+    self_contained = has_plain_path = True
+    takes_template = False
+    metric_names = ("perplexity",)
+
+    @dataclass(frozen=True)
+    class Options:
+        mask_rate: float = option(0.15, "The share of each row's tokens that is predicted.", low=1e-9, high=1)
+
+    @cached_property
+    def around(self) -> tuple[list[int], list[int]]:
+        """The tokens that the tokenizer puts before a text, and after it."""
+        if self.tokenizer.mask_token_id is None:
+            raise Refusal(f"The tokenizer of {self.files.name} has no mask token. Is it a masked language model?")
+        ids, (first, *_) = self.tokenizer("a")["input_ids"], (own := self.tokens("a"))
+        return ids[: ids.index(first)], ids[ids.index(first) + len(own) :]
+
+    def tokens(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+
+    def text(self, row: Row) -> str:
+        return self.bare(self.prefixed(self.config.data.prefix, row.joined(self.config.data.inputs)))
+
+    def may_divide(self, row: Row) -> bool:
+        return len(self.text(row).encode()) + 8 > self.max_length  # a token has at least a byte
+
+    def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
+        return [self._pieces(self.tokens(self.text(row)), split) for row in rows]
+
+    def _pieces(self, ids: list[int], split: Split) -> list[Encoded]:
+        (start, end), special = self.around, self.tokenizer.all_special_ids
+        room, pieces = self.max_length - len(start) - len(end), []
+        if split == "test" and len(ids) > room:
+            raise BadRow(f"has {len(ids)} tokens, but the model takes {room}. Split it.")
+        for at in range(0, len(ids), room):
+            piece = np.array([*start, *ids[at : at + room], *end], np.int32)
+            places = np.flatnonzero(
+                piece == self.tokenizer.mask_token_id if split == "test" else ~np.isin(piece, special)
+            )
+            terms = max(round(self.options.mask_rate * len(places)), 1)
+            if len(places) or split == "test":
+                fields, counts = (
+                    {"ids": piece, "places": places, "terms": terms},
+                    self.token_counts(piece.tolist(), False),
+                )
+                pieces.append(Encoded(fields, Size(len(piece), terms), counts))
+        if not pieces:
+            raise BadRow("has no token that the model knows.")
+        return pieces
+
+    def load_example(self, stored: Callable[[int], dict[str, Any]], index: int, split: Split) -> dict[str, Any]:
+        """The example with its masks. numpy is seeded by row and epoch, so those of eval rows never change."""
+        example = stored(index)
+        ids, labels, places = example["ids"].copy(), np.full(len(example["ids"]), IGNORE), example["places"]
+        chosen = places if split == "test" else np.random.choice(places, example["terms"], replace=False)
+        labels[chosen] = ids[chosen]
+        if split != "test":
+            luck, others = np.random.random(len(chosen)), np.random.randint(self._words, size=len(chosen))
+            ids[chosen] = np.select(
+                [luck < _MASKED, luck < _MASKED + _RANDOM], [self.tokenizer.mask_token_id, others], ids[chosen]
+            )
+        return {"ids": ids, "labels": labels}
+
+    @cached_property
+    def _words(self) -> int:
+        return min(len(self.tokenizer), self.known_tokens)
+
+    def shortened(self, example: Any, most: int) -> Any:
+        kept = self.kept_of(example["ids"], most)
+        kept[np.argmax(example["labels"] != IGNORE)] = True
+        return {name: values[kept] for name, values in example.items()}
+
+    def collate(self, examples: list[Any]) -> Any:
+        inputs = kit.padded_inputs([example["ids"] for example in examples], self.tokenizer.pad_token_id)
+        return inputs, kit.token_targets(kit.pad([example["labels"] for example in examples], IGNORE))
+
+    def pack(self, examples: list[Any], share: float) -> Any:
+        inputs, targets = self.collate(examples)
+        return self.packed(inputs, share), targets
+
+    def _logits(self, model: Any, batch: Any) -> Tensor:
+        """Targets x vocabulary."""
+        return self.forward(model, batch[0]).logits.flatten(0, 1)[batch[1]["at"]].float()  # type: ignore[no-any-return]
+
+    def loss(self, model: Any, batch: Any) -> Tensor:
+        if self.plain_path:
+            return F.cross_entropy(self._logits(model, batch), batch[1]["ids"], reduction="sum")
+        return kit.token_loss(model, *batch)
+
+    def evaluate(self, model: Any, batch: Any) -> tuple[Tensor, list[Any] | None]:
+        return self.loss(model, batch), self.predict(model, batch) if self.capabilities.predicts_in_eval else None
+
+    def predict(self, model: Any, batch: Any) -> list[Any]:
+        """The likeliest token for each of a row's masks."""
+        rows, width = batch[0]["input_ids"].shape
+        owners, guesses = (batch[1]["at"] // width).cpu(), self._logits(model, batch).argmax(dim=1).cpu()
+        return [
+            [self.tokenizer.decode([token]).strip() for token in guesses[owners == row].tolist()] for row in range(rows)
+        ]
+
+    def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
+        return [self.forward(model, batch[0]).logits[:, 0].sum(dim=0)]
+
+    def show_example(self, example: Any) -> list[tuple[str, bool]]:
+        learnt = example["labels"][example["labels"] != IGNORE]
+        return [(self.tokenizer.decode(example["ids"]), False), (" ".join(map(self.tokenizer.decode, learnt)), True)]
