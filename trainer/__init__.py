@@ -1,1 +1,1 @@
-"""What one rank does. Read run/loop.py first, then step/stepper.py."""
+"""What one rank does. Read run/config_loop.py first, then step/stepper.py."""

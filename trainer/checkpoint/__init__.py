@@ -1,1 +1,1 @@
-"""Checkpoints. docs/checkpoints.md describes the format."""
+"""Checkpoints. docs/checkpoint-format.md describes the format."""

@@ -1,1 +1,1 @@
-"""From a checkpoint to a folder that loads without samestep."""
+"""The export of a run: its model, and the folder that holds it."""

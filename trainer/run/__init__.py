@@ -1,1 +1,1 @@
-"""A run from start to end. Read loop.py first."""
+"""A run from start to end. Read config_loop.py first."""

@@ -1,6 +1,6 @@
 """Every family of transformers that shrinks to a tiny model: a step, an export, and a start from the checkpoint.
 
-The reference is plain transformers on each row alone. docs/tasks.md has the counts.
+The reference is plain transformers on each row alone. docs/models.md has the counts.
 """
 
 import contextlib
@@ -217,7 +217,7 @@ def test_with_frozen_weights_in_bf16(task, family, capsys, monkeypatch):
 
 
 def test_the_manual_has_the_counts_and_the_refused_families():
-    page = (Path(__file__).parents[3] / "docs/tasks.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/models.md").read_text()
     if f"transformers {transformers.__version__}" not in page:
         pytest.skip("the manual's counts are for another version of transformers")
     assert re.search(rf"Of {len(TRIED)}\s.*?{len(TRIED) - len(REFUSED)}\s", page, re.S)

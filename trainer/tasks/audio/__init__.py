@@ -1,1 +1,1 @@
-"""The built-in task for speech."""
+"""The built-in tasks for speech and other sound."""

@@ -1,4 +1,4 @@
-"""What the classifiers of texts and of images share: a head that fits the data's targets."""
+"""What the classifiers of texts, images and clips share: a head that fits the data's targets."""
 
 import json
 from collections import Counter
