@@ -25,6 +25,7 @@ from torch import Tensor
 
 import samestep
 from samestep.launch.process import quieten_libraries
+from samestep.trainer.models.families import Quirks
 from samestep.trainer.models.packed import end_to_end
 from samestep.trainer.step.plan import Plan
 
@@ -67,13 +68,13 @@ ABLATIONS = {
         _limited(packs=False, reuses_prefixes=False) | {"data.cut._sorted_cut": _unsorted},
     ),
     "the loss at targets only": Ablation(("instructions",), {"tasks.token_loss": _from_all_logits}),
-    "first tokens only": Ablation(("classification",), {"trainer.tasks.text.classification._READ_THE_FIRST_TOKEN": ()}),
+    "first tokens only": Ablation(("classification",), {"tasks.quirks": lambda _: Quirks()}),
     "the frozen encoder's cache": Ablation(("speech-head",), overrides=("options.cache_encoder=false",)),
     "one projection for a frozen head": Ablation(
-        ("dpo",), {"trainer.tasks.huggingface.token_loss._is_one_product": lambda *_: False}
+        ("dpo",), {"trainer.models.token_loss._is_one_product": lambda *_: False}
     ),
     "LoRA's single addition": Ablation(("lora",), {"compat.of_peft.add_in_one_product": lambda _: None}),
-    "GELU as one kernel": Ablation(("instructions",), {"trainer.tasks.huggingface.task.NewGELUActivation": None}),
+    "GELU as one kernel": Ablation(("instructions",), {"trainer.models.pretrained.NewGELUActivation": None}),
     "keyed dropout": Ablation(("classification", "summaries"), overrides=("run.randomness=by_pass",)),
 }
 

@@ -1,6 +1,7 @@
 """`samestep.Loop`: it finds its place among the ranks, and the overrides that its launcher was given."""
 
 import contextlib
+import inspect
 import json
 import os
 import sys
@@ -63,7 +64,7 @@ class Loop(OwnLoop):
         config = load_script(Path(script or "loop"), given | dict(dotted(settings or {})), overrides)
         if place.ranks > 1 and not torchrun_mesh():
             srun.become_rank(place, config)
-        values = variables.checksums_of(sys._getframe(1), settings)
+        values = variables.checksums_of(inspect.stack(0)[1].frame, settings)
         super().__init__(model, dataset, config, place, stop_request(place), values, collate, size, sampler)
 
 

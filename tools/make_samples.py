@@ -82,7 +82,7 @@ def tickets(count: int) -> list[dict[str, str]]:
     return random.Random(0).sample(every, count)
 
 
-def write(recipe: str, rows: list[Any], held_out: int, suffix: str = "csv") -> None:
+def write(recipe: str, rows: list[Any], held_out: int, suffix: str = "csv", prefix: str = "") -> None:
     """The last rows become the eval and test files."""
     folder = SAMPLES / recipe
     folder.mkdir(parents=True, exist_ok=True)
@@ -92,7 +92,7 @@ def write(recipe: str, rows: list[Any], held_out: int, suffix: str = "csv") -> N
         "test": rows[-held_out:],
     }
     for split, part in parts.items():
-        with (folder / f"{split}.{suffix}").open("w", encoding="utf-8", newline="") as file:
+        with (folder / f"{prefix}{split}.{suffix}").open("w", encoding="utf-8", newline="") as file:
             if suffix == "jsonl":
                 file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in part)
             else:
@@ -103,6 +103,8 @@ def write(recipe: str, rows: list[Any], held_out: int, suffix: str = "csv") -> N
 
 def texts() -> None:
     write("classification", [{"label": t["label"], "text": t["text"]} for t in tickets(640)], 80)
+    masked = "text\nThe invoice for my radio shows the wrong [MASK].\nHello. I cannot reset my [MASK]. Thank you.\n"
+    (SAMPLES / "classification/masked.csv").write_text(masked, "utf-8")
     reply = "I have passed your message about the {thing} to our {label} team."
     write("causal_lm", [{"prompt": t["text"], "answer": reply.format(**t)} for t in tickets(224)], 16, "jsonl")
     turns = [[("user", t["text"]), ("assistant", reply.format(**t))] for t in tickets(144)]
@@ -171,6 +173,7 @@ def speech() -> None:
                 target.mux(stream.encode(frame))
         rows.append({"audio": f"audio/{at:02}.ogg", "text": text})
     write("ctc", rows, 8)
+    write("ctc", [{"audio": row["audio"], "label": row["text"].split()[0]} for row in rows], 8, prefix="commands-")
 
 
 def edits() -> None:

@@ -5,6 +5,7 @@ model:
 data:
   train: samples/classification/train.csv
   eval: samples/classification/eval.csv
+  test: samples/classification/masked.csv
   input: text
   target: null
 batch:

@@ -9,6 +9,7 @@ from samestep.data.cut import Limits, cut
 from samestep.data.loader import Loader
 from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.examples import Examples, Size
+from samestep.trainer.checkpoint.migration import of_cursor
 from samestep.trainer.step.passes import Collator
 
 RANKS = st.one_of(st.integers(1, 8), st.integers(1, 1024))
@@ -58,7 +59,7 @@ def test_an_epoch_is_the_order_of_distributed_sampler_without_repeats(groups, pe
     source, taken = DatasetSource(range(groups), "train", per_step, seed=seed), []
     cursor = {"epoch": epoch}
     for step in range(source.steps_per_epoch):
-        of_release_0_1, _ = source.next({"steps": epoch * source.steps_per_epoch + step})
+        of_release_0_1, _ = source.next(of_cursor({}, epoch * source.steps_per_epoch + step, source))
         examples, cursor = source.next(json.loads(json.dumps(cursor)))
         assert of_release_0_1.rows.tolist() == examples.rows.tolist()
         taken += examples.rows.tolist()

@@ -168,7 +168,7 @@ def test_a_file_in_another_encoding_is_refused_with_the_setting():
 def test_the_locale_does_not_matter():
     saved("a.csv", as_csv([(*KOREAN[0],)]))
     script = """
-from samestep.trainer.run.logs.terminal import say
+from samestep.trainer.logs.terminal import say
 from samestep.configs.schema import Data
 from samestep.data.readers import rows
 import sys

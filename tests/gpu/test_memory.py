@@ -77,6 +77,8 @@ def train_on_a_card_that_is_too_small(first, second, place):
     from standin import card
 
     held = [card.allocated for _ in commands.train(first, place)][0]  # noqa: RUF015  (the run has to end)
+    room = torch.gpu.mem_get_info()
+    torch.gpu.mem_get_info = lambda *_: room  # as if another process took the rest after the plan was made
     os.environ["STANDIN_BYTES"] = str(int(held + 0.7 * (card.peak - held)))
     gc.collect()
     list(commands.train(second, place))

@@ -70,6 +70,7 @@ REFUSED |= {("causal_lm", "cpmant")}  # it sees later tokens
 PLAIN = {
     "causal_lm": {"dory", "kolibri1_1", "prophetnet", "xlnet"},
     "token_classification": {"canine", "convbert", "fnet", "funnel", "ibert", "nystromformer", "yoso"},
+    "masked_lm": {"convbert", "fnet", "funnel", "ibert", "mobilebert", "nystromformer", "perceiver", "yoso"},
     "embedding": {"convbert", "fnet", "ibert", "nystromformer", "yoso"},
     "speech_seq2seq": {"moonshine", "seamless_m4t", "seamless_m4t_v2", "speech_to_text", "speecht5"},
     "seq2seq": {"fsmt", "prophetnet"},
@@ -147,6 +148,7 @@ _OWN = {
     "xmod": {"default_language": "en_XX"},
     **dict.fromkeys(["swin", "swinv2", "donut-swin"], _SWIN),
     "efficientnet": {"width_coefficient": 0.25, "depth_coefficient": 0.3, "hidden_dim": 320},
+    "audio-spectrogram-transformer": {"time_stride": 100, "frequency_stride": 32},
     "whisper": {"max_source_positions": 50},
     "deit": {"architectures": ["DeiTForImageClassification"]},
     "bit": {"num_groups": 4},

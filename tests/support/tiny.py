@@ -242,7 +242,7 @@ def speech(folder, kind=transformers.Wav2Vec2Config, characters="ABCDEFGHIJKLMNO
 def speech_processor(folder, config):
     """The feature extractor that a CTC family takes, and a tokenizer of capital letters that fills its head."""
     symbols = ["<pad>", "<s>", "</s>", "<unk>", "|", *"ABCDEFGHIJKLMNOPQRSTUVWXYZ"]
-    symbols += [f"<{index}>" for index in range(len(symbols), config.vocab_size)]
+    symbols += [f"<{index}>" for index in range(len(symbols), getattr(config, "vocab_size", 0))]
     Path(folder, "vocab.json").write_text(json.dumps({symbol: index for index, symbol in enumerate(symbols)}))
     kinds = transformers.FEATURE_EXTRACTOR_MAPPING
     extractor = kinds.get(type(config), transformers.Wav2Vec2FeatureExtractor)()

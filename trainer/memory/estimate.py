@@ -213,9 +213,7 @@ class Estimator:
             built=sum(p.nbytes for p in unbuilt),
             mapped=sum(p.nbytes for p in mapped),
             gathered=gathered(dtypes),
-            factored=sum(
-                4 * (p.numel() // p.shape[-1] + p.numel() // p.shape[-2] if p.ndim > 1 else p.numel()) for p in trained
-            ),
+            factored=sum(4 * (p.shape[:-2].numel() * sum(p.shape[-2:]) if p.ndim > 1 else p.numel()) for p in trained),
             block=max((gathered(block.parameters()) for block in blocks), default=0),
             block_trained=max((held(p for p in block.parameters() if p.requires_grad) for block in blocks), default=0),
             outside=gathered(outside),

@@ -120,7 +120,7 @@ class Event:
         pass
 
 
-class Purpose:
+class Stream:
     def __init__(self, *_, **__):
         pass
 
@@ -134,5 +134,5 @@ class Purpose:
     synchronize = staticmethod(card.wait)
 
 
-current_stream = Purpose
+current_stream = Stream
 stream = device = contextlib.nullcontext

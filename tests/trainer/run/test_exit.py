@@ -66,7 +66,7 @@ def test_an_iterator_that_is_still_held_is_closed_quietly_and_wandb_has_every_re
 @pytest.mark.parametrize("ranks", first_then_long([2, 1]))
 def test_a_refusal_is_shown_as_its_message_alone(ranks):
     result = run(REFUSED, ranks)
-    assert "step.backward was called again for step 3" in result.stderr
+    assert "step.backward takes a function" in result.stderr
     assert "Refusal" not in result.stderr
 
 
@@ -74,4 +74,4 @@ def test_a_refusal_is_shown_as_its_message_alone(ranks):
 def test_a_refusal_goes_to_the_scripts_own_stderr():
     result = run('import sys\nsys.stderr = open("errors", "w")' + REFUSED, 1)
     assert result.returncode == 2
-    assert Path("errors").read_text().startswith("step.backward was called again for step 3")
+    assert Path("errors").read_text().startswith("step.backward takes a function")

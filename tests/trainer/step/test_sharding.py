@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from samestep.configs.errors import Refusal
-from samestep.trainer.run import commands, config_loop
+from samestep.trainer.run import commands, config_loop, setup
 from samestep.trainer.step.parallel import local
 from support.cases import assert_is_reference, vector
 from support.ranks import first_then_long, on_ranks, predict, train
@@ -117,7 +117,7 @@ def test_a_dropped_layer_counts_for_nothing_when_sharded(cases, name, key):
 
 
 def test_ranks_load_in_turn_and_keep_only_their_part(monkeypatch):
-    create, inner = commands.build_model, config_loop.train
+    create, inner = setup.build_model, config_loop.train
 
     def counted(*arguments):
         Path("loading").touch(exist_ok=False)
@@ -131,7 +131,7 @@ def test_ranks_load_in_turn_and_keep_only_their_part(monkeypatch):
         list(commands.train(toy("memory.shard=full"), place, Toy))
         return sum(local(parameter).numel() for parameter in runs[0].model.parameters())
 
-    monkeypatch.setattr(commands, "build_model", counted)
+    monkeypatch.setattr(setup, "build_model", counted)
     counts, whole = on_ranks(3, held), sum(parameter.numel() for parameter in Net(0).parameters())
     assert sum(counts) == whole
     assert max(counts) < 0.4 * whole

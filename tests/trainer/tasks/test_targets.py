@@ -56,7 +56,7 @@ def test_classes_that_look_like_lists_are_asked_about(cases):
     case = cases["classification"]
     with pytest.raises(Refusal, match="'x;y' may list several classes"):
         task_of(case, ["x;y", "y"]).dataset("train")
-    assert task_of(case, ["arts, culture", "sport"]).dataset("train").column("class") == ["arts, culture", "sport"]
+    assert task_of(case, ["arts, culture", "sport"]).model_config.id2label == {0: "arts, culture", 1: "sport"}
 
 
 def logits_of(case, folder):

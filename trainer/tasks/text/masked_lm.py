@@ -48,22 +48,17 @@ class MaskedLM(HuggingFaceTask):
         return [self._pieces(self.tokens(self.text(row)), split) for row in rows]
 
     def _pieces(self, ids: list[int], split: Split) -> list[Encoded]:
-        (start, end), special = self.around, self.tokenizer.all_special_ids
+        (start, end), special, mask = self.around, self.tokenizer.all_special_ids, self.tokenizer.mask_token_id
         room, pieces = self.max_length - len(start) - len(end), []
         if split == "test" and len(ids) > room:
             raise BadRow(f"has {len(ids)} tokens, but the model takes {room}. Split it.")
         for at in range(0, len(ids), room):
             piece = np.array([*start, *ids[at : at + room], *end], np.int32)
-            places = np.flatnonzero(
-                piece == self.tokenizer.mask_token_id if split == "test" else ~np.isin(piece, special)
-            )
+            places = np.flatnonzero(piece == mask if split == "test" else ~np.isin(piece, special))
             terms = max(round(self.options.mask_rate * len(places)), 1)
             if len(places) or split == "test":
-                fields, counts = (
-                    {"ids": piece, "places": places, "terms": terms},
-                    self.token_counts(piece.tolist(), False),
-                )
-                pieces.append(Encoded(fields, Size(len(piece), terms), counts))
+                fields = {"ids": piece, "places": places, "terms": terms}
+                pieces.append(Encoded(fields, Size(len(piece), terms), self.token_counts(piece.tolist(), False)))
         if not pieces:
             raise BadRow("has no token that the model knows.")
         return pieces
@@ -76,9 +71,8 @@ class MaskedLM(HuggingFaceTask):
         labels[chosen] = ids[chosen]
         if split != "test":
             luck, others = np.random.random(len(chosen)), np.random.randint(self._words, size=len(chosen))
-            ids[chosen] = np.select(
-                [luck < _MASKED, luck < _MASKED + _RANDOM], [self.tokenizer.mask_token_id, others], ids[chosen]
-            )
+            ids[chosen] = np.where(luck < _MASKED + _RANDOM, others, ids[chosen])
+            ids[chosen[luck < _MASKED]] = self.tokenizer.mask_token_id
         return {"ids": ids, "labels": labels}
 
     @cached_property
@@ -114,12 +108,10 @@ class MaskedLM(HuggingFaceTask):
         """The likeliest token for each of a row's masks."""
         rows, width = batch[0]["input_ids"].shape
         owners, guesses = (batch[1]["at"] // width).cpu(), self._logits(model, batch).argmax(dim=1).cpu()
-        return [
-            [self.tokenizer.decode([token]).strip() for token in guesses[owners == row].tolist()] for row in range(rows)
-        ]
+        return [[self.tokenizer.decode(token).strip() for token in guesses[owners == row]] for row in range(rows)]
 
     def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
-        return [self.forward(model, batch[0]).logits[:, 0].sum(dim=0)]
+        return [self.loss(model, batch)]
 
     def show_example(self, example: Any) -> list[tuple[str, bool]]:
         learnt = example["labels"][example["labels"] != IGNORE]
