@@ -69,12 +69,11 @@ def draw(curves: dict[str, dict[int, list[float]]], path: Path) -> None:
 
     rcParams["svg.fonttype"] = "none"
     figure = Figure((7.5, 2.4), layout="constrained")
-    for axes, (name, by_ranks) in zip(figure.subplots(1, 2, sharey=True), curves.items(), strict=True):
+    for axes, (name, by_ranks) in zip(figure.subplots(1, 2), curves.items(), strict=True):
         for ranks, losses in by_ranks.items():
             label = f"{ranks} rank{'s' * (ranks > 1)}"
             axes.plot(range(1, _STEPS + 1), losses, _RANKS[ranks], linewidth=1.5 + 2 / ranks, label=label)
-        axes.set(title=name, xlabel="step", ylabel="logged loss", xticks=[1, 5, 10, 15, 20], ylim=(0, None))
-        axes.label_outer()
+        axes.set(title=name, xlabel="step", ylabel="logged loss", xticks=[1, 5, 10, 15, 20])
         axes.spines[["top", "right"]].set_visible(False)
     figure.axes[0].legend(frameon=False)
     figure.savefig(path, metadata={"Date": None})
