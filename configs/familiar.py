@@ -6,7 +6,7 @@ RENAMED = {
     "model_revision": "model.revision",
     "trust_remote_code": "model.remote_code",
     "train_file": "data.train",
-    "validation_file": "data.eval",
+    **dict.fromkeys(["validation_file", "eval_file"], "data.eval"),
     "test_file": "data.test",
     "max_seq_length": "data.max_length",
     "max_source_length": "data.max_length",

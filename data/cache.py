@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 NEWS_EVERY = 5  # seconds
 
 # Raise this whenever the same settings would now prepare something else.
-_VERSION = 11
+_VERSION = 12
 _LARGE = 2**26  # bytes
 _CHECKSUMS = "checksums.json"
 

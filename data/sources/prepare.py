@@ -26,7 +26,7 @@ from samestep.data.readers.arrow import unpacked_media
 from samestep.data.readers.row import BLANK, BadRow, Row, place
 from samestep.data.sources.encoded import Encode, Outcome, bad_rows_refusal, encoded_or_bad
 from samestep.data.sources.examples import Ints
-from samestep.data.sources.prepared import CLASS_NAME, FILE, INPUT, OPENING
+from samestep.data.sources.prepared import CLASS_NAME, FILE, OPENING, ROW_NUMBER
 from samestep.wording import counted
 
 _SHOWN = 5
@@ -47,18 +47,17 @@ def prepare(key: Any, data: Data, split: Split, encode: Encode, chunk: int, grou
         return part_of(source, rows, _whole_groups(list(encoded_or_bad(rows, encode)), group), data.inputs)
 
     def fill(folder: Path) -> None:
-        writer, seen, told = Writer(folder), 0, time.monotonic()
+        writer, told = Writer(folder), time.monotonic()
         with (
             keeping_rng_state(),
             contextlib.closing(in_parallel(part, chunks(), data.workers != 0 and cores())) as parts,
         ):
             for each in parts:
                 writer.add(each)
-                seen += each.rows
-                if writer.bad == seen >= 1000 and not data.skip_bad:  # a wrong column, most likely
+                if writer.bad == writer.rows >= 1000 and not data.skip_bad:  # a wrong column, most likely
                     break
                 if time.monotonic() - told > cache.NEWS_EVERY:
-                    cache.tell(folder, f"Preparing {name}: {seen:,} rows so far")
+                    cache.tell(folder, f"Preparing {name}: {writer.rows:,} rows so far")
                     told = time.monotonic()
         if writer.bad and not (data.skip_bad and writer.examples):
             heading = f"{name} has {counted(writer.bad, 'bad row')}:"
@@ -86,12 +85,12 @@ _as_json = json.JSONEncoder(sort_keys=True, default=str).encode
 
 @dataclass
 class Part:
-    """Some rows, ready to be written. It counts examples and files from its own first."""
+    """Some rows, ready to be written. It counts rows, examples and files from its own first."""
 
     rows: int
     source: int
     batch: Any = None
-    index: Ints = field(default_factory=lambda: np.zeros((0, INPUT + 1), dtype=np.int64))
+    index: Ints = field(default_factory=lambda: np.zeros((0, ROW_NUMBER + 1), dtype=np.int64))
     files: dict[str, int] = field(default_factory=dict)
     arrays: dict[str, tuple[str, tuple[int, ...]]] = field(default_factory=dict)
     media: dict[str, list[int] | None] = field(default_factory=dict)
@@ -105,7 +104,7 @@ class Part:
 
 def part_of(source: int, rows: list[Row], outcomes: list[Outcome], inputs: list[str]) -> Part:
     part, records, index, content = Part(len(rows), source), list[dict[str, Any]](), [], []
-    for row, outcome in zip(rows, outcomes, strict=True):
+    for number, (row, outcome) in enumerate(zip(rows, outcomes, strict=True)):
         if row.media:  # those that were unpacked from the table itself may leave the cache
             kept = (path for path in row.media.values() if path.parent != unpacked_media())
             part.media |= {str(path): cache.stamp(path) for path in kept}
@@ -121,7 +120,7 @@ def part_of(source: int, rows: list[Row], outcomes: list[Outcome], inputs: list[
             records.append(example.fields | {OPENING: example.opening, CLASS_NAME: example.class_name or ""})
             part.longest_answer = max(part.longest_answer, example.answer)
             tally = example.tally()
-            index.append((*example.size, file, row.line, nth, tally["truncated"], identity))
+            index.append((*example.size, file, row.line, nth, tally["truncated"], identity, number))
             part.counts.update(tally)
     part.content = "".join(content)
     if records:
@@ -173,7 +172,7 @@ def media_unchanged(folder: Path) -> bool:
 class Writer:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.examples = self.bad = self._longest_answer = 0
+        self.rows = self.examples = self.bad = self._longest_answer = 0
         self.gaps: list[int] = []
         self._faults: dict[str, tuple[str, int]] = {}  # where each of the first few came first, and how often
         self._file: Any = None
@@ -186,6 +185,8 @@ class Writer:
         self._fingerprint, self._optional = hashlib.sha256(), hashlib.sha256()
 
     def add(self, part: Part) -> None:
+        part.index[:, ROW_NUMBER] += self.rows
+        self.rows += part.rows
         self._media |= part.media
         self._arrays |= part.arrays
         self._counts.update(part.counts)

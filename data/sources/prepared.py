@@ -31,7 +31,7 @@ Example = dict[str, Any]
 Stored = Callable[[int], Example]
 
 # The columns of index.npy, after the three of a Size.
-FILE, LINE, NTH, TRUNCATED, INPUT = range(3, 8)
+FILE, LINE, NTH, TRUNCATED, INPUT, ROW_NUMBER = range(3, 9)
 # Columns of examples.arrow beside the examples' fields.
 OPENING, CLASS_NAME = "(opening)", "(class)"
 _ROW = "row to encode"
@@ -64,6 +64,11 @@ class TableSource(DatasetSource):
     @property
     def starts_row(self) -> Any:
         return self.dataset.index[:, NTH] == 0
+
+    @property
+    def row_numbers(self) -> list[int]:
+        """For each example, which of the split's rows it was made of. Bad rows count too. A line may hold many."""
+        return list(self.dataset.index[:, ROW_NUMBER].tolist())
 
     def of_entry(self, entry: int) -> Self:
         """The rows that come from one entry of the split's setting."""

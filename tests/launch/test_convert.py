@@ -112,6 +112,7 @@ def test_the_batch_is_per_device_times_accumulation_times_gpus(launcher, size):
             "run_mlm.py --train_file a.txt --line_by_line --mlm_probability 0.3 --max_seq_length 64",
             {"task": "masked_lm", "options": {"mask_rate": 0.3}, "data__max_length": 64, "data__target": None},
         ),
+        ("run_audio_classification.py --train_file a.csv --eval_file b.csv", {"data__eval": "b.csv"}),
         (
             "run_audio_classification.py --dataset_name superb --dataset_config_name ks --label_column_name word",
             {"task": "audio_classification", "data__input": "audio", "data__target": "word"},

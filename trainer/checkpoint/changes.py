@@ -24,9 +24,8 @@ def code_of(task: Task) -> dict[str, Any]:
     """What a manifest records of the task's code. The code is also kept for this job's restarts."""
     config, main = task.config, sys.modules[task.capabilities.module]
     file = own_code.file_of(main)
-    named = (
-        value.rpartition(":")[0] for value in (config.model.name, *config.options.values()) if isinstance(value, str)
-    )
+    values = config.model.name, *config.options.values(), *(config.eval.metrics if config.eval.best else ())
+    named = (value.rpartition(":")[0] for value in values if isinstance(value, str))
     files = filter(None, [file, *(name for name in named if name.endswith(".py"))])
     folders = {Path(each).expanduser().resolve().parent for each in files}
     modules = own_code.modules_in(folders | own_code.folders_on_path()) if folders else {}

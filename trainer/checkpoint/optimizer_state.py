@@ -20,6 +20,11 @@ class OptimizerState:
             for group in optimizer.param_groups
         ]
         self._restored: list[dict[str, Any]] = []
+        self.end_step()
+
+    def end_step(self) -> None:
+        """A group that a script adds from here on belongs to the next step. A resume from this one adds it again."""
+        self._group_count = len(self._optimizer.param_groups)
 
     def parameters(self) -> dict[str, Tensor]:
         """The optimizer's parameters by name, in its order."""
@@ -29,6 +34,7 @@ class OptimizerState:
     def state_dict(self) -> dict[str, Any]:
         packed, names = self._optimizer.state_dict(), list(self.parameters())
         groups = [group | {"params": [names[at] for at in group["params"]]} for group in packed[_GROUPS]]
+        del groups[self._group_count :]
         return {names[at]: state for at, state in packed["state"].items()} | {_GROUPS: groups, _FIRST: self.first}
 
     def load_state_dict(self, stored: dict[str, Any]) -> None:
@@ -38,6 +44,7 @@ class OptimizerState:
                 *added["params"]
             }:
                 self._optimizer.add_param_group({"params": [by_name[name] for name in added["params"]]})
+        self.end_step()
         groups = self._optimizer.state_dict()[_GROUPS]
         if stored[_GROUPS]:
             if [set(g["params"]) for g in stored[_GROUPS]] != [set(g["params"]) for g in self.state_dict()[_GROUPS]]:

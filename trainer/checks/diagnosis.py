@@ -112,6 +112,16 @@ def cause(probe: Probe, groups: list[Group], found: Comparison) -> str:
     return MIXING
 
 
+def cause_among_copies(probe: Probe, group: Group) -> str | None:
+    """Why two copies of a group do not have twice its loss. Neither padding nor a shortcut can explain that."""
+    if "loss" in means(probe, [group]):
+        return MEAN
+    with probe.attempting("doubling the rows"):
+        is_apart = not math.isclose(probe.loss(group, group), 2 * probe.loss(group), rel_tol=1e-3)
+        return MIXING if is_apart and not has_unkeyed_draws(probe) and not probe.traits.batch_norm else None
+    return None
+
+
 def cause_despite_draws(probe: Probe, groups: list[Group]) -> str | None:
     """Why the cut changes the step, where draws cannot be muted.
 

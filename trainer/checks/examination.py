@@ -103,6 +103,9 @@ def examine(probe: Probe, chosen: Examples) -> CheckResult:
             result = result or CheckResult(
                 alone="No rows were found whose gradient is finite, so nothing was compared."
             )
+        if result.unoptimised and not task.capabilities.is_self_contained:  # which would hide a wrong loss
+            with probe.going(Way(muted=True)):
+                result = replace(result, fault=diagnosis.cause_among_copies(probe, groups[0]))
         is_alone, means, unreached = bool(result.unoptimised) or task.one_at_a_time, [], []
         if groups and (probe.reached or task.one_at_a_time) and probe.depth == Depth.GRADIENTS:
             unreached = _unreached(probe, groups, is_alone)

@@ -64,7 +64,7 @@ class Checks:
         if mesh.leads and key and stepper.plan.depth == Depth.GRADIENTS:
             cache.remember(key, lambda: dataclasses.asdict(result))
         limits = remedied(stepper.plan, result, task, source, mesh)[0].limits(source, mesh)
-        is_open = source.training and not task.has_plain_path and not result.unkeyed and limits.traits.is_cut_free
+        is_open = source.training and self._may_mix(limits.apart) and not result.unkeyed and limits.traits.is_cut_free
         if is_open and len((full := source.worst.longest(limits.groups, limits.budget)).terms) > _FULL:
             probe = Probe(task, stepper, source, result.traits)
             for found in filter(
@@ -72,6 +72,10 @@ class Checks:
             ):
                 result = replace(result, fault=found.fault, alone=found.alone)
         return self._accept(result, source)
+
+    def _may_mix(self, rows_alone: bool) -> bool:
+        """Whether the loss may come to mix rows in a way that a few rows before step 1 do not show."""
+        return not (rows_alone or (self._task.has_plain_path and self._task.capabilities.is_self_contained))
 
     def another(self, source: Source, step: int) -> Plan:
         """The plan that a further loss function allows too."""
@@ -111,7 +115,8 @@ class Checks:
             axis == "step" and USERS in site for site, axis in traits.axes.items()
         )
         is_due = tosses or step % _SPOT_EVERY == 0 or (step >= _FIRST_SPOT and step.bit_count() == 1)
-        if task.has_plain_path or traits.together or self.result.unkeyed or self.result.fault or not is_due:
+        is_settled = traits.together or self.result.unkeyed or self.result.fault
+        if is_settled or not is_due or not self._may_mix(stepper.plan.rows_alone):
             return None
         probe, chosen = Probe(task, stepper, source, self.result.traits, step), self._chosen
         buffers = Buffers(stepper.all_slots(traits))

@@ -62,7 +62,7 @@ class StepMetrics:
         self._by_part = result.by_part
         if result.finite:
             progress.sums |= {name: progress.sums.get(name, 0) + total for name, total in result.sums.items()}
-            progress.loss_terms += result.terms
+            progress.loss_terms |= {name: progress.loss_terms.get(name, 0) + result.terms for name in result.sums}
         return Report(
             step=progress.step,
             loss=result.means["loss"],
@@ -90,7 +90,7 @@ class StepMetrics:
         progress, totals, seconds = self.progress, self._totals, self._totals["seconds"]
         own = (totals["loading"], self.stepper.waits.take(), seconds), totals["saved"]
         waits, saved = zip(*self.stepper.mesh.gather(own), strict=True)
-        means = {name: total / progress.loss_terms for name, total in progress.sums.items() if progress.loss_terms}
+        means = {name: progress.sums[name] / terms for name, terms in progress.loss_terms.items() if terms}
         figures = {
             "loss": math.nan,
             **means,
@@ -109,7 +109,7 @@ class StepMetrics:
             figures["tokens_saved"] = sum(saved) / totals["tokens"]
         if self.stepper.plan.precision == "fp16":
             figures["loss_scale"] = progress.scale.value
-        progress.sums, progress.loss_terms, self._totals = {}, 0, Counter()
+        progress.sums, progress.loss_terms, self._totals = {}, {}, Counter()
         record = {f"train/{name}": value for name, value in figures.items()}
         record |= {f"data/{name}": value for name, value in self.data_figures().items()}
         record |= {f"data/{name}/loss": loss for name, loss in self._by_part.items()}

@@ -5,6 +5,7 @@ import copy
 import itertools
 from dataclasses import replace
 from functools import partial
+from typing import cast
 
 from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.source import Source
@@ -18,8 +19,9 @@ _TRIED_ROWS = 8
 
 def fitting_limits(planner: Planner, room: int) -> str | None:
     """The settings, with the largest round number of tokens for which a plan fits. None if cutting does not help."""
-    task, sources = planner.task, [source for source in (planner.train, planner.evaluated) if source]
-    if not isinstance(task, TableTask) or sources[0].unit != "tokens":
+    task = cast(TableTask, planner.task)
+    sources = [source for source in (planner.train, planner.evaluated) if source]
+    if not task.capabilities.reads_tables or sources[0].unit != "tokens":
         return None
     inputs, targets = (max(int(source.worst.lengths[:, side].max()) for source in sources) for side in (0, 1))
 

@@ -22,7 +22,7 @@ def save(model: Any, base: Path) -> None:
         config.inference_mode, inner = True, type(model.get_base_model())
         kind = {"base_model_class": inner.__name__, "parent_library": inner.__module__}
         config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else kind)
-        own = {id(tensor): name for name, tensor in model.named_parameters()}
+        own = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
         keys = peft.get_peft_model_state_dict(model, model.state_dict(keep_vars=True), model.active_adapter)
         if all(id(tensor) in own for tensor in keys.values()):  # prompt tuning computes what it saves
             (base / _ADAPTER_KEYS).write_text(json.dumps({key: own[id(tensor)] for key, tensor in keys.items()}))

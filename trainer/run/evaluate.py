@@ -59,7 +59,8 @@ class Evaluator:
         """The eval loss and metrics. They are logged under the `name`, if the set has one."""
         task, source = self.task, loader.source
         metrics, predictions = self._measured(loader)
-        shown = predictions[:_SAMPLES] if task.capabilities.has_preview_sample and not name else []
+        is_first = name == next(iter(task.config.data.eval_sets()))
+        shown = predictions[:_SAMPLES] if task.capabilities.has_preview_sample and is_first else []
         samples = [self._sample(source, *pair) for pair in enumerate(shown)]
         self.logger.metrics(step, metrics, name)
         if samples:
@@ -98,6 +99,7 @@ class Evaluator:
             value, guesses = self.task.evaluate(model, batch)
             if source.is_coupled:
                 return _Evaluated({}, on_host(value), _as_lists(guesses))
+            value = self.task.loss(model, batch) if self.task.capabilities.replaces_loss else value
             return _Evaluated(_floats(named_sums(value)), None, _as_lists(guesses))
 
         source, has_predictions = loader.source, False
@@ -122,7 +124,8 @@ class Evaluator:
         stepper, usual = self.stepper, self.stepper.plan
         test = own_metrics.as_test_rows(self.task, source)
         try:
-            stepper.plan = self._test_plan or Checks(self.task, stepper).first(test)
+            with in_eval_mode(stepper.model):
+                stepper.plan = self._test_plan or Checks(self.task, stepper).first(test)
             found = dict(self.for_each_row(self._loader(test), self.task.predict))
         finally:
             self._test_plan, stepper.plan = stepper.plan, usual

@@ -59,10 +59,10 @@ def computed(config: Config, predictions: list[Any], source: Source, taken: Mapp
 
 def file_rows(config: Config, source: TableSource) -> list[Row]:
     """The row of its file that each eval example was made of."""
-    data, places = config.data.eval_sets()[source.set_name], [source.where(at) for at in range(len(source))]
-    wanted, rows = set(places), readers.rows(data, "train" if data.holdout else "eval")
-    by_place = {row.place: row for row in rows if row.place in wanted}
-    return [by_place[place] for place in places]
+    data, numbers = config.data.eval_sets()[source.set_name], source.row_numbers
+    wanted, rows = set(numbers), readers.rows(data, "train" if data.holdout else "eval")
+    found = {number: row for number, row in enumerate(rows) if number in wanted}
+    return [found[number] for number in numbers]
 
 
 def as_test_rows(task: Any, source: Source) -> Source:

@@ -21,7 +21,7 @@ from samestep.trainer.export.model import is_current_export, step_to_export
 from samestep.trainer.logs.records import read_records, title_of
 from samestep.trainer.run.sources import recall_data
 from samestep.trainer.step.mesh import Mesh
-from samestep.trainer.tasks import BUILT_IN, Restored, Task, create_task
+from samestep.trainer.tasks import Restored, Task, create_task
 from samestep.trainer.tasks.model import is_quantised
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,8 @@ def check_same_model(task: Task) -> None:
     changed = changed_keys(then, config)
     names_its_export = Path(config.model.name or "").expanduser().resolve() == (run / "model").resolve()
     keys = [] if names_its_export or not changed.keys() & WHERE or _has_moved(task) else sorted(WHERE)
-    keys += ["task"] if {config.task, then["config"]["task"]} & BUILT_IN.keys() else []
+    names = {name.rpartition(":")[2] for name in (config.task, then["config"]["task"])}  # a class's file may move
+    keys += ["task"] if len(names) > 1 else []
     if changes := [f"{key}: {changed[key]}" for key in keys if key in changed]:
         raise Refusal(
             "\n  ".join([f"{run} holds another model than the config names:", *changes])

@@ -48,6 +48,7 @@ from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.stepper import Result
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.model import objective_of, weight_count
+from samestep.wording import IMPORTANT
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +87,7 @@ class Trainer:
         self._dead_steps = self._losses = 0  # the second counts those of the step under way
         self._has_only_bad_rows = False  # that step
         self._average = None if config.optim.ema is None else MovingAverage(config.optim.ema, self.model)
+        self._averaged_step = self.progress.step
         if self._average:
             self.keep(weights.EMA, self._average)
 
@@ -143,21 +145,25 @@ class Trainer:
 
     def restore_freezing(self) -> None:
         """Freeze and unfreeze what a script had by the step that it resumes at."""
-        for name in self.start.stored.get("toggled", ()):
-            self.model.get_parameter(name).requires_grad_(name in self._in_base)
+        if (toggled := self.start.stored.get("toggled")) is not None:
+            frozen = self._in_base ^ set(toggled)
+            for name, parameter in self.model.named_parameters():
+                parameter.requires_grad_(name not in frozen)
 
     @property
     def has_other_freezing(self) -> bool:
         return weights.frozen_names(self.model) != self._frozen
 
-    def follow_freezing(self) -> None:
-        """Take account of parameters that the script has frozen or unfrozen."""
+    def follow_freezing(self) -> bool:
+        """Take account of what the script has frozen or unfrozen. True if a parameter trains for the first time."""
+        count = len(self.stepper.strategy.trained)
         self._frozen = weights.frozen_names(self.model)
         if any(other != self._frozen for other in self.mesh.gather(self._frozen)):
             raise Refusal("The ranks have frozen different parameters. Make each such change on every rank.")
         self.stepper.strategy.follow_freezing()
         if self._average:
             self._average.cover_trained()
+        return len(self.stepper.strategy.trained) > count
 
     def _learnt(self) -> dict[str, Any] | None:
         """What the checks found out in mid-run. It is dropped with the code that it was true of."""
@@ -305,6 +311,12 @@ class Trainer:
             f"{cause} Those steps were skipped, and no broken weights were saved."
         )
 
+    def update_average(self, result: Result) -> None:
+        """Once a step. A script may evaluate after its update, before the step has ended."""
+        if self._average and result.finite and self._averaged_step < self.progress.step:
+            self._average.update()
+            self._averaged_step = self.progress.step
+
     def end_step(self, share: Share, result: Result, lr: float, extra: dict[str, float] | None = None) -> Report:
         """Once the optimizer has taken the step: log it, and evaluate and save if that is due.
 
@@ -312,8 +324,10 @@ class Trainer:
         """
         self._losses = 0
         self._count_skip(share, result)
-        if self._average and result.finite:
-            self._average.update()
+        self.update_average(result)
+        for holder in self.state.values():
+            if isinstance(holder, OptimizerState):
+                holder.end_step()
         report = self._metrics.add(share, result, lr)
         self.logger.step(report, self.steps, self._metrics.speed())
         if report.step % self.config.log.every == 0 or report.step == self.steps:
@@ -413,6 +427,8 @@ class Trainer:
     def finish(self, export: Callable[[Path, Path], None]) -> None:
         """Save the last step, `export(checkpoint, folder)` the best or the last, and sum up."""
         self.save_and_wait()
+        if (best := self.config.eval.best) and self.progress.best_step is None:
+            IMPORTANT.warning(f"No evaluation after a step has given a finite {best}, so the last step is exported.")
         exported = export_run(self.config, self.mesh, self.progress, export)
         sources, cursor = {split: loader.source for split, loader in self.loaders.items()}, self.progress.cursor
         show_stream(sources["train"], cursor)

@@ -30,6 +30,7 @@ class Capabilities:
     has_show_example: bool
 
     names_its_metrics: bool  # `metric_names`, unless it is None, has all that `metrics` returns
+    replaces_loss: bool  # it has replaced `loss`, which the `evaluate` of its parent need not call
     predicts_in_eval: bool  # some metric needs predictions
     is_self_contained: bool  # see `Task.self_contained`
     code: tuple[str, ...]  # the name and the checksums of its source files, for the keys of caches
@@ -53,6 +54,7 @@ def capabilities_of(task: Any, base: type) -> Capabilities:
     return Capabilities(
         **has,  # type: ignore[arg-type]
         names_its_metrics="metric_names" in vars(_nearest(kinds, "metric_names", "metrics")),
+        replaces_loss=_nearest(kinds, "evaluate") not in (base, _nearest(kinds, "evaluate", "loss")),
         predicts_in_eval=has["has_metrics"] or bool(task.config.eval.metrics),
         is_self_contained=all(checksums) and vars(next(filter(_has_a_say, kinds))).get("self_contained", False),
         module=type(task).__module__,

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -12,6 +13,7 @@ import transformers
 from safetensors.torch import load_file, load_model
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset, WeightedRandomSampler
 
 import samestep
@@ -139,6 +141,19 @@ class Unfreezing(Script):
         super().body(step, optimizer)
 
 
+class FrozenLate(Script):
+    """It freezes after making its Loop, and unfreezes before the pause."""
+
+    def optimizers(self):
+        self.model[0].requires_grad_(False)
+        return super().optimizers()
+
+    def body(self, step, optimizer):
+        if step.number == 3:
+            self.model.requires_grad_(True)
+        super().body(step, optimizer)
+
+
 class Sampled(Script):
     def sampler(self):
         return WeightedRandomSampler(POINTS[:, 1].abs(), 20, generator=torch.Generator().manual_seed(1))
@@ -157,7 +172,7 @@ class Counting(Script):
         return {"loss": (each * is_hard).sum(), "terms": is_hard.sum()}
 
 
-SCRIPTS = [Adversarial, Unfreezing, Sampled, Counting]
+SCRIPTS = [Adversarial, Unfreezing, FrozenLate, Sampled, Counting]
 
 
 @pytest.mark.parametrize(
@@ -203,14 +218,71 @@ def test_each_call_draws_other_numbers_for_the_same_rows():
 
 
 def test_a_second_loss_is_checked_too_and_a_half_taken_step_is_not_saved():
+    def scored(reduce, model, batch):
+        return reduce(model(batch[0]))
+
     loop, optimizer = started(steps=6)
     with pytest.raises(samestep.Refusal, match="a mean, but has to be a sum"):
         for step in loop:
-            step.backward(cross_entropy)
+            step.backward(partial(scored, torch.sum))
             optimizer.step()
             if step.number == 5:
-                step.backward(lambda model, batch: model(batch[0]).mean())
+                step.backward(partial(scored, torch.mean))
     assert not list(Path("run").glob("checkpoints/*"))
+
+
+def test_a_loss_of_only_some_steps_is_logged_as_its_own_mean():
+    (loop, optimizer), means = started(steps=4, settings={"log.every": 4}), []
+    for step in loop:
+        for _ in range(2 - step.number % 2):
+            means.append(step.backward(cross_entropy))
+            optimizer.step()
+    assert lines("run/metrics.jsonl")[-1]["train/loss_2"] == pytest.approx((means[2] + means[5]) / 2)
+
+
+def test_the_average_that_is_exported_as_the_best_is_the_one_that_was_scored():
+    loop, optimizer = started(steps=4, settings={"optim.ema": 0.5, "eval.best": "loss"})
+    scores = []
+    for step in loop:
+        step.backward(cross_entropy)
+        optimizer.step()
+        scores.append(loop.evaluate(ROWS, cross_entropy))
+    load_model(model := layers(2), "run/model/model.safetensors")
+    assert cross_entropy(model, ROWS[:]).item() / len(ROWS) == pytest.approx(min(scores), rel=1e-6)
+
+
+def test_a_save_at_the_top_of_a_step_leaves_out_the_group_that_this_step_has_added():
+    def script(last):
+        script, given = Unfreezing(), {"eval.best": "loss", "wandb.mode": "disabled"}
+        loop = samestep.Loop(script.model, ROWS, 6, steps=4, dir="run", shuffle=False, settings=given)
+        loop.keep(optimizer=(optimizer := script.optimizers()[0]))
+        for step in loop:
+            if step.number == 3:
+                optimizer.add_param_group({"params": script.model[0].requires_grad_(True).parameters()})
+                loop.evaluate(ROWS, cross_entropy)
+            if step.number == last:
+                break
+            Script.body(script, step, optimizer)
+        return len(optimizer.param_groups), step.number
+
+    assert [script(3), script(None)] == [(2, 3), (2, 4)]
+
+
+def test_a_reentrant_checkpoint_may_come_to_train_in_mid_run():
+    class Recomputed(nn.Sequential):
+        def forward(self, points):
+            return self[2](checkpoint(self[1], self[0](points), use_reentrant=True))
+
+    class Late(FrozenLate):
+        optimizers = Script.optimizers
+
+        def build(self):
+            model = Recomputed(nn.Linear(4, 8), nn.Linear(8, 8), nn.Linear(8, 2)).requires_grad_(False)
+            model[2].requires_grad_(True)
+            return model
+
+    under_torchrun(2, lambda: Late().run(), "batch.micro=2")
+    assert_exported("Late", Late().plain())
 
 
 def test_a_sampler_without_a_generator_follows_the_seed_and_repeats_are_augmented_apart():

@@ -1,6 +1,7 @@
 """Named eval sets, and a user's own metrics."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,7 @@ def test_each_named_set_has_its_own_metrics(cases, name, ranks, shard):
         assert [scores[f"{own}/loss"], again[f"{own}/loss"]] == [expected] * 2
         assert [record[key] for record in records if (key := f"eval/{own}/loss") in record] == [expected]
         assert scores[f"{own}/count"] == len(rows)
+    assert name != "classification" or Path("run/samples.json").exists()
     assert all(key.startswith(("eval/few/", "eval/other/", "step")) for key in lines("run/metrics.jsonl")[-1])
 
 
@@ -121,7 +123,63 @@ def test_a_metric_gets_the_files_rows_and_what_predict_gives_for_them(cases, nam
         assert rows == case.eval
     if name != "masked_lm":  # whose test rows bring their own masks
         assert predictions == predict(config)
+    else:
+        assert all(truth in row["text"] for pairs, row in zip(predictions, rows, strict=True) for _, truth in pairs)
     assert len(predictions) == EVAL
+
+
+def test_rows_that_share_a_line_are_told_apart_past_a_bad_one(cases):
+    case = cases["classification"]
+    Path("line.json").write_text(json.dumps([case.eval[0], {"label": "a"}, *case.eval[1:]]))
+    train(case.config("eval.metrics=[mine.py:noted]", "data={eval: line.json, skip_bad: true}"))
+    assert json.loads(Path("given.json").read_text())[1] == case.eval
+
+
+def test_dropout_does_not_slow_the_generating_for_a_metric(cases, capsys):
+    settings = "eval.metrics=[mine.py:noted]", "model.lora={rank: 2, dropout: 0.5}", "data.max_target_length=2"
+    train(cases["answers"].config(*settings, "run.steps=2", "eval.every=1", "model.config.attn_pdrop=0.5"))
+    assert "goes alone" not in capsys.readouterr().out
+
+
+def test_the_metric_that_chooses_the_best_may_not_change_for_a_resume(cases):
+    config = cases["classification"].config("eval={metrics: [mine.py:noted], best: rows}", "run.steps=2")
+    train(config)
+    Path("mine.py").write_text(MINE.replace("len(rows)", "-len(rows)"))
+    with pytest.raises(Refusal, match="the module mine has changed"):
+        train(replace(config, run=replace(config.run, steps=3)))
+
+
+def test_a_subclass_whose_loss_begins_to_mix_rows_is_noticed(cases):
+    class Mixing(kit.Classification):
+        step = 0
+
+        def after_step(self, model, step):
+            self.step = step
+
+        def loss(self, model, batch):
+            return super().loss(model, batch) ** (2 if self.step >= 7 else 1)
+
+    with pytest.raises(Refusal, match="would depend on how the batch is cut"):
+        train(cases["classification"].config("run.steps=9", "optim.lr=0.001"), task=Mixing)
+
+
+def test_a_subclass_is_evaluated_on_its_own_loss(cases):
+    class Double(kit.Classification):
+        def loss(self, model, batch):
+            return 2 * super().loss(model, batch)
+
+    case = cases["classification"]
+    score = train(case.config(), task=Double)[-1].scores["loss"]
+    assert score == pytest.approx(2 * case.mean_loss(case.load("run/model"), case.eval).item(), rel=1e-5)
+
+
+def test_a_subclass_whose_loss_is_a_mean_is_refused(cases):
+    class Mean(kit.CausalLM):
+        def loss(self, model, batch):
+            return super().loss(model, batch) / len(batch[1]["ids"])
+
+    with pytest.raises(Refusal, match="a mean, but has to be a sum"):
+        train(cases["answers"].config(), task=Mean)
 
 
 def test_held_out_rows_are_those_of_the_training_file(cases):

@@ -93,9 +93,14 @@ class Guards:
         has_optimizer = self.updates or any(isinstance(kept, Optimizer) for kept in self._kept.values())
         return bool(has_optimizer) and self.updates == since
 
+    @property
+    def awaits_update(self) -> bool:
+        """Whether no optimizer has stepped since the last backward pass."""
+        return self.has_skipped_update(self._updates_at_backward)
+
     def end_step(self, since: int) -> int:
         """How many steps in a row have now ended without an update. A script may drop some, but not all."""
-        self._has_unused_gradient = self.has_skipped_update(self._updates_at_backward)
+        self._has_unused_gradient = self.awaits_update
         is_dropped = self.has_skipped_update(since) or (self.updates > since and not self._has_used_gradient)
         self._dropped, self._has_used_gradient = self._dropped + 1 if is_dropped else 0, False
         return self._dropped

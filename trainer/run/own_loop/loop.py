@@ -192,12 +192,12 @@ class OwnLoop:
             raise Refusal(
                 "step.backward takes a function loss(model, batch), not its result, so that it can repeat it."
             )
-        trainer, task, identity = self._trainer, self._task, (identity_of(loss), identity_of(outputs))
+        trainer, task, identity = self._trainer, self._task, (step._losses, identity_of(loss), identity_of(outputs))
         with self._together(Doing.BACKWARD, trainer.has_other_freezing) as (has_other_freezing,):
             self._guards.check_model()
             self._halt_at(self._guards.lost_gradient(self._mesh, is_first=not step._losses))
-            if has_other_freezing:
-                trainer.follow_freezing()
+            if has_other_freezing and trainer.follow_freezing():
+                self._checked.clear()
             if identity not in self._checked:
                 self._check(step, loss, outputs, identity)
             task.use(loss, outputs)
@@ -290,6 +290,8 @@ class OwnLoop:
             plan = trainer.stepper.plan  # which knew no eval rows. They need less memory than training rows
             trainer.stepper.plan = dataclasses.replace(plan, eval_budget=plan.eval_budget or plan.budget)
             check_eval_sums(task, source, trainer.stepper)
+            if self._step and self._step._result and not self._guards.awaits_update:
+                trainer.update_average(self._step._result)
             loader = start_loader(task, source, self._mesh)
             try:
                 metrics = trainer.evaluate(loader, name, StopRequest())

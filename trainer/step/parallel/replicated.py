@@ -4,7 +4,7 @@ import contextlib
 import gc
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -37,7 +37,8 @@ class Replicated(Strategy):
         super().__init__(model, mesh, plan.precision in MIXED)
         self.copies, self.can_retry = mesh.gradient_axis.size, True
         # DDP takes what a reentrant checkpoint hides for unused, and then fails. Those gradients are exchanged here.
-        self._is_reentrant = self._has_exchanged = False
+        self._is_reentrant = False
+        self._exchanged: set[Hashable] = set()  # the losses that are past their checks
         self._caller: Any = Caller(model)
         for embedding in (module for module in model.modules() if isinstance(module, nn.Embedding)):
             embedding.sparse = False  # or DDP would expect a gradient that stays sparse
@@ -49,7 +50,7 @@ class Replicated(Strategy):
         count = len(self.trained)
         super().follow_freezing()
         if self.copies > 1 and len(self.trained) > count:
-            self._caller = Caller(self.model)
+            self._caller, self._exchanged = Caller(self.model), set()
             gc.collect()  # the old DDP takes its hooks with it
             self._wrap()
 
@@ -74,11 +75,12 @@ class Replicated(Strategy):
 
     def backward(self, loss: Callable[[nn.Module], Tensor], weight: float, last: bool) -> None:
         exchanges = last and self.copies > 1
-        self._has_exchanged |= exchanges
+        if exchanges:
+            self._exchanged.add(self.loss_identity)
         is_silent = self.copies > 1 and (not last or self._is_reentrant)
         with self._caller.no_sync() if is_silent else contextlib.nullcontext(), self._for_kernels():
             value: Tensor = self._caller(loss)
-            if self.copies > 1 and not self._has_exchanged:  # in the checks, which all ranks run alike
+            if self.copies > 1 and self.loss_identity not in self._exchanged:  # all ranks run the checks alike
                 self._is_reentrant |= any(node.name() == "CheckpointFunctionBackward" for node in nodes(value))
             self.can_retry = not exchanges
             with self._noting_use(self.trained.items()):

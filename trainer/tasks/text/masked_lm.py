@@ -102,13 +102,20 @@ class MaskedLM(HuggingFaceTask):
         return kit.token_loss(model, *batch)
 
     def evaluate(self, model: Any, batch: Any) -> tuple[Tensor, list[Any] | None]:
-        return self.loss(model, batch), self.predict(model, batch) if self.capabilities.predicts_in_eval else None
+        """An eval row's masks are random, so each guess comes with the token that was masked."""
+        if not self.capabilities.predicts_in_eval:
+            return self.loss(model, batch), None
+        rows = zip(self.predict(model, batch), self._by_row(batch, batch[1]["ids"]), strict=True)
+        return self.loss(model, batch), [list(zip(*row, strict=True)) for row in rows]
 
     def predict(self, model: Any, batch: Any) -> list[Any]:
         """The likeliest token for each of a row's masks."""
+        return self._by_row(batch, self._logits(model, batch).argmax(dim=1))
+
+    def _by_row(self, batch: Any, ids: Tensor) -> list[list[str]]:
         rows, width = batch[0]["input_ids"].shape
-        owners, guesses = (batch[1]["at"] // width).cpu(), self._logits(model, batch).argmax(dim=1).cpu()
-        return [[self.tokenizer.decode(token).strip() for token in guesses[owners == row]] for row in range(rows)]
+        owners, ids = (batch[1]["at"] // width).cpu(), ids.cpu()
+        return [[self.tokenizer.decode(token).strip() for token in ids[owners == row]] for row in range(rows)]
 
     def raw_outputs(self, model: Any, batch: Any) -> list[Tensor]:
         return [self.loss(model, batch)]

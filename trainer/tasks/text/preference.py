@@ -22,6 +22,7 @@ _SIDES = ("chosen", "rejected")
 class Preference(CausalLM):
     self_contained = True
     metric_names = ("reward_accuracy", "reward_margin")
+    evaluate = CausalLM.evaluate  # which calls this class's `loss`
 
     @dataclass(frozen=True)
     class Options(ChatOptions):
