@@ -1,8 +1,10 @@
-# Tells spoken commands apart. The convolutions stay frozen, as is usual for wav2vec2.
+# Tells spoken commands apart, with a new head on a frozen encoder. The head learns which layers to listen to.
 task: audio_classification
 model:
   name: facebook/wav2vec2-base-960h
-  train_only: [feature_projection, .encoder., masked_spec_embed, projector, classifier]
+  config: {use_weighted_layer_sum: true, layerdrop: 0, mask_time_prob: 0}
+  new_weights: [layer_weights]
+  train_only: [layer_weights, projector, classifier]
 data:
   train: samples/ctc/commands-train.csv
   eval: samples/ctc/commands-eval.csv
@@ -12,10 +14,9 @@ data:
 batch:
   size: 8
 optim:
-  lr: 5e-5
-  lr_factors: {projector: 20, classifier: 20}  # the new head learns faster
+  lr: 1e-2
   warmup: 0.1
 run:
-  epochs: 3
+  epochs: 8
 eval:
   best: accuracy
