@@ -16,6 +16,8 @@ from samestep.trainer.memory.estimate import CONTEXT, NCCL
 from samestep.trainer.step import devices
 from samestep.trainer.step.mesh import Mesh
 
+_WORTH_COLLECTING = 2**30  # bytes of the heap
+
 
 def peak_bytes(device: torch.device) -> int:
     """The most that tensors have taken on a GPU, or on CPU the peak size of the process."""
@@ -49,10 +51,10 @@ def _mallinfo() -> Any:
 
 def limit_of(asked: Memory, mesh: Mesh, device: torch.device) -> int:
     """The bytes that a rank on `device` may use."""
+    if heap_bytes() > _WORTH_COLLECTING or (devices.is_gpu(device) and devices.allocated_bytes(device)):
+        gc.collect()  # an earlier run's model
     if not devices.is_gpu(device):
         return asked.limit_bytes or host_room() // mesh.per_node
-    if devices.allocated_bytes(device):
-        gc.collect()  # an earlier run's model
     # The context and NCCL's buffers exist by now. An estimate has allowances for them, which this cancels.
     # On several nodes NCCL's stays, since sharding within nodes makes further groups.
     free = devices.available_bytes(device) + CONTEXT + (NCCL if 1 < mesh.ranks == mesh.per_node else 0)

@@ -1,8 +1,10 @@
 import json
 import re
+import weakref
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 from samestep.configs.errors import Refusal
@@ -14,7 +16,7 @@ from samestep.trainer.memory.estimate import Estimator
 from samestep.trainer.memory.planner import Planner
 from samestep.trainer.memory.repeats import Repeat
 from samestep.trainer.memory.trace import Tracker
-from samestep.trainer.memory.usage import host_room
+from samestep.trainer.memory.usage import host_room, limit_of
 from samestep.trainer.run.sources import open_sources
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.plan import Plan
@@ -203,3 +205,12 @@ def test_recomputing_within_nodes_comes_before_sharding_across_them(large):
     order = [(plan.shards(mesh) > 2, plan.recompute) for plan in planner.candidates() if not plan.offload]
     assert order == sorted(order)
     assert len(set(order)) == 4
+
+
+def test_an_earlier_runs_model_does_not_count_against_the_host():
+    """As when --debug reloads a large model."""
+    (model := torch.nn.Module()).weight = torch.empty(2**29)
+    vars(model)["cycle"], earlier = model, weakref.ref(model)
+    del model
+    limit_of(toy().memory, Mesh(), torch.device("cpu"))
+    assert earlier() is None
