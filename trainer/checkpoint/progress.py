@@ -1,8 +1,6 @@
 """Where a run stands. None of it belongs to a rank, so it resumes on any number of them."""
 
-import re
 import secrets
-from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,18 +30,6 @@ class Progress:
     def of(stored: dict[str, Any]) -> "Progress":
         """The progress that a checkpoint's manifest holds."""
         return Progress(**stored["progress"] | {"scale": LossScale(**stored["progress"]["scale"])})
-
-    def note_candidate(self, value: float, lower_is_better: bool) -> None:
-        """The present step has this value of the metric that chooses the best."""
-        sign = -1 if lower_is_better else 1
-        self.evals_since_best += 1
-        if sign * value > (float("-inf") if self.best_value is None else sign * self.best_value):
-            self.best_step, self.best_value, self.evals_since_best = self.step, value, 0
-
-
-def is_minimised(metric: str, names: Collection[str]) -> bool:
-    """Whether it is one of `names`, or has one among its words, as val_loss does."""
-    return metric in names or any(word in names for word in re.split(r"[\W_]", metric.lower()))
 
 
 def under(name: str | None, metrics: dict[str, float]) -> dict[str, float]:

@@ -23,6 +23,9 @@ class Quirks:
     needs_own_attention: bool = False  # it computes something else under another name than transformers' own
     bypasses_out_proj: bool = False  # its kernels take that layer's weight, and so would skip an adapter
     pads_audio: bool = False  # a clip's output need not depend on its padding
+    masks_padding: bool = False  # its SpecAugment would mask a clip's padding too
+    starts_with_language: bool = False  # its decoder is given the language's tag first
+    hides_decoder: bool = False  # it has one, even where a checkpoint's config says that it has none
 
 
 #: By a pattern of the whole `model_type`. A family has the quirks of all rows that match.
@@ -40,6 +43,9 @@ _TABLE: dict[str, dict[str, Any]] = {
     "minimax_m3.*": {"needs_own_attention": True},
     "falcon_h1|falcon_mamba|mamba|mamba2|nemotron_h": {"bypasses_out_proj": True},
     "wav2vec2|hubert|wavlm|unispeech|unispeech-sat": {"pads_audio": True},
+    "hubert": {"masks_padding": True},
+    "mbart|plbart": {"starts_with_language": True},
+    ".*t5.*": {"hides_decoder": True},
 }
 _POSITION_KEYS = {
     "encoder": ("max_position_embeddings", "max_encoder_position_embeddings", "max_seq_len", "max_target_positions"),

@@ -22,7 +22,7 @@ from samestep.data.sources.examples import Ints
 from samestep.data.sources.source import Halt, Sources, ends_epoch
 from samestep.trainer.checkpoint import state, weights
 from samestep.trainer.checkpoint.optimizer_state import OptimizerState
-from samestep.trainer.checkpoint.progress import is_minimised, under
+from samestep.trainer.checkpoint.progress import under
 from samestep.trainer.checkpoint.resume import Start
 from samestep.trainer.checkpoint.store import Store
 from samestep.trainer.checks.memory_trial import check_best, try_worst
@@ -33,6 +33,7 @@ from samestep.trainer.logs.records import MetricsFile, record_start
 from samestep.trainer.logs.step_metrics import Report, StepMetrics
 from samestep.trainer.memory.leaks import LeakWatch
 from samestep.trainer.memory.usage import peak_bytes
+from samestep.trainer.run.eval_records import EvalRecords
 from samestep.trainer.run.evaluate import Evaluator
 from samestep.trainer.run.optim import MovingAverage
 from samestep.trainer.run.setup import set_up
@@ -80,6 +81,7 @@ class Trainer:
             keep=config.checkpoint.keep,
             also_needs=lambda manifest: manifest["progress"]["best_step"],
         )
+        self.records = EvalRecords(task, self.progress)
         self._evaluator = Evaluator(task, self.stepper, self.logger, stop)
         self._leaks = LeakWatch(mesh.device, self._plans.limit)
         self._metrics = StepMetrics(self.progress, self.stepper, sources["train"])
@@ -94,8 +96,7 @@ class Trainer:
     @property
     def is_finished(self) -> bool:
         """All steps are taken, or the best metric has stopped improving."""
-        patience = self.config.eval.patience or math.inf
-        return self.progress.step >= self.steps or self.progress.evals_since_best >= patience
+        return self.progress.step >= self.steps or self.records.is_out_of_patience
 
     def recovering(self) -> contextlib.AbstractContextManager[None]:
         return self._plans.recovering(self.stepper)
@@ -368,9 +369,9 @@ class Trainer:
                 metrics |= under(loader.source.set_name, self.evaluate(loader, loader.source.set_name, self._stop))
         except Stopped:
             self.stop()
-        self.check_best(list(metrics))
+        self._check_best(list(metrics))
         if step:  # the untrained model has no checkpoint, and so cannot be the best
-            self.record(metrics)
+            self.records.add(metrics)
         return metrics
 
     def evaluate(self, loader: Loader, name: str | None, stop: StopRequest) -> dict[str, float]:
@@ -379,14 +380,7 @@ class Trainer:
         with self._average.in_model() if self._average else contextlib.nullcontext():
             return self._evaluator.metrics(loader, self.progress.step, name)
 
-    def record(self, metrics: dict[str, float]) -> None:
-        """Keep metrics of the present step. If eval.best is among them, the step competes for the export."""
-        progress, best = self.progress, self.config.eval.best
-        progress.metrics, progress.eval_step = progress.metrics | metrics, progress.step
-        if best in metrics:
-            progress.note_candidate(metrics[best], is_minimised(best.rpartition("/")[2], self.task.minimise))
-
-    def check_best(self, names: list[str]) -> None:
+    def _check_best(self, names: list[str]) -> None:
         """Refuse an eval.best that is none of these metrics, once the step is saved."""
         if self.config.eval.best not in (None, *names):
             self.save_and_wait()
@@ -428,6 +422,8 @@ class Trainer:
         """Save the last step, `export(checkpoint, folder)` the best or the last, and sum up."""
         self.save_and_wait()
         if (best := self.config.eval.best) and self.progress.best_step is None:
+            if self.records.other_metrics:
+                self._check_best(sorted(self.records.other_metrics))
             IMPORTANT.warning(f"No evaluation after a step has given a finite {best}, so the last step is exported.")
         exported = export_run(self.config, self.mesh, self.progress, export)
         sources, cursor = {split: loader.source for split, loader in self.loaders.items()}, self.progress.cursor

@@ -14,10 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from samestep.configs import Config, Refusal
-from samestep.data.sources.fingerprint import Fingerprint, fingerprint, is_same
-from samestep.data.sources.source import Source
 from samestep.trainer.checkpoint.changes import refuse_unless_accepted
-from samestep.trainer.checkpoint.progress import Progress
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.module_state import checksums
 from samestep.trainer.step.parallel import leaves, local
@@ -207,25 +204,3 @@ def _schedules(thing: Any) -> bool:
 
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def name_of(source: Source, config: Config, progress: Progress, in_loop: bool) -> str | None:
-    """A name for a set that was given none. The first within the loop is the run's own, and needs none."""
-    own, known = fingerprint(source, config), progress.eval_sets
-    at = next((at for at, other in enumerate(known) if is_same(other, own)), len(known))
-    if at and in_loop and config.eval.best and "/" not in config.eval.best:
-        raise Refusal(
-            f"loop.evaluate has been given two datasets, and eval.best is {config.eval.best!r}, which may be of "
-            'either. Give the one that does not choose the best model a name, as in loop.evaluate(..., name="train").'
-        )
-    if at == len(known) and (in_loop or known):
-        known.append(own)
-    return f"set{at + 1}" if at else None
-
-
-def same_as(before: Fingerprint | None, source: Source, config: Config, name: str) -> Fingerprint:
-    """The fingerprint of the named set that chooses the best step, which has to stay what it was."""
-    own = fingerprint(source, config)
-    if before and not is_same(before, own):
-        raise Refusal(f"loop.evaluate has been given two datasets as {name!r}, which eval.best names. Rename one.")
-    return own

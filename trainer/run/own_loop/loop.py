@@ -22,14 +22,13 @@ from samestep.trainer.checkpoint.changes import refuse_unless_accepted
 from samestep.trainer.checkpoint.optimizer_state import OptimizerState
 from samestep.trainer.checkpoint.progress import under
 from samestep.trainer.checks import agreement
-from samestep.trainer.checks.memory_trial import check_best
 from samestep.trainer.checks.schedule import check_eval_sums
 from samestep.trainer.export.model import export_tensors
 from samestep.trainer.logs.profile import profiled
 from samestep.trainer.logs.terminal import collecting_warnings, printing
 from samestep.trainer.run.own_loop import variables
 from samestep.trainer.run.own_loop.adapt import DictState, ScriptTask, identity_of, prepared_model
-from samestep.trainer.run.own_loop.guards import DROPPED, DatasetGuard, Guards, name_of, same_as
+from samestep.trainer.run.own_loop.guards import DROPPED, DatasetGuard, Guards
 from samestep.trainer.run.own_loop.step import Forward, Step
 from samestep.trainer.run.own_loop.sync_points import Doing, SyncPoints
 from samestep.trainer.run.setup import at_work, prepare, start_loader
@@ -65,9 +64,6 @@ class OwnLoop:
         self._kept: dict[str, Any] = {}
         self._warnings: list[str] = []
         self._changes: list[str] = []  # of what is kept. They count only if the script goes on to train
-        self._other_metrics: set[str] = set()  # of the evaluations that eval.best does not name
-        self._scored: tuple[int, float] | None = None  # the latest value of eval.best, with its step
-        self._best_set: dict[str, Any] | None = None  # its fingerprint, if it has a name
         self._is_open = self._has_begun = self._has_failed = self._is_ending = False
         self._step: Step | None = None
         self._checked: set[Hashable] = set()  # the loss functions so far
@@ -175,15 +171,9 @@ class OwnLoop:
                     self._step = None
                 if self._end(step):
                     break
-            self._finish()
+            trainer.finish(partial(export_tensors, self._config.model.export_dtype))
             for warning in self._warnings:
                 log.warning(warning)
-
-    def _finish(self) -> None:
-        trainer = self._trainer
-        if self._other_metrics and trainer.progress.best_step is None:
-            trainer.check_best(sorted(self._other_metrics))
-        trainer.finish(partial(export_tensors, self._config.model.export_dtype))
 
     def _backward(self, step: Step, loss: Loss, outputs: Forward | None) -> Any:
         if step is not self._step:
@@ -284,46 +274,21 @@ class OwnLoop:
             # Rows that the ranks do not divide leave some of them idle for a moment, which is no reason to refuse.
             check_geometry(self._config.batch, 1, {"eval": source.count or 0})
             agreement.check_data(task, {"eval": source}, self._mesh)
-            if name and self._step and (self._config.eval.best or "").startswith(f"{name}/"):
-                self._best_set = same_as(self._best_set, source, self._config, name)
-            name = name or name_of(source, self._config, trainer.progress, in_loop=bool(self._step))
+            name = trainer.records.name_of(source, name, in_loop=bool(step := self._step))
             plan = trainer.stepper.plan  # which knew no eval rows. They need less memory than training rows
             trainer.stepper.plan = dataclasses.replace(plan, eval_budget=plan.eval_budget or plan.budget)
             check_eval_sums(task, source, trainer.stepper)
-            if self._step and self._step._result and not self._guards.awaits_update:
-                trainer.update_average(self._step._result)
+            if step and step._result and not self._guards.awaits_update:
+                trainer.update_average(step._result)
             loader = start_loader(task, source, self._mesh)
             try:
                 metrics = trainer.evaluate(loader, name, StopRequest())
             finally:
                 loader.stop()
-            self._record(under(name, metrics), name)
+            has_competed = trainer.records.add_one_set(under(name, metrics), name, in_loop=bool(step))
+            if has_competed and step and not step._result and trainer.progress.best_step == trainer.progress.step:
+                trainer.save()  # now, while the weights are still the last step's
         return {key: mean for key, mean in metrics.items() if key != "count"} if task.returns_names else metrics["loss"]
-
-    def _record(self, metrics: dict[str, float], name: str | None) -> None:
-        """Only an evaluation within the loop can choose the best step."""
-        trainer, progress, best = self._trainer, self._trainer.progress, self._config.eval.best
-        if not (best and self._step and progress.step):
-            progress.metrics = progress.metrics | metrics
-            return
-        if best not in metrics and best.rpartition("/")[0] != (name or ""):
-            self._other_metrics.update(metrics)
-            progress.metrics = progress.metrics | metrics
-            return
-        check_best(self._task, list(metrics))
-        if (
-            self._scored
-            and self._scored[0] == progress.step
-            and not math.isclose(self._scored[1], metrics[best], rel_tol=1e-6)
-        ):
-            raise Refusal(
-                f"Step {progress.step} has two evaluations with other values of {best!r}, which is eval.best. "
-                'Give the one that does not choose the best model a name, as in loop.evaluate(..., name="other").'
-            )
-        self._scored = progress.step, metrics[best]
-        trainer.record(metrics)
-        if progress.best_step == progress.step and not self._step._result:  # the weights are still the last step's
-            trainer.save()
 
     def _meet(self, doing: Doing, *flags: bool) -> list[bool]:
         """Wait for all ranks where the script hands over. All ranks have to be at the same place."""

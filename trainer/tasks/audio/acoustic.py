@@ -92,7 +92,7 @@ def padded_logits(model: Any, inputs: dict[str, Tensor], samples: list[int], fra
         # Under run.randomness=by_pass, masking raises an error on a batch that is shorter than one mask.
         if getattr(config, "apply_spec_augment", False) and max(frames) < config.mask_time_length:
             stack.enter_context(replaced(config, "mask_time_prob", 0.0))
-        if config.model_type == "hubert":
+        if quirks(config).masks_padding:
             is_real = torch.arange(max(frames)) < torch.tensor(frames)[:, None]
             stack.enter_context(of_transformers.masking_only(model.base_model, is_real))
         return model(**inputs).logits  # type: ignore[no-any-return]

@@ -2,33 +2,26 @@
 
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import Tensor
 
 from samestep.tasks import BadRow, Encoded, Refusal, Row, Size, Split
 from samestep.trainer.tasks.audio import acoustic, manifest
+from samestep.trainer.tasks.audio.listening import Listening
 from samestep.trainer.tasks.text.classifier import Classifier, TargetOptions
 
 _FRAMES = 100  # a second, of a spectrogram
 
 
-class AudioClassification(Classifier):
+class AudioClassification(Listening, Classifier):
     auto_class = transformers.AutoModelForAudioClassification
     self_contained = freezes_batch_norm = True
     takes_template = False
     tokenizer = None
-    length_unit = "frames"
-    rows_at_once = 16
     Options = TargetOptions
-
-    @cached_property
-    def extractor(self) -> Any:
-        files = self.files.holding("preprocessor_config.json", "processor_config.json")
-        return files.load(transformers.AutoFeatureExtractor)
 
     @cached_property
     def window(self) -> int | None:
@@ -40,15 +33,6 @@ class AudioClassification(Classifier):
     def one_at_a_time(self) -> bool:  # type: ignore[override]
         return not (self.window or acoustic.takes_padding(self.model_config))
 
-    @cached_property
-    def _skeleton(self) -> nn.Module:
-        with torch.device("meta"):
-            return self.without_weights()
-
-    def save_preprocessing(self, folder: Path) -> None:
-        super().save_preprocessing(folder)
-        self.extractor.save_pretrained(folder)
-
     def cache_key(self) -> Any:
         return [super().cache_key(), self.extractor.to_dict(), self.config_values()]
 
@@ -59,21 +43,19 @@ class AudioClassification(Classifier):
 
     def _clip(self, row: Row) -> Encoded:
         clip = manifest.clip_of(self, row, rate := self.extractor.sampling_rate)
-        samples, length = len(clip.fields["audio"]), f"has a clip of {len(clip.fields['audio']) / rate:.2f} s"
+        samples, length = len(clip.fields["audio"]), f"has a clip of {self.duration(clip.fields['audio'])}"
         if samples < rate // 20:
             raise BadRow(f"{length}, too short for the model.")
         if self.window and samples > self.window:
             clip.counts.update(self.leave_out("long_clips", f"{length}, but the model hears {self.window / rate:g} s."))
         is_counted = acoustic.takes_padding(self.model_config)
         frames = (
-            acoustic.frames_of(self._skeleton, samples) if is_counted else (self.window or samples) * _FRAMES // rate
+            acoustic.frames_of(self.skeleton, samples) if is_counted else (self.window or samples) * _FRAMES // rate
         )
         return replace(clip, fields=clip.fields | {"frames": frames}, size=Size(frames))
 
     def collate(self, examples: list[Any]) -> Any:
-        # Each clip alone, so that its normalisation never sees padding.
-        rate = self.extractor.sampling_rate
-        clips = [self.extractor(example["audio"], sampling_rate=rate, return_tensors="pt") for example in examples]
+        clips = [self.features(example["audio"]) for example in examples]
         if not acoustic.takes_padding(self.model_config):
             return {name: torch.cat([clip[name] for clip in clips]) for name in clips[0]}, self.labels_of(examples)
         lengths = [len(example["audio"]) for example in examples], [example["frames"] for example in examples]
@@ -93,4 +75,4 @@ class AudioClassification(Classifier):
         return self.sample(self._described(example), example, prediction)
 
     def _described(self, example: Any) -> str:
-        return f"[{len(example['audio']) / self.extractor.sampling_rate:.2f} s of audio]"
+        return f"[{self.duration(example['audio'])} of audio]"

@@ -17,20 +17,19 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from samestep import tasks as kit
-from samestep.tasks import BadRow, Encoded, HuggingFaceTask, Pretrained, Refusal, Row, Size, Split, option
+from samestep.tasks import BadRow, Encoded, Pretrained, Refusal, Row, Size, Split, option
 from samestep.trainer.tasks.audio import acoustic, manifest, vocabulary
+from samestep.trainer.tasks.audio.listening import Listening
 from samestep.trainer.tasks.text import overlap as text_scores
 
 log = logging.getLogger(__name__)
 
 
-class CTC(HuggingFaceTask):
+class CTC(Listening):
     self_contained = True
     takes_template = False
     auto_class = transformers.AutoModelForCTC
-    rows_at_once = 16
     metric_names = ("wer", "cer")
-    length_unit = "frames"
     has_plain_path = True
 
     @dataclass(frozen=True)
@@ -48,12 +47,6 @@ class CTC(HuggingFaceTask):
     @property
     def one_at_a_time(self) -> bool:  # type: ignore[override]
         return not acoustic.takes_padding(self.model_config)
-
-    @cached_property
-    def extractor(self) -> Any:
-        return self.files.holding("preprocessor_config.json", "processor_config.json").load(
-            transformers.AutoFeatureExtractor
-        )
 
     def load_tokenizer(self) -> Any:
         tokenizer, code = super().load_tokenizer(), self.options.language
@@ -184,11 +177,6 @@ class CTC(HuggingFaceTask):
     def cache_key(self) -> Any:
         return [super().cache_key(), self.extractor.to_dict(), self.config_values()]
 
-    @cached_property
-    def _skeleton(self) -> nn.Module:
-        with torch.device("meta"):
-            return self.without_weights()
-
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         return [[self._clip(row, split)] for row in rows]
 
@@ -196,8 +184,8 @@ class CTC(HuggingFaceTask):
         rate = self.extractor.sampling_rate
         clip = manifest.clip_of(self, row, rate)
         audio, counts = clip.fields["audio"], clip.counts
-        length = f"{len(audio) / rate:.2f} s"
-        frames = acoustic.frames_of(self._skeleton, self._input_length(audio)) if len(audio) > rate // 50 else 0
+        length = self.duration(audio)
+        frames = acoustic.frames_of(self.skeleton, self._input_length(audio)) if len(audio) > rate // 50 else 0
         if frames < 1:
             raise BadRow(f"has a clip of {length}, too short for the model to make a frame of.")
         fields: dict[str, Any] = {"audio": audio, "frames": frames}
@@ -239,19 +227,15 @@ class CTC(HuggingFaceTask):
         unknown = (symbol for symbol, id in zip(symbols, ids, strict=True) if id == tokenizer.unk_token_id)
         return ids, "".join(symbol for symbol in unknown if symbol != tokenizer.unk_token)
 
-    def _features(self, audio: Any) -> Any:
-        """The features of one clip alone, so that its normalisation never sees padding."""
-        return self.extractor(audio, sampling_rate=self.extractor.sampling_rate, return_tensors="pt")
-
     def _input_length(self, audio: Any) -> int:
-        features = self._features(audio)
+        features = self.features(audio)
         name = self.extractor.model_input_names[0]
         if "attention_mask" in features:
             return int(features["attention_mask"].sum())
         return int(features[name].shape[-1 if name == "input_values" else 1])
 
     def collate(self, examples: list[Any]) -> Any:
-        clips = [self._features(example["audio"]) for example in examples]
+        clips = [self.features(example["audio"]) for example in examples]
         samples = [len(example["audio"]) for example in examples]
         inputs = dict(*clips) if self.one_at_a_time else acoustic.padded_inputs(clips)
         batch: dict[str, Any] = {
@@ -304,7 +288,7 @@ class CTC(HuggingFaceTask):
         return [self.tokenizer.decode(ids[:frames], skip_special_tokens=skip) for ids, frames in rows]
 
     def show_example(self, example: Any) -> list[tuple[str, bool]]:
-        clip = f"[{len(example['audio']) / self.extractor.sampling_rate:.2f} s of audio, {example['frames']} frames]"
+        clip = f"[{self.duration(example['audio'])} of audio, {example['frames']} frames]"
         return [(clip, False), ("".join(self.tokenizer.convert_ids_to_tokens(example["labels"].tolist())), True)]
 
     def export(self, model: Any, folder: Path) -> None:
@@ -323,7 +307,6 @@ class CTC(HuggingFaceTask):
 
     def save_preprocessing(self, folder: Path) -> None:
         super().save_preprocessing(folder)
-        self.extractor.save_pretrained(folder)
         if vocabulary.is_by_character(self.tokenizer) and self.extractor.model_input_names[0] == "input_values":
             transformers.Wav2Vec2Processor(self.extractor, self.tokenizer).save_pretrained(folder)
         elif self.model_config.model_type == "wav2vec2-bert":

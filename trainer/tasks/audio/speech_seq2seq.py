@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch import Tensor
 from samestep import tasks as kit
 from samestep.tasks import BadRow, Encoded, Refusal, Row, Size, Split, option
 from samestep.trainer.tasks.audio import manifest, whisper
+from samestep.trainer.tasks.audio.listening import Listening
 from samestep.trainer.tasks.text import overlap as text_scores
 from samestep.trainer.tasks.text.encoder_decoder import EncoderDecoder
 from samestep.trainer.tasks.text.languages import Languages
@@ -23,12 +23,10 @@ _LANGUAGE_COLUMNS = ("language", "lang", "locale", "source_lang", "source_langua
 _FRAMES = 50  # a second, as Whisper's encoder has them
 
 
-class SpeechSeq2Seq(EncoderDecoder):
+class SpeechSeq2Seq(Listening, EncoderDecoder):
     self_contained = True
     auto_class = transformers.AutoModelForSpeechSeq2Seq
     metric_names = ("wer", "cer")
-    length_unit = "frames"
-    rows_at_once = 16
     freezes_batch_norm = True
 
     @dataclass(frozen=True)
@@ -37,11 +35,6 @@ class SpeechSeq2Seq(EncoderDecoder):
             None, "For a multilingual Whisper: the spoken language, such as `ko`, or the column that has each row's."
         )
         task: Literal["transcribe", "translate"] = option("transcribe", "For Whisper. It translates into English.")
-
-    @cached_property
-    def extractor(self) -> Any:
-        files = self.files.holding("preprocessor_config.json", "processor_config.json")
-        return files.load(transformers.AutoFeatureExtractor)
 
     @property
     def is_whisper(self) -> bool:
@@ -87,10 +80,6 @@ class SpeechSeq2Seq(EncoderDecoder):
         if self.is_whisper:  # whose `generate` takes one end token
             settings.eos_token_id, settings.return_timestamps = self.tokenizer.eos_token_id, False
 
-    def save_preprocessing(self, folder: Path) -> None:
-        super().save_preprocessing(folder)
-        self.extractor.save_pretrained(folder)
-
     def cache_key(self) -> Any:
         return [
             self.config_values(),
@@ -115,11 +104,11 @@ class SpeechSeq2Seq(EncoderDecoder):
         audio, counts = clip.fields["audio"], clip.counts
         if window and len(audio) > window:
             raise BadRow(
-                f"has a clip of {len(audio) / rate:.2f} s, but the model hears only {window / rate:g} s. Split it "
+                f"has a clip of {self.duration(audio)}, but the model hears only {window / rate:g} s. Split it "
                 "into several rows, each with its own text, offset and duration."
             )
         if not window and len(audio) < rate // 10:
-            raise BadRow(f"has a clip of {len(audio) / rate:.2f} s, too short for the model.")
+            raise BadRow(f"has a clip of {self.duration(audio)}, too short for the model.")
         frames = (window or len(audio)) * _FRAMES // rate
         cell = "" if split == "test" else row.text(self.target)
         given = whisper.Transcript.of(cell) if self.is_whisper else whisper.Transcript(self._unmarked(cell), None, None)
@@ -159,9 +148,9 @@ class SpeechSeq2Seq(EncoderDecoder):
         return list(ids if ids[-1:] == [end] else [*ids, end])
 
     def collate(self, examples: list[Any]) -> Any:
-        # Each clip alone, so that its normalisation never sees padding.
-        settings = {"sampling_rate": self.extractor.sampling_rate, "return_attention_mask": True}
-        clips = [self.extractor(example["audio"], **settings, return_tensors="np") for example in examples]
+        clips = [
+            self.features(example["audio"], return_attention_mask=True, return_tensors="np") for example in examples
+        ]
         inputs = {name: kit.pad([clip[name][0] for clip in clips], 0) for name in clips[0]}
         return *self.batch_of(inputs, examples), [example["language"] for example in examples]
 
@@ -184,7 +173,7 @@ class SpeechSeq2Seq(EncoderDecoder):
         return text_scores.error_rates(list(map(_plain, predictions)), list(map(_plain, dataset.column("reference"))))
 
     def show_example(self, example: Any) -> list[tuple[str, bool]]:
-        clip = f"[{len(example['audio']) / self.extractor.sampling_rate:.2f} s of audio]"
+        clip = f"[{self.duration(example['audio'])} of audio]"
         tokens = self.tokenizer.convert_ids_to_tokens(example["labels"].tolist())  # `decode` would hide timestamps
         return [(clip, False), (self.tokenizer.convert_tokens_to_string(tokens), True)]
 

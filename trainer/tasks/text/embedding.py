@@ -46,7 +46,7 @@ class Embedding(HuggingFaceTask):
     @property
     def auto_class(self) -> Any:
         """Of T5 and its kin, only the encoder is used."""
-        is_pair = self.pretrained_config.is_encoder_decoder or "t5" in self.pretrained_config.model_type
+        is_pair = self.pretrained_config.is_encoder_decoder or kit.quirks(self.pretrained_config).hides_decoder
         return transformers.AutoModelForTextEncoding if is_pair else transformers.AutoModel
 
     @cached_property

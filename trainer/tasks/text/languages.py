@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from samestep.tasks import BadRow, Refusal, Row, TableTask, did_you_mean
+from samestep.tasks import BadRow, Refusal, Row, TableTask, did_you_mean, quirks
 
 
 @dataclass(frozen=True)
@@ -114,10 +114,10 @@ def translating(tokenizer: Any, source: str, target: str) -> Iterator[None]:
         tokenizer.src_lang, tokenizer.tgt_lang = before
 
 
-def start_of_generation(tokenizer: Any, model_type: str) -> dict[str, int]:
+def start_of_generation(tokenizer: Any, config: Any) -> dict[str, int]:
     """The setting that makes it start as the labels do. mBART's end with the language, which is then given first."""
     labels = tokenizer(text_target="")["input_ids"]
     tags = [token for token in labels if token != tokenizer.eos_token_id]
     if len(tags) == 1 and labels[0] == tags[0]:
         return {"forced_bos_token_id": tags[0]}
-    return {"decoder_start_token_id": tags[0]} if len(tags) == 1 and model_type in ("mbart", "plbart") else {}
+    return {"decoder_start_token_id": tags[0]} if len(tags) == 1 and quirks(config).starts_with_language else {}

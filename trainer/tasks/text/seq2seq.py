@@ -74,7 +74,7 @@ class Seq2Seq(EncoderDecoder):
 
     def configure_generation(self, settings: Any) -> None:
         if has_languages(self.tokenizer) and self._languages[1].for_all:
-            vars(settings).update(start_of_generation(self.tokenizer, self.model_config.model_type))
+            vars(settings).update(start_of_generation(self.tokenizer, self.model_config))
 
     def startup_warnings(self, precision: str) -> list[str]:
         asked, found = self.options, super().startup_warnings(precision)
@@ -104,7 +104,7 @@ class Seq2Seq(EncoderDecoder):
         for languages in dict.fromkeys(pair.languages for pair in pairs):
             alike = {at: pair for at, pair in enumerate(pairs) if pair.languages == languages}
             with translating(self.tokenizer, *languages) if languages else contextlib.nullcontext():
-                start = start_of_generation(self.tokenizer, self.model_config.model_type) if languages else {}
+                start = start_of_generation(self.tokenizer, self.model_config) if languages else {}
                 examples.update(zip(alike, self._examples(list(alike.values()), start, split), strict=True))
         return [[examples[at]] for at in range(len(rows))]
 
