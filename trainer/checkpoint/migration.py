@@ -37,7 +37,7 @@ def of_manifest(stored: dict[str, Any]) -> dict[str, Any]:
     if "loss_sum" in progress:
         progress["sums"] = {"loss": progress.pop("loss_sum")}
     if not isinstance(progress["loss_terms"], dict):
-        progress["loss_terms"] = dict.fromkeys(progress["sums"], progress["loss_terms"])
+        progress["loss_terms"] = {"loss": progress["loss_terms"]}
     open_keys = [] if "together" in config["batch"] else ["batch.together", "data.pixel_range"]
     if open_keys and config["model"].get("batch_norm", "auto") == "auto":
         open_keys.append("model.batch_norm")

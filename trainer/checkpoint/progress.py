@@ -17,7 +17,7 @@ class Progress:
     bad_rows: int = 0  # that were left out of their steps, because their loss was not finite
     scale: LossScale = field(default_factory=LossScale)
     sums: dict[str, float] = field(default_factory=dict)  # of the loss function, since the last training record
-    loss_terms: dict[str, float] = field(default_factory=dict)  # of each sum. A script may leave one out of some steps
+    loss_terms: dict[str, float] = field(default_factory=dict)  # of "loss", and of a step's further losses
     eval_step: int = 0
     metrics: dict[str, float] = field(default_factory=dict)  # of `eval_step`
     best_step: int | None = None

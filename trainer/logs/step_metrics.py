@@ -62,7 +62,8 @@ class StepMetrics:
         self._by_part = result.by_part
         if result.finite:
             progress.sums |= {name: progress.sums.get(name, 0) + total for name, total in result.sums.items()}
-            progress.loss_terms |= {name: progress.loss_terms.get(name, 0) + result.terms for name in result.sums}
+            for name in "loss", *result.further:
+                progress.loss_terms[name] = progress.loss_terms.get(name, 0) + result.terms
         return Report(
             step=progress.step,
             loss=result.means["loss"],
@@ -90,7 +91,8 @@ class StepMetrics:
         progress, totals, seconds = self.progress, self._totals, self._totals["seconds"]
         own = (totals["loading"], self.stepper.waits.take(), seconds), totals["saved"]
         waits, saved = zip(*self.stepper.mesh.gather(own), strict=True)
-        means = {name: progress.sums[name] / terms for name, terms in progress.loss_terms.items() if terms}
+        counts = {name: progress.loss_terms.get(name, progress.loss_terms["loss"]) for name in progress.sums}
+        means = {name: progress.sums[name] / count for name, count in counts.items() if count}
         figures = {
             "loss": math.nan,
             **means,

@@ -45,6 +45,7 @@ class Result(NamedTuple):
     grad_norm: float
     flags: dict[str, float]
     by_part: Mapping[str, float] = {}  # the mean loss of each source of a mixture, in steps that tell them apart
+    further: tuple[str, ...] = ()  # the names of the sums that are not the first loss's
 
     @property
     def means(self) -> dict[str, float]:
@@ -55,6 +56,7 @@ class Result(NamedTuple):
         means = {f"{name}_{number}" if name in self.sums else name: mean for name, mean in later.means.items()}
         return self._replace(
             sums=self.sums | {name: mean * (self.terms or 1) for name, mean in means.items()},
+            further=(*self.further, *means),
             grad_norm=math.hypot(self.grad_norm, later.grad_norm) if later.finite else math.nan,
             flags={name: max(value, later.flags[name]) for name, value in self.flags.items()},
         )

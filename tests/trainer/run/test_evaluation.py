@@ -145,7 +145,7 @@ def test_the_metric_that_chooses_the_best_may_not_change_for_a_resume(cases):
     config = cases["classification"].config("eval={metrics: [mine.py:noted], best: rows}", "run.steps=2")
     train(config)
     Path("mine.py").write_text(MINE.replace("len(rows)", "-len(rows)"))
-    with pytest.raises(Refusal, match="the module mine has changed"):
+    with pytest.raises(Refusal, match="the module mine_* has changed"):
         train(replace(config, run=replace(config.run, steps=3)))
 
 
