@@ -22,10 +22,10 @@ MODES = {
 
 
 def grid():
-    """`make test` takes each mode and precision, CI every pair of values, and `make test-all` the whole product."""
+    """`make test` takes each mode and precision, CI each task in two modes, and `make test-all` the whole product."""
     precisions = ["fp32", *NEAR]
     for (t, task), (m, mode), precision in itertools.product(enumerate(TASKS), enumerate(MODES), precisions):
-        if precision != precisions[(t + m) % 3]:
+        if precision != precisions[(t + m) % 3] or (t + m) % 2:
             yield pytest.param(task, mode, precision, marks=pytest.mark.exhaustive)
         else:
             yield pytest.param(
@@ -47,7 +47,9 @@ def test_the_step_is_the_reference(gpus, cases, name, mode, precision):
     assert reports[-1].scores["loss"] == pytest.approx(eval_loss, rel=NEAR[precision] / 5)
 
 
-@pytest.mark.parametrize("name", first_then_long(TASKS))
+@pytest.mark.parametrize(
+    "name", first_then_long(TASKS[:5]) + [pytest.param(name, marks=pytest.mark.exhaustive) for name in TASKS[5:]]
+)
 def test_a_run_resumes_in_another_mode_and_its_export_scores_and_predicts_as_on_the_cpu(gpus, cases, name):
     case, on_gpu = cases[name], ("device=cuda", "precision=fp32")
     gpus.train(case.config(*on_gpu, "run.steps=1", "memory.offload=true", "data.eval=null"), min(gpus.count, 2))

@@ -33,7 +33,7 @@ COMMON = [
     *[("classification", family) for family in ("bert", "roberta", "distilbert", "deberta-v2", "modernbert", "qwen3")],
     *[("ctc", family) for family in ("wav2vec2", "hubert", "wav2vec2-bert")],
 ]
-#: CI sweeps these tasks in full, and of the others the families below. `make test-all` takes the rest.
+#: CI takes every family of these tasks in one of the two sweeps, and of the others the families below. `make test-all` takes the rest.
 IN_FULL = ("causal_lm", "seq2seq", "classification", "ctc", "vision_lm")
 SAMPLED = [
     *[("token_classification", family) for family in ("roberta", "deberta-v2", "modernbert", "convbert", "qwen3")],
@@ -82,13 +82,15 @@ def test_a_model_that_sees_later_tokens_is_refused(task, family, changes, way, u
         samestep.train(job.settings())
 
 
-def marks_of(pair):
+def marks_of(pair, half):
+    """In CI, each of the two sweeps takes a `half` of the families, 0 or 1."""
     if pair in USUAL:
         return []
-    return pytest.mark.long if pair[0] in IN_FULL or pair in SAMPLED else pytest.mark.exhaustive
+    is_swept = pair[0] in IN_FULL and TRIED.index(pair) % 2 == half
+    return pytest.mark.long if is_swept or pair in SAMPLED + COMMON else pytest.mark.exhaustive
 
 
-@pytest.mark.parametrize(("task", "family"), [pytest.param(*pair, marks=marks_of(pair)) for pair in TRIED])
+@pytest.mark.parametrize(("task", "family"), [pytest.param(*pair, marks=marks_of(pair, 0)) for pair in TRIED])
 def test_a_family_is_exact_or_refused_before_step_1(task, family, capsys, request):
     if (task, family) not in COMMON:
         request.getfixturevalue("untraced")
@@ -129,7 +131,7 @@ def gradients_of(job):
 
 
 @pytest.mark.parametrize(
-    ("task", "family"), [pytest.param(*pair, marks=marks_of(pair)) for pair in TRIED if pair not in REFUSED]
+    ("task", "family"), [pytest.param(*pair, marks=marks_of(pair, 1)) for pair in TRIED if pair not in REFUSED]
 )
 def test_with_its_own_dropout_two_cuts_agree_and_another_seed_does_not(task, family, untraced):
     job = JOBS[task](family, dropout=True)
