@@ -150,7 +150,7 @@ def _for_peers(workload: Workload, task: Any, example: dict[str, Any], cells: di
         return {"input_ids": example["input_ids"].tolist(), "labels": example["label"]}
     labels = example["labels"].tolist()
     if workload.task == "ctc":
-        return {"input_values": task._features(example["audio"])["input_values"][0], "labels": labels}
+        return {"input_values": task.features(example["audio"])["input_values"][0], "labels": labels}
     if workload.task == "seq2seq":
         return {"input_ids": example["ids"].tolist(), "labels": labels}
     return {"input_ids": [*example["ids"].tolist(), labels[-1]], "labels": [-100, *labels]}

@@ -33,7 +33,7 @@ COMMON = [
     *[("classification", family) for family in ("bert", "roberta", "distilbert", "deberta-v2", "modernbert", "qwen3")],
     *[("ctc", family) for family in ("wav2vec2", "hubert", "wav2vec2-bert")],
 ]
-#: CI takes every family of these tasks in one of the two sweeps, and of the others the families below. `make test-all` takes the rest.
+#: CI takes each family of these tasks in one of the two sweeps, and those below in both. `make test-all` takes all.
 IN_FULL = ("causal_lm", "seq2seq", "classification", "ctc", "vision_lm")
 SAMPLED = [
     *[("token_classification", family) for family in ("roberta", "deberta-v2", "modernbert", "convbert", "qwen3")],
