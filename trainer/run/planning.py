@@ -163,6 +163,7 @@ class PlanManager:
 
     def _restart(self, plan: Plan, cause: str, change: str) -> NoReturn:
         self._remember(plan)
+        log.debug("Out of memory, and starting again. %s", cause)  # the Restart is shown only on the terminal
         raise Restart(f"{cause} The next start goes on from the last checkpoint, with {change}.") from None
 
     def _remember(self, plan: Plan) -> None:
