@@ -67,10 +67,11 @@ def undisturbed():
 
 
 def points():
-    for mode, (*_, count) in MODES.items():
+    for mode, (model, *_, count) in MODES.items():
         for at, phase in enumerate(PHASES):
             is_on_host = "offload" in mode and phase in ("loading", "saving and export", "elsewhere")
-            for draw in range(0 if is_on_host else count):
+            is_empty = is_on_host or (model, phase) == ("answers", "elsewhere")  # its SGD has no state
+            for draw in range(0 if is_empty else count):
                 is_in_ci = not draw and (mode == "full" or (mode in ("ddp", "offload") and phase in ("checks", "step")))
                 is_usual = is_in_ci and (mode, phase) == ("full", "checks")
                 marks = [] if is_usual else [pytest.mark.long if is_in_ci else pytest.mark.exhaustive]
