@@ -29,7 +29,7 @@ from samestep.trainer.run import config_loop
 from samestep.trainer.run.setup import at_work, prepare
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step import devices
-from samestep.trainer.step.environment import torchrun_mesh
+from samestep.trainer.step.mesh import torchrun_mesh
 from samestep.trainer.step.rendezvous import join
 from samestep.trainer.tasks import create_task
 

@@ -24,8 +24,7 @@ from samestep.trainer.run.config_loop import training
 from samestep.trainer.run.setup import at_work
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.sources import open_sources
-from samestep.trainer.step.environment import torchrun_mesh
-from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.mesh import Mesh, torchrun_mesh
 from samestep.trainer.step.parallel import local
 from samestep.trainer.step.rendezvous import join
 from samestep.trainer.tasks import create_task

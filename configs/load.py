@@ -41,9 +41,8 @@ def load(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) 
     layers = [values, *map(parse_override, overrides)]
     try:
         resolved = _merged(defaults, layers)
-        if not any("batch.size" in dict(typed.dotted(layer)) for layer in layers) and isinstance(
-            resolved["batch"], dict
-        ):
+        names_size = any("batch.size" in dict(typed.dotted(layer)) for layer in layers)
+        if not names_size and isinstance(resolved["batch"], dict):
             resolved["batch"]["size"] = None  # so that the default gives way to batch.tokens
         refuse_secrets(resolved)
         config = _as_meant(typed.build(Config, resolved))
@@ -178,9 +177,7 @@ def _check_together(config: Config) -> None:
         )
     if not all(0 < weight < math.inf for weight in weights):
         raise Refusal(f"data.weights is {weights}, but takes numbers above 0. To leave an entry out, remove it.")
-    if (ends := config.data.pixel_range) and (
-        len(ends) != 2 or ends[0] == ends[1] or not all(map(math.isfinite, ends))
-    ):
+    if (ends := config.data.pixel_range) and not (len(set(ends)) == len(ends) == 2 and all(map(math.isfinite, ends))):
         raise Refusal(f"data.pixel_range is {ends}, but takes the values of black and of white, such as [0, 4095].")
     if config.data.stream and config.data.holdout:
         raise Refusal("data.holdout needs all rows in advance, which data.stream avoids. Set data.eval instead.")

@@ -22,12 +22,14 @@ class Role(Flag):
     WAY = 0
     ROWS = auto()  # how rows become examples, so prepared data is cached under it
     STEP = auto()  # which step is taken, so a resume may not change it
+    PASS = auto()  # which rows go through the model together, so the checks' results are cached under it
+    MEMORY = auto()  # what a pass or the model's state takes, so a plan is remembered under it
     SCRIPT = auto()  # it applies to a Loop too
     PER_NODE = auto()  # it may differ between the nodes of a run
     LAUNCHER = auto()  # it is needed before a script starts
 
 
-WAY, ROWS, STEP = Role.WAY, Role.ROWS, Role.STEP
+WAY, ROWS, STEP, PASS, MEMORY = Role.WAY, Role.ROWS, Role.STEP, Role.PASS, Role.MEMORY
 SCRIPT, PER_NODE, LAUNCHER = Role.SCRIPT, Role.PER_NODE, Role.LAUNCHER
 
 
@@ -70,7 +72,7 @@ class Model:
         "auto",
         "Whose statistics batch norm takes: the global batch's, the stored ones, or each pass's own. "
         "`auto` is `whole_batch`, or `frozen` for some tasks.",
-        role=STEP | SCRIPT,
+        role=STEP | PASS | MEMORY | SCRIPT,
     )
     frozen_dtype: Literal["auto", "fp32", "bf16", "fp16", "nf4"] = option(
         "auto", "How weights that do not train are held. `auto` is the run's precision. `nf4` changes the result."
@@ -176,13 +178,18 @@ class Batch:
     tokens: int | None = option(
         None, "In place of `batch.size`: most tokens or frames per optimizer step, without padding.", low=1
     )
-    eval_size: int | None = option(None, "Rows per batch of eval and test. Default: `batch.size`.", low=1, role=SCRIPT)
+    eval_size: int | None = option(
+        None, "Rows per batch of eval and test. Default: `batch.size`.", low=1, role=MEMORY | SCRIPT
+    )
     micro: int | Auto = option(
-        "auto", "Most rows in one forward pass. Accumulation follows from it.", low=1, role=SCRIPT
+        "auto", "Most rows in one forward pass. Accumulation follows from it.", low=1, role=MEMORY | SCRIPT
     )
     group: int = option(1, "Consecutive rows that the model needs together. A task may set it.", low=1)
     together: int | None = option(
-        None, "Rows in each pass, the same on any machine. For models whose rows influence each other.", low=1
+        None,
+        "Rows in each pass, the same on any machine. For models whose rows influence each other.",
+        low=1,
+        role=STEP | PASS | MEMORY | SCRIPT,
     )
     uneven: bool = option(False, "Allow a size that the ranks do not divide.", role=SCRIPT)
 
@@ -260,7 +267,7 @@ class Eval:
     )
     patience: int | None = option(None, "Stop after this many evaluations without a new best.", low=1, role=SCRIPT)
     metrics: list[str] = option([], "Functions of your own that give metrics, each as `FILE.py:name`.")
-    beams: int = option(1, "Beams for generation, in eval and predict. 1 is greedy.", low=1)
+    beams: int = option(1, "Beams for generation, in eval and predict. 1 is greedy.", low=1, role=MEMORY)
 
 
 @dataclass(frozen=True)
@@ -272,7 +279,7 @@ class Checkpoint:
 @dataclass(frozen=True)
 class Memory:
     limit: str = option(
-        "auto", "What one rank may use, such as `11GiB`. `auto` is what is free.", role=SCRIPT | PER_NODE
+        "auto", "What one rank may use, such as `11GiB`. `auto` is what is free.", role=MEMORY | SCRIPT | PER_NODE
     )
     shard: Literal["auto", "none", "optimizer", "full"] = option(
         "auto", "`optimizer` divides gradients and optimizer state among the ranks; `full` the weights too."
@@ -333,13 +340,13 @@ class Config:
     )
     model: Model = section(Model, STEP)
     data: Data = section(Data, STEP | ROWS)
-    batch: Batch = section(Batch, STEP | SCRIPT)
+    batch: Batch = section(Batch, STEP | MEMORY | SCRIPT)
     optim: Optim = section(Optim, STEP)
     run: Run = section(Run, SCRIPT)
     log: Log = section(Log, SCRIPT)
     eval: Eval = section(Eval, WAY)
     checkpoint: Checkpoint = section(Checkpoint, SCRIPT)
-    memory: Memory = section(Memory, SCRIPT)
+    memory: Memory = section(Memory, MEMORY | SCRIPT)
     wandb: Wandb = section(Wandb, SCRIPT | PER_NODE)
     slurm: Slurm = section(Slurm, SCRIPT | PER_NODE | LAUNCHER)
 

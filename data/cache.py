@@ -1,4 +1,7 @@
-"""Work that is done once and kept on disk. Whichever rank comes first does it; the others wait."""
+"""Work that is done once and kept on disk. Whichever rank comes first does it; the others wait.
+
+The cache stays within its size limit: the entries that were used least recently go first.
+"""
 
 import contextlib
 import functools
@@ -8,25 +11,33 @@ import logging
 import os
 import re
 import shutil
+import sys
+import time
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
 from samestep.configs import Refusal
-from samestep.data.cache_limit import hold, mark_used
+from samestep.configs.typed import parse_bytes
 from samestep.data.privacy import restrict
+
+if sys.platform != "win32":  # where a file that is open cannot be deleted anyway
+    import fcntl
 
 log = logging.getLogger(__name__)
 
 NEWS_EVERY = 5  # seconds
 
 # Raise this whenever the same settings would now prepare something else.
-_VERSION = 12
+_VERSION = 13
 _LARGE = 2**26  # bytes
 _CHECKSUMS = "checksums.json"
+_DEFAULT_LIMIT = 100 * 2**30
+_MARK = "samestep-entry"  # the file that tells an entry from a user's own folder. Whoever uses the entry locks it
+_GRACE = 5  # seconds, for a process that has found an entry and has yet to hold it
 
 
 def root() -> Path:
@@ -175,3 +186,56 @@ def recall(key: Any) -> Any:
     """What `remember` has kept, or None."""
     folder = root() / key_of(_VERSION, key)
     return json.loads((mark_used(folder) / "value.json").read_text()) if _is_intact(folder) else None
+
+
+def mark_used(entry: Path) -> Path:
+    with contextlib.suppress(OSError):
+        os.utime(entry)
+    return entry
+
+
+def hold(entry: Path) -> IO[bytes] | None:
+    """Mark the entry as samestep's own. No process evicts it while the returned file is open."""
+    try:
+        return _locked(entry, exclusive=False)
+    except OSError:  # a read-only cache, or a file system without locks
+        return None
+
+
+def make_room(root: Path, wanted: int = 0) -> int:
+    """Evict entries until `wanted` more bytes fit within the limit. Returns how many do."""
+    entries = [mark.parent for folder in ("*", "frozen/*") for mark in root.glob(f"{folder}/{_MARK}")]
+    usage = {entry: _last_use_and_size(entry) for entry in entries}
+    used = sum(size for _, size in usage.values())
+    room = _limit(shutil.disk_usage(root).free + used) - used
+    for entry in sorted(usage, key=usage.__getitem__):
+        if room >= wanted or usage[entry][0] > time.time() - _GRACE:
+            break
+        with contextlib.suppress(OSError), _locked(entry, exclusive=True):
+            shutil.rmtree(entry)
+            room += usage[entry][1]
+    return room
+
+
+def _limit(available: int) -> int:
+    if not (given := os.environ.get("SAMESTEP_CACHE_LIMIT")):
+        return min(_DEFAULT_LIMIT, available // 2)
+    if (limit := parse_bytes(given)) is None:
+        raise Refusal(f"SAMESTEP_CACHE_LIMIT is {given!r}, but takes an amount with a unit, such as 20GiB.")
+    return limit
+
+
+def _last_use_and_size(entry: Path) -> tuple[float, int]:
+    try:
+        return entry.stat().st_mtime, sum(file.stat().st_size for file in os.scandir(entry))
+    except OSError:  # another process has just evicted it
+        return 0, 0
+
+
+def _locked(entry: Path, *, exclusive: bool) -> IO[bytes]:
+    with contextlib.ExitStack() as stack:
+        file = stack.enter_context((entry / _MARK).open("a+b"))
+        if sys.platform != "win32":
+            fcntl.flock(file, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+        stack.pop_all()
+    return file

@@ -128,12 +128,9 @@ class ModelFiles:
                 return root
             return Path(snapshot_download(self.name, revision=revision, allow_patterns=files))
 
-        names = [
-            str(path.relative_to(home)) for path in paths if path.parent in (home, home / "additional_chat_templates")
-        ]
-        root = fetch(
-            [name for name in names if name.endswith(_SMALL_FILES) or (self.remote_code and name.endswith(".py"))]
-        )
+        folders = home, home / "additional_chat_templates"
+        names = [str(path.relative_to(home)) for path in paths if path.parent in folders]
+        root = fetch([name for name in names if name.endswith((*_SMALL_FILES, *[".py"] * self.remote_code))])
         revision = pins[self._key] = root.name
         if weights:
             fetch(weight_files(root / home, names))

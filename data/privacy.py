@@ -46,10 +46,3 @@ def restrict(path: Path, origins: Iterable[Path]) -> None:
     if own.st_mode & closed:
         with contextlib.suppress(PermissionError):  # it is another user's, or its file system has no modes
             path.chmod(stat.S_IMODE(own.st_mode) & ~closed)
-
-
-def write_privately(path: Path, content: bytes) -> None:
-    """Write a file that only its owner reads, and that others see whole or not at all."""
-    (draft := path.with_suffix(f".{os.urandom(4).hex()}")).touch(mode=0o600)
-    draft.write_bytes(content)
-    draft.replace(path)

@@ -14,8 +14,7 @@ from samestep.launch.worker import stop_request
 from samestep.trainer.logs.step_metrics import Report
 from samestep.trainer.run import commands
 from samestep.trainer.run.signals import StopRequest
-from samestep.trainer.step.environment import torchrun_mesh
-from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.mesh import Mesh, torchrun_mesh
 from samestep.trainer.tasks import Task
 
 ConfigLike = str | Path | Mapping[str, Any]

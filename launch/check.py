@@ -11,7 +11,7 @@ from samestep.data.sources.source import Source
 from samestep.launch import slurm
 from samestep.trainer.checkpoint import weights
 from samestep.trainer.checkpoint.resume import newest_whole, task_of_run
-from samestep.trainer.checks.memory_trial import best_is_a_named_sum, try_evaluating
+from samestep.trainer.checks.best_metric import best_is_a_named_sum, try_evaluating
 from samestep.trainer.checks.remedies import check_one_pass
 from samestep.trainer.checks.schedule import Checks
 from samestep.trainer.export.model import try_export

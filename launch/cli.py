@@ -132,7 +132,7 @@ def _job(args: argparse.Namespace) -> "tuple[Config, Script | None]":
 
 def _run(args: argparse.Namespace, words: list[str]) -> int:
     from samestep.launch.start import start
-    from samestep.trainer.step.environment import torchrun_mesh
+    from samestep.trainer.step.mesh import torchrun_mesh
 
     config, script = _job(args)
     if not args.debug:

@@ -15,9 +15,8 @@ import psutil
 from samestep import own_code
 from samestep.configs import STOP_SIGNALS, Config, Stopped
 from samestep.data.processes import cores
-from samestep.launch.mailbox import INTERRUPTED, VARIABLE, Mailbox, Outcome, Worker
+from samestep.launch.mailbox import INTERRUPTED, VARIABLE, Mailbox, Outcome, Worker, WorkerOutput
 from samestep.launch.process import die_with_parent
-from samestep.launch.worker_output import WorkerOutput
 from samestep.trainer.logs.terminal import say
 
 # Port 0 is any free one.

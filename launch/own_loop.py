@@ -24,8 +24,7 @@ from samestep.launch.worker import leave, stop_request
 from samestep.trainer.logs.terminal import say
 from samestep.trainer.run.own_loop import variables
 from samestep.trainer.run.own_loop.loop import OwnLoop
-from samestep.trainer.step.environment import srun_mesh, torchrun_mesh
-from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.mesh import Mesh, srun_mesh, torchrun_mesh
 
 
 class Loop(OwnLoop):

@@ -7,8 +7,7 @@ import time
 
 from samestep.configs import Config, Refusal
 from samestep.data.processes import cores
-from samestep.trainer.step.environment import slurm_gpus
-from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.mesh import Mesh, slurm_gpus
 
 _ROLL_CALL = 120  # seconds. srun starts all tasks at once, but a network file system may lag by a minute.
 _RENDEZVOUS = 600  # seconds at least. From a cold file system, a node may need minutes to import torch.

@@ -9,8 +9,7 @@ from samestep.launch.process import quieten_libraries
 from samestep.launch.script import Script
 from samestep.launch.worker import work, work_on_script
 from samestep.trainer.logs.terminal import say
-from samestep.trainer.step.environment import slurm_gpus, srun_mesh, torchrun_mesh
-from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.mesh import Mesh, slurm_gpus, srun_mesh, torchrun_mesh
 
 _SPLITS: dict[str, list[Split]] = {"train": ["train", "eval", "test"], "eval": ["eval"], "predict": ["test"]}
 

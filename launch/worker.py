@@ -109,11 +109,8 @@ def _attempt(action: Callable[[], None], place: Mesh) -> Outcome:
     except SystemExit as exit:
         if isinstance(exit.code, str):
             return Outcome(1, exit.code)
-        return (
-            Outcome(exit.code, f"Rank {place.rank} exited with status {exit.code}.", shows_output=True)
-            if exit.code
-            else Outcome(0)
-        )
+        if exit.code:
+            return Outcome(exit.code, f"Rank {place.rank} exited with status {exit.code}.", shows_output=True)
     except Ending as ending:
         return Outcome(ending.status, str(ending), "replan" if isinstance(ending, Restart) else "final")
     except KeyboardInterrupt:

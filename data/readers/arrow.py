@@ -14,9 +14,9 @@ from typing import Any
 
 from samestep.configs import Refusal
 from samestep.data import cache, hub
-from samestep.data.privacy import write_privately
 from samestep.data.readers.row import Row
 from samestep.data.readers.table_file import HUB, TableFile
+from samestep.text_files import replace_file
 
 _BATCH, _BATCH_BYTES = 256, 2**18  # at most. A row keeps all of its batch in memory
 
@@ -165,9 +165,8 @@ def unpacking_for_now() -> Iterator[None]:
 
 def _as_file(content: bytes, name: str | None) -> str:
     """Tasks take media by path. Decoders go by the content, so the ending only has to be an image's."""
-    path = (_scratch.get() or unpacked_media()) / (
-        hashlib.sha256(content).hexdigest() + (Path(name or "").suffix or ".png")
-    )
+    file = hashlib.sha256(content).hexdigest() + (Path(name or "").suffix or ".png")
+    path = (_scratch.get() or unpacked_media()) / file
     path.parent.mkdir(parents=True, exist_ok=True)
-    write_privately(path, content)
+    replace_file(path, content, 0o600)
     return str(path)

@@ -139,8 +139,7 @@ def _as_a_program_quotes(cell: str) -> bool:
 def _parses(table: TableFile, header: Header) -> bool:
     """With one column, a cell of several lines looks like several rows."""
     try:
-        return any(
-            "\n" in cell for _, cells in list(_parsed(table, header.line + 1, {"delimiter": "\t"})) for cell in cells
-        )
+        rows = list(_parsed(table, header.line + 1, {"delimiter": "\t"}))
+        return any("\n" in cell for _, cells in rows for cell in cells)
     except Refusal:
         return False

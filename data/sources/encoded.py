@@ -2,9 +2,9 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from samestep.configs import Refusal
 from samestep.data.readers.row import BadRow, Row
@@ -15,6 +15,29 @@ log = logging.getLogger(__name__)
 #: How the keys of a tally start.
 WARNING, CLASS = "warning: ", "class: "
 _NAMED = 10  # bad rows
+
+
+class TokenCounts(NamedTuple):
+    """The entries of `Encoded.counts` that are about tokens. `tokens` and `unknown` include those of the answer."""
+
+    truncated: int = 0
+    tokens: int = 0
+    unknown: int = 0
+    answer_tokens: int = 0
+    answer_unknown: int = 0
+
+    @staticmethod
+    def among(counts: Mapping[str, int]) -> "TokenCounts":
+        return TokenCounts(*(counts.get(name, 0) for name in TokenCounts._fields))
+
+    def as_counts(self) -> dict[str, int]:
+        return self._asdict()
+
+    @property
+    def unknown_share(self) -> float:
+        """The share of unknown tokens in the inputs or in the answers, whichever is worse."""
+        in_inputs = (self.unknown - self.answer_unknown) / max(self.tokens - self.answer_tokens, 1)
+        return max(in_inputs, self.answer_unknown / max(self.answer_tokens, 1))
 
 
 @dataclass(frozen=True)

@@ -55,9 +55,8 @@ class Examples:
 
     def with_epochs(self) -> Iterator[tuple[int, int]]:
         """Each row's number and epoch."""
-        return zip(
-            self.rows.tolist(), [0] * len(self.rows) if self.epochs is None else self.epochs.tolist(), strict=True
-        )
+        epochs = np.zeros_like(self.rows) if self.epochs is None else self.epochs
+        return zip(self.rows.tolist(), epochs.tolist(), strict=True)
 
     @cached_property
     def lengths(self) -> Ints:

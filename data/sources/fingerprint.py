@@ -61,9 +61,8 @@ def _sample(source: DatasetSource, count: int) -> list[Any]:
 
 def named_files(config: Config, split: Split) -> dict[str, list[str]]:
     """Checksums of the files that the split's setting or an option names, by setting."""
-    names = {
-        key: [str(value)] for key, value in dotted(config.options, "options.") if str(value).endswith(_DATA_SUFFIXES)
-    }
+    options = dotted(config.options, "options.")
+    names = {key: [str(value)] for key, value in options if str(value).endswith(_DATA_SUFFIXES)}
     names[f"data.{split}"] = config.data.paths(split) or config.data.paths("train")
 
     def checksums(name: str) -> list[str]:

@@ -111,9 +111,8 @@ class IteratedSource(Chunked):
         faults = (Fault(whole, first + whole * self.group, partial(str, fault)),) if len(items) % self.group else ()
         items = items[: whole * self.group]
         sizes = np.array([size for _, size in items], dtype=np.int64).reshape(-1, 3)
-        examples = Examples(
-            first + np.arange(len(items)), sizes, self.group, contents=objects([row for row, _ in items])
-        )
+        contents = objects([row for row, _ in items])
+        examples = Examples(first + np.arange(len(items)), sizes, self.group, contents=contents)
         done = (first / self._length, running.row / self._length) if self._length else (0, 0)
         ends_epoch = not running.ahead
         if self.count and (running.row != self.count if ends_epoch else running.row >= self.count):

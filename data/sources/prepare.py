@@ -18,13 +18,13 @@ import pyarrow as pa
 from samestep.configs import Refusal
 from samestep.configs.schema import Data, Split
 from samestep.data import cache, readers
-from samestep.data.cache_limit import make_room
+from samestep.data.cache import make_room
 from samestep.data.generators import Purpose, keeping_rng_state, reseed
 from samestep.data.privacy import among
 from samestep.data.processes import cores, in_parallel
 from samestep.data.readers.arrow import unpacked_media
 from samestep.data.readers.row import BLANK, BadRow, Row, place
-from samestep.data.sources.encoded import Encode, Outcome, bad_rows_refusal, encoded_or_bad
+from samestep.data.sources.encoded import Encode, Outcome, TokenCounts, bad_rows_refusal, encoded_or_bad
 from samestep.data.sources.examples import Ints
 from samestep.data.sources.prepared import CLASS_NAME, FILE, OPENING, ROW_NUMBER
 from samestep.wording import counted
@@ -119,9 +119,10 @@ def part_of(source: int, rows: list[Row], outcomes: list[Outcome], inputs: list[
         for nth, example in enumerate(outcome):
             records.append(example.fields | {OPENING: example.opening, CLASS_NAME: example.class_name or ""})
             part.longest_answer = max(part.longest_answer, example.answer)
-            tally = example.tally()
-            index.append((*example.size, file, row.line, nth, tally["truncated"], identity, number))
-            part.counts.update(tally)
+            index.append(
+                (*example.size, file, row.line, nth, TokenCounts.among(example.counts).truncated, identity, number)
+            )
+            part.counts.update(example.tally())
     part.content = "".join(content)
     if records:
         columns = {name: _plain(part, name, [record.get(name) for record in records]) for name in records[0]}

@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from samestep.configs.schema import Data, Split
 from samestep.data import cache, readers
-from samestep.data.cache_limit import hold
+from samestep.data.cache import hold
 from samestep.data.readers import arrow
 from samestep.data.readers.row import WHOLE_FILE, Row, place
 from samestep.data.sources.dataset import DatasetSource
@@ -77,9 +77,9 @@ class TableSource(DatasetSource):
     @cached_property
     def notes(self) -> Notes:
         dataset, facts = self.dataset, self.dataset.facts
-        return Notes(
+        return Notes.of_counts(
+            facts["counts"],
             **{name: facts[name] for name in ("fingerprint", "optional_cells", "gaps", "faults", "encodings")},
-            counts=Notes.of_counts(facts["counts"]).counts,
             truncated=int(dataset.index[:, TRUNCATED].sum()),
             classes=Counter(filter(None, dataset.column(CLASS_NAME))),
             input_hashes=dataset.index[:, INPUT],

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,7 +13,7 @@ import numpy as np
 from samestep.configs import Refusal, Split
 from samestep.configs.schema import Run
 from samestep.data.generators import Generator, held_by
-from samestep.data.sources.encoded import CLASS
+from samestep.data.sources.encoded import CLASS, TokenCounts
 from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.wording import listed
 
@@ -35,16 +35,22 @@ class Notes:
     encodings: dict[str, str] = field(default_factory=dict)  # of the files that are not UTF-8
     counts: Counter[str] = field(default_factory=Counter)  # the sum of each example's `Encoded.counts`
     truncated: int = 0
+    unknown_share: float = 0.0  # of the tokens
     classes: Counter[str] = field(default_factory=Counter)  # rows by class
     input_hashes: Ints = field(default_factory=lambda: np.zeros(0, dtype=np.int64))
 
     @staticmethod
-    def of_counts(counts: Mapping[str, int]) -> "Notes":
+    def of_counts(counts: Mapping[str, int], **more: Any) -> "Notes":
         """The notes that the summed tallies of examples give."""
-        classes = {key: count for key, count in counts.items() if key.startswith(CLASS)}
-        others = Counter({key: count for key, count in counts.items() if key not in classes})
-        named = Counter({key.removeprefix(CLASS): count for key, count in classes.items()})
-        return Notes(truncated=others.pop("truncated", 0), counts=others, classes=named)
+        classes = Counter({key.removeprefix(CLASS): count for key, count in counts.items() if key.startswith(CLASS)})
+        others = Counter(
+            {key: counts[key] for key in counts if not key.startswith(CLASS) and key not in TokenCounts._fields}
+        )
+        tokens = TokenCounts.among(counts)
+        return replace(
+            Notes(counts=others, classes=classes, truncated=tokens.truncated, unknown_share=tokens.unknown_share),
+            **more,
+        )
 
     @staticmethod
     def of_parts(parts: "list[Notes]", fingerprint: str | None = None) -> "Notes":
@@ -54,6 +60,7 @@ class Notes:
             encodings={file: name for each in parts for file, name in each.encodings.items()},
             counts=sum((each.counts for each in parts), Counter[str]()),
             truncated=sum(each.truncated for each in parts),
+            unknown_share=max(each.unknown_share for each in parts),
             classes=sum((each.classes for each in parts), Counter[str]()),
         )
 

@@ -23,13 +23,12 @@ from samestep.data.readers import arrow, checksums, pieces
 from samestep.data.readers.row import BadRow, Row
 from samestep.data.sources.chunked import SAMPLE_ROWS, Chunk, Chunked, Fault
 from samestep.data.sources.encoded import WARNING, Encode, Encoded, Outcome, encoded_or_bad
-from samestep.data.sources.examples import Examples, Size, joined, objects
+from samestep.data.sources.examples import Examples, joined, objects
 from samestep.data.sources.prepare import input_hash
 from samestep.data.sources.prepared import Example, Stored
-from samestep.data.sources.sortedness import check_mixed
 from samestep.data.sources.source import Cursor, Halt, Notes
 from samestep.data.sources.stretch import stretched
-from samestep.data.sources.survey import survey
+from samestep.data.sources.survey import check_mixed, survey
 from samestep.data.sources.windows import Group, Place, Windows
 
 _USUAL_WORDS = 512
@@ -66,15 +65,6 @@ class StreamedTable:
         return sum(len(outcome) - 1 for outcome in outcomes if isinstance(outcome, list))
 
 
-class _Measure(NamedTuple):
-    """The sizes of the examples in a group that has no bad row, and what is reported of them."""
-
-    sizes: list[Size]
-    counts: list[Counter[str]]
-    openings: list[bytes]
-    several: list[Encoded] | None = None  # the examples of a row that makes several. They are sent, not made again
-
-
 class _Bad(NamedTuple):
     nth: int  # row of its group
     fault: str
@@ -85,7 +75,7 @@ class _Reading(NamedTuple):
     groups: list[Group]
     after: Place | None
     done: tuple[float, float]
-    own: list[_Measure | _Bad]  # this rank's part
+    own: list[list[Encoded] | _Bad]  # this rank's part
 
 
 def _following(reading: _Reading | Refusal) -> tuple[int, Place] | None:
@@ -121,19 +111,19 @@ class FileStream(Chunked):
         for failed in (part for part in parts if isinstance(part, Refusal)):
             raise Halt(str(failed))
         assert isinstance(reading, _Reading)
-        good: list[tuple[Group, _Measure]] = []
+        good: list[tuple[Group, list[Encoded]]] = []
         faults, count = [], 0
         for at, group in enumerate(reading.groups):
             if isinstance(outcome := parts[at % len(parts)][at // len(parts)], _Bad):
                 faults.append(Fault(count, group.row, partial(self._describe, group, outcome)))
-            elif self.is_counted and not self.dataset.may_divide and len(outcome.sizes) > self.group:
+            elif self.is_counted and not self.dataset.may_divide and len(outcome) > self.group:
                 fault = _Bad(0, "makes several examples, so the steps of an epoch cannot be counted. Set run.steps.")
                 raise Halt(self._describe(group, fault))
             else:
                 good.append((group, outcome))
-                count += len(outcome.sizes) // self.group
+                count += len(outcome) // self.group
         examples = self._examples(good)
-        each = [counts for _, measure in good for counts in measure.counts]
+        each = [example.tally() for _, examples in good for example in examples]
         counts = [sum(each[at : at + self.group], Counter[str]()) for at in range(0, len(each), self.group)]
         if self.shuffle and count > len(good):  # or the pieces of a document would share a step
             order = self._windows.shuffled_from(int(examples.rows[0]), count, epoch)
@@ -144,13 +134,12 @@ class FileStream(Chunked):
     def _describe(self, group: Group, bad: _Bad) -> str:
         return f"{self._windows.where(group.row, group.items[bad.nth])} {bad.fault}"
 
-    def _examples(self, good: list[tuple[Group, _Measure]]) -> Examples:
-        rows = [group.row + at % self.group for group, measure in good for at in range(len(measure.sizes))]
-        sizes = np.array([size for _, measure in good for size in measure.sizes], dtype=np.int64).reshape(-1, 3)
-        contents = [
-            item for group, measure in good for item in (group.items if measure.several is None else measure.several)
-        ]
-        openings = objects([opening for _, measure in good for opening in measure.openings])
+    def _examples(self, good: list[tuple[Group, list[Encoded]]]) -> Examples:
+        rows = [group.row + at % self.group for group, examples in good for at in range(len(examples))]
+        every = [example for _, examples in good for example in examples]
+        sizes = np.array([example.size for example in every], dtype=np.int64).reshape(-1, 3)
+        contents = [item for group, each in good for item in (group.items if len(each) == self.group else each)]
+        openings = objects([example.opening for example in every])
         return Examples(np.array(rows, dtype=np.int64), sizes, self.group, None, objects(contents), openings)
 
     def _read_own(self, epoch: int, place: Place) -> _Reading | Refusal:
@@ -163,7 +152,7 @@ class FileStream(Chunked):
         except Refusal as refusal:  # the other ranks are waiting for this one's part
             return refusal
 
-    def _measure(self, groups: list[Group]) -> list[_Measure | _Bad]:
+    def _measure(self, groups: list[Group]) -> list[list[Encoded] | _Bad]:
         """A few rows at a time, since an encoded recording is large."""
         measures, at_once = [], max(self.dataset.rows_at_once // self.group, 1)
         for some in (groups[start : start + at_once] for start in range(0, len(groups), at_once)):
@@ -182,8 +171,9 @@ class FileStream(Chunked):
                 splits = [split for split, hashes in self.other_inputs.items() if own in hashes]
                 outcome[0].counts.update({f"{WARNING}the input is in data.{split} too.": 1 for split in splits})
 
-    def _of_group(self, outcomes: list[Outcome]) -> _Measure | _Bad:
-        measure = _Measure([], [], [])
+    def _of_group(self, outcomes: list[Outcome]) -> list[Encoded] | _Bad:
+        """Its examples, to send to the other ranks. They keep their fields only if a row has made several."""
+        examples: list[Encoded] = []
         for nth, outcome in enumerate(outcomes):
             if self.group > 1 and isinstance(outcome, list) and len(outcome) != 1:
                 raise Refusal("data.stream cannot take a task that makes its groups from one row. Turn it off.")
@@ -191,13 +181,8 @@ class FileStream(Chunked):
                 outcome = BadRow(f"starts a group of {self.group}, but its file ends first.")
             if isinstance(outcome, BadRow):
                 return _Bad(nth, str(outcome))
-            if len(outcome) != 1:
-                measure = measure._replace(several=outcome)
-            for encoded in outcome:
-                measure.sizes.append(encoded.size)
-                measure.openings.append(encoded.opening)
-                measure.counts.append(encoded.tally())
-        return measure
+            examples += [replace(outcome[0], fields={})] if len(outcome) == 1 else outcome
+        return examples
 
     def load_all(self, examples: Examples) -> list[Any]:
         assert examples.contents is not None
@@ -232,7 +217,7 @@ class FileStream(Chunked):
         """The first examples of the first file, where lines are quick to count."""
         groups = Windows(self._windows.files, self.group, self.seed, shuffle=False).read(0, Place(), count)[0]
         measures = zip(groups, self._measure(groups), strict=True)
-        return self._examples([(group, each) for group, each in measures if isinstance(each, _Measure)]).first(count)
+        return self._examples([(group, each) for group, each in measures if isinstance(each, list)]).first(count)
 
     @cached_property
     def count(self) -> int | None:
@@ -271,7 +256,7 @@ class FileStream(Chunked):
         reading = [data.max_rows.train, data.separator, data.quotes, data.columns, data.inputs, data.target]
         fingerprint = cache.key_of(self._sketch, reading, list(encodings.values()))
         counts = sum((counts for chunk in self.sample for counts in chunk.counts), Counter[str]())
-        return replace(Notes.of_counts(counts), fingerprint=fingerprint, encodings=encodings)
+        return Notes.of_counts(counts, fingerprint=fingerprint, encodings=encodings)
 
     def notes_until(self, cursor: Cursor) -> Notes:
         return Notes.of_counts(cursor.get("counts", {}))

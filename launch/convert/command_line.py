@@ -12,16 +12,7 @@ from samestep.configs import Refusal
 from samestep.text_files import read_text
 
 _PER_NODE, _NODES = ("gpus", "nproc_per_node", "num_gpus"), ("nnodes", "num_nodes")
-_OF_LAUNCHERS = (
-    "num_processes",
-    "num_machines",
-    "include",
-    "master_port",
-    "master_addr",
-    "standalone",
-    "multi_gpu",
-    "m",
-)
+_OF_LAUNCHERS = "num_processes", "num_machines", "include", "master_port", "master_addr", "standalone", "multi_gpu", "m"
 
 
 def parse(given: Sequence[str]) -> tuple[str, int | None, dict[str, Any]]:

@@ -48,12 +48,9 @@ def fold_in(draft: Draft) -> None:
     _zero(draft, values)
     for prefix, reason in _NEEDLESS.items():
         if keys := [key for key in values if key.startswith(prefix)]:
-            draft.needless.append(
-                f"DeepSpeed's {prefix}{', '.join(key.removeprefix(prefix) for key in keys)}: {reason}"
-            )
-    draft.no_equal += [
-        f"DeepSpeed's {key}: {value}" for key, value in values.items() if not key.startswith(tuple(_NEEDLESS))
-    ]
+            names = ", ".join(key.removeprefix(prefix) for key in keys)
+            draft.needless.append(f"DeepSpeed's {prefix}{names}: {reason}")
+    draft.no_equal += [f"DeepSpeed's {key}: {values[key]}" for key in values if not key.startswith(tuple(_NEEDLESS))]
 
 
 def _schedule(draft: Draft, values: dict[str, Any]) -> None:

@@ -72,9 +72,8 @@ def name_data(draft: Draft) -> None:
         for split, part in parts.items():
             first, *others = str(part or "").split("+")
             source = ":".join(filter(None, ["hf", name, config]))
-            draft.settings[f"data.{split}"] = (
-                [f"{source}#{p}" for p in (first, *others)] if others else f"{source}#{first}".rstrip("#")
-            )
+            named = [f"{source}#{each}" for each in (first, *others)]
+            draft.settings[f"data.{split}"] = named if others else named[0].rstrip("#")
     if "data.train" not in draft.settings:
         draft.notes.append("The command names no training data. Set data.train.")
     known = _GLUE.get(glue) or _SUMMARIES.get(str(name).rpartition("/")[2])
@@ -104,9 +103,8 @@ def _classification(draft: Draft, known: list[str] | None) -> tuple[list[str], A
 
 def _summarization(draft: Draft, known: list[str] | None) -> tuple[list[str], Any]:
     text, summary = draft.take("text_column"), draft.take("summary_column")
-    first, second, *_ = (
-        [text, summary] if text and summary else known or [*_header(draft, ["text", "summary"]), "summary"]
-    )
+    columns = [text, summary] if text and summary else known or _header(draft, ["text", "summary"])
+    first, second = columns[0], columns[1] if columns[1:] else "summary"
     if language := draft.take("lang"):
         _languages(draft, language, language)
     return [text or first], summary or second

@@ -60,9 +60,7 @@ def _optimizer(draft: Draft) -> None:
         draft.settings["optim.clip"] = max(draft.take("max_grad_norm", kind=float), 0) or None
     schedule = str(draft.take("lr_scheduler_type", "linear"))
     if schedule not in _SCHEDULES:
-        draft.no_equal.append(
-            f"--lr_scheduler_type {schedule}: samestep has linear, which is used, cosine and constant"
-        )
+        draft.no_equal.append(f"--lr_scheduler_type {schedule}: samestep has linear (used here), cosine and constant")
     elif schedule != "linear":
         draft.settings["optim.schedule"] = _SCHEDULES[schedule]
     if schedule == "constant" and draft.take("warmup_ratio warmup_steps", 0, float):
@@ -83,9 +81,7 @@ def _length(draft: Draft) -> None:
 
 def _records(draft: Draft) -> None:
     for name, key in ("logging", "log.every"), ("eval", "eval.every"), ("save", "checkpoint.every"):
-        strategy = str(
-            draft.take("eval_strategy evaluation_strategy" if name == "eval" else f"{name}_strategy", "steps")
-        )
+        strategy = str(draft.take(f"{name}_strategy" + " evaluation_strategy" * (name == "eval"), "steps"))
         steps = draft.take(f"{name}_steps", None, float)
         if strategy == "steps" and steps and steps >= 1:
             draft.settings[key] = int(steps)

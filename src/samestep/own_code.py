@@ -12,10 +12,11 @@ import importlib.util
 import json
 import os
 import sys
-import tempfile
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+
+from samestep.text_files import replace_file
 
 COPY = "SAMESTEP_CODE_COPY"
 
@@ -56,12 +57,8 @@ def checksum_of(file: Path) -> str:
 def keep_for_restarts(modules: dict[str, Path]) -> None:
     if not (path := os.environ.get(COPY)) or os.path.exists(path):
         return
-    copies = {
-        str(file): {"name": name, "content": content_of(file).decode("latin-1")} for name, file in modules.items()
-    }
-    with tempfile.NamedTemporaryFile("w", dir=Path(path).parent, delete=False) as draft:  # which only its owner reads
-        json.dump(copies, draft)
-    os.replace(draft.name, path)
+    copies = {str(at): {"name": name, "content": content_of(at).decode("latin-1")} for name, at in modules.items()}
+    replace_file(Path(path), json.dumps(copies).encode(), 0o600)
 
 
 def is_restart() -> bool:

@@ -11,7 +11,7 @@ from samestep.data.batches import pad, padded_inputs
 from samestep.data.packing import opening_of
 from samestep.data.readers.media import read_audio, read_image, read_video
 from samestep.data.readers.row import BadRow, Row
-from samestep.data.sources.encoded import Encoded
+from samestep.data.sources.encoded import Encoded, TokenCounts
 from samestep.data.sources.examples import Size
 from samestep.trainer import tasks as _tasks
 from samestep.trainer.models.families import quirks
@@ -26,7 +26,7 @@ from samestep.trainer.tasks.user_code import find_code
 
 __all__ = [  # noqa: RUF022
     "TableTask", "HuggingFaceTask", "GenerativeTask", "Pretrained",
-    "Split", "Row", "BadRow", "Encoded", "Size", "read_audio", "read_image", "read_video",
+    "Split", "Row", "BadRow", "Encoded", "TokenCounts", "Size", "read_audio", "read_image", "read_video",
     "without_tokens", "opening_of", "pad", "padded_inputs",
     "token_targets", "token_loss", "token_log_probs", "frozen_output",
     "quirks", "option", "find_code", "Refusal", "did_you_mean",

@@ -1,6 +1,7 @@
-"""The encoding of a user's text file."""
+"""Reading a user's text file, and writing a file that other processes read meanwhile."""
 
 import math
+import os
 from pathlib import Path
 
 from charset_normalizer import from_bytes
@@ -23,3 +24,13 @@ def read_text(path: Path) -> str:
         return path.read_text(encoding_of(path.read_bytes()))
     except (OSError, UnicodeError) as error:
         raise Refusal(f"{path} cannot be read: {error}. It has to be a text file, such as one in UTF-8.") from None
+
+
+def replace_file(path: Path, content: bytes, mode: int = 0o666) -> None:
+    """Others see the file whole or not at all, and several processes may write it at once."""
+    (draft := path.with_name(f".{os.urandom(6).hex()}.partial")).touch(mode)
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -37,7 +37,7 @@ PHASES = {
     "evaluation": "evaluate",
     "saving and export": "save finish",
     "step": "backward",
-    "elsewhere": "train",
+    "elsewhere": "_attempts",
 }
 
 

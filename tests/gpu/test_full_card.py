@@ -15,7 +15,7 @@ from samestep.trainer.memory import estimate, usage
 from samestep.trainer.run import commands, planning
 from samestep.trainer.run.trainer import Trainer
 from samestep.trainer.step import devices
-from samestep.trainer.step.environment import srun_mesh
+from samestep.trainer.step.mesh import srun_mesh
 from samestep.trainer.step.rendezvous import join
 from support.jobs import JOBS
 from support.ranks import first_then_long

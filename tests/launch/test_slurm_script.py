@@ -10,8 +10,7 @@ from samestep.configs.load import load
 from samestep.launch import srun
 from samestep.launch.local import ONE_NODE
 from samestep.launch.slurm import write_job
-from samestep.trainer.step.environment import srun_mesh
-from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.mesh import Mesh, srun_mesh
 from samestep.trainer.step.rendezvous import choose_device
 from support.ranks import run_main
 from support.toy import toy, toy_file

@@ -41,9 +41,8 @@ def write(run: Path, frozen: dict[str, Tensor], pretrained: Sequence[Path], add_
                 copies = {n: frozen[n].to("cpu", copy=True, memory_format=torch.contiguous_format) for n in names}
                 save_file(copies, draft / (file := f"frozen-{number}.safetensors"))
                 places |= {name: (file, name) for name in names}
-            (draft / shards.INDEX).write_text(
-                json.dumps({name: _entry(frozen[name], *places[name]) for name in frozen})
-            )
+            index = {name: _entry(frozen[name], *places[name]) for name in frozen}
+            (draft / shards.INDEX).write_text(json.dumps(index))
             add_files(draft)
             manifest.commit(draft, folder, {}, files)
         finally:

@@ -42,18 +42,13 @@ def of_manifest(stored: dict[str, Any]) -> dict[str, Any]:
     if open_keys and config["model"].get("batch_norm", "auto") == "auto":
         open_keys.append("model.batch_norm")
     config = _filled(config | {"data": {"ignore": [AS_BEFORE]} | config["data"]}, dataclasses.asdict(Config()))
-    absent: dict[str, Any] = {
-        "source": None,
+    absent: dict[str, Any] = dict.fromkeys(["source", "arguments", "argument_files", "learnt"]) | {
         "modules": {},
-        "arguments": None,
-        "argument_files": None,
         "variables": {},
-        "learnt": None,
     }
     if learnt := stored.get("learnt"):
         stored = stored | {"learnt": _renamed(learnt) | {"traits": _renamed(learnt["traits"])}}
-    converted = {"config": config, "progress": progress, "plan": of_plan(stored["plan"]), "open_keys": open_keys}
-    return absent | stored | converted
+    return absent | stored | {"config": config, "progress": progress, "open_keys": open_keys}
 
 
 def _renamed(values: dict[str, Any]) -> dict[str, Any]:
@@ -64,11 +59,6 @@ def _filled(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """A key that is newer than the checkpoint had its default there."""
     sections = (name for name in values.keys() & defaults.keys() if isinstance(defaults[name], dict))
     return defaults | values | {name: _filled(values[name], defaults[name]) for name in sections}
-
-
-def of_plan(record: dict[str, Any]) -> dict[str, Any]:
-    layout = {"frozen_dtype": "fp32", "together": None} | record["layout"]
-    return {"gather_to_generate": False, "limit": 0} | record | {"layout": layout}
 
 
 def of_cursor(cursor: Cursor, step: int, source: Source) -> Cursor:

@@ -54,9 +54,8 @@ def map_model(model: nn.Module, checkpoint: Path, instead: str) -> Iterator[tupl
     _fitting(model, checkpoint)
     indexes = _indexes(checkpoint)
     for name, tensor in (dict(model.named_parameters()) | persistent_buffers(model)).items():
-        tensor.data = _read(
-            indexes, f"{instead}{name}" if f"{instead}{name}" in indexes[checkpoint] else f"model/{name}"
-        )
+        prefix = instead if f"{instead}{name}" in indexes[checkpoint] else "model/"
+        tensor.data = _read(indexes, f"{prefix}{name}")
         yield name, tensor
 
 

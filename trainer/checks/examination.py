@@ -22,6 +22,7 @@ from samestep.trainer.step.plan import Depth
 
 _OUTPUT_TOLERANCE = 2e-5
 _PRECAUTIONS = ("unoptimised", "alone", "unkeyed", "ties_batch_norm")
+_SHORTCUTS = ("packs", "reuses_prefixes")
 _STEPS = 8  # whose draws are tried, until there is a gradient
 _CANDIDATES = 32  # groups, among which some with a finite loss are looked for
 
@@ -44,12 +45,7 @@ class CheckResult:
     def after(self, earlier: "CheckResult") -> "CheckResult":
         """The same result with every precaution that an earlier one has called for."""
         either = {name: getattr(earlier, name) or getattr(self, name) for name in _PRECAUTIONS}
-        return replace(
-            self,
-            **either,
-            packs=earlier.packs and self.packs,
-            reuses_prefixes=earlier.reuses_prefixes and self.reuses_prefixes,
-        )
+        return replace(self, **either, **{name: getattr(earlier, name) and getattr(self, name) for name in _SHORTCUTS})
 
     @staticmethod
     def of(stored: dict[str, Any]) -> "CheckResult":
@@ -100,9 +96,7 @@ def examine(probe: Probe, chosen: Examples) -> CheckResult:
         if result is None:  # a row with a NaN shows nothing. It is named when its step comes
             groups = _finite_groups(probe, max(len(groups), 3))
             result = _of_training(probe, groups) if groups else None
-            result = result or CheckResult(
-                alone="No rows were found whose gradient is finite, so nothing was compared."
-            )
+        result = result or CheckResult(alone="No rows were found whose gradient is finite, so nothing was compared.")
         if result.unoptimised and not task.capabilities.is_self_contained:  # which would hide a wrong loss
             with probe.going(Way(muted=True)):
                 result = replace(result, fault=diagnosis.cause_among_copies(probe, groups[0]))
@@ -146,19 +140,16 @@ def _of_training(probe: Probe, groups: list[Group]) -> CheckResult | None:
         probe.survey(groups)
         if probe.traits.together:
             return _of_fixed_passes(probe, groups)
-        result = _of_packing(probe, groups) or _of_gradients(probe, groups)
+        return _of_packing(probe, groups) or _of_gradients(probe, groups)
     except Exception as error:
-        result = _after_failure(probe, groups, error)
-    return result
+        return _after_failure(probe, groups, error)
 
 
 def _of_fixed_passes(probe: Probe, groups: list[Group]) -> CheckResult:
     """Under `batch.together`, rows may do to each other what they like. Only a mean, or a shortcut, would be wrong."""
     with probe.going(Way(muted=True)):
         if probe.task.has_plain_path and not is_rounding(probe, one := [groups[-1][:1]], found := probe.compare(one)):
-            return CheckResult(
-                unoptimised=f"A shortcut changes this model's gradient, by {found.difference / found.norm:.1e}."
-            )
+            return CheckResult(unoptimised=f"A shortcut changes this model's gradient, by {_relative(found):.1e}.")
         size = max((probe.traits.together or 1) // len(groups[0]), 1)
         rows = (groups * size)[: min(size, len(groups))]
         probe.mark_reached(rows, unoptimised=False)
@@ -196,11 +187,8 @@ def _difference_if_exact(probe: Probe, groups: list[Group], reuses_prefixes: boo
             return difference if difference <= _OUTPUT_TOLERANCE else None
         if probe.traits.axes:
             probe.survey(groups)
-        if (
-            probe.traits.is_keyable
-            and 0 < (found := probe.compare(groups, 1 + reuses_prefixes)).norm < math.inf
-            and agree(found)
-        ):
+        found = probe.traits.is_keyable and probe.compare(groups, 1 + reuses_prefixes)
+        if found and 0 < found.norm < math.inf and agree(found):
             return found.difference / found.norm
     return None
 
@@ -232,9 +220,8 @@ def _of_gradients(probe: Probe, groups: list[Group]) -> CheckResult | None:
         if task.has_plain_path and diagnosis.moves_buffers_apart(found):
             return CheckResult(unoptimised="This model's buffers change with the other rows of a pass.")
         if task.has_plain_path:
-            return CheckResult(
-                unoptimised=f"Padding or a shortcut changes this model's gradient, by {_relative(found):.1e}."
-            )
+            by = _relative(found)
+            return CheckResult(unoptimised=f"Padding or a shortcut changes this model's gradient, by {by:.1e}.")
         return _faulty(probe, groups, found)
 
 

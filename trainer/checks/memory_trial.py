@@ -1,7 +1,6 @@
 """The worst micro-batches, run for real before step 1, so that what is going to fail does so at once."""
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from samestep.configs import Refusal, did_you_mean
 from samestep.data import cache
 from samestep.data.loader import Loader
 from samestep.data.passes import Pass
+from samestep.trainer.checks.best_metric import try_evaluating
 from samestep.trainer.checks.probe import leaving_no_trace
-from samestep.trainer.step.loss import named_sums
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.out_of_memory import OutOfMemory
 from samestep.trainer.step.stepper import Stepper
@@ -82,32 +80,14 @@ def _until_it_fits(task: Task, stepper: Stepper, loader: Loader) -> None:
 
 
 def _try(task: Task, stepper: Stepper, loader: Loader, micro: Pass) -> None:
-    if loader.source.training:  # under DDP, no pass is the last, and so nothing is exchanged
-        stepper.backward_pass(loader.source, micro, objective_of(task), weight=0.0, last=stepper.strategy.lockstep)
-        return
-    stepper.infer_pass(loader.source, micro, partial(try_evaluating, task))
+    if loader.source.training:
+        stepper.trial_pass(loader.source, micro, objective_of(task))
+    else:
+        stepper.infer_pass(loader.source, micro, partial(try_evaluating, task))
 
 
 def worst_micro(stepper: Stepper, loader: Loader, budget: int) -> Pass:
-    limits = replace(
-        stepper.plan.with_budget(loader.source, budget).limits(loader.source, stepper.mesh), reuses_prefixes=False
+    limits = replace(stepper.plan.with_budget(loader.source, budget), reuses_prefixes=False).limits(
+        loader.source, stepper.mesh
     )
     return loader.load(loader.source.worst.longest(limits.groups, limits.budget), limits)[0]
-
-
-def best_is_a_named_sum(task: Task) -> bool:
-    """Then only a pass through the model shows whether `eval.best` is spelt right."""
-    is_named = task.config.eval.best not in (None, "loss") and task.metric_names is None
-    is_named = is_named and "/" not in (task.config.eval.best or "")
-    return is_named and not task.capabilities.predicts_in_eval and not task.capabilities.has_step_loss
-
-
-def try_evaluating(task: Task, model: Any, batch: Any) -> None:
-    sums, _ = task.evaluate(model, batch)
-    if best_is_a_named_sum(task):
-        check_best(task, list(named_sums(sums)))
-
-
-def check_best(task: Task, names: Sequence[str]) -> None:
-    if (best := task.config.eval.best) and best not in names:
-        raise Refusal(f"eval.best is {best!r}, but the metrics are {', '.join(names)}.{did_you_mean(best, names)}")

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from samestep.configs import Ending
+from samestep.configs import Ending, Refusal
 from samestep.data.batches import map_tensors, to_device
 from samestep.data.generators import held_by
 from samestep.data.passes import Pass, Traits
@@ -23,11 +23,10 @@ from samestep.data.sources.source import Source
 from samestep.trainer.step import devices
 from samestep.trainer.step.batch_norm import FixedBatchNorm, batch_norms
 from samestep.trainer.step.buffers import Buffers
-from samestep.trainer.step.loss import Loss, named_sums
+from samestep.trainer.step.loss import Loss, Part, joined, named_sums
 from samestep.trainer.step.mesh import T
 from samestep.trainer.step.module_state import Snapshot, checksums, in_eval_mode
 from samestep.trainer.step.out_of_memory import is_out_of_memory, name_the_pass
-from samestep.trainer.step.outputs import Part, joined
 from samestep.trainer.step.parallel import Strategy, local
 from samestep.trainer.step.passes import Collator, under_way
 from samestep.trainer.step.plan import Depth
@@ -74,10 +73,10 @@ class Comparison(NamedTuple):
 def leaving_no_trace(task: Task, strategy: Strategy) -> Iterator[None]:
     """Undo afterwards what passes that do not count have changed.
 
-    A user's loss may update frozen parameters too, such as an EMA copy.
+    A task that is not self-contained may update frozen parameters too, such as an EMA copy.
     """
     model = strategy.model
-    frozen = [p for p in model.parameters() if not p.requires_grad and not task.has_plain_path]
+    frozen = [p for p in model.parameters() if not p.requires_grad and not task.capabilities.is_self_contained]
     # Those of a large teacher would not fit in host memory for each rank.
     snapshot = Snapshot([*model.buffers(), *(frozen if sum(p.nbytes for p in frozen) < 2**31 else ())], devices.CPU)
     task_state = copy.deepcopy(task.state_dict())
@@ -182,7 +181,8 @@ class Probe:
     @contextlib.contextmanager
     def _noting_frozen_changes(self) -> Iterator[None]:
         """A teacher that begins as a copy of its student would not move. So one value of each is put off meanwhile."""
-        named = self.strategy.model.named_parameters() if self.source.training and not self.task.has_plain_path else ()
+        may_change = self.source.training and not self.task.capabilities.is_self_contained
+        named = self.strategy.model.named_parameters() if may_change else ()
         frozen = {name: p for name, p in named if not p.requires_grad and p.is_floating_point() and local(p).numel()}
         before = Snapshot(firsts := [local(p.data)[(slice(1),) * p.ndim] for p in frozen.values()])
         for first in firsts:
@@ -214,10 +214,8 @@ class Probe:
         """
         if self.depth == Depth.GRADIENTS:
             return self._compare(groups, copies, each)
-        loss, losses = (
-            self.loss(*groups),
-            [self.sums(part, unoptimised=True)["loss"] for part in self.smallest_parts(groups)],
-        )
+        loss = self.loss(*groups)
+        losses = [self.sums(part, unoptimised=True)["loss"] for part in self.smallest_parts(groups)]
         return Comparison(sum(map(abs, losses)), abs(loss - sum(losses)), losses=math.inf)
 
     def _compare(self, groups: list[Group], copies: int, each: int) -> Comparison:
@@ -329,6 +327,8 @@ class Probe:
         def loss(model: nn.Module, batch: Any) -> Tensor:
             sums = named_sums((of or self._loss)(model, batch))
             self.names |= sums.keys()
+            if not sums["loss"].requires_grad:
+                raise Refusal("The loss depends on no parameter that trains. Is it detached, or under no_grad?")
             losses.append(sums["loss"])
             return losses[0]
 

@@ -18,13 +18,8 @@ from samestep.wording import listed
 def remedied(plan: Plan, result: CheckResult, task: Task, source: Source, mesh: Mesh) -> tuple[Plan, str | None]:
     """The plan that this result allows, and a note on what it means for the cut."""
     rows_alone = task.one_at_a_time or bool(result.unoptimised)
-    plan = replace(
-        plan,
-        rows_alone=rows_alone,
-        unoptimised=bool(result.unoptimised),
-        packs=result.packs,
-        reuses_prefixes=result.reuses_prefixes,
-    )
+    plan = replace(plan, rows_alone=rows_alone, unoptimised=bool(result.unoptimised))
+    plan = replace(plan, packs=result.packs, reuses_prefixes=result.reuses_prefixes)
     if not source.training:
         return plan, None
     batch, moving = task.config.batch, result.traits.moving_parameters

@@ -11,6 +11,7 @@ import numpy as np
 from torch import nn
 
 from samestep.configs import Refusal
+from samestep.configs.schema import PASS, settings_with
 from samestep.data import cache
 from samestep.data.passes import Traits
 from samestep.data.sources.examples import Examples
@@ -51,8 +52,7 @@ class Checks:
     def first(self, source: Source, count: int | None = None, learnt: dict[str, Any] | None = None) -> Plan:
         """Try the model, unless it has been tried with these very weights. `count` is the number of groups to try."""
         task, stepper, mesh = self._task, self._stepper, self._stepper.mesh
-        groups = choose_groups(source, count or (3 if task.has_plain_path else 4))
-        self._chosen = groups
+        groups = self._chosen = choose_groups(source, count or (3 if task.has_plain_path else 4))
         self._refuse_max_norm(source)
         find_generators(task, stepper)
         earlier, key = CheckResult.of(learnt) if learnt else None, None if learnt else self._key(source, groups)
@@ -67,9 +67,8 @@ class Checks:
         is_open = source.training and self._may_mix(limits.apart) and not result.unkeyed and limits.traits.is_cut_free
         if is_open and len((full := source.worst.longest(limits.groups, limits.budget)).terms) > _FULL:
             probe = Probe(task, stepper, source, result.traits)
-            for found in filter(
-                None, mesh.gather(if_it_fits(stepper, Depth.GRADIENTS, lambda: of_a_full_pass(probe, full)))
-            ):
+            own = if_it_fits(stepper, Depth.GRADIENTS, lambda: of_a_full_pass(probe, full))
+            for found in filter(None, mesh.gather(own)):
                 result = replace(result, fault=found.fault, alone=found.alone)
         return self._accept(result, source)
 
@@ -97,9 +96,8 @@ class Checks:
         probe, is_alone = Probe(task, stepper, source, self.result.traits, step), stepper.plan.rows_alone
         with probe.steady(), probe.going(Way(packed=self.result.packs)):
             parts = few_at_a_time(examples, 1 if is_alone else 3)
-            found = next(
-                (few for few in parts if mesh.broadcast(probe.survey(probe.loaded(few), alone=is_alone))), None
-            )
+            telling = (few for few in parts if mesh.broadcast(probe.survey(probe.loaded(few), alone=is_alone)))
+            found = next(telling, None)
         if found is None:
             return None
         log.info("Step %d does something that the checks have not seen, so they run again.", step)
@@ -111,9 +109,7 @@ class Checks:
         A user's loss may mix rows on the toss of a coin, as mixup often does, or only from some epoch on.
         """
         task, stepper, traits = self._task, self._stepper, self._stepper.plan.traits
-        tosses = traits.generators == "step" or any(
-            axis == "step" and USERS in site for site, axis in traits.axes.items()
-        )
+        tosses = traits.generators == "step" or any(USERS in at and axis == "step" for at, axis in traits.axes.items())
         is_due = tosses or step % _SPOT_EVERY == 0 or (step >= _FIRST_SPOT and step.bit_count() == 1)
         is_settled = traits.together or self.result.unkeyed or self.result.fault
         if is_settled or not is_due or not self._may_mix(stepper.plan.rows_alone):
@@ -181,7 +177,7 @@ class Checks:
         # Rows of one length show nothing about padding, and even ones nothing about odd ones.
         shapes = groups.shapes // source.group
         padded = {(int(side), int(shapes[row, side] % 2)) for row, side in np.argwhere(shapes < shapes.max(axis=0))}
-        settings = config.model.batch_norm, config.batch.together, source.split, source.group, len(shapes)
+        settings = settings_with(PASS, config), source.split, source.group, len(shapes)
         libraries = [version(name) for name in ("samestep", "torch", "transformers")]
         questions = [field.name for kind in (CheckResult, Traits) for field in dataclasses.fields(kind)]
         return [task.model_key(), weights, settings, mesh.device_type, libraries, questions, sorted(padded)]

@@ -19,8 +19,8 @@ from samestep.trainer.export import directory
 from samestep.trainer.memory.trace import skeleton
 from samestep.trainer.memory.usage import host_room
 from samestep.trainer.models import script_files
-from samestep.trainer.step.dtypes import DTYPES
 from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.precision import DTYPES
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.model import build_model, is_quantised, weight_count
 
@@ -88,10 +88,7 @@ def _write(checkpoint: Path, folder: Path, fill: Callable[[Path], None], dtype: 
 
 def try_export(task: Task, within: Path | None = None) -> None:
     """Export the untrained model into a scratch folder, so that what would fail at the end fails now."""
-    with (
-        disk.writing(within or Path(tempfile.gettempdir())),
-        _scratch(within) as scratch,
-    ):
+    with disk.writing(within or Path(tempfile.gettempdir())), _scratch(within) as scratch:
         try:
             (assets := Path(scratch, "assets")).mkdir()
             task.save_assets(assets)

@@ -19,7 +19,6 @@ log = logging.getLogger(__name__)
 
 _BARS = " .:-=+*#"
 _BINS, _SHOWN = 12, 6
-_TOKEN_COUNTS = ("unknown", "tokens", "answer unknown", "answer tokens")  # the first two include the others
 
 
 def data_facts(data: Data, sources: Sources) -> dict[str, dict[str, Any]]:
@@ -107,18 +106,10 @@ def _show_notes(data: Data, source: Source) -> None:
     _show_counts(split, notes, " in the sample" if source.is_sampled else "")
 
 
-def unknown_share(notes: Notes) -> float:
-    """The share of unknown tokens in the inputs or in the answers, whichever is worse."""
-    unknown, tokens, in_answers, of_answers = (notes.counts[name] for name in _TOKEN_COUNTS)
-    return max((unknown - in_answers) / max(tokens - of_answers, 1), in_answers / max(of_answers, 1))
-
-
 def _show_counts(split: str, notes: Notes, which: str = "") -> None:
     counts = notes.counts.copy()
-    for name in _TOKEN_COUNTS:
-        del counts[name]
-    if unknown_share(notes) > 0.01:
-        share = f"{unknown_share(notes):.0%} of data.{split}"
+    if notes.unknown_share > 0.01:
+        share = f"{notes.unknown_share:.0%} of data.{split}"
         log.warning("%s becomes the unknown token. Does the model know this language?", share)
     for key in [key for key in +counts if key.startswith(WARNING)]:
         logger = log if which else IMPORTANT  # of a stream, the closing summary has the whole count

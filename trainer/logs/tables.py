@@ -7,8 +7,8 @@ from samestep.configs import Config
 from samestep.data.cut import cut
 from samestep.data.sources.source import Source, Sources, total_steps
 from samestep.trainer.logs.terminal import table
+from samestep.trainer.memory.advice import advice
 from samestep.trainer.memory.estimate import Estimate
-from samestep.trainer.memory.length_limit import fitting_limits
 from samestep.trainer.memory.planner import Planner
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.plan import Plan
@@ -44,9 +44,7 @@ def geometry_rows(config: Config, sources: Sources, mesh: Mesh, plan: Plan) -> l
         facts = geometry_facts(config, source, mesh, plan)
         if source.tokens:
             facts["global_batch"] = f"{source.tokens} {source.unit}, about {facts['global_batch']} rows"
-        spans = (
-            "-".join(map(str, dict.fromkeys(v))) if isinstance(v, tuple) else str(v or "-") for v in facts.values()
-        )
+        spans = ("-".join(map(str, dict.fromkeys(v))) if type(v) is tuple else str(v or "-") for v in facts.values())
         rows.append([split, *spans])
     return rows
 
@@ -79,9 +77,7 @@ def memory_table(planner: Planner, plan: Plan, limit: int | None) -> str:
     if estimate.rough:
         lines.append("The model could not be traced, so its activations are only a rough estimate.")
     if limit is None:
-        lines.append(
-            "This machine does not have the device. Set memory.limit, such as memory.limit=24GiB, to plan for it."
-        )
+        lines.append("This machine does not have the device. To plan for it, set memory.limit, as memory.limit=24GiB.")
     return "\n".join(lines)
 
 
@@ -90,7 +86,7 @@ def shortfall(planner: Planner, plan: Plan, limit: int) -> str:
     message = f"It does not fit: the plan that needs least is {show_bytes(estimate.peak - limit)} short."
     if not estimate.is_hopeless(limit):
         message += " That is within the estimate's error, so `samestep train` will try it."
-    return f"{message}\n{planner.advice(limit, fitting_limits(planner, limit))}"
+    return f"{message}\n{advice(planner, limit)}"
 
 
 def host_shortfall(estimate: Estimate, plan: Plan, room: int | None) -> str | None:

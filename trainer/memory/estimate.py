@@ -15,10 +15,9 @@ from samestep.data.passes import Scope, Traits
 from samestep.data.sources.source import Source, Sources
 from samestep.trainer.memory.trace import Setting, skeleton, trace, trace_step_loss
 from samestep.trainer.step.batch_norm import batch_norms
-from samestep.trainer.step.dtypes import held_dtypes
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.plan import Plan
-from samestep.trainer.step.precision import MIXED, choose_precision
+from samestep.trainer.step.precision import MIXED, choose_precision, held_dtypes
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.model import build_model
 
@@ -136,9 +135,7 @@ class Estimator:
             else:
                 weights += model.gathered
                 exchange = max(model.block + model.block_trained, max(model.outside, reducing) - passes)
-            if (
-                shards < mesh.gradient_axis.size and not plan.offload
-            ):  # gradients wait for the step's exchange between nodes
+            if shards < mesh.gradient_axis.size and not plan.offload:  # gradients wait for the exchange between nodes
                 exchange += trained / shards
         saved = (trained + optimizer) / mesh.ranks
         runtime = CONTEXT + (NCCL if mesh.ranks > 1 else 0) + _FRAGMENTATION * (passes + self._step_loss + exchange)
@@ -176,9 +173,8 @@ class Estimator:
         mode = self.task.config.batch_norm(self.task.freezes_batch_norm)
         scope: Scope = "step" if mode == "whole_batch" and not plan.rows_alone else "pass"
         traits = replace(plan.traits, batch_norm=scope if model.norms_in_training and mode != "frozen" else None)
-        return replace(
-            plan, traits=traits, eval_traits=replace(traits, batch_norm=scope if model.norms_in_eval else None)
-        )
+        eval_traits = replace(traits, batch_norm=scope if model.norms_in_eval else None)
+        return replace(plan, traits=traits, eval_traits=eval_traits)
 
     @cached_property
     def _model(self) -> nn.Module:
@@ -233,17 +229,13 @@ class Estimator:
     def _pinned_bytes(self, shards: int) -> int:
         """A rank's weights and one pass's gradients. CUDA rounds each pinned tensor up to a power of two."""
         sizes = (
-            (-(-rows // shards) * size, trains and bool(self.train)) for rows, size, trains in self.anatomy.tensors
+            (-(-rows // shards) * size, bool(trains and self.train)) for rows, size, trains in self.anatomy.tensors
         )
         return sum((1 + trains) << (size - 1).bit_length() for size, trains in sizes)
 
     def _optimizer_bytes(self) -> int:
         model, optim = self.anatomy, self.task.config.optim
-        states = {
-            "adamw": 2 * model.trained,
-            "sgd": model.trained if optim.momentum else 0,
-            "adafactor": model.factored,
-        }
+        states = {"adamw": 2 * model.trained, "sgd": bool(optim.momentum) * model.trained, "adafactor": model.factored}
         return states[optim.name] + (0 if optim.ema is None else model.trained)
 
     def _activations(self, source: Source | None, plan: Plan) -> tuple[int, bool]:

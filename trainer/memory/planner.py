@@ -1,19 +1,14 @@
 """Choosing the fastest plan, with the largest micro-batches, that fits."""
 
-import dataclasses
 import itertools
 import math
 from dataclasses import replace
 from typing import Any
 
 from samestep.configs import Refusal
-from samestep.configs.script import applies
-from samestep.data.passes import Traits
 from samestep.data.sources.source import Source, Sources
 from samestep.trainer.memory.estimate import Estimator
-from samestep.trainer.step.batch_norm import CHOICES
 from samestep.trainer.step.plan import Plan
-from samestep.wording import show_bytes
 
 # Padded tokens in a micro-batch. Below the first a device starts to idle. Past the second a pass gets
 # no faster, and only takes more memory.
@@ -35,7 +30,7 @@ class Planner(Estimator):
                     cramped.append(plan)
             if cramped:
                 return self._gathering(max(cramped, key=lambda plan: plan.budget), limit)
-        return self._smallest(min(self.candidates(), key=self.least))
+        return self.smallest(min(self.candidates(), key=self.least))
 
     def _gathering(self, plan: Plan, limit: int | None) -> Plan:
         """Under `full`, each generated token would gather the whole model again, unless there is room to keep it."""
@@ -88,65 +83,14 @@ class Planner(Estimator):
 
     def least(self, plan: Plan) -> int:
         """The peak with one group at a time."""
-        return self.estimate(self._smallest(plan)).peak
+        return self.estimate(self.smallest(plan)).peak
 
-    def advice(self, limit: int, lengths: str | None, traits: Traits | None = None) -> str:
-        """What would make the job fit. `lengths` are settings that do, and `traits` what the checks have found."""
-
-        def key(name: str) -> str:
-            return f" ({name})" if applies(name.partition("=")[0], self.task.config) else ""
-
-        plan = self._smallest(min(self.candidates(), key=self.least))
-        estimate, source, ways = self.estimate(plan), self.train or self.evaluated, []
-        passes = max(estimate.activations, estimate.eval_activations)
-        if lengths:
-            ways.append(lengths)
-        elif source and 0 < (room := limit - (estimate.peak - passes)) < passes:
-            length = max(int(source.worst.lengths[:, 0].max()) * room // passes, 1)
-            ways.append(f"examples of at most about {length} {source.unit}")
-        traits = traits or plan.traits
-        if traits.needs_whole_step:
-            ways.append("more ranks or a smaller batch.size, since batch norm needs each share in one pass")
-            ways.append(CHOICES)
-        elif self.task.config.batch.together:
-            ways.append("a smaller batch.together, in a new run")
-        if source and source.is_coupled:
-            takes = f", which takes {show_bytes(estimate.step_loss)}" if estimate.step_loss else ""
-            ways.append(f"a smaller batch.size, for the loss over the whole step{takes}")
-        if estimate.gradients > self.anatomy.weights / self.mesh.ranks / 10:
-            saved = show_bytes(estimate.gradients + estimate.optimizer)
-            ways.append(f"LoRA{key('model.lora.rank=16')} or freezing (model.train_only), which save up to {saved}")
-        else:
-            ways.append("a smaller model")
-        if (
-            applies("model.frozen_dtype", self.task.config)
-            and not self.anatomy.quantised
-            and self.anatomy.is_mostly_frozen
-        ):
-            if plan.frozen_dtype == "fp32":
-                frozen = self.anatomy.weights - self.anatomy.trained
-                ways.append(f"model.frozen_dtype=bf16, which saves up to {show_bytes(frozen / 2)}")
-            ways.append("frozen weights in 4 bits (model.frozen_dtype=nf4), which changes the result")
-        room = limit - (estimate.peak - estimate.state)
-        if (
-            room > 0
-            and not self.anatomy.quantised
-            and (ranks := math.ceil(estimate.state * plan.shards(self.mesh) / room)) > self.mesh.ranks
-        ):
-            ways.append(f"{ranks} or more GPUs, with memory.shard=full")
-        asked = dataclasses.asdict(self.task.config.memory)
-        if fixed := [f"memory.{name}" for name, value in asked.items() if value != "auto"]:
-            ways.append(f"leaving {', '.join(fixed)} at auto")
-        if self.mesh.on_gpu:
-            ways.append("--cpu, which is slow but has all of the host's memory")
-        return "\n  - ".join(["What would help:", *ways])
-
-    def _smallest(self, plan: Plan) -> Plan:
+    def smallest(self, plan: Plan) -> Plan:
         return replace(plan, budget=_tokens(self.train, 1), eval_budget=_tokens(self.evaluated, 1))
 
     def _filled(self, plan: Plan, limit: int | None) -> Plan:
         """The plan with the largest budgets that fit."""
-        smallest = plan = self._smallest(plan)
+        smallest = plan = self.smallest(plan)
         sources = [source for source in (self.train, self.evaluated) if source and self.estimate(plan).fits(limit)]
         for source in sources:
             plan = plan.with_budget(source, _tokens(source, self._useful_groups(source, plan)))

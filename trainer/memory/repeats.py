@@ -26,9 +26,7 @@ class Stack:
         self._tracker, self._entries, self._output, self._extra = tracker, list[tuple[int, Any]](), None, 0
         for at, name in enumerate(self.traced):
             copy.get_submodule(name).register_forward_pre_hook(partial(self._enter, at), with_kwargs=True)
-        copy.get_submodule(self.traced[-1]).register_forward_hook(
-            lambda _, __, output: setattr(self, "_output", output)
-        )
+        copy.get_submodule(self.traced[-1]).register_forward_hook(lambda _, __, out: setattr(self, "_output", out))
 
     def _enter(self, at: int, _: object, arguments: Any, options: Any) -> None:
         tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, Tensor)]

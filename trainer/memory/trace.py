@@ -18,12 +18,10 @@ from samestep.compat.of_torch import FakeTensorMode, TorchDispatchMode, tree_unf
 from samestep.data.batches import map_tensors
 from samestep.trainer.memory.repeats import Repeat, Stack, find_stacks
 from samestep.trainer.step import grouped_heads
-from samestep.trainer.step.dtypes import HALF, Casting
 from samestep.trainer.step.interception import Interception
-from samestep.trainer.step.loss import named_sums
-from samestep.trainer.step.outputs import flattened, weighted_sum
+from samestep.trainer.step.loss import flattened, named_sums, weighted_sum
 from samestep.trainer.step.parallel.blocks import recompute
-from samestep.trainer.step.precision import MIXED, autocast
+from samestep.trainer.step.precision import HALF, MIXED, Casting, autocast
 from samestep.trainer.step.randomness.functions import KEYED
 from samestep.trainer.step.randomness.keys import Factors
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from samestep.compat import of_transformers
 from samestep.trainer.step.coupled import Coupled
 from samestep.trainer.step.loss import Loss, Sums
 
@@ -20,11 +21,13 @@ def is_asked_for(config: Any) -> bool:
     return any(getattr(each, "output_router_logits", False) for each in (config, config.get_text_config()))
 
 
-def has_usual_loss(kind: Any, config: Any) -> bool:
-    """Whether this class of model adds the loss in the form that Mixtral has, as nearly all do that add one."""
-    function = getattr(inspect.getmodule(kind), "load_balancing_loss_func", None)
-    is_usual = function is not None and list(inspect.signature(function).parameters) == _USUAL
-    return is_usual and kind.can_generate() and not config.is_encoder_decoder
+def is_added(config: Any, auto_class: Any) -> bool:
+    """Whether the model's own loss has this term, in Mixtral's form, as nearly all do that have one."""
+    kind = of_transformers.models_of(auto_class).get(type(config), None) if is_asked_for(config) else None
+    function = kind and getattr(inspect.getmodule(kind), "load_balancing_loss_func", None)
+    if not kind or not function or list(inspect.signature(function).parameters) != _USUAL:
+        return False
+    return kind.can_generate() and not config.is_encoder_decoder
 
 
 def with_balancing(loss: Loss) -> Coupled:

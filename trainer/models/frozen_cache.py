@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from samestep.compat.of_torch import is_fake
 from samestep.data import cache
-from samestep.data.cache_limit import hold, make_room, mark_used
-from samestep.data.privacy import write_privately
+from samestep.data.cache import hold, make_room, mark_used
+from samestep.text_files import replace_file
 from samestep.trainer.step.passes import without_draws
 
 _RESERVE = 2**28  # bytes to write before the cache's size is measured again
@@ -70,7 +70,7 @@ def _read(path: Path) -> Tensor | None:
 def _keep(output: Tensor, path: Path) -> None:
     content = save({"output": output.cpu()})
     if _shelf(path.parent).reserve(len(content)):
-        write_privately(path, _checksum(content) + content)  # much of a row can be read from it
+        replace_file(path, _checksum(content) + content, 0o600)  # much of a row can be read from it
 
 
 def _checksum(content: bytes) -> bytes:

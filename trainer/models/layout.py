@@ -88,9 +88,8 @@ class Layout:
 
     def _places(self, positions: list[Ints]) -> Ints:
         places = self._packing.host_places
-        return np.concatenate(
-            [places[runs[:, :1], at].ravel() for runs, at in zip(self._calls, positions, strict=True)]
-        )
+        calls = zip(self._calls, positions, strict=True)
+        return np.concatenate([places[runs[:, :1], at].ravel() for runs, at in calls])
 
     def _index(self, places: Ints, always: bool = False) -> Tensor | None:
         """The index that puts the tokens into that order, or None if they are in it already."""

@@ -17,7 +17,7 @@ from samestep.configs import Refusal
 from samestep.configs.schema import Lora
 from samestep.trainer.models import nf4
 from samestep.trainer.models.families import quirks
-from samestep.trainer.step.dtypes import HALF
+from samestep.trainer.step.precision import HALF
 
 _NOT_PLAIN = ("Router", "GroupedLinear")  # subclasses of Linear that compute something else
 _OTHER_SENSES = ("vision_config", "audio_config")

@@ -76,9 +76,8 @@ class Quantised(nn.Module):
         bnb, parts = library(), self._parameters
         scales = parts["scales"]
         if "scale_offset" in parts:
-            nested = bnb.QuantState(
-                parts["scale_scales"], code=_scale_code(self.packed.device), blocksize=_SCALE_BLOCK, dtype=torch.float32
-            )
+            code = _scale_code(self.packed.device)
+            nested = bnb.QuantState(parts["scale_scales"], code=code, blocksize=_SCALE_BLOCK, dtype=torch.float32)
             scales = bnb.dequantize_blockwise(scales, nested) + parts["scale_offset"]
         state = bnb.QuantState(scales, self.shape, blocksize=_BLOCK, quant_type="nf4", dtype=dtype)
         return bnb.dequantize_4bit(self.packed, state).view(self.shape)  # type: ignore[no-any-return]
@@ -118,11 +117,8 @@ def quantise(model: nn.Module, device: torch.device) -> None:
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     head = getattr(model, "get_output_embeddings", lambda: None)()
     delicate = of_transformers.layers_in_fp32(model)
-    layers: list[Any] = [
-        layer
-        for name, layer in model.named_modules()
-        if type(layer) in _PACKED and layer is not head and delicate.isdisjoint(name.split("."))
-    ]
+    named = (layer for name, layer in model.named_modules() if delicate.isdisjoint(name.split(".")))
+    layers: list[Any] = [layer for layer in named if type(layer) in _PACKED and layer is not head]
     layers = [layer for layer in layers if not layer.weight.requires_grad and uses[id(layer.weight)] == 1]
     if not layers:
         raise Refusal(

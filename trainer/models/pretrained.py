@@ -14,10 +14,10 @@ import transformers
 from torch import nn
 from transformers.activations import NewGELUActivation
 
+from samestep.compat import of_transformers
 from samestep.configs import Refusal, did_you_mean
-from samestep.trainer.models import attention, families, lora, nf4, weights
-from samestep.trainer.models.files import Pretrained, download_bars_only
-from samestep.trainer.models.provenance import Provenance
+from samestep.trainer.models import attention, balancing, families, lora, nf4, weights
+from samestep.trainer.models.files import Pretrained, Provenance, download_bars_only
 from samestep.wording import listed
 
 log = logging.getLogger(__name__)
@@ -78,6 +78,45 @@ class PretrainedModel:
         vars(config).pop("gradient_checkpointing", None)  # memory.recompute decides
         return config
 
+    def check_family(self, config: Any, task: str) -> None:
+        kind = self._owner.auto_class
+        if type(config) not in of_transformers.models_of(kind) and not hasattr(config, "auto_map"):
+            raise Refusal(
+                f"{self.source.files.name} is a {config.model_type} model, which task {task} cannot train: "
+                f"transformers has no {kind.__name__} for it. Change task or model.name."
+            )
+
+    def check_balancing(self, is_added: bool) -> None:
+        """A classifier's own loss has no such term, whatever its checkpoint's config says."""
+        config = self._owner.model_config
+        is_meant = not self._has_task_head or "output_router_logits" in self.source.settings.config
+        if is_meant and balancing.is_asked_for(config) and not (is_added or self.source.restored):
+            raise Refusal(
+                f"output_router_logits is on, but no load-balancing loss would be trained: for this task, "
+                f"{config.model_type} models have none, or one in an unusual form. Set "
+                "model.config.output_router_logits=false to go without it."
+            )
+
+    def grow_vocabulary(self, tokenizer: Any, split: str) -> None:
+        """Add embeddings for added tokens. Only data that has them asks for it: many tokenizers have one to spare."""
+        config = self._owner.model_config.get_text_config()
+        if self.source.restored and len(tokenizer) > config.vocab_size:
+            tokens = listed(tokenizer.convert_ids_to_tokens(range(config.vocab_size, len(tokenizer))))
+            raise Refusal(
+                f"data.{split} has added tokens that the run's data did not, so its model has no embeddings for them "
+                f"(one of {tokens}). Remove them, or train with model.config.vocab_size={len(tokenizer)}."
+            )
+        config.vocab_size = max(config.vocab_size, len(tokenizer))
+
+    def warnings(self, overflows: bool) -> list[str]:
+        family = self._owner.model_config.model_type
+        found = [f"{family} models are known to overflow in fp16. If steps are skipped, set precision=bf16 or fp32."]
+        return found * overflows + [
+            f"model.config.{key} has no effect. Set precision for the arithmetic, model.frozen_dtype for the weights "
+            "that do not train, and model.export_dtype for the export."
+            for key in self.source.settings.config.keys() & DTYPE_KEYS
+        ]
+
     def build(self) -> nn.Module:
         """The model to train, with its adapters."""
         owner, files, settings = self._owner, self.source.files, self.source.settings.lora
@@ -110,9 +149,8 @@ class PretrainedModel:
     def load_export(self, accepts_changes: bool) -> nn.Module:
         if not accepts_changes:
             self.source.check_adapter("the run's checkpoints/ and base/")
-        attention.choose_for_each_pass(
-            model := self._owner.load_pretrained(self.source.files, self._owner.model_config)
-        )
+        model = self._owner.load_pretrained(self.source.files, self._owner.model_config)
+        attention.choose_for_each_pass(model)
         return model
 
     def skeleton(self) -> nn.Module:

@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from samestep.compat.of_torch import is_fake, tree_leaves, tree_map_only
 from samestep.trainer.models.packed import end_to_end
 from samestep.trainer.step import devices
-from samestep.trainer.step.dtypes import is_sliced
 from samestep.trainer.step.passes import running
+from samestep.trainer.step.precision import is_sliced
 
 IGNORE = -100
 _CHUNKS, _AMPLE = 8, 2048  # in a pass, and tokens in one

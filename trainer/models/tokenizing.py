@@ -14,11 +14,10 @@ from samestep.data import cache
 
 def settings_key(tokenizer: Any, folder: Path) -> str:
     """All that decides its tokens, and not where it lies."""
-    plain = {
-        name: value
-        for name, value in vars(tokenizer).items()
-        if isinstance(value, str | int | float) and not name.endswith(("_file", "_path", "verbose"))
-    }
+    named = (
+        (name, value) for name, value in vars(tokenizer).items() if not name.endswith(("_file", "_path", "verbose"))
+    )
+    plain = {name: value for name, value in named if isinstance(value, str | int | float)}
     if hasattr(tokenizer, "backend_tokenizer"):
         rules: Any = _as_loaded(tokenizer).backend_tokenizer.to_str()
     else:
@@ -40,10 +39,11 @@ def _as_loaded(tokenizer: Any) -> Any:
     return tokenizer
 
 
-def around_a_text(tokenizer: Any) -> list[str]:
-    """Its padding too."""
-    added = set(tokenizer("a")["input_ids"]) - set(tokenizer("a", add_special_tokens=False)["input_ids"])
-    return [*tokenizer.convert_ids_to_tokens(sorted(added)), *filter(None, [tokenizer.pad_token])]
+def around_a_text(tokenizer: Any) -> tuple[list[int], list[int]]:
+    """The tokens that it puts before a text, and after it."""
+    ids, own = (list(tokenizer("a", add_special_tokens=added)["input_ids"]) for added in (True, False))
+    start = ids.index(own[0]) if own and own[0] in ids else 0
+    return ids[:start], ids[start + len(own) :]
 
 
 def without_tokens(tokens: Iterable[str | None]) -> Callable[[str], str]:

@@ -19,7 +19,7 @@ from samestep.compat import of_transformers
 from samestep.data.hub import weight_files
 from samestep.trainer.models import nf4
 from samestep.trainer.models.files import Pretrained, plain_errors
-from samestep.trainer.step.dtypes import HALF
+from samestep.trainer.step.precision import HALF
 
 log = logging.getLogger(__name__)
 

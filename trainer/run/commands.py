@@ -35,8 +35,8 @@ def train(
 ) -> Generator[Report, None, None]:
     stop = stop or StopRequest()
 
-    def once() -> Iterator[Report]:
-        with _joined(config, place) as mesh, collecting_warnings([]) as warnings:
+    def attempt(mesh: Mesh) -> Iterator[Report]:
+        with collecting_warnings([]) as warnings:
             sources = prepare(task := resume.task_of_run(config, kind), ALL_SPLITS, mesh)
             with (
                 at_work(config, mesh, stop),
@@ -49,65 +49,49 @@ def train(
                 for warning in warnings:
                     log.warning(warning)
 
-    while True:
-        with _restarting_alone(place):
-            yield from once()
-            return
-        gc.collect()  # the last attempt's model
+    return _attempts(config, place, attempt)
 
 
 def evaluate(config: Config, place: Mesh, kind: Kind = None, stop: StopRequest | None = None) -> dict[str, float]:
-    def work(evaluator: Evaluator, loaders: dict[str, Loader], step: int) -> dict[str, float]:
-        found: dict[str, float] = {}
-        for loader in loaders.values():
-            source, mesh = loader.source, evaluator.stepper.mesh
-            name = mesh.broadcast(
-                scoring.name_of_eval_rows(source, evaluator.task.config, step) if mesh.leads else None
-            )
-            found |= under(source.set_name, evaluator.metrics(loader, step, name))
-        return found
+    def attempt(mesh: Mesh) -> Iterator[dict[str, float]]:
+        with _trained(config, mesh, kind, stop or StopRequest(), "eval") as (evaluator, loaders, step):
+            for loader in loaders.values():
+                name = scoring.name_of_eval_rows(loader.source, evaluator.task.config, step) if mesh.leads else None
+                yield under(loader.source.set_name, evaluator.metrics(loader, step, mesh.broadcast(name)))
 
-    return _with_trained(config, place, kind, stop or StopRequest(), "eval", work)
+    return {key: value for metrics in _attempts(config, place, attempt) for key, value in metrics.items()}
 
 
 def predict(config: Config, place: Mesh, kind: Kind = None, stop: StopRequest | None = None) -> Path:
-    def work(evaluator: Evaluator, loaders: dict[str, Loader], step: int) -> Path:
-        return evaluator.write_predictions(loaders["test"])
+    def attempt(mesh: Mesh) -> Iterator[Path]:
+        with _trained(config, mesh, kind, stop or StopRequest(), "test") as (evaluator, loaders, _):
+            yield evaluator.write_predictions(loaders["test"])
 
-    return _with_trained(config, place, kind, stop or StopRequest(), "test", work)
+    return list(_attempts(config, place, attempt))[-1]
 
 
-def _with_trained(
-    config: Config, place: Mesh, kind: Kind, stop: StopRequest, split: Split, work: Callable[..., T]
-) -> T:
-    def once() -> T:
-        with _joined(config, place) as mesh:
-            task, exported, checkpoint, step = scoring.trained_task(config, kind, mesh)
-            sources = prepare(task, [split], mesh)
-            with at_work(config, mesh, stop):
-                sources = with_precomputed(task, sources, mesh, stop)
-                with inferring(task, sources, mesh, stop, checkpoint=checkpoint, exported=exported, step=step) as parts:
-                    return work(*parts, step)
+@contextlib.contextmanager
+def _trained(
+    config: Config, mesh: Mesh, kind: Kind, stop: StopRequest, split: Split
+) -> Iterator[tuple[Evaluator, dict[str, Loader], int]]:
+    task, exported, checkpoint, step = scoring.trained_task(config, kind, mesh)
+    sources = prepare(task, [split], mesh)
+    with at_work(config, mesh, stop):
+        sources = with_precomputed(task, sources, mesh, stop)
+        with inferring(task, sources, mesh, stop, checkpoint, exported, step) as (evaluator, loaders):
+            yield evaluator, loaders, step
 
+
+def _attempts(config: Config, place: Mesh, attempt: Callable[[Mesh], Iterator[T]]) -> Generator[T, None, None]:
+    """A single rank starts again by itself: it has no launcher to do that, and no other ranks to leave behind."""
     while True:
-        with _restarting_alone(place):
-            return once()
-        gc.collect()
-
-
-@contextlib.contextmanager
-def _joined(config: Config, place: Mesh) -> Iterator[Mesh]:
-    with printing(place.leads), leaving_together(join(place, config.device)) as mesh:
-        agreement.check_config(config, mesh)
-        yield mesh
-
-
-@contextlib.contextmanager
-def _restarting_alone(place: Mesh) -> Iterator[None]:
-    """A single rank has no launcher to restart it, and no other ranks to leave behind."""
-    try:
-        yield
-    except Restart as restart:
-        if place.ranks > 1:
-            raise
-        say(str(restart), sys.stdout)
+        try:
+            with printing(place.leads), leaving_together(join(place, config.device)) as mesh:
+                agreement.check_config(config, mesh)
+                yield from attempt(mesh)
+            return
+        except Restart as restart:
+            if place.ranks > 1:
+                raise
+            say(str(restart), sys.stdout)
+        gc.collect()  # the last attempt's model

@@ -54,5 +54,5 @@ def training(task: Task, sources: Sources, mesh: Mesh, stop: StopRequest) -> Ite
             trainer.keep("optimizer", optimizer.inner)
             optimizer.allocate()
             trainer.begin()
-            with trainer.logger, trainer.store:
+            with trainer.open():
                 yield trainer, optimizer

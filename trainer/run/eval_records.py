@@ -8,7 +8,7 @@ from samestep.configs import Refusal
 from samestep.data.sources.fingerprint import Fingerprint, fingerprint, is_same
 from samestep.data.sources.source import Source
 from samestep.trainer.checkpoint.progress import Progress
-from samestep.trainer.checks.memory_trial import check_best
+from samestep.trainer.checks.best_metric import check_best
 from samestep.trainer.tasks import Task
 
 

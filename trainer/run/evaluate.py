@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,13 +22,12 @@ from samestep.data.sources.source import Source
 from samestep.trainer.checks.schedule import Checks, for_evaluating
 from samestep.trainer.logs.logger import RunLogger
 from samestep.trainer.logs.records import write_predictions_file
-from samestep.trainer.run import own_metrics
+from samestep.trainer.run.own_metrics import OwnMetrics
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.coupled import whole_loss
-from samestep.trainer.step.loss import TERMS, named_sums
+from samestep.trainer.step.loss import TERMS, Outputs, Part, joined, named_sums, on_host
 from samestep.trainer.step.mesh import T
 from samestep.trainer.step.module_state import in_eval_mode
-from samestep.trainer.step.outputs import Outputs, Part, joined, on_host
 from samestep.trainer.step.passes import Collator, Unforeseen
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.stepper import Stepper
@@ -54,6 +53,7 @@ class Evaluator:
     logger: RunLogger
     stop: StopRequest
     _test_plan: Plan | None = None  # what the checks have found for eval rows that are predicted apart
+    _own_metrics: dict[Any, OwnMetrics] = field(default_factory=dict)
 
     def metrics(self, loader: Loader, step: int, name: str | None) -> dict[str, float]:
         """The eval loss and metrics. They are logged under the `name`, if the set has one."""
@@ -83,8 +83,11 @@ class Evaluator:
         mesh.activity.mark("the computing of metrics", patient=True)
         if mesh.leads:
             metrics |= {key: float(value) for key, value in task.metrics(predictions, source.dataset).items()}
-            metrics |= own_metrics.computed(task.config, predictions, source, metrics)
+            metrics |= self._own(source).computed(predictions, metrics)
         return mesh.broadcast(metrics), predictions
+
+    def _own(self, source: Source) -> OwnMetrics:
+        return self._own_metrics.setdefault((source.name, source.count), OwnMetrics(self.task, source))
 
     def _loader(self, source: Source) -> Loader:
         """One that has no workers, and so needs no stopping."""
@@ -96,20 +99,19 @@ class Evaluator:
         """The mean losses, and each row's prediction if the task gives any. Only rank 0 keeps all of those."""
 
         def evaluate(model: Any, batch: Any) -> _Evaluated:
-            value, guesses = self.task.evaluate(model, batch)
+            needs_own = self.task.capabilities.predicts_in_eval or source.is_coupled or not replaces_loss
+            value, guesses = self.task.evaluate(model, batch) if needs_own else (None, None)
             if source.is_coupled:
                 return _Evaluated({}, on_host(value), _as_lists(guesses))
-            value = self.task.loss(model, batch) if self.task.capabilities.replaces_loss else value
+            value = self.task.loss(model, batch) if replaces_loss else value
             return _Evaluated(_floats(named_sums(value)), None, _as_lists(guesses))
 
-        source, has_predictions = loader.source, False
+        source, has_predictions, replaces_loss = loader.source, False, self.task.capabilities.replaces_loss
         totals, all_terms, predictions = Counter[str](), 0.0, [None] * (source.count or 0)
         for results in self._results(loader, evaluate):
             all_terms += (terms := sum(result.sums.pop(TERMS, terms) for _, terms, result in results))
             if source.is_coupled:
-                totals.update(
-                    self._step_loss(source, [(rows, result.outputs) for rows, _, result in results], int(terms))
-                )
+                totals.update(self._step_loss(source, [(rows, each.outputs) for rows, _, each in results], int(terms)))
             for rows, _, result in results:
                 totals.update(result.sums)
                 if result.predictions is not None:
@@ -122,7 +124,7 @@ class Evaluator:
     def _predicted_apart(self, source: Source) -> list[Any]:
         """What `predict` would give for the eval rows."""
         stepper, usual = self.stepper, self.stepper.plan
-        test = own_metrics.as_test_rows(self.task, source)
+        test = self._own(source).as_test_rows
         try:
             with in_eval_mode(stepper.model):
                 stepper.plan = self._test_plan or Checks(self.task, stepper).first(test)

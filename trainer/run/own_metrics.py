@@ -36,45 +36,50 @@ def functions_of(config: Config) -> dict[str, Callable[..., Any]]:
     return found
 
 
-def computed(config: Config, predictions: list[Any], source: Source, taken: Mapping[str, float]) -> dict[str, float]:
-    """`taken` are the metrics that the task gives itself."""
-    functions, found = functions_of(config), dict[str, float]()
-    if not functions:
+@dataclass
+class OwnMetrics:
+    """Those of one eval set. Its file is read and encoded only once."""
+
+    task: Any
+    source: Source
+
+    def computed(self, predictions: list[Any], taken: Mapping[str, float]) -> dict[str, float]:
+        """`taken` are the metrics that the task gives itself."""
+        found: dict[str, float] = {}
+        for name, function in functions_of(self.task.config).items():
+            if isinstance(self.source, TableSource):
+                given = function(predictions, [row.as_mapping() for row in self._file_rows])
+            else:
+                given = function(predictions, [self.source.dataset[at] for at in range(len(predictions))])
+            try:
+                values = {str(key): float(value) for key, value in given.items()}
+            except (AttributeError, TypeError, ValueError, RuntimeError):
+                raise Refusal(f"{name} returned {str(given)[:80]}, but has to return numbers by name.") from None
+            for key in (key for key in values if key in taken or key in found or "/" in key):
+                raise Refusal(f"{name} returned a metric {key!r}. Give it a name of its own, with no slash.")
+            found |= values
         return found
-    if isinstance(source, TableSource):
-        rows = [row.as_mapping() for row in file_rows(config, source)]
-    else:
-        rows = [source.dataset[at] for at in range(len(predictions))]
-    for name, function in functions.items():
-        given = function(predictions, rows)
-        try:
-            values = {str(key): float(value) for key, value in given.items()}
-        except (AttributeError, TypeError, ValueError, RuntimeError):
-            raise Refusal(f"{name} returned {str(given)[:80]}, but has to return numbers by name, in a dict.") from None
-        for key in (key for key in values if key in taken or key in found or "/" in key):
-            raise Refusal(f"{name} returned a metric {key!r}. Give it a name of its own, with no slash.")
-        found |= values
-    return found
 
+    @cached_property
+    def _file_rows(self) -> list[Row]:
+        """The row of its file that each eval example was made of."""
+        assert isinstance(self.source, TableSource)
+        data, numbers = self.task.config.data.eval_sets()[self.source.set_name], self.source.row_numbers
+        wanted, rows = set(numbers), readers.rows(data, "train" if data.holdout else "eval")
+        found = {number: row for number, row in enumerate(rows) if number in wanted}
+        return [found[number] for number in numbers]
 
-def file_rows(config: Config, source: TableSource) -> list[Row]:
-    """The row of its file that each eval example was made of."""
-    data, numbers = config.data.eval_sets()[source.set_name], source.row_numbers
-    wanted, rows = set(numbers), readers.rows(data, "train" if data.holdout else "eval")
-    found = {number: row for number, row in enumerate(rows) if number in wanted}
-    return [found[number] for number in numbers]
-
-
-def as_test_rows(task: Any, source: Source) -> Source:
-    """The eval rows without their answers, for a task whose `evaluate` gives no predictions."""
-    if not isinstance(source, TableSource):
-        raise Refusal(f"{type(task).__name__}.evaluate gives no predictions, which the metrics need.")
-    rows, encoded = file_rows(task.config, source), list[Encoded]()
-    for start in range(0, len(rows), task.rows_at_once):
-        some = rows[start : start + task.rows_at_once]
-        for row, outcome in zip(some, encoded_or_bad(some, lambda rows: task.encode(rows, "test")), strict=True):
-            if not isinstance(outcome, list):
-                raise Refusal(f"The metrics need a prediction for each eval row, but {row.place} {outcome}")
-            encoded.append(outcome[0])
-    examples = [task.load_example(lambda at: encoded[at].fields, at, "test") for at in range(len(encoded))]
-    return _Measured(examples, "test", source.batch_size, seed=source.seed, sizes=[each.size for each in encoded])
+    @cached_property
+    def as_test_rows(self) -> Source:
+        """The eval rows without their answers, for a task whose `evaluate` gives no predictions."""
+        task, source, encoded = self.task, self.source, list[Encoded]()
+        if not isinstance(source, TableSource):
+            raise Refusal(f"{type(task).__name__}.evaluate gives no predictions, which the metrics need.")
+        for start in range(0, len(self._file_rows), task.rows_at_once):
+            some = self._file_rows[start : start + task.rows_at_once]
+            for row, outcome in zip(some, encoded_or_bad(some, lambda rows: task.encode(rows, "test")), strict=True):
+                if not isinstance(outcome, list):
+                    raise Refusal(f"The metrics need a prediction for each eval row, but {row.place} {outcome}")
+                encoded.append(outcome[0])
+        examples = [task.load_example(lambda at: encoded[at].fields, at, "test") for at in range(len(encoded))]
+        return _Measured(examples, "test", source.batch_size, seed=source.seed, sizes=[each.size for each in encoded])

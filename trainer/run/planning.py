@@ -1,25 +1,24 @@
 """A run's plan: chosen or recalled at the start, and lowered when memory runs out all the same."""
 
 import contextlib
-import dataclasses
 import json
 import logging
-import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NoReturn
 
 from samestep.configs import Refusal, Restart
+from samestep.configs.schema import MEMORY, settings_with
 from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.examples import Examples, Size
 from samestep.data.sources.source import Source, Sources
-from samestep.trainer.checkpoint import migration
+from samestep.text_files import replace_file
 from samestep.trainer.checkpoint.disk import writing
 from samestep.trainer.logs import tables
 from samestep.trainer.logs.terminal import table
 from samestep.trainer.memory import usage
+from samestep.trainer.memory.advice import advice
 from samestep.trainer.memory.estimate import base_plan
-from samestep.trainer.memory.length_limit import fitting_limits
 from samestep.trainer.memory.planner import Planner
 from samestep.trainer.step import devices
 from samestep.trainer.step.mesh import Mesh
@@ -47,8 +46,11 @@ class PlanManager:
         config = task.config
         self.task, self.sources, self.mesh, self._planner = task, sources, mesh, Planner(task, sources, mesh)
         self._file = config.run.folder / "logs" / f"plan-{next(iter(sources.values())).split}.json"
-        with _refusing_without_memory(mesh):
+        try:
             warm_up(mesh, mesh.on_gpu and mesh.broadcast(mesh.leads and self._planner.anatomy.norms_in_training))
+        except RuntimeError as error:
+            fault = f"Rank {mesh.rank} ran out of memory before it had loaded anything. See what else is using its GPU."
+            raise Refusal(fault) if is_out_of_memory(error) else error from None
         self.limit = min(mesh.gather(usage.limit_of(config.memory, mesh, mesh.device)))
         self._host_room = min(mesh.gather(usage.host_room()))
         usage.enforce(config.memory, mesh.device)
@@ -74,7 +76,7 @@ class PlanManager:
         """Reusing the plan makes a resume cut its steps alike."""
         records = [stored] if stored else []
         with contextlib.suppress(OSError, ValueError):
-            records.insert(0, migration.of_plan(json.loads(self._file.read_text())))
+            records.insert(0, json.loads(self._file.read_text()))
         # A checkpoint settles the model, whose key changes with the release and with where the config is read from.
         settled = {"model": self.task.model_key()} if stored else {}
         for record in (record for record in records if record["layout"] | settled == self.layout()):
@@ -158,8 +160,8 @@ class PlanManager:
         if failed.limits(next(iter(self.sources.values())), self.mesh).groups > 1 and not failed.traits.is_cut_free:
             smallest = "That pass cannot be cut, and does not fit"
         room = min(self.limit, now * 9 // 10)
-        advice = planner.advice(room, fitting_limits(planner, room), failed.traits)
-        raise Refusal(f"{cause} {smallest} in {show_bytes(self.limit)}, with {failed}.\n{advice}") from None
+        ways = advice(planner, room, failed.traits)
+        raise Refusal(f"{cause} {smallest} in {show_bytes(self.limit)}, with {failed}.\n{ways}") from None
 
     def _restart(self, plan: Plan, cause: str, change: str) -> NoReturn:
         self._remember(plan)
@@ -167,31 +169,13 @@ class PlanManager:
         raise Restart(f"{cause} The next start goes on from the last checkpoint, with {change}.") from None
 
     def _remember(self, plan: Plan) -> None:
-        draft = self._file.with_name(f".{self.mesh.rank}-{os.getpid()}.partial")  # several ranks may fail at once
         with writing(self._file):
-            draft.write_text(json.dumps(self.record(plan) | {"depth": plan.depth}))
-            draft.replace(self._file)
+            replace_file(self._file, json.dumps(self.record(plan) | {"depth": plan.depth}).encode())
 
     def layout(self) -> dict[str, Any]:
-        """All that a plan depends on and that a resume may change."""
-        mesh, config = self.mesh, self.task.config
-        card, precision = devices.name(replace(mesh, local_rank=0).device), base_plan(self.task, mesh).precision
-        batch = {"micro": config.batch.micro, "eval_size": config.batch.eval_size, "beams": config.eval.beams}
-        place = {"device": card, "ranks": mesh.ranks, "per_node": mesh.per_node, "precision": precision}
-        # Without a checkpoint, anything else may have changed too.
+        """All that a plan depends on. Without a checkpoint, the model and the rows may have changed too."""
+        mesh, plan = self.mesh, base_plan(self.task, self.mesh)
+        hardware = [devices.name(replace(mesh, local_rank=0).device), mesh.ranks, mesh.per_node]
         longest = [int(source.worst.lengths.max()) for source in self.sources.values()][:2]
-        work = {"model": self.task.model_key(), "longest": longest, "size": config.batch.size or config.batch.tokens}
-        place |= {"frozen_dtype": base_plan(self.task, mesh).frozen_dtype, "together": config.batch.together}
-        return place | batch | work | dataclasses.asdict(config.memory)
-
-
-@contextlib.contextmanager
-def _refusing_without_memory(mesh: Mesh) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if not is_out_of_memory(error):
-            raise
-        raise Refusal(
-            f"Rank {mesh.rank} ran out of memory before it had loaded anything. See what else is using its GPU."
-        ) from None
+        work = {"model": self.task.model_key(), "longest": longest, "dtypes": [plan.precision, plan.frozen_dtype]}
+        return {"hardware": hardware} | work | settings_with(MEMORY, self.task.config)

@@ -47,9 +47,8 @@ def check_same_model(task: Task) -> None:
 def _has_moved(task: Task) -> bool:
     """Whether `model.name` holds the weights that the run began with. An export need not say which those were."""
     base = manifest.base_folder(task.config.run.folder)
-    return create_task(
-        task.config, type(task), Restored(base) if base.exists() else task.restored_from
-    ).has_same_weights()
+    restored = Restored(base) if base.exists() else task.restored_from
+    return create_task(task.config, type(task), restored).has_same_weights()
 
 
 def _saved_config(run: Path) -> dict[str, Any]:
@@ -103,9 +102,8 @@ def trained_task(config: Config, kind: type[Task] | None, mesh: Mesh) -> tuple[T
     """The task for the run's export, else for its best or latest checkpoint, else for `model.name`; and the step."""
     run, config = config.run.folder, resume.config_of_run(config)
     exported, checkpoint, step = trained_model(run, mesh)
-    log.info(
-        "Using %s", exported or checkpoint or f"{config.model.name or 'a new model'}, since {run} has no trained model"
-    )
+    untrained = f"{config.model.name or 'a new model'}, since {run} has no trained model"
+    log.info("Using %s", exported or checkpoint or untrained)
     if checkpoint:
         model = resume.config_of(manifest.read(checkpoint)).model  # its settings decide which parameters there are
         model = replace(config.model, config=model.config, train_only=model.train_only, lora=model.lora)

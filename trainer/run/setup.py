@@ -116,10 +116,8 @@ def inferring(
         if step and task.capabilities.has_state_dict:
             _restore_task(task, step)
         setup.stepper.plan = setup.checks.first(next(iter(sources.values())))
-        yield (
-            Evaluator(task, setup.stepper, stack.enter_context(RunLogger(task.config, mesh.leads)), stop),
-            setup.loaders,
-        )
+        logger = stack.enter_context(RunLogger(task.config, mesh.leads))
+        yield Evaluator(task, setup.stepper, logger, stop), setup.loaders
         setup.plans.past_checks(setup.stepper.plan)
 
 
@@ -137,9 +135,8 @@ def start_loader(task: Task, source: Source, mesh: Mesh) -> Loader:
     if workers and mesh.ranks > 1:
         time.sleep(_SETTLING)
     apart_every = task.config.log.every if source.part_names and not source.is_coupled else 0
-    loader = Loader(
-        source, Collator(task.collate, task.capabilities.pack), *mesh.data_axis, workers, mesh.on_gpu, apart_every
-    )
+    collator = Collator(task.collate, task.capabilities.pack)
+    loader = Loader(source, collator, *mesh.data_axis, workers, mesh.on_gpu, apart_every)
     loader.start()
     return loader
 

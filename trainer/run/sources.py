@@ -25,8 +25,8 @@ from samestep.data.sources.sampled import SampledSource
 from samestep.data.sources.source import Source, Sources, total_steps
 from samestep.data.sources.stream import FileStream, StreamedTable
 from samestep.trainer.checkpoint.progress import under
-from samestep.trainer.checks.memory_trial import check_best
-from samestep.trainer.logs.data_report import show_data, unknown_share
+from samestep.trainer.checks.best_metric import check_best
+from samestep.trainer.logs.data_report import show_data
 from samestep.trainer.logs.tables import hardware, title
 from samestep.trainer.run.own_metrics import functions_of
 from samestep.trainer.step.mesh import Mesh
@@ -85,15 +85,11 @@ def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
         found["train"], held = whole.hold_out(config.data.holdout)
         held = replace(held, split="eval", batch_size=config.batch.size_of("eval"), tokens=None)
         found["eval"] = held.first(config.data.max_rows.eval)
-    opened = (
-        source for split in splits for source in ([found[split]] if split in found else _sets_of(task, split, mesh))
-    )
+    opened = (each for split in splits for each in ([found[split]] if split in found else _sets_of(task, split, mesh)))
     sources: Sources = {source.name: source for source in opened if source is not None}
     has_eval = any(source.split == "eval" for source in sources.values())
     if isinstance(train := sources.get("train"), FileStream):
-        others: dict[str, set[int]] = {
-            split: set(source.notes.input_hashes.tolist()) for split, source in sources.items() if split != "train"
-        }
+        others: Any = {name: set(each.notes.input_hashes.tolist()) for name, each in sources.items() if name != "train"}
         sources["train"] = replace(train, other_inputs=others)
     if config.data.weights and "train" in sources:
         sources["train"] = mixture_of(sources["train"], config.data)
@@ -143,7 +139,7 @@ def _check_steps(task: Task, train: Source) -> None:
 
 
 def _check_known_tokens(config: Config, train: Source) -> None:
-    if (share := unknown_share(train.notes)) > _MOST_UNKNOWN and not config.data.ignores("unknown_tokens"):
+    if (share := train.notes.unknown_share) > _MOST_UNKNOWN and not config.data.ignores("unknown_tokens"):
         raise Refusal(
             f"{share:.0%} of data.train becomes the unknown token, so the model would not see that text. "
             "Take a model that knows this language, or add unknown_tokens to data.ignore."
@@ -211,10 +207,8 @@ def source_of(task: Task, split: Split, mesh: Mesh | None = None) -> Source | No
             raise Refusal(f"The {split} dataset needs __len__ and __getitem__, or __iter__. A {found} has not.")
         compares = not data.ignores("other_ranks")
         if split == "train":
-            common |= {"is_counted": not config.run.steps, "accepts_changes": config.run.accept_changes}
-            return IteratedSource(
-                dataset, **common, peers=peers, skip_bad=data.skip_bad, most=most, compares_ranks=compares
-            )
+            common |= {"is_counted": not config.run.steps, "accepts_changes": config.run.accept_changes, "most": most}
+            return IteratedSource(dataset, **common, peers=peers, skip_bad=data.skip_bad, compares_ranks=compares)
         dataset = _listed(dataset, split, most, peers, compares)
     if not len(dataset):
         raise Refusal(f"The {split} dataset has no rows.")

@@ -21,11 +21,12 @@ from samestep.data.sources.encoded import log_skipped
 from samestep.data.sources.examples import Ints
 from samestep.data.sources.source import Halt, Sources, ends_epoch
 from samestep.trainer.checkpoint import state, weights
-from samestep.trainer.checkpoint.optimizer_state import OptimizerState
 from samestep.trainer.checkpoint.progress import under
 from samestep.trainer.checkpoint.resume import Start
+from samestep.trainer.checkpoint.state import OptimizerState
 from samestep.trainer.checkpoint.store import Store
-from samestep.trainer.checks.memory_trial import check_best, try_worst
+from samestep.trainer.checks.best_metric import check_best
+from samestep.trainer.checks.memory_trial import try_worst
 from samestep.trainer.export.model import export_run
 from samestep.trainer.logs.data_report import preview, show_stream, truncated_rows
 from samestep.trainer.logs.logger import RunLogger
@@ -86,7 +87,7 @@ class Trainer:
         self._leaks = LeakWatch(mesh.device, self._plans.limit)
         self._metrics = StepMetrics(self.progress, self.stepper, sources["train"])
         self._saved_at, self._saved_eval = time.monotonic(), self.progress.eval_step
-        self._dead_steps = self._losses = 0  # the second counts those of the step under way
+        self._dead_steps = self.losses = 0  # the second counts those of the step under way
         self._has_only_bad_rows = False  # that step
         self._average = None if config.optim.ema is None else MovingAverage(config.optim.ema, self.model)
         self._averaged_step = self.progress.step
@@ -100,6 +101,12 @@ class Trainer:
 
     def recovering(self) -> contextlib.AbstractContextManager[None]:
         return self._plans.recovering(self.stepper)
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[None]:
+        """The logs are open within it, and at its end a save that is under way is waited for."""
+        with self.logger, self.store:
+            yield
 
     def keep(self, name: str, holder: state.Stateful) -> None:
         """Save `holder` with every checkpoint, and restore it now if the run resumes."""
@@ -130,9 +137,8 @@ class Trainer:
                 self._try_metrics()
             if self.mesh.leads:
                 rows = preview(self.task, self.loaders["train"].source, _PREVIEWED)
-                record_start(
-                    self.config, self.progress.step, self._plans.describe(self.stepper.plan) | {"preview": rows}
-                )
+                facts = self._plans.describe(self.stepper.plan) | {"preview": rows}
+                record_start(self.config, self.progress.step, facts)
         if self.mesh.leads:
             evaluates_again = self.config.eval.at_start and not self.progress.step
             MetricsFile(self.config.run.folder / "metrics.jsonl").rewind(-1 if evaluates_again else self.progress.step)
@@ -168,11 +174,8 @@ class Trainer:
 
     def _learnt(self) -> dict[str, Any] | None:
         """What the checks found out in mid-run. It is dropped with the code that it was true of."""
-        return (
-            self.start.stored.get("learnt")
-            if self.start.stored.get("source") == self.start.identity["source"]
-            else None
-        )
+        stored = self.start.stored
+        return stored.get("learnt") if stored.get("source") == self.start.identity["source"] else None
 
     def shares(self) -> Iterator[Share]:
         """This rank's share of each step that is left."""
@@ -185,7 +188,7 @@ class Trainer:
         try:
             for share in self.stepper.shares(self.loaders["train"], self.progress.cursor, left):
                 self._metrics.loaded()
-                self._losses = 0
+                self.losses = 0
                 self.mesh.activity.step = share.index + 1
                 yield share
                 if self.is_finished:
@@ -197,7 +200,7 @@ class Trainer:
 
     def halt(self, refusal: Refusal) -> NoReturn:
         """All ranks refuse to take the same step, so those before it can be saved, unless it is half taken."""
-        if not self.progress.step or self._losses:
+        if not self.progress.step or self.losses:
             raise refusal
         self.save_and_wait()
         raise Refusal(f"{refusal}\nStep {self.progress.step} is saved, and the run can resume from it.") from None
@@ -216,7 +219,7 @@ class Trainer:
         if too_long := self._plans.outgrown(self.stepper.plan, share.examples):
             self.save_and_wait()
             raise too_long
-        self.stepper.begin_loss(self._losses, identity)
+        self.stepper.begin_loss(self.losses, identity)
         share, result = self._gradient(share, loss)
         bad = () if math.isfinite(result.sums["loss"]) else bad_groups(self.stepper, loader, share, loss)
         self._has_only_bad_rows = len(bad) == len(share.examples.terms)
@@ -225,7 +228,7 @@ class Trainer:
             if len(good := np.setdiff1d(np.arange(len(share.examples.terms)), bad)):
                 share = self.stepper.refilled(loader, dataclasses.replace(share, examples=share.examples.take(good)))
                 share, result = self._gradient(share, loss)
-        self.progress.step, self.progress.cursor, self._losses = share.index + 1, share.cursor, self._losses + 1
+        self.progress.step, self.progress.cursor, self.losses = share.index + 1, share.cursor, self.losses + 1
         return share, result
 
     def _gradient(self, share: Share, loss: Loss) -> tuple[Share, Result]:
@@ -323,7 +326,7 @@ class Trainer:
 
         `extra` is recorded whatever log.every says.
         """
-        self._losses = 0
+        self.losses = 0
         self._count_skip(share, result)
         self.update_average(result)
         for holder in self.state.values():
@@ -341,13 +344,8 @@ class Trainer:
         self._count_dead_step(share, result)
         if not result.flags["stop"]:
             report = dataclasses.replace(report, scores=self.evaluate_if_due())
-        every = self.config.checkpoint.every or math.inf
-        if (
-            result.flags["stop"]
-            or result.flags["save"]
-            or self.progress.best_step == report.step
-            or not report.step % every
-        ):
+        step, every = report.step, self.config.checkpoint.every or math.inf
+        if result.flags["stop"] or result.flags["save"] or self.progress.best_step == step or not step % every:
             self.save()
         return report
 

@@ -16,6 +16,7 @@ from typing import Any
 import torch.distributed as dist
 
 from samestep.compat import of_torch
+from samestep.text_files import replace_file
 from samestep.trainer.step.mesh import Mesh
 
 State = dict[str, Any]
@@ -63,8 +64,7 @@ class _Watch:
         patient = status.patient and not (frames and frames[-1].filename == _COLLECTIVES)
         state = vars(status) | {"beat": beat, "collectives": self._collectives(), "stack": stack, "patient": patient}
         with contextlib.suppress(OSError):  # the checkpoint reports a full disk
-            file.with_suffix(".draft").write_text(json.dumps(state))
-            file.with_suffix(".draft").replace(file)
+            replace_file(file, json.dumps(state).encode())
 
     def _collectives(self) -> int:
         """How many this rank has entered. The rank that all wait for has entered the fewest."""

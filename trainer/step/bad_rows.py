@@ -9,8 +9,7 @@ import numpy as np
 from samestep.data.loader import Loader, Share
 from samestep.data.sources.examples import Ints
 from samestep.trainer.step.coupled import Coupled
-from samestep.trainer.step.loss import Loss, named_sums
-from samestep.trainer.step.outputs import flattened
+from samestep.trainer.step.loss import Loss, flattened, named_sums
 from samestep.trainer.step.passes import running
 from samestep.trainer.step.stepper import Stepper
 
@@ -47,8 +46,7 @@ def _not_finite(stepper: Stepper, loader: Loader, share: Share, loss: Loss) -> I
 
     own: list[int] = []
     for micro in loader.filled(share, replace(limits, groups=copies)).passes:
-        # Under DDP, no pass is the last, and so nothing is exchanged.
-        sums = stepper.backward_pass(source, micro, alone, weight=0.0, last=stepper.strategy.lockstep)
+        sums = stepper.trial_pass(source, micro, alone)
         if not micro.filler and not math.isfinite(sums["loss"]):
             own.append(int(micro.places[0]) // source.group)
     bad = [group for of_rank in stepper.mesh.gather(own) for group in of_rank]

@@ -52,9 +52,7 @@ class BatchNorm(_Normalising):
     def __init__(self, mesh: Mesh, names: Mapping[nn.Module, str]) -> None:
         super().__init__()
         self._mesh, self._names = mesh, names
-        self._is_in_step = (
-            mesh.data_axis.size > 1 and running().micro.traits.batch_norm == "step"
-        )  # with the other ranks
+        self._is_in_step = mesh.data_axis.size > 1 and running().micro.traits.batch_norm == "step"  # with other ranks
         self._has_finished = False
         self.unforeseen = False  # the checks have not seen it train, or the ranks' rows have gone different ways
 

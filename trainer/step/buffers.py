@@ -118,9 +118,8 @@ class Buffers:
         """
         befores = [each.offset(each.now()) for each in self._sets]
         yield
-        changes = [
-            (each.offset(each.now()) - before).nan_to_num(0) for each, before in zip(self._sets, befores, strict=True)
-        ]
+        pairs = zip(self._sets, befores, strict=True)
+        changes = [(each.offset(each.now()) - before).nan_to_num(0) for each, before in pairs]
         self._for_step = changes, weight
 
     def restore(self) -> None:

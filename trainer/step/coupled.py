@@ -19,9 +19,8 @@ from samestep.configs.errors import Refusal
 from samestep.data.passes import Pass
 from samestep.data.sources.examples import Ints
 from samestep.trainer.step.buffers import Buffers
-from samestep.trainer.step.loss import TERMS, Loss, Sums, named_sums
+from samestep.trainer.step.loss import TERMS, Loss, Outputs, Part, Sums, flattened, joined, named_sums
 from samestep.trainer.step.mesh import Mesh
-from samestep.trainer.step.outputs import Outputs, Part, flattened, joined
 from samestep.trainer.step.passes import over_the_step
 
 
@@ -117,9 +116,7 @@ class Coupling:
         assert gathered is not None
         sums, outputs = self._loss.forward(model, batch, len(micro.rows))
         own = flattened(outputs)[0]
-        factor = (
-            self._weight * self._mesh.gradient_axis.size / gathered.busy
-        )  # that the first backward pass has applied
+        factor = self._weight * self._mesh.gradient_axis.size / gathered.busy  # as in the first backward pass
         gradients = [
             None if micro.filler or whole.grad is None else whole.grad[gathered.index(micro.places, part)] / factor
             for whole, part in zip(self._whole, own, strict=True)

@@ -17,8 +17,7 @@ from torch.distributed.rendezvous import rendezvous
 
 from samestep.configs.errors import Refusal, Stopped
 from samestep.trainer.step import devices
-from samestep.trainer.step.environment import slurm_gpus
-from samestep.trainer.step.mesh import Activity, Mesh
+from samestep.trainer.step.mesh import Activity, Mesh, slurm_gpus
 
 # A rank may wait long for a healthy one, as during a download. Telling that from a hang is the watchdog's job.
 _TIMEOUT = timedelta(hours=12)

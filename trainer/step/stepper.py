@@ -144,9 +144,7 @@ class Stepper:
             return None
         ordinary = known.take(known.by_memory[-min(limits.groups, 2) :])
         self._rng_states = set()
-        self.backward_pass(
-            loader.source, loader.load(ordinary, limits, share.index)[0], loss, 0.0, self.strategy.lockstep
-        )
+        self.trial_pass(loader.source, loader.load(ordinary, limits, share.index)[0], loss)
         return self._rng_states
 
     def _end_forward(self) -> None:
@@ -161,9 +159,8 @@ class Stepper:
         sums = np.zeros((len(source.part_names), 2))
         for part, loss, terms in itertools.chain(*self.mesh.gather(own)):
             sums[part] += loss, terms
-        return {
-            name: loss / terms for name, (loss, terms) in zip(source.part_names, sums.tolist(), strict=True) if terms
-        }
+        named = zip(source.part_names, sums.tolist(), strict=True)
+        return {name: loss / terms for name, (loss, terms) in named if terms}
 
     def infer(
         self, loader: Loader, share: Share, function: Callable[[Any, Any], T], flags: Flags
@@ -175,9 +172,8 @@ class Stepper:
 
         done, budget = self._through(loader, share, passes)
         own = [(micro.rows.tolist(), micro.terms, output) for micro, output in done]
-        outputs, budgets, all_flags, news = zip(
-            *self.mesh.gather((own, budget, flags(), self._unforeseen)), strict=True
-        )
+        by_rank = self.mesh.gather((own, budget, flags(), self._unforeseen))
+        outputs, budgets, all_flags, news = zip(*by_rank, strict=True)
         self.lower_budget(loader.source, min(budgets))
         if any(news):
             raise Unforeseen
@@ -275,6 +271,10 @@ class Stepper:
         factor = weight if self.plan.precision == "fp16" and weight else 1.0
         self._pass(source, micro, lambda b: self.strategy.backward(partial(forward, b), weight, last), buffers, factor)
         return sums
+
+    def trial_pass(self, source: Source, micro: Pass, loss: Loss) -> dict[str, Tensor]:
+        """A pass that adds nothing to the gradient. Under DDP it is not the last, and so nothing is exchanged."""
+        return self.backward_pass(source, micro, loss, 0.0, self.strategy.lockstep)
 
     def infer_pass(self, source: Source, micro: Pass, function: Callable[[Any, Any], T]) -> T:
         outputs: list[T] = []

@@ -57,6 +57,9 @@ def capabilities_of(task: Any, base: type) -> Capabilities:
         replaces_loss=_nearest(kinds, "evaluate") not in (base, _nearest(kinds, "evaluate", "loss")),
         predicts_in_eval=has["has_metrics"] or bool(task.config.eval.metrics),
         is_self_contained=all(checksums) and vars(next(filter(_has_a_say, kinds))).get("self_contained", False),
+        reads_tables="_table" in vars(_nearest(kinds, "dataset")),
+        # A `pack` that was inherited would go round a subclass's own `collate`.
+        pack=task.pack if hasattr(task, "packed") and "pack" in vars(_nearest(kinds, "pack", "collate")) else None,
         module=type(task).__module__,
         code=(type(task).__qualname__, *(checksum or secrets.token_hex() for checksum in checksums)),
     )
@@ -69,7 +72,5 @@ def _nearest(kinds: list[type], *members: str) -> type:
 def _has_a_say(kind: type) -> bool:
     """What a class promises of its methods does not hold for a subclass that has others."""
     members = vars(kind)
-    methods = {
-        name for name, member in members.items() if inspect.isroutine(member) or inspect.isdatadescriptor(member)
-    }
+    methods = {name for name, each in members.items() if inspect.isroutine(each) or inspect.isdatadescriptor(each)}
     return "self_contained" in members or bool(methods - _REPORTING - {"__dict__", "__weakref__"})

@@ -15,16 +15,15 @@ from torch import nn
 from samestep.compat import of_transformers
 from samestep.configs import Refusal, Split
 from samestep.data import cache
+from samestep.data.sources.encoded import TokenCounts
 from samestep.data.sources.prepared import Prepared
 from samestep.data.sources.stream import StreamedTable
 from samestep.trainer.models import balancing, families, packed, tokenizing
-from samestep.trainer.models.files import Pretrained
-from samestep.trainer.models.pretrained import DTYPE_KEYS, PretrainedModel
-from samestep.trainer.models.provenance import Provenance
+from samestep.trainer.models.files import Pretrained, Provenance
+from samestep.trainer.models.pretrained import PretrainedModel
 from samestep.trainer.tasks.capabilities import Capabilities
 from samestep.trainer.tasks.model import has_4_bits
 from samestep.trainer.tasks.table import TableTask
-from samestep.wording import listed
 
 _ADDED = "rows have tokens that the checkpoint has no embeddings for"
 
@@ -66,15 +65,8 @@ class HuggingFaceTask(TableTask):
         return PretrainedModel(source, self, has_task_head=self._has_task_head)
 
     def _find_capabilities(self) -> Capabilities:
-        # A `pack` that was inherited would go round a subclass's own `collate`.
-        nearest = next(kind for kind in type(self).__mro__ if vars(kind).keys() & {"pack", "collate"})
-        return replace(
-            super()._find_capabilities(),
-            pretrained=self._pretrained,
-            pack=self.pack if "pack" in vars(nearest) else None,
-            precompute=self.precompute,
-            balances_experts=lambda: self.balances_experts,
-        )
+        found = replace(super()._find_capabilities(), pretrained=self._pretrained, precompute=self.precompute)
+        return replace(found, balances_experts=lambda: self.balances_experts)
 
     @property
     def files(self) -> Pretrained:
@@ -105,14 +97,9 @@ class HuggingFaceTask(TableTask):
 
     @cached_property
     def model_config(self) -> Any:
-        if (models := of_transformers.models_of(getattr(self, "auto_class", None))) is None:
+        if of_transformers.models_of(getattr(self, "auto_class", None)) is None:
             raise Refusal(f"{type(self).__name__} needs an Auto class of transformers, as in `auto_class = AutoModel`.")
-        config = copy.deepcopy(self.pretrained_config)
-        if type(config) not in models and not hasattr(config, "auto_map"):
-            raise Refusal(
-                f"{self.files.name} is a {config.model_type} model, which task {self.config.task} cannot train: "
-                f"transformers has no {self.auto_class.__name__} for it. Change task or model.name."
-            )
+        self._pretrained.check_family(config := copy.deepcopy(self.pretrained_config), self.config.task)
         if self.restored_from is None:
             self.configure(config)
         return config
@@ -120,16 +107,12 @@ class HuggingFaceTask(TableTask):
     @cached_property
     def balances_experts(self) -> bool:
         """Whether the step adds the load-balancing loss of a mixture of experts, as the model's own loss would."""
-        config = self.model_config
-        if not balancing.is_asked_for(config) or self.capabilities.has_step_loss:
-            return False
-        kind = of_transformers.models_of(self.auto_class).get(type(config), None)
-        return kind is not None and balancing.has_usual_loss(kind, config)
+        return not self.capabilities.has_step_loss and balancing.is_added(self.model_config, self.auto_class)
 
     def _check_split(self, split: Split) -> None:
         if split == "train":
             families.check_expert_capacity(self.pretrained_config, self.config.batch.together)
-            self._check_balancing()
+            self._pretrained.check_balancing(self.balances_experts)
 
     def _note_rows(self, split: Split, dataset: Prepared | StreamedTable) -> None:
         if isinstance(dataset, Prepared):
@@ -138,31 +121,7 @@ class HuggingFaceTask(TableTask):
             longest, has_added = self.max_length, any(_ADDED in each.counts for each in dataset.some_examples(8))
         self._longest_row = max(self._longest_row, longest)
         if has_added:
-            self._grow_vocabulary(split)
-
-    def _check_balancing(self) -> None:
-        """A classifier's own loss has no such term, whatever its checkpoint's config says."""
-        is_asked = not self._has_task_head or "output_router_logits" in self.config.model.config
-        if is_asked and balancing.is_asked_for(self.model_config) and not (self.balances_experts or self.restored_from):
-            raise Refusal(
-                "output_router_logits is on, but no load-balancing loss would be trained: for this task, "
-                f"{self.model_config.model_type} models have none, or one in an unusual form. Set "
-                "model.config.output_router_logits=false to go without it."
-            )
-
-    def _grow_vocabulary(self, split: Split) -> None:
-        """Add embeddings for the tokenizer's added tokens, only where the data needs that.
-
-        Some published tokenizers have a token more than their model, unused.
-        """
-        config = self.model_config.get_text_config()
-        if self.restored_from and len(self.tokenizer) > config.vocab_size:
-            tokens = listed(self.tokenizer.convert_ids_to_tokens(range(config.vocab_size, len(self.tokenizer))))
-            raise Refusal(
-                f"data.{split} has added tokens that the run's data did not, so its model has no embeddings for them "
-                f"(one of {tokens}). Remove them, or train with model.config.vocab_size={len(self.tokenizer)}."
-            )
-        config.vocab_size = max(config.vocab_size, len(self.tokenizer))
+            self._pretrained.grow_vocabulary(self.tokenizer, split)
 
     @cached_property
     def max_positions(self) -> int:
@@ -193,7 +152,13 @@ class HuggingFaceTask(TableTask):
     @cached_property
     def bare(self) -> Callable[[str], str]:
         """A function that takes off a text's ends the tokens that the tokenizer is going to put there."""
-        return tokenizing.without_tokens(tokenizing.around_a_text(self.tokenizer))
+        added = self.tokenizer.convert_ids_to_tokens([*self.around[0], *self.around[1]])
+        return tokenizing.without_tokens([*added, self.tokenizer.pad_token])
+
+    @cached_property
+    def around(self) -> tuple[list[int], list[int]]:
+        """The tokens that the tokenizer puts before a text, and after it."""
+        return tokenizing.around_a_text(self.tokenizer)
 
     def prefixed(self, prefix: str, text: str) -> str:
         """A prefix such as "query: " is not put before a text that starts with it."""
@@ -216,24 +181,25 @@ class HuggingFaceTask(TableTask):
         at, separators = np.arange(len(ids)), [self.tokenizer.eos_token_id, self.tokenizer.sep_token_id]
         return (at < most // 2) | (at >= len(ids) - (most + 1) // 2) | np.isin(ids, list(filter(None, separators)))
 
-    def token_counts(self, ids: list[int], truncated: bool) -> dict[str, int]:
-        """What these tokens add to `Encoded.counts`."""
-        added = self._pads_with_added or max(ids, default=0) >= self.known_tokens
-        return {"truncated": truncated, "tokens": len(ids), "unknown": ids.count(self._unknown), _ADDED: added}
+    def token_counts(
+        self, ids: list[int], truncated: bool, answer: Sequence[int] = (), prefix: int = 0
+    ) -> dict[str, int]:
+        """What these tokens add to `Encoded.counts`. The first `prefix` of them say nothing of the row's language."""
+        (unknown, padding), every = self._special_ids, [*ids, *answer]
+        own = len(every) - max(min(prefix, len(ids) - 1), 0)
+        counts = TokenCounts(truncated, own, every.count(unknown), len(answer), answer.count(unknown))
+        return counts.as_counts() | {_ADDED: max(padding, max(every, default=0)) >= self.known_tokens}
+
+    @cached_property
+    def _special_ids(self) -> tuple[int, int]:
+        """The unknown token and the padding. GPT-2 never needs the first, and gives its name to the end token."""
+        unknown = self.tokenizer.unk_token_id
+        return -1 if unknown in (None, self.tokenizer.eos_token_id) else unknown, self.tokenizer.pad_token_id
 
     @cached_property
     def known_tokens(self) -> int:
         """Tokens from this id on make the embeddings grow."""
         return int(getattr(self.pretrained_config.get_text_config(), "vocab_size", None) or len(self.tokenizer))
-
-    @cached_property
-    def _pads_with_added(self) -> bool:
-        return bool(self.tokenizer.pad_token_id >= self.known_tokens)
-
-    @cached_property
-    def _unknown(self) -> int:
-        unknown = self.tokenizer.unk_token_id  # GPT-2 never needs one, and gives the name to its end token
-        return -1 if unknown in (None, self.tokenizer.eos_token_id) else int(unknown)
 
     def model(self) -> nn.Module:
         return self._pretrained.build()
@@ -291,14 +257,4 @@ class HuggingFaceTask(TableTask):
         return {key: value for key, value in self.model_config.to_dict().items() if key not in stored}
 
     def startup_warnings(self, precision: str) -> list[str]:
-        family, found = self.model_config.model_type, []
-        if precision == "fp16" and self.overflows_fp16:
-            found += [
-                f"{family} models are known to overflow in fp16. If steps are skipped, set precision=bf16 or fp32."
-            ]
-        for key in self.config.model.config.keys() & DTYPE_KEYS:
-            found += [
-                f"model.config.{key} has no effect. Set precision for the arithmetic, model.frozen_dtype for the "
-                "weights that do not train, and model.export_dtype for the export."
-            ]
-        return found
+        return self._pretrained.warnings(precision == "fp16" and self.overflows_fp16)

@@ -14,9 +14,8 @@ from samestep.trainer.models.hub_kernels import built_without_hub_kernels
 from samestep.trainer.step.batch_norm import unsynchronise
 from samestep.trainer.step.coupled import Coupled
 from samestep.trainer.step.devices import CPU
-from samestep.trainer.step.dtypes import hold
-from samestep.trainer.step.loss import Loss
-from samestep.trainer.step.outputs import weighted_sum
+from samestep.trainer.step.loss import Loss, weighted_sum
+from samestep.trainer.step.precision import hold
 from samestep.trainer.tasks.task import Task
 
 
@@ -71,9 +70,7 @@ def weight_count(model: nn.Module) -> int:
     named = dict(model.named_parameters())
     layers = {name.removesuffix(".packed") for name in named if name.endswith(".packed")}
     parts = ((parameter, *name.rpartition(".")) for name, parameter in named.items())
-    return sum(
-        p.numel() * (1 if layer not in layers else {"packed": 2, "bias": 1}.get(own, 0)) for p, layer, _, own in parts
-    )
+    return sum(p.numel() * ({"packed": 2, "bias": 1}.get(own, 0) if at in layers else 1) for p, at, _, own in parts)
 
 
 def configured(model: nn.Module, task: Task) -> nn.Module:

@@ -4,7 +4,6 @@ import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 from samestep.configs import Refusal, Split
@@ -18,7 +17,6 @@ from samestep.data.sources.prepare import prepare
 from samestep.data.sources.prepared import Example, Prepared, Stored, is_by_reference, with_arrays, without_arrays
 from samestep.data.sources.stream import StreamedTable
 from samestep.data.sources.survey import survey
-from samestep.trainer.tasks.capabilities import Capabilities
 from samestep.trainer.tasks.task import Task
 
 
@@ -41,9 +39,6 @@ class TableTask(Task):
     def load_example(self, stored: Stored, index: int, split: Split) -> Example:
         """What `collate` gets. `stored(index)` has the fields that `encode` gave. Random augmentation belongs here."""
         return stored(index)
-
-    def _find_capabilities(self) -> Capabilities:
-        return replace(super()._find_capabilities(), reads_tables=type(self).dataset is TableTask.dataset)
 
     def dataset(self, split: Split) -> Any:
         self._check_split(split)
@@ -97,6 +92,15 @@ class TableTask(Task):
         if self.config.data.target is None:
             raise Refusal(f"Task {self.config.task} needs data.target, the name of the target column.")
         return self.config.data.target
+
+    def only_input(self, kind: str) -> str:
+        """The input column of a task that takes one, which holds this `kind` of thing, and no text before it."""
+        data = self.config.data
+        if data.inputs[1:] or data.prefix or data.template:
+            raise Refusal(
+                f"Task {self.config.task} takes one column of {kind} as data.input, and no prefix or template."
+            )
+        return data.inputs[0]
 
     def leave_out(self, part: str, fault: str) -> dict[str, int]:
         """Refuse or count a part of a row that goes unused. It is a bad row, unless `data.ignore` names that part.

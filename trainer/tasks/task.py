@@ -14,8 +14,7 @@ from torch.utils.data import default_collate
 from samestep.configs import Config, Refusal, Split, typed
 from samestep.data.sources.examples import Size
 from samestep.trainer.models.restored import Restored
-from samestep.trainer.step.loss import Sums
-from samestep.trainer.step.outputs import Outputs
+from samestep.trainer.step.loss import Outputs, Sums
 from samestep.trainer.step.parallel.blocks import find_blocks
 from samestep.trainer.step.passes import running
 from samestep.trainer.tasks.capabilities import Capabilities, capabilities_of

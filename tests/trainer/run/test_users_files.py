@@ -18,7 +18,7 @@ import samestep
 from samestep.configs.errors import Failure, Refusal
 from samestep.configs.load import load
 from samestep.data import cache
-from samestep.data.cache_limit import make_room
+from samestep.data.cache import make_room
 from samestep.launch.init import init
 from samestep.trainer.tasks import create_task
 from support import tiny

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DistributedSampler
 
 from samestep import Refusal, Size, Task
-from samestep.trainer.step import outputs
+from samestep.trainer.step import loss
 from samestep.trainer.tasks.model import create_model
 from support.ranks import first_then_long, train
 from support.scripts import assert_exported, before_and_after, run_script, under_torchrun
@@ -191,7 +191,7 @@ def test_a_rank_that_runs_out_of_memory_just_after_the_exchange_does_not_repeat_
         if torch.distributed.get_rank() and not Path("struck").exists():
             Path("struck").touch()
             raise torch.OutOfMemoryError
-        return outputs.joined(*arguments)
+        return loss.joined(*arguments)
 
     monkeypatch.setattr("samestep.trainer.step.coupled.joined", joined)
     assert_is_plain(train(config(), 2, Contrastive))

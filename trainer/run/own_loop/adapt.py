@@ -14,9 +14,8 @@ from samestep.configs import Config, Refusal, Split
 from samestep.trainer.models import script_files
 from samestep.trainer.models.families import overflows_fp16
 from samestep.trainer.models.hub_kernels import built_without_hub_kernels
-from samestep.trainer.step.loss import Loss, Sums
+from samestep.trainer.step.loss import Loss, Outputs, Sums
 from samestep.trainer.step.mesh import Mesh
-from samestep.trainer.step.outputs import Outputs
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.model import configured
 
@@ -32,9 +31,8 @@ class ScriptTask(Task):
         super().__init__(config)
         self.datasets: dict[Split, Any] = {"train": dataset}
         self.collate, self.size = collate or self.collate, size or self.size  # type: ignore[method-assign]
-        self.capabilities = replace(
-            self.capabilities, given_model=model, sampler=sampler, module="__main__", takes_arguments=True
-        )
+        own: Any = {"given_model": model, "sampler": sampler, "module": "__main__", "takes_arguments": True}
+        self.capabilities = replace(self.capabilities, **own)
         self.use(None)
 
     def dataset(self, split: Split) -> Any:
@@ -111,11 +109,7 @@ def _restored_in_place(present: Any, stored: Any) -> Any:
     elif isinstance(present, set) and isinstance(stored, set):
         present.clear()
         present |= stored
-    elif (
-        isinstance(present, torch.Tensor)
-        and isinstance(stored, torch.Tensor)
-        and (present.shape, present.dtype) == (stored.shape, stored.dtype)
-    ):
+    elif torch.is_tensor(present) and torch.is_tensor(stored) and _kind(present) == _kind(stored):
         present.detach().copy_(stored)
     else:
         return stored
@@ -128,3 +122,7 @@ def identity_of(function: Any) -> Hashable:
         return identity_of(function.func)
     identity: Hashable = getattr(function, "__code__", None) or type(function).__qualname__
     return identity
+
+
+def _kind(tensor: torch.Tensor) -> Any:
+    return tensor.shape, tensor.dtype

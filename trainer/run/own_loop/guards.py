@@ -158,12 +158,15 @@ class DatasetGuard:
         """
         self._before = _outline(self._dataset)
 
-    def check(self) -> None:
+    def check_sampler(self) -> None:
+        """This reads all of its weights, so it is for the end of an epoch."""
         if changed := _differences(self._sampler_before, _outline(self._sampler, with_values=True), "epoch"):
             raise Refusal(
                 f"The script has changed the sampler ({listed(changed)}), which a resume could not repeat. Let its "
                 "order follow from the epoch, in a method set_epoch(epoch), which the Loop calls."
             )
+
+    def check(self) -> None:
         changed = _differences(self._before, _outline(self._dataset))
         if changed and not self._may_change:
             raise Refusal(
@@ -193,9 +196,8 @@ def _has_scheduler(optimizer: Optimizer) -> bool:
     """An optimizer does not know of its scheduler, but that refers to it, perhaps through its `__dict__`."""
     holders = gc.get_referrers(optimizer)
     holders += gc.get_referrers(*(each for each in holders if isinstance(each, dict) and "optimizer" in each))
-    return any(
-        hasattr(type(each), "step") and hasattr(type(each), "load_state_dict") and _schedules(each) for each in holders
-    )
+    steppers = (each for each in holders if hasattr(type(each), "step") and hasattr(type(each), "load_state_dict"))
+    return any(map(_schedules, steppers))
 
 
 def _schedules(thing: Any) -> bool:

@@ -19,8 +19,8 @@ from samestep.data.sources.iterated import IteratedSource
 from samestep.exiting import closed_at_exit
 from samestep.trainer.checkpoint import resume, state
 from samestep.trainer.checkpoint.changes import refuse_unless_accepted
-from samestep.trainer.checkpoint.optimizer_state import OptimizerState
 from samestep.trainer.checkpoint.progress import under
+from samestep.trainer.checkpoint.state import OptimizerState
 from samestep.trainer.checks import agreement
 from samestep.trainer.checks.schedule import check_eval_sums
 from samestep.trainer.export.model import export_tensors
@@ -78,13 +78,11 @@ class OwnLoop:
             sources = prepare(task, ["train"], mesh)
             with at_work(config, mesh, stop):
                 start = resume.find_start(task, sources, mesh)
-                start.identity["variables"] = mesh.broadcast(values)
+                start.identity["variables"] = self._variables = mesh.broadcast(values)
                 self._trainer = Trainer(task, sources, mesh, start, stop, self._resources)
         model.zero_grad()
-        self._guards, self._sync_points = (
-            Guards(model, before, self._kept, config, not start.checkpoint),
-            SyncPoints(mesh),
-        )
+        self._guards = Guards(model, before, self._kept, config, not start.checkpoint)
+        self._sync_points = SyncPoints(mesh)
         is_iterated = isinstance(sources["train"], IteratedSource)  # by no worker
         self._dataset_guard = DatasetGuard(dataset, config.data.workers == 0 or is_iterated, sampler)
         self._resources.callback(_last_wait, self._sync_points)
@@ -154,9 +152,7 @@ class OwnLoop:
             self._stop.forget_signals()
             self._compare_kept()
             if trainer.is_finished:
-                variables.check_finished(
-                    self._config, trainer.start.stored["variables"], trainer.start.identity["variables"]
-                )
+                variables.check_finished(self._config, trainer.start.stored["variables"], self._variables)
             for share in trainer.shares():
                 step = self._step = Step(share, self._backward, trainer.progress.cursor, self._guards.updates)
                 self._return_to_script()
@@ -182,18 +178,18 @@ class OwnLoop:
             raise Refusal(
                 "step.backward takes a function loss(model, batch), not its result, so that it can repeat it."
             )
-        trainer, task, identity = self._trainer, self._task, (step._losses, identity_of(loss), identity_of(outputs))
+        trainer, task = self._trainer, self._task
+        identity = trainer.losses, identity_of(loss), identity_of(outputs)
         with self._together(Doing.BACKWARD, trainer.has_other_freezing) as (has_other_freezing,):
             self._guards.check_model()
-            self._halt_at(self._guards.lost_gradient(self._mesh, is_first=not step._losses))
+            self._halt_at(self._guards.lost_gradient(self._mesh, is_first=not trainer.losses))
             if has_other_freezing and trainer.follow_freezing():
                 self._checked.clear()
             if identity not in self._checked:
                 self._check(step, loss, outputs, identity)
             task.use(loss, outputs)
             step._share, result = trainer.backward(step._share, identity)
-            step._losses += 1
-            step._result = step._result.followed_by(result, step._losses) if step._result else result
+            step._result = step._result.followed_by(result, trainer.losses) if step._result else result
         self._guards.expects_gradients = result.finite
         if not result.finite:
             trainer.model.zero_grad()
@@ -210,7 +206,7 @@ class OwnLoop:
             return sums
 
         self._task.use(inspected, outputs)
-        trainer.stepper.begin_loss(step._losses, identity)
+        trainer.stepper.begin_loss(trainer.losses, identity)
         if self._has_begun:
             trainer.check_further_loss(step.number)
         else:
@@ -228,6 +224,8 @@ class OwnLoop:
             raise Refusal(
                 f"Step {step.number} ended without step.backward(loss). Call it once in every step, on every rank."
             )
+        if step.ends_epoch or step.number == trainer.steps:
+            self._dataset_guard.check_sampler()
         is_ending, is_stopping = self._meet(Doing.END_OF_STEP, self._is_ending, self._stop.requested())
         trainer.checks.warn_of_unreached()
         trainer.end_step(step._share, step._result, step._lr, step._logged)
@@ -253,11 +251,8 @@ class OwnLoop:
             self._trainer.progress.step, self._trainer.progress.cursor = step.number - 1, step._cursor_before
         if not self._has_failed:  # else the other ranks may be in the middle of another collective
             self._sync_points.answer(Doing.LEFT, step.number)
-            saved = (
-                f"The last checkpoint is of step {self._trainer.store.step}."
-                if self._trainer.store.step
-                else "Nothing is saved."
-            )
+            last = self._trainer.store.step
+            saved = f"The last checkpoint is of step {last}." if last else "Nothing is saved."
             log.info("The loop was left in step %d. %s loop.stop() saves and exports.", step.number, saved)
 
     def evaluate(self, dataset: Any, loss: Loss, outputs: Forward | None = None, *, name: str | None = None) -> Any:
@@ -328,14 +323,8 @@ class OwnLoop:
         if self._is_open:
             yield
             return
-        trainer, mesh = self._trainer, self._mesh
-        with (
-            printing(mesh.leads),
-            collecting_warnings(self._warnings),
-            at_work(self._config, mesh, self._stop),
-            trainer.logger,
-            trainer.store,
-        ):
+        working = at_work(self._config, self._mesh, self._stop)
+        with printing(self._mesh.leads), collecting_warnings(self._warnings), working, self._trainer.open():
             self._is_open = True
             try:
                 yield

@@ -7,8 +7,7 @@ from typing import Any
 from samestep.configs import Refusal
 from samestep.data.loader import Share
 from samestep.data.sources.source import Cursor
-from samestep.trainer.step.loss import Loss
-from samestep.trainer.step.outputs import Outputs
+from samestep.trainer.step.loss import Loss, Outputs
 from samestep.trainer.step.stepper import Result
 
 Forward = Callable[[Any, Any], Outputs]  # of the model and a micro-batch
@@ -22,7 +21,6 @@ class Step:
         self.ends_epoch = share.cursor["epoch"] == self.epoch
         self._share, self._backward = share, backward
         self._result: Result | None = None
-        self._losses = 0
         self._cursor_before, self._updates_before = cursor, updates  # to take the step again, if it is left undone
         self._lr = math.nan
         self._logged: dict[str, float] = {}

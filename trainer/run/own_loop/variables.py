@@ -35,13 +35,9 @@ def checksums_of(frame: FrameType, settings: Any) -> dict[str, str]:
     names = set(_names_in(frame.f_code))
     values = {name: frame.f_globals[name] for name in names & frame.f_globals.keys()} | dict(frame.f_locals)
     values |= {f"${name}": os.environ.get(name) for name in names if name.isupper() and name.isidentifier()}
-    return {
-        name: hashlib.sha256(
-            repr(list(_plain(getattr(value, "__dict__", 0) if name == "self" else value, settings))).encode()
-        ).hexdigest()[:16]
-        for name, value in values.items()
-        if not name.startswith("_") and not is_secret_name(name.lstrip("$"))
-    }
+    values["self"] = getattr(values.get("self"), "__dict__", 0)
+    shown = (name for name in values if not name.startswith("_") and not is_secret_name(name.lstrip("$")))
+    return {name: hashlib.sha256(repr([*_plain(values[name], settings)]).encode()).hexdigest()[:16] for name in shown}
 
 
 def check_finished(config: Config, stored: dict[str, str], own: dict[str, str]) -> None:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from samestep.compat import of_torch
 from samestep.trainer.step import grouped_heads
-from samestep.trainer.step.dtypes import HALF, Casting
 from samestep.trainer.step.mesh import Mesh, T
+from samestep.trainer.step.precision import HALF, Casting
 
 
 class Strategy(ABC):

@@ -13,11 +13,10 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from samestep.compat import of_torch
-from samestep.trainer.step.dtypes import hold
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.parallel import Caller, Strategy, nodes
 from samestep.trainer.step.plan import Plan
-from samestep.trainer.step.precision import MIXED
+from samestep.trainer.step.precision import MIXED, hold
 
 # Whether a step uses every parameter cannot be known in advance.
 warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")

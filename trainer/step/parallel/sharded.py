@@ -14,12 +14,11 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from samestep.compat import of_torch, of_transformers
 from samestep.configs.errors import Refusal
 from samestep.trainer.step import devices
-from samestep.trainer.step.dtypes import held_dtypes
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.parallel import Caller, Strategy, leaves, local
 from samestep.trainer.step.passes import running
 from samestep.trainer.step.plan import Plan
-from samestep.trainer.step.precision import MIXED
+from samestep.trainer.step.precision import MIXED, held_dtypes
 
 # T5's blocks return a view, but nothing changes it in place.
 warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP\w*T5Block\) returned a view")
@@ -75,10 +74,8 @@ class Sharded(Strategy):
         self._root: Any = Caller(model)
         self._units: list[Any] = [*blocks, self._root]
         for unit in self._units:
-            reshard = unit is not self._root and not self._keeps_weights
-            fully_shard(
-                unit, mesh=grid, mp_policy=self._exchange, offload_policy=offload, reshard_after_forward=reshard
-            )
+            full = unit is not self._root and not self._keeps_weights
+            fully_shard(unit, mesh=grid, mp_policy=self._exchange, offload_policy=offload, reshard_after_forward=full)
             unit.register_forward_pre_hook(self._note_weights)
         for stack in model.modules():
             if hasattr(stack, "layers") and not hasattr(stack, "generate"):

@@ -16,8 +16,7 @@ from torch import Tensor
 from samestep.compat.of_torch import is_fake, is_transformed
 from samestep.trainer.step import devices
 from samestep.trainer.step.interception import unintercepted
-from samestep.trainer.step.randomness.dropout import dropout, masked
-from samestep.trainer.step.randomness.keys import Factors, threshold
+from samestep.trainer.step.randomness.keys import Factors, dropout, masked, threshold
 
 _CPU_TILE, _GPU_TILE = 2**17, 2**24  # scores at a time
 _LEAST_QUERIES = 128  # in a tile. Fewer would make its products thin

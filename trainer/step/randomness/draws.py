@@ -96,9 +96,8 @@ class Draws(Interception):
             with self._intercepting() if has_sites or micro.watched or micro.muted else contextlib.nullcontext():
                 yield
             left = torch.get_rng_state().numpy().tobytes() + devices.random_state(self.device)
-            self.torch_left = (
-                zlib.crc32(left) if left != self._tickets.get_state().numpy().tobytes() + device_before else 0
-            )
+            has_drawn = left != self._tickets.get_state().numpy().tobytes() + device_before
+            self.torch_left = zlib.crc32(left) if has_drawn else 0
             self.rng_state = after if (after := self._other_generators()) != before else 0
         if not is_by_pass:
             self.unforeseen |= bool(self.torch_left or (self.rng_state and not traits.generators))

@@ -16,8 +16,7 @@ from torch import Tensor
 from samestep.compat import of_torch
 from samestep.data.generators import keeping
 from samestep.trainer.step.randomness.attention import Dropping, attention, scores_shape
-from samestep.trainer.step.randomness.dropout import dropout, kept
-from samestep.trainer.step.randomness.keys import Key
+from samestep.trainer.step.randomness.keys import Key, dropout, kept
 
 _SELU_FLOOR = 1.7580993408473766  # minus the least value of SELU, which alpha dropout sets
 

@@ -8,8 +8,8 @@ import torch
 import transformers
 from torch import Tensor
 
-from samestep.tasks import BadRow, Encoded, Refusal, Row, Size, Split
-from samestep.trainer.tasks.audio import acoustic, manifest
+from samestep.tasks import BadRow, Encoded, Row, Size, Split
+from samestep.trainer.tasks.audio import acoustic
 from samestep.trainer.tasks.audio.listening import Listening
 from samestep.trainer.tasks.text.classifier import Classifier, TargetOptions
 
@@ -33,25 +33,20 @@ class AudioClassification(Listening, Classifier):
     def one_at_a_time(self) -> bool:  # type: ignore[override]
         return not (self.window or acoustic.takes_padding(self.model_config))
 
-    def cache_key(self) -> Any:
-        return [super().cache_key(), self.extractor.to_dict(), self.config_values()]
-
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
-        if self.config.data.inputs[1:] or self.config.data.prefix:
-            raise Refusal("Task audio_classification takes one column of clips as data.input, and no data.prefix.")
         return [[self.with_target(self._clip(row), row, split)] for row in rows]
 
     def _clip(self, row: Row) -> Encoded:
-        clip = manifest.clip_of(self, row, rate := self.extractor.sampling_rate)
+        clip = self.clip_of(row, self.only_input("clips"))
+        rate = self.extractor.sampling_rate
         samples, length = len(clip.fields["audio"]), f"has a clip of {self.duration(clip.fields['audio'])}"
         if samples < rate // 20:
             raise BadRow(f"{length}, too short for the model.")
         if self.window and samples > self.window:
             clip.counts.update(self.leave_out("long_clips", f"{length}, but the model hears {self.window / rate:g} s."))
         is_counted = acoustic.takes_padding(self.model_config)
-        frames = (
-            acoustic.frames_of(self.skeleton, samples) if is_counted else (self.window or samples) * _FRAMES // rate
-        )
+        usual = (self.window or samples) * _FRAMES // rate
+        frames = acoustic.frames_of(self.skeleton, samples) if is_counted else usual
         return replace(clip, fields=clip.fields | {"frames": frames}, size=Size(frames))
 
     def collate(self, examples: list[Any]) -> Any:
@@ -62,11 +57,9 @@ class AudioClassification(Listening, Classifier):
         return (acoustic.padded_inputs(clips), *lengths), self.labels_of(examples)
 
     def logits(self, model: Any, inputs: Any) -> Tensor:
-        return (
-            super().logits(model, inputs)
-            if isinstance(inputs, dict)
-            else acoustic.padded_logits(model, *inputs).float()
-        )
+        if isinstance(inputs, dict):
+            return super().logits(model, inputs)
+        return acoustic.padded_logits(model, *inputs).float()
 
     def show_example(self, example: Any) -> list[tuple[str, bool]]:
         return [(self._described(example), False), (str(self.kind.shown(example["label"])), True)]

@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 
 from samestep import tasks as kit
 from samestep.tasks import BadRow, Encoded, Pretrained, Refusal, Row, Size, Split, option
-from samestep.trainer.tasks.audio import acoustic, manifest, vocabulary
+from samestep.trainer.tasks.audio import acoustic, vocabulary
 from samestep.trainer.tasks.audio.listening import Listening
 from samestep.trainer.tasks.text import overlap as text_scores
 
@@ -116,9 +117,8 @@ class CTC(Listening):
             if self.rebuilds:
                 raise Refusal(f"{self.files.name} writes word pieces, not characters. Set options.vocabulary=keep.")
             return given
-        if not self.rebuilds and (
-            self.restored_from or self.options.vocabulary == "keep" or not self.config.data.train
-        ):
+        is_settled = self.restored_from or self.options.vocabulary == "keep" or not self.config.data.train
+        if is_settled and not self.rebuilds:
             return given
         spell = vocabulary.Speller(() if self.rebuilds else given.get_vocab())
         split = (lambda text: text.replace(" ", "")) if self.rebuilds else given.tokenize
@@ -174,15 +174,12 @@ class CTC(Listening):
             raise Refusal(f"options.cache_encoder is for wav2vec2 and its kin, not {self.model_config.model_type}.")
         return super().model()
 
-    def cache_key(self) -> Any:
-        return [super().cache_key(), self.extractor.to_dict(), self.config_values()]
-
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         return [[self._clip(row, split)] for row in rows]
 
     def _clip(self, row: Row, split: Split) -> Encoded:
         rate = self.extractor.sampling_rate
-        clip = manifest.clip_of(self, row, rate)
+        clip = self.clip_of(row, self.config.data.inputs[0])
         audio, counts = clip.fields["audio"], clip.counts
         length = self.duration(audio)
         frames = acoustic.frames_of(self.skeleton, self._input_length(audio)) if len(audio) > rate // 50 else 0
@@ -205,17 +202,15 @@ class CTC(Listening):
         if frames < needed:
             raise BadRow(f"has a clip of {length}, or {frames} frames, but CTC needs {needed} for its transcript.")
         fields |= {"labels": np.array(labels, dtype=np.int32), "reference": self._written(text)}
-        return Encoded(
-            fields, Size(frames), counts | {"tokens": len(labels), "unknown": len(unknown)}, warnings=clip.warnings
-        )
+        counts |= kit.TokenCounts(tokens=len(labels), unknown=len(unknown)).as_counts()
+        return Encoded(fields, Size(frames), counts, warnings=clip.warnings)
 
     def _written(self, text: str) -> str:
         """The text as a prediction that is right would read. The tokenizer joins some symbols to their neighbours."""
         if not vocabulary.is_by_character(self.tokenizer):
             return text
-        return " ".join(
-            "".join(self.tokenizer.tokenize(text)).replace(self.tokenizer.word_delimiter_token, " ").split()
-        )
+        symbols = "".join(self.tokenizer.tokenize(text))
+        return " ".join(symbols.replace(self.tokenizer.word_delimiter_token, " ").split())
 
     def _symbols(self, text: str) -> tuple[list[int], str]:
         """The symbols' numbers, and the characters that have none."""
@@ -238,11 +233,7 @@ class CTC(Listening):
         clips = [self.features(example["audio"]) for example in examples]
         samples = [len(example["audio"]) for example in examples]
         inputs = dict(*clips) if self.one_at_a_time else acoustic.padded_inputs(clips)
-        batch: dict[str, Any] = {
-            "inputs": inputs,
-            "samples": samples,
-            "frames": [example["frames"] for example in examples],
-        }
+        batch: dict[str, Any] = {"inputs": inputs, "samples": samples, "frames": [e["frames"] for e in examples]}
         batch["names"] = [
             hashlib.sha256(clip[self.extractor.model_input_names[0]].numpy().tobytes()).hexdigest()[:32]
             for clip in clips
@@ -296,9 +287,7 @@ class CTC(Listening):
         if vocabulary.languages(self.tokenizer) and (weights := folder / "model.safetensors").exists():
             # from_pretrained(target_lang=...) reads these from a file of their own.
             own = {
-                name: value
-                for name, value in load_file(weights).items()
-                if "adapter_layer" in name or "lm_head" in name
+                name: value for name, value in load_file(weights).items() if re.search("adapter_layer|lm_head", name)
             }
             save_file(own, folder / f"adapter.{self.language}.safetensors")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from samestep import tasks as kit
 from samestep.tasks import BadRow, Encoded, Refusal, Row, Size, Split, option
-from samestep.trainer.tasks.audio import manifest, whisper
+from samestep.trainer.tasks.audio import whisper
 from samestep.trainer.tasks.audio.listening import Listening
 from samestep.trainer.tasks.text import overlap as text_scores
 from samestep.trainer.tasks.text.encoder_decoder import EncoderDecoder
@@ -81,26 +81,18 @@ class SpeechSeq2Seq(Listening, EncoderDecoder):
             settings.eos_token_id, settings.return_timestamps = self.tokenizer.eos_token_id, False
 
     def cache_key(self) -> Any:
-        return [
-            self.config_values(),
-            super().cache_key(),
-            self.extractor.to_dict(),
-            self.languages and self.languages.for_all,
-        ]
+        return [super().cache_key(), self.languages and self.languages.for_all]
 
     @property
     def new_tokens(self) -> int:
         return min(super().new_tokens, self.max_target_positions - 4)  # after Whisper's first four
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
-        data = self.config.data
-        if data.inputs[1:] or data.prefix or data.template:
-            raise Refusal("Task speech_seq2seq takes one column of clips as data.input, and no prefix or template.")
         return [[self._clip(row, split)] for row in rows]
 
     def _clip(self, row: Row, split: Split) -> Encoded:
         rate, window = self.extractor.sampling_rate, getattr(self.extractor, "n_samples", None)
-        clip = manifest.clip_of(self, row, rate)
+        clip = self.clip_of(row, self.only_input("clips"))
         audio, counts = clip.fields["audio"], clip.counts
         if window and len(audio) > window:
             raise BadRow(
@@ -148,9 +140,7 @@ class SpeechSeq2Seq(Listening, EncoderDecoder):
         return list(ids if ids[-1:] == [end] else [*ids, end])
 
     def collate(self, examples: list[Any]) -> Any:
-        clips = [
-            self.features(example["audio"], return_attention_mask=True, return_tensors="np") for example in examples
-        ]
+        clips = [self.features(e["audio"], return_attention_mask=True, return_tensors="np") for e in examples]
         inputs = {name: kit.pad([clip[name][0] for clip in clips], 0) for name in clips[0]}
         return *self.batch_of(inputs, examples), [example["language"] for example in examples]
 
@@ -164,9 +154,8 @@ class SpeechSeq2Seq(Listening, EncoderDecoder):
     def predict(self, model: Any, batch: Any) -> list[Any]:
         # Otherwise Whisper goes on from a timestamp that it has written, as for a long recording.
         more: dict[str, Any] = {"force_unique_generate_call": True} if self.is_whisper else {}
-        rows = self.generate(
-            model, batch[0], self.new_tokens, **more | ({"language": batch[3]} if self.languages else {})
-        )
+        more |= {"language": batch[3]} if self.languages else {}
+        rows = self.generate(model, batch[0], self.new_tokens, **more)
         return [self.tokenizer.decode(ids, skip_special_tokens=True).strip() for ids in rows]
 
     def metrics(self, predictions: list[Any], dataset: Any) -> dict[str, float]:

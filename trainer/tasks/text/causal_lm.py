@@ -81,11 +81,9 @@ class CausalLM(GenerativeTask):
         if self.tokenizer.chat_template:  # a base model's own end token need not be the one that ends a turn
             settings.eos_token_id = list(dict.fromkeys([*settings.eos_token_id, *self.chat.end_tokens]))
 
-    @cached_property
+    @property
     def start(self) -> list[int]:
-        """The tokens that the tokenizer puts before a text."""
-        ids, first = self.tokenizer("a")["input_ids"], self.tokens(["a"])[0][:1]
-        return list(ids[: ids.index(*first)]) if first and first[0] in ids else []
+        return self.around[0]
 
     @cached_property
     def end(self) -> list[int]:
@@ -183,13 +181,8 @@ class CausalLM(GenerativeTask):
         fields = {"ids": tokens[: len(labels)], "labels": labels}
         edges = np.flatnonzero(np.diff(labels != IGNORE, prepend=False, append=False))
         answer = int(np.diff(edges)[::2].max())
-        return Encoded(
-            fields,
-            Size(len(labels), terms),
-            self.token_counts(ids, truncated),
-            answer,
-            opening=kit.opening_of(fields["ids"]),
-        )
+        size, opening = Size(len(labels), terms), kit.opening_of(fields["ids"])
+        return Encoded(fields, size, self.token_counts(ids, truncated), answer, opening=opening)
 
     def answered(self, row: Row, prompt: list[int], answers: list[list[int]], split: Split) -> list[Encoded]:
         """An example for each answer. A long prompt gives way until the longest has half of the room."""

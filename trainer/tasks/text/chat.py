@@ -109,7 +109,7 @@ class Chat:
     def closing(self) -> str:
         """What the template writes after a last answer."""
         with contextlib.suppress(BadRow):
-            return self._spelt([_ASKED, _ANSWER], {}, ask=False)[1].partition(_MARK)[2]
+            return self._after_mark([_ASKED, _ANSWER])
         return ""
 
     @cached_property
@@ -119,7 +119,7 @@ class Chat:
             return list(self._tokenizer.convert_tokens_to_ids(list(self._openers.values())))
         ends = self._markers(self.closing)[:1]
         with contextlib.suppress(BadRow):
-            ends += self._markers(self._spelt([_ASKED, _CALLING], {}, ask=False)[1].partition(_MARK)[2])[-1:]
+            ends += self._markers(self._after_mark([_ASKED, _CALLING]))[-1:]
         return ends
 
     @cached_property
@@ -130,13 +130,14 @@ class Chat:
             for role, answer in (("user", _ANSWER), ("tool", _CALLING)):
                 with contextlib.suppress(BadRow):
                     turns = [_ASKED, answer, {"role": role, "content": "Next", "tool_call_id": _CALL["id"]}]
-                    alone, whole = (
-                        self._spelt(some, {}, ask=False)[1].partition(_MARK)[2] for some in (turns[:2], turns)
-                    )
+                    alone, whole = self._after_mark(turns[:2]), self._after_mark(turns)
                     following = whole.removeprefix(alone.rstrip()).lstrip()
                     for token in self._tokenizer.convert_ids_to_tokens(self._markers(following)[:1]):
                         found |= {role: token} if following.startswith(token) else {}
         return found
+
+    def _after_mark(self, messages: list[Message]) -> str:
+        return self._spelt(messages, {}, ask=False)[1].partition(_MARK)[2]
 
     def _opener_after(self, answer: Message) -> str:
         return self._openers.get("tool" if "tool_calls" in answer else "user", "")
@@ -192,14 +193,8 @@ class Chat:
         """
         own = turns[max(at - 1, 0) : at + _EXCERPT]
         end = turns[at + _EXCERPT] + 1 if at + _EXCERPT < len(turns) else len(messages)
-        last_question = next(
-            (turn for turn in reversed(range(end, len(messages))) if messages[turn]["role"] == "user"), 0
-        )
-        excerpt = [
-            *messages[: turns[0]],
-            *messages[own[0] : end],
-            *([messages[last_question]] if last_question else []),
-        ]
+        questions = [message for message in messages[end:] if message["role"] == "user"]
+        excerpt = [*messages[: turns[0]], *messages[own[0] : end], *questions[-1:]]
         local = self._render(excerpt, arguments)
         spans = [self._span(excerpt, arguments, local, turn - own[0] + turns[0]) for turn in own]
         origin = spans.pop(0)[1] if at else 0
@@ -275,9 +270,8 @@ def _shows(text: str, value: str) -> bool:
 
 def _note_left_out(chat: Conversation, messages: list[Message], text: str) -> None:
     def note(part: str, what: str) -> None:
-        chat.unused[part] = (
-            f"has {what}, which the chat template leaves out. Give one that does not as options.chat_template."
-        )
+        way = "Give one that does not as options.chat_template."
+        chat.unused[part] = f"has {what}, which the chat template leaves out. {way}"
 
     tools = _called({"tool_calls": filter(names_a_function, chat.arguments.get("tools", ()))})
     if not all(_shows(text, name) for name in tools):

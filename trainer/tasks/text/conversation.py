@@ -43,11 +43,8 @@ def messages_in(row: Row, column: str) -> list[Any] | None:
 
 
 def _is_message(value: Any) -> bool:
-    return (
-        isinstance(value, dict)
-        and ("role" in value or "from" in value)
-        and bool({"content", "value", "tool_calls", "function_call"} & value.keys())
-    )
+    keys = value.keys() if isinstance(value, dict) else set()
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls", "function_call"})
 
 
 def ends_with_answer(messages: list[Any]) -> bool:
@@ -71,27 +68,23 @@ def read(row: Row, history: list[Any], answer: list[Any] | None) -> Conversation
     if answer is not None:
         learnt[: len(history)] = [False] * len(history)
     unused = dict(_unused(messages, learnt))
+    passed_on = (key[:40] for message in messages for key in _flags(message) if key[:40] not in unused)
     warnings = [
-        f"a message has the key {key[:40]!r}, which samestep only passes on to the chat template."
-        for message in messages
-        for key in _flags(message)
-        if key[:40] not in unused
+        f"a message has the key {key!r}, which samestep only passes on to the chat template." for key in passed_on
     ]
     if (system := row.optional("system")) is not None and messages[0]["role"] in ("system", "developer"):
         if system != text_of(messages[0]):
             unused["system"] = "has a system message, so its column 'system' is not used."
     elif system is not None:
-        text = system if isinstance(system, str) else json.dumps(system, ensure_ascii=False)
-        messages, learnt = [{"role": "system", "content": text}, *messages], [False, *learnt]
+        messages, learnt = [{"role": "system", "content": _as_text(system)}, *messages], [False, *learnt]
     arguments, tools = row.optional("chat_template_kwargs") or {}, row.optional("tools")
     if tools is None and isinstance(functions := row.optional("functions"), list):  # OpenAI's older form
         tools = [{"type": "function", "function": function} for function in functions]
     if not isinstance(arguments, dict) or not isinstance(tools, list | None):
         raise BadRow("must have a list in the column 'tools', and an object in 'chat_template_kwargs'.")
     arguments = {name: value for name, value in arguments.items() if value is not None}
-    return Conversation(
-        messages, learnt, arguments | ({"tools": list(map(_parsed, tools))} if tools else {}), warnings, unused
-    )
+    arguments |= {"tools": list(map(_parsed, tools))} if tools else {}
+    return Conversation(messages, learnt, arguments, warnings, unused)
 
 
 def _unused(messages: list[Message], learnt: list[bool]) -> Iterator[tuple[str, str]]:
@@ -118,11 +111,8 @@ def _message(given: Message) -> Message:
         message["tool_calls"] = [{"type": "function", "function": _parsed(message.pop("function_call"))}]
     if role == "function_call":  # ShareGPT's, as JSON in the text
         calls = calls if isinstance(calls := _parsed(content), list) else [calls]
-        message["tool_calls"], role, content = (
-            [{"type": "function", "function": call} for call in calls],
-            "assistant",
-            "",
-        )
+        message["tool_calls"] = [{"type": "function", "function": call} for call in calls]
+        role, content = "assistant", ""
     if not message.get("tool_calls"):
         message.pop("tool_calls", None)
     elif not isinstance(calls := _parsed(message["tool_calls"]), list) or not all(map(names_a_function, calls)):
@@ -138,7 +128,7 @@ def names_a_function(call: Any) -> bool:
 
 def _content(content: Any) -> Any:
     if not isinstance(content, list) or not all(isinstance(part, dict) and "type" in part for part in content):
-        return content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+        return _as_text(content)
     if kinds := [part["type"] for part in content if not (is_image(part) or isinstance(part.get("text"), str))]:
         raise BadRow(f"has a message with a part of type {str(kinds[0])[:40]!r}, which is neither text nor an image.")
     return [part | {"text": ""} if is_image(part) else {"type": "text", "text": part["text"]} for part in content]
@@ -166,24 +156,14 @@ def text_of(message: Message) -> str:
 
 def spellings(messages: list[Message]) -> list[list[Message]]:
     """The same messages in the ways that templates want them, from the likeliest."""
-    usual = [message | _with_parsed_calls(message) for message in messages]
+    # OpenAI writes a call's arguments as JSON text. Templates take an object, and so do the servers that use them.
+    usual = [message | _with_arguments(message, _parsed) for message in messages]
     as_text = [message | {"content": text_of(message)} for message in usual]
     as_parts = [message | {"content": [{"type": "text", "text": text_of(message)}]} for message in usual]
-    as_openai = [message | {"content": text_of(message) or None} | _with_calls_as_text(message) for message in usual]
-    with_text_calls = [message | _with_calls_as_text(message) for message in as_text]
+    with_text_calls = [message | _with_arguments(message, _as_text) for message in as_text]
+    as_openai = [message | {"content": text_of(message) or None} for message in with_text_calls]
     forms = [usual, as_text, as_parts, as_openai, with_text_calls]
     return [[old if images_of(old) else new for old, new in zip(usual, form, strict=True)] for form in forms]
-
-
-def _with_parsed_calls(message: Message) -> Message:
-    """OpenAI writes a call's arguments as JSON text. Templates take an object, and so do the servers that use them."""
-    return _with_arguments(message, _parsed)
-
-
-def _with_calls_as_text(message: Message) -> Message:
-    return _with_arguments(
-        message, lambda value: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    )
 
 
 def _with_arguments(message: Message, change: Any) -> Message:
@@ -199,3 +179,7 @@ def _parsed(value: Any) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(value) if isinstance(value, str) else value
     return value
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

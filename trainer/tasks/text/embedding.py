@@ -143,16 +143,14 @@ class Embedding(HuggingFaceTask):
         """The most texts in one example of a split. All examples of a step have to have as many outputs."""
 
         def count(split: Split) -> int:
-            most, columns = len(self.config.data.inputs), self.config.data.inputs[2:]
-            for row in itertools.islice(
-                self.rows(split), _SAMPLE if self.config.data.stream and split == "train" else None
-            ):
+            most, columns = len(data.inputs), data.inputs[2:]
+            for row in itertools.islice(self.rows(split), _SAMPLE if data.stream and split == "train" else None):
                 with contextlib.suppress(BadRow):  # encoding names these rows
                     most = max(most, 2 + sum(len(_texts_in(row, column)) for column in columns))
             return most
 
-        has_negatives = len(self.config.data.inputs) > 2
-        return cache(lambda split: self.remember(split, "most texts", lambda: count(split)) if has_negatives else 2)
+        data = self.config.data
+        return cache(lambda split: self.remember(split, "most texts", lambda: count(split)) if data.inputs[2:] else 2)
 
     def may_divide(self, row: Row) -> bool:
         return len(_texts_in(row, self.config.data.inputs[1])) > 1

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,17 +26,6 @@ class MaskedLM(HuggingFaceTask):
     class Options:
         mask_rate: float = option(0.15, "The share of each row's tokens that is predicted.", low=1e-9, high=1)
 
-    @cached_property
-    def around(self) -> tuple[list[int], list[int]]:
-        """The tokens that the tokenizer puts before a text, and after it."""
-        if self.tokenizer.mask_token_id is None:
-            raise Refusal(f"The tokenizer of {self.files.name} has no mask token. Is it a masked language model?")
-        ids, (first, *_) = self.tokenizer("a")["input_ids"], (own := self.tokens("a"))
-        return ids[: ids.index(first)], ids[ids.index(first) + len(own) :]
-
-    def tokens(self, text: str) -> list[int]:
-        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
-
     def text(self, row: Row) -> str:
         return self.bare(self.prefixed(self.config.data.prefix, row.joined(self.config.data.inputs)))
 
@@ -45,7 +33,10 @@ class MaskedLM(HuggingFaceTask):
         return len(self.text(row).encode()) + 8 > self.max_length  # a token has at least a byte
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
-        return [self._pieces(self.tokens(self.text(row)), split) for row in rows]
+        if self.tokenizer.mask_token_id is None:
+            raise Refusal(f"The tokenizer of {self.files.name} has no mask token. Is it a masked language model?")
+        texts = self.tokenizer(list(map(self.text, rows)), add_special_tokens=False)["input_ids"]
+        return [self._pieces(ids, split) for ids in texts]
 
     def _pieces(self, ids: list[int], split: Split) -> list[Encoded]:
         (start, end), special, mask = self.around, self.tokenizer.all_special_ids, self.tokenizer.mask_token_id
@@ -70,14 +61,11 @@ class MaskedLM(HuggingFaceTask):
         chosen = places if split == "test" else np.random.choice(places, example["terms"], replace=False)
         labels[chosen] = ids[chosen]
         if split != "test":
-            luck, others = np.random.random(len(chosen)), np.random.randint(self._words, size=len(chosen))
+            words = min(self.tokenizer.vocab_size, self.known_tokens)
+            luck, others = np.random.random(len(chosen)), np.random.randint(words, size=len(chosen))
             ids[chosen] = np.where(luck < _MASKED + _RANDOM, others, ids[chosen])
             ids[chosen[luck < _MASKED]] = self.tokenizer.mask_token_id
         return {"ids": ids, "labels": labels}
-
-    @cached_property
-    def _words(self) -> int:
-        return min(len(self.tokenizer), self.known_tokens)
 
     def shortened(self, example: Any, most: int) -> Any:
         kept = self.kept_of(example["ids"], most)

@@ -93,7 +93,7 @@ class Preference(CausalLM):
         fields = {f"{side}_{name}": example.fields[name] for side, example in sides for name in ("ids", "labels")}
         counts, warnings = Counter(chosen.counts) | Counter(rejected.counts), [*chosen.warnings, *rejected.warnings]
         if all(np.array_equal(value, rejected.fields[name]) for name, value in chosen.fields.items()):
-            if counts["truncated"]:
+            if kit.TokenCounts.among(counts).truncated:
                 fault = f"has two answers that are the same within {self.max_length} tokens (data.max_length)."
                 counts.update(self.leave_out("same_answers", fault))
             warnings.append("both answers are the same within data.max_length, so nothing is learnt.")
@@ -134,11 +134,8 @@ class Preference(CausalLM):
     def loss(self, model: Any, batch: Any) -> Any:
         chosen, rejected = (self.options.beta * (self.precompute(model, batch) - batch[1])).unbind(dim=1)
         margins = chosen - rejected
-        return {
-            "loss": -F.logsigmoid(margins).sum(),
-            "reward_accuracy": (margins > 0).sum(),
-            "reward_margin": margins.sum(),
-        }
+        rewards = {"reward_accuracy": (margins > 0).sum(), "reward_margin": margins.sum()}
+        return {"loss": -F.logsigmoid(margins).sum()} | rewards
 
     def check_model(self, model: Any, batch: Any) -> None:
         super().check_model(model, batch[0][0] if isinstance(batch, tuple) else batch)
@@ -155,12 +152,8 @@ class Preference(CausalLM):
         sample = super().preview_sample(model, _side(example, "chosen"), prediction)
         rejected = example["rejected_labels"]
         worse = self.tokenizer.decode(rejected[rejected >= 0], skip_special_tokens=True)
-        return {
-            "input": sample["input"],
-            "prediction": sample["prediction"],
-            "chosen": sample["target"],
-            "rejected": worse,
-        }
+        better = sample.pop("target")
+        return sample | {"chosen": better, "rejected": worse}
 
 
 def _side(example: dict[str, Any], side: str) -> dict[str, Any]:

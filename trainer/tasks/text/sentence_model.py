@@ -81,9 +81,8 @@ class SentenceModel:
         return bool(self._folders("Normalize"))
 
     def pool(self, states: Tensor, attention_mask: Tensor) -> Tensor:
-        modes = self.setting("pooling_mode") or [
-            m for m, (f, _) in _POOLINGS.items() if self.setting(f"pooling_mode_{f}")
-        ]
+        flagged = [mode for mode, (flag, _) in _POOLINGS.items() if self.setting(f"pooling_mode_{flag}")]
+        modes = self.setting("pooling_mode") or flagged
         modes, mask = [modes] if isinstance(modes, str) else modes or ["mean"], attention_mask[..., None].float()
         return torch.cat([_POOLINGS[mode][1](states.float(), mask) for mode in modes], dim=1)
 

@@ -79,9 +79,9 @@ class Seq2Seq(EncoderDecoder):
     def startup_warnings(self, precision: str) -> list[str]:
         asked, found = self.options, super().startup_warnings(precision)
         if (asked.source_language or asked.target_language) and not self._tags:
-            found.append(
+            found += [
                 "This model has no language tokens, so the options for them have no effect. T5 takes data.prefix."
-            )
+            ]
         return found
 
     def cache_key(self) -> Any:
@@ -134,11 +134,8 @@ class Seq2Seq(EncoderDecoder):
             if split != "test":
                 fields |= {"labels": np.array(labels, dtype=np.int32), "reference": self.bare(pair.answer)}
             size = Size(len(ids), len(labels), self.new_tokens if split == "test" else len(labels))
-            counts = pair.counts | self.token_counts(ids + labels, truncated or answer_truncated)
-            of_answer = self.token_counts(labels, False)
-            counts |= {"answer tokens": len(labels), "answer unknown": of_answer["unknown"]}
-            counts["tokens"] -= min(self._prefix_tokens, len(ids) - 1)  # which say nothing of the rows' language
-            yield Encoded(fields, size, counts, answer=len(labels))
+            counts = self.token_counts(ids, truncated or answer_truncated, labels, prefix=self._prefix_tokens)
+            yield Encoded(fields, size, pair.counts | counts, answer=len(labels))
 
     @cached_property
     def _prefix_tokens(self) -> int:

@@ -72,9 +72,7 @@ class SeveralClasses:
 
     def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         weights = _beside(logits, self.weights)
-        return (
-            F.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights, reduction="sum") / logits.shape[1]
-        )
+        return F.binary_cross_entropy_with_logits(logits, targets, pos_weight=weights) * len(logits)
 
     def decide(self, logits: Tensor) -> list[Any]:
         return list(map(self.shown, (logits > 0).tolist()))
@@ -144,13 +142,9 @@ class Relevance:
         from sklearn import metrics
 
         guesses = np.greater(predictions, 0.5)
-        return {
-            "accuracy": metrics.accuracy_score(truth, guesses),
-            "f1": metrics.f1_score(truth, guesses, zero_division=0),
-            "average_precision": metrics.average_precision_score(truth, np.nan_to_num(predictions))
-            if any(truth)
-            else 0,
-        }
+        precision = metrics.average_precision_score(truth, np.nan_to_num(predictions)) if any(truth) else 0
+        f1 = metrics.f1_score(truth, guesses, zero_division=0)
+        return {"accuracy": metrics.accuracy_score(truth, guesses), "f1": f1, "average_precision": precision}
 
 
 def balanced_weights(rows: Mapping[int, int], total: int, classes: int, is_multi_label: bool) -> list[float]:

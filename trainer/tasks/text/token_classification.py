@@ -62,8 +62,6 @@ class TokenClassification(HuggingFaceTask):
         return found
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
-        if self.config.data.inputs[1:] or self.config.data.prefix:
-            raise Refusal("Task token_classification takes one column of words as data.input, and no data.prefix.")
         examples = [self._sentence(row, split) for row in rows]
         if len(rows) > 30 and all(len(example.fields["words"]) == 1 for example in examples):
             raise Refusal(
@@ -73,7 +71,7 @@ class TokenClassification(HuggingFaceTask):
         return [[example] for example in examples]
 
     def _sentence(self, row: Row, split: Split) -> Encoded:
-        words, counts = _items(row, self.config.data.inputs[0]), dict[str, int]()
+        words, counts = _items(row, self.only_input("words")), dict[str, int]()
         if added := [word for word in (words[0], words[-1]) if self.bare(word) != word]:
             fault = f"has {added[0]} among its words, which the tokenizer adds itself. Remove it, with its tag."
             counts |= self.leave_out("control_tokens", fault)
@@ -179,13 +177,10 @@ def _tagged(words: list[str], tags: list[str]) -> str:
 
 
 def scores(predictions: list[list[str]], references: list[list[str]]) -> dict[str, float]:
-    found, wanted = (
-        {(at, *span) for at, tags in enumerate(side) for span in _spans(tags)} for side in (predictions, references)
-    )
+    sides = predictions, references
+    found, wanted = ({(at, *span) for at, tags in enumerate(side) for span in _spans(tags)} for side in sides)
     right = len(found & wanted)
-    words = [
-        guess == tag for pair in zip(predictions, references, strict=True) for guess, tag in zip(*pair, strict=True)
-    ]
+    words = [guess == tag for pair in zip(*sides, strict=True) for guess, tag in zip(*pair, strict=True)]
     return {
         "f1": 2 * right / max(len(found) + len(wanted), 1),
         "precision": right / max(len(found), 1),

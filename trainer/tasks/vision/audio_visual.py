@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.audio_utils import mel_filter_bank
 
 from samestep.tasks import BadRow, Encoded, Refusal, Row, Size, Split, TableTask, find_code, option, read_video
-from samestep.trainer.tasks.audio.manifest import unused_times
+from samestep.trainer.tasks.audio.listening import unused_times
 from samestep.trainer.tasks.vision.sync_model import AUDIO_FEATURES, GROUP, SyncModel
 
 _RATE, _WINDOW = 16_000, 1024

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import transformers
 from torch import nn
 
-from samestep.tasks import Encoded, Refusal, Row, Size, Split, option
+from samestep.tasks import Encoded, Row, Size, Split, option
 from samestep.trainer.tasks.text.classifier import Classifier, TargetOptions
 from samestep.trainer.tasks.vision import images
 
@@ -49,12 +49,10 @@ class ImageClassification(Classifier):
         return key and key + self.processor.to_json_string()
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
-        if self.config.data.inputs[1:] or self.config.data.prefix:
-            raise Refusal("Task image_classification takes one column of images as data.input, and no data.prefix.")
         return [[self._example(row, split)] for row in rows]
 
     def _example(self, row: Row, split: Split) -> Encoded:
-        content = images.checked_content(row.path(row.text(self.config.data.inputs[0])), self.config.data.pixel_range)
+        content = images.checked_content(row.path(row.text(self.only_input("images"))), self.config.data.pixel_range)
         return self.with_target(Encoded({"image": content}, Size()), row, split)
 
     def load_example(self, stored: Callable[[int], dict[str, Any]], index: int, split: Split) -> dict[str, Any]:

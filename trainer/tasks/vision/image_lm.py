@@ -97,9 +97,10 @@ class ImageLM(CausalLM):
         for row in self.rows("train"):
             with contextlib.suppress(BadRow):  # encoding names these rows later
                 cells = _cells(row, [*self.config.data.inputs, self.target])
-                yield from [
-                    read_image(row.path(cell), self.config.data.pixel_range) for cell in cells if _names_image(cell)
-                ]
+                yield from [self._image(row.path(cell)) for cell in cells if _names_image(cell)]
+
+    def _image(self, path: Path) -> Image.Image:
+        return read_image(path, self.config.data.pixel_range)
 
     @property
     def offset(self) -> int:
@@ -121,13 +122,7 @@ class ImageLM(CausalLM):
                 f"model's {config.vocab_size} tokens. Check model.config.image_token_offset and the visual tokenizer."
             )
         codes, tokenizer = range(offset, offset + self.codec.vocab_size), self.tokenizer
-        reserved = {
-            *self.marks,
-            tokenizer.bos_token_id,
-            tokenizer.eos_token_id,
-            tokenizer.pad_token_id,
-            tokenizer.unk_token_id,
-        }
+        reserved = {*self.marks, *(getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad", "unk"))}
         ordinary = set(tokenizer.get_vocab().values()) - tokenizer.added_tokens_decoder.keys()
         if taken := sorted((reserved | ordinary).intersection(codes)):
             advice = (
@@ -194,7 +189,7 @@ class ImageLM(CausalLM):
         return [[self._example(row, split)] for row in rows]
 
     def _encode_images(self, paths: list[Path], may_use_gpu: bool) -> None:
-        found = encode_all(self.codec, (read_image(path, self.config.data.pixel_range) for path in paths), may_use_gpu)
+        found = encode_all(self.codec, map(self._image, paths), may_use_gpu)
         for path, codes in zip(paths, (np.array(each, dtype=np.int32).reshape(-1) for each in found), strict=True):
             if len(codes) != self.codec.length or codes.min() < 0 or codes.max() >= self.codec.vocab_size:
                 raise Refusal(f"options.tokenizer must give `length` codes below `vocab_size`, and did not for {path}.")
@@ -222,9 +217,8 @@ class ImageLM(CausalLM):
     def _part(self, row: Row, cell: str) -> Part:
         if _names_image(cell):
             return Part([self.marks[0], *self._codes(row, cell), self.marks[1]], True)
-        return Part(
-            self._text(self.tokenizer(self._unmarked(cell), add_special_tokens=False, split_special_tokens=True)), False
-        )
+        encoding = self.tokenizer(self._unmarked(cell), add_special_tokens=False, split_special_tokens=True)
+        return Part(self._text(encoding), False)
 
     @cached_property
     def _unmarked(self) -> Callable[[str], str]:
@@ -241,9 +235,7 @@ class ImageLM(CausalLM):
     def _laid_out(self, row: Row, room: int, *, text: bool = True) -> tuple[list[int], bool]:
         """The template in `room` tokens, and whether a cell was truncated for that. It is tokenized as one text."""
         data, marks = self.config.data, self.options.markers
-        cells = {
-            column: [cell for cell in _cells(row, [column]) if text or _names_image(cell)] for column in data.inputs
-        }
+        cells = {name: [cell for cell in _cells(row, [name]) if text or _names_image(cell)] for name in data.inputs}
         images = [cell for _, column in data.layout if column for cell in cells[column] if _names_image(cell)]
         texts = {
             column: "".join("".join(marks) if _names_image(cell) else self._unmarked(cell) for cell in cells[column])
@@ -268,9 +260,8 @@ class ImageLM(CausalLM):
                 True,
             )
         codes = (self._codes(row, cell) for cell in images)
-        return [
-            each for token in ids for each in ([token, *next(codes)] if token == self.marks[0] else [token])
-        ], truncated
+        pieces = ([token, *next(codes)] if token == self.marks[0] else [token] for token in ids)
+        return list(itertools.chain(*pieces)), truncated
 
     @cached_property
     def _seen(self) -> dict[Path, Any]:
@@ -313,9 +304,10 @@ class ImageLM(CausalLM):
     def decode_all(self, ids: list[int]) -> str:
         runs = [(is_code, list(run)) for is_code, run in itertools.groupby(ids, self._is_code)]
         plain = super().decode_all
-        return "".join(
+        shown = (
             f"[{len(run)} codes, ids {min(run)} to {max(run)}]" if is_code else plain(run) for is_code, run in runs
         )
+        return "".join(shown)
 
     def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
         prompt = self.question(example)

@@ -70,9 +70,7 @@ def _parts(content: Any) -> list[dict[str, Any]]:
     parts = []
     for part in [{"type": "text", "text": content}] if isinstance(content, str) else content:
         pieces = re.split(rf"\n?({_MARK})\n?", part["text"]) if _MARK in part.get("text", "") else None
-        marked = [
-            {"type": "image"} if text == _MARK else {"type": "text", "text": text} for text in pieces or () if text
-        ]
+        marked = [{"type": "image"} if it == _MARK else {"type": "text", "text": it} for it in pieces or () if it]
         parts += marked or [part]
     return parts
 

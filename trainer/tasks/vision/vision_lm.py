@@ -118,9 +118,8 @@ class VisionLM(CausalLM):
         example = self.with_notes(example, chat, split)
         counts = example.counts | {"without an image": not files}
         for column in _unused_images(row):
-            counts |= self.leave_out(
-                column, f"names an image in column {column!r}, which is not used (options.images)."
-            )
+            fault = f"names an image in column {column!r}, which is not used (options.images)."
+            counts |= self.leave_out(column, fault)
         again = max(len(ids) - len(bare), 1) if files else 0  # for the part of the model that makes these tokens
         size = Size(example.size.length, example.size.terms, example.size.target_length + again)
         stored = {"images": np.frombuffer(b"".join(files), np.uint8), "bytes": np.array([*map(len, files)], np.int64)}
@@ -180,9 +179,7 @@ def _unused_images(row: Row) -> list[str]:
         {Path(cell).name for cell in row.media},
         row.cells.keys() - row.read.keys() - row.read_if_there.keys(),
     )
-    cells = {
-        column: cell[0] if isinstance(cell := row.cells[column], list) and cell else cell for column in sorted(others)
-    }
+    cells = {name: cell[0] if isinstance(cell := row.cells[name], list) and cell else cell for name in sorted(others)}
     return [c for c, cell in cells.items() if _IMAGE_FILE.search(str(cell)) and Path(str(cell)).name not in used]
 
 
