@@ -30,10 +30,15 @@ class Restart(Failure):
     """This attempt cannot go on, but it has left a better plan for the next."""
 
 
+class HardwareFault(Failure):
+    """A rank computes something else than the others. The message starts with that rank."""
+
+
 class Stopped(Ending):
-    """A signal asked the run to stop, and all ranks did."""
+    """A signal or a file asked the run to stop, and all ranks did."""
 
     status = 75
+    by_signal = False  # and by no file. That is also how an elastic torchrun takes in another node
 
 
 def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:

@@ -55,7 +55,7 @@ CONVERTED = {
     **dict.fromkeys(["eval_steps", "eval_strategy", "evaluation_strategy"], "`eval.every`"),
     **dict.fromkeys(["save_steps", "save_strategy"], "`checkpoint.every`"),
     **dict.fromkeys(["load_best_model_at_end", "metric_for_best_model"], "`eval.best`"),
-    "report_to": "`wandb.mode`",
+    "report_to": "`log.trackers` and `wandb.mode`",
     **dict.fromkeys(["deepspeed", "fsdp", "zero_optimization"], "`memory.shard` and `memory.offload`"),
     **dict.fromkeys(["dataset_name", "dataset_config_name", "task_name"], "`data.train: hf:NAME:CONFIG`"),
     **dict.fromkeys(["train_split_name", "eval_split_name"], "`#SPLIT` after the dataset's name"),

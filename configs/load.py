@@ -152,6 +152,8 @@ def _check_together(config: Config) -> None:
                 f"data.template holds {{{config.data.target}}}, which is data.target, so the prompt would give the "
                 "answer away. End the template before it, or set data.target to null to learn the whole text."
             )
+    if "prediction" in config.data.keep:
+        raise Refusal("data.keep has 'prediction', which `predict` writes itself. Rename that column.")
     if not config.data.inputs:
         raise Refusal("data.input is an empty list. Name at least one column.")
     for name, data in config.data.eval_sets().items():

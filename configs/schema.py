@@ -135,6 +135,9 @@ class Data:
     )
     quotes: bool | Auto = option("auto", "Whether quotes enclose cells. If false, they are just text.", role=ROWS)
     columns: list[str] = option([], "The names of the columns, for files without a header.", role=ROWS)
+    keep: list[str] = option(
+        [], "Columns of `data.test`, such as an id, that `predict` copies to its output.", role=WAY
+    )
     shuffle: bool = option(True, "Take the training groups in a new order each epoch.", role=STEP | SCRIPT)
     workers: int | Auto = option("auto", "Processes per rank that load steps ahead.", low=0, role=SCRIPT | PER_NODE)
 
@@ -255,7 +258,8 @@ class Run:
 class Log:
     every: int = option(10, "Steps between training records.", low=1)
     profile: bool = option(False, "Write a trace of three steps to `logs/`, as `--profile` does.")
-    samples: bool = option(False, "Send a few eval rows and their predictions to wandb. Else they stay in `run.dir`.")
+    trackers: list[Literal["tensorboard", "mlflow"]] = option([], "Where the metrics go, besides wandb.")
+    samples: bool = option(False, "Send a few eval rows and their predictions to the trackers.")
 
 
 @dataclass(frozen=True)

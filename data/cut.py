@@ -7,6 +7,7 @@ The cut is a pure function of its arguments, so every rank computes the same one
 
 import heapq
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +34,21 @@ class Limits:
     reuses_prefixes: bool = False  # and the tokens that they begin alike with are laid once
     unoptimised: bool = False  # passes take no shortcuts
     traits: Traits = Traits()
+    speeds: tuple[float, ...] = ()  # of each rank, if they differ. A slower one gets less
+
+    @property
+    def cut_changes_nothing(self) -> bool:
+        """Only then may anything but the rows and the memory decide the cut."""
+        traits = self.traits
+        is_alone = self.groups == 1 and traits.batch_norm != "step"
+        return is_alone or (traits.is_cut_free and not traits.by_pass and not traits.batch_norm)
+
+    @property
+    def may_follow_speeds(self) -> bool:
+        return self.cut_changes_nothing or bool(self.traits.together)
+
+    def speeds_of(self, ranks: int) -> Sequence[float]:
+        return self.speeds if len(self.speeds) == ranks and self.may_follow_speeds else [1.0] * ranks
 
 
 def cut(examples: Examples, ranks: int, limits: Limits) -> list[list[Ints]]:
@@ -45,7 +61,7 @@ def cut(examples: Examples, ranks: int, limits: Limits) -> list[list[Ints]]:
         passes = max(*map(len, shares), 1) if limits.lockstep else 1
         return [share + [_FILLER] * (passes - len(share)) for share in shares]
     if limits.packs and len(examples.rows):
-        shares = packed_cut(examples, ranks, limits.budget, limits.groups, limits.reuses_prefixes)
+        shares = packed_cut(examples, limits.speeds_of(ranks), limits.budget, limits.groups, limits.reuses_prefixes)
     else:
         shares = _sorted_cut(examples.shapes, ranks, limits)
     passes = max(map(len, shares)) if limits.lockstep else 1
@@ -65,7 +81,7 @@ def _fixed_cut(examples: Examples, ranks: int, limits: Limits) -> list[list[Ints
     for cost, piece in sorted(costs, key=lambda pair: -pair[0]):
         load, rank = loads[0]
         shares[rank].append(piece)
-        heapq.heapreplace(loads, (load + cost, rank))
+        heapq.heapreplace(loads, (load + cost / limits.speeds_of(ranks)[rank], rank))
     return shares
 
 
@@ -105,13 +121,14 @@ def _balance(ordered: Ints, runs: list[Piece], ranks: int, limits: Limits) -> li
     for start, end in runs:
         widths += np.maximum.accumulate(ordered[start:end][::-1], axis=0)[::-1].sum(axis=1).tolist()
     high, best = _deal(widths, runs, ranks, limits, float("inf"))
-    low = float(ordered.sum()) / ranks
+    capacity = sum(limits.speeds_of(ranks))
+    low = float(ordered.sum()) / capacity
     for attempt in range(_ROUNDS if ranks > 1 else 0):
         if high < 1.01 * low:
             break
         # The mean of the first deal is a far better guess than its slowest rank.
         mean = sum(limits.overhead + (end - start) * widths[start] for share in best for start, end in share)
-        level = (low + high) / 2 if attempt else mean / ranks + limits.overhead
+        level = (low + high) / 2 if attempt else mean / capacity + limits.overhead
         slowest, shares = _deal(widths, runs, ranks, limits, level)
         if slowest < high:
             high, best = slowest, shares
@@ -123,18 +140,18 @@ def _balance(ordered: Ints, runs: list[Piece], ranks: int, limits: Limits) -> li
 def _deal(
     widths: list[int], runs: list[Piece], ranks: int, limits: Limits, level: float
 ) -> tuple[float, list[list[Piece]]]:
-    """Hand out the runs, longest groups first, filling no rank past `level` if that can be helped."""
-    loads = [(0.0, rank) for rank in range(ranks)]
+    """Hand out the runs, longest groups first, filling no rank past the time `level` if that can be helped."""
+    loads, speeds = [(0.0, rank) for rank in range(ranks)], limits.speeds_of(ranks)
     shares: list[list[Piece]] = [[] for _ in range(ranks)]
     for start, end in runs:
         while start < end:
             load, rank = loads[0]
             width = widths[start] or 1
-            load += limits.overhead
-            room = min(end - start, limits.groups, limits.budget // width, (level - load) / width)
+            load += limits.overhead / speeds[rank]
+            room = min(end - start, limits.groups, limits.budget // width, (level - load) * speeds[rank] / width)
             count = int(room) if room > 1 else 1
             shares[rank].append((start, start + count))
-            heapq.heapreplace(loads, (load + count * width, rank))
+            heapq.heapreplace(loads, (load + count * width / speeds[rank], rank))
             start += count
     return max(loads)[0], shares
 

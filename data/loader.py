@@ -77,12 +77,8 @@ class Loader:
 
     def filled(self, share: Share, limits: Limits) -> Share:
         """The share with this rank's passes loaded."""
-        traits = limits.traits
-        # Logging may choose the cut only where the cut changes nothing.
-        is_alone = limits.groups == 1 and traits.batch_norm != "step"
-        is_free = is_alone or (traits.is_cut_free and not traits.by_pass and not traits.batch_norm)
         is_logged = bool(self.apart_every) and (share.index + 1) % self.apart_every == 0
-        share = replace(share, by_source=is_free and is_logged)
+        share = replace(share, by_source=limits.cut_changes_nothing and is_logged)
         return self._cut(share, np.arange(len(share.examples.terms)), self.rank, self.ranks, limits)
 
     def finer(self, share: Share, limits: Limits) -> Share:
@@ -96,8 +92,12 @@ class Loader:
         if share.by_source and len(groups):
             parts = self.source.part_of(examples.rows[:: examples.group])[groups]
             sets = [groups[parts == part] for part in np.unique(parts)]
-        # Each set starts at another rank, so that the small ones do not all land on the first.
-        cuts = [cut(examples.take(each), ranks, limits)[(rank + at) % ranks] for at, each in enumerate(sets)]
+        # Even ranks take turns at the shares. So small sets do not all land on the first, and a slow rank stands out.
+        turns = [0 if limits.speeds else share.index + at for at in range(len(sets))]
+        cuts = [
+            cut(examples.take(each), ranks, limits)[(rank + turn) % ranks]
+            for turn, each in zip(turns, sets, strict=True)
+        ]
         pieces = [each[piece] for each, own in zip(sets, cuts, strict=True) for piece in own]
         # Filler goes last, since a rank's first pass counts for the loss over the whole step.
         real = [piece for piece in pieces if len(piece)]

@@ -7,7 +7,7 @@ ranks, largest first, and each rank's rows are dealt in the same way to as few p
 import heapq
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -52,15 +52,16 @@ class Costs:
         """What every pass over some of them pays once."""
         return self._saved(rows[0], rows[-1]) if len(rows) > 1 else 0
 
-    def deal(self, rows: Rows, count: int, most_rows: float = math.inf) -> list[Rows]:
-        """Deal the groups to `count` heaps of like cost. Some may be empty."""
-        common = self.common(rows)
-        bundles = self._bundles(rows, common, (self.of(rows) - common) / count, most_rows)
+    def deal(self, rows: Rows, speeds: Sequence[float], most_rows: float = math.inf) -> list[Rows]:
+        """Deal the groups to heaps, whose costs go with these speeds. Some may be empty."""
+        common, count = self.common(rows), len(speeds)
+        bundles = self._bundles(rows, common, (self.of(rows) - common) * min(speeds) / sum(speeds), most_rows)
         loads, heaps = [(0.0, 0, at) for at in range(count)], [list[int]() for _ in range(count)]
         for cost, bundle in sorted(bundles, key=lambda bundle: -bundle[0]):
             load, _, at = heapq.heappop(loads)
             heaps[at] += bundle
-            heapq.heappush(loads, (load + cost if len(heaps[at]) < most_rows else math.inf, len(heaps[at]), at))
+            load += cost / speeds[at]
+            heapq.heappush(loads, (load if len(heaps[at]) < most_rows else math.inf, len(heaps[at]), at))
         return list(map(sorted, heaps))
 
     def _bundles(self, rows: Rows, common: float, room: float, most_rows: float) -> Iterator[tuple[float, Rows]]:
@@ -85,10 +86,12 @@ def packed_tokens(examples: Examples, reuses_prefixes: bool) -> int:
     return math.ceil(Costs(examples, reuses_prefixes).of(list(range(len(examples.terms)))))
 
 
-def packed_cut(examples: Examples, ranks: int, budget: int, groups: int, reuses_prefixes: bool) -> list[list[Ints]]:
+def packed_cut(
+    examples: Examples, speeds: Sequence[float], budget: int, groups: int, reuses_prefixes: bool
+) -> list[list[Ints]]:
     """Each rank's micro-batches, of at most `budget` tokens and `groups` groups. A rank may have none."""
     costs = Costs(examples, reuses_prefixes)
-    by_rank = costs.deal(list(range(len(costs.order))), ranks)
+    by_rank = costs.deal(list(range(len(costs.order))), speeds)
     return [[costs.order[rows] for rows in _passes(costs, own, budget, groups)] for own in by_rank]
 
 
@@ -97,7 +100,7 @@ def _passes(costs: Costs, rows: Rows, budget: int, groups: int) -> list[Rows]:
         return [rows] if rows else []
     count = max(math.ceil(costs.of(rows) / max(budget, 1)), math.ceil(len(rows) / groups))
     while count < len(rows):
-        heaps = [heap for heap in costs.deal(rows, count, groups) if heap]
+        heaps = [heap for heap in costs.deal(rows, [1.0] * count, groups) if heap]
         if all(costs.fit(heap, budget, groups) for heap in heaps):
             return sorted(heaps, key=costs.of, reverse=True)
         count += 1 + count // 16

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from samestep.configs import Config
-from samestep.configs.load import load
 from samestep.data.generators import keeping_rng_state
 from samestep.exiting import closed_at_exit
+from samestep.launch.run_config import config_from
 from samestep.launch.worker import stop_request
 from samestep.trainer.logs.step_metrics import Report
 from samestep.trainer.run import commands
@@ -60,7 +60,7 @@ def predict(config: ConfigLike, *overrides: str, task: type[Task] | None = None)
 def _arguments(
     given: ConfigLike, overrides: tuple[str, ...], task: type[Task] | None
 ) -> tuple[Config, Mesh, Any, StopRequest]:
-    config = load(given, overrides)
+    config = config_from(given, overrides)
     if task:
         config = dataclasses.replace(config, task=f"{task.__module__}:{task.__name__}")
     place = torchrun_mesh() or Mesh()

@@ -44,6 +44,7 @@ def check(
     verified: bool = False,
     elsewhere: bool = False,
     rows: int = 1,
+    elastic: bool = False,
 ) -> dict[str, Any]:
     """What `--json` prints. `problem` says why the job does not fit, if it does not.
 
@@ -53,7 +54,8 @@ def check(
     cards = [devices.gpu(index) for index in range(min(gpus, devices.gpu_count()))]
     here = [] if elsewhere else cards if device == "cuda" else [devices.CPU]
     origin = "--nodes x --gpus" if nodes > 1 else "--gpus"
-    mesh = Mesh(gpus * nodes, gpus, origin=origin, device_type=device, bf16=all(map(devices.has_bf16, here)))
+    has_bf16 = all(map(devices.has_bf16, here))
+    mesh = Mesh(gpus * nodes, gpus, origin=origin, is_elastic=elastic, device_type=device, bf16=has_bf16)
     with printing(shown):
         task, before = task_of_run(config), heap_bytes()
         sources = preflight(task, mesh)

@@ -1,8 +1,8 @@
 """The command line. Heavy imports wait until a command needs them, so that --help is instant."""
 
 import argparse
-import contextlib
 import json
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,7 +22,10 @@ _ABOUT = """State the global batch, and every machine takes the same optimizer s
   samestep train my.yaml --gpus 4           train on 4 GPUs; the same command resumes
   samestep train my.yaml --cpu              train on the CPU, with or without a GPU
   samestep train my.yaml optim.lr=3e-5      override any setting
-  samestep train train.py --gpus 4 -- ARGS  launch a script of your own"""
+  samestep train train.py --gpus 4 -- ARGS  launch a script of your own
+  samestep train my.yaml --hosts a,b        train on several machines, over ssh
+  samestep sweep my.yaml seed=0,1,2         train a grid of settings
+  samestep status                           see how the runs here are doing"""
 _HELP: list[list[str]] = [["-h"], ["--help"], []]
 _STATUS = "exit status: 0 done, 1 crashed, 2 refused, 75 stopped by a signal and saved"
 
@@ -60,30 +63,40 @@ def _parser() -> argparse.ArgumentParser:
 
     def with_config(name: str, about: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        command.add_argument(
-            "config", metavar="CFG", help="a YAML file, a recipe's name or, for train and slurm, a script"
-        )
+        command.add_argument("config", metavar="CFG", help="a YAML file, a recipe, a run's folder or a script")
         command.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="wins over CFG")
         command.add_argument("--cpu", action="store_true", help="use the CPU and no GPU (same as device=cpu)")
         command.add_argument("--gpus", type=_count, metavar="N", help="processes per node, also with --cpu")
-        command.set_defaults(handler=_run, debug=False, profile=False)
+        command.set_defaults(handler=_run, debug=False, profile=False, hosts=None, nodes=None)
         return command
 
     train = with_config("train", "train a model, or resume its run")
     train.add_argument("--debug", action="store_true", help="a short trial run in one process, for breakpoint()")
     train.add_argument("--profile", action="store_true", help="write a trace of three steps to the run's logs")
+    for command in train, with_config("eval", "evaluate the run's model"), with_config("predict", "predict data.test"):
+        command.add_argument("--hosts", type=_hosts, metavar="A,B", help="machines to run on, over ssh")
+        command.add_argument("--nodes", type=_counts, metavar="MIN:MAX", help="go on with as many of them as there are")
     check = with_config("check", "check the config, the data, the batch geometry and the memory without training")
     check.add_argument("--nodes", type=_count, default=1, metavar="M", help="how many nodes to plan for")
     check.add_argument("--json", action="store_true", help="print one JSON object")
     check.add_argument("--verify", action="store_true", help="load the model, and test that the cut does not matter")
     check.add_argument("--rows", type=_count, default=1, metavar="N", help="show N rows as the model gets them")
     check.set_defaults(handler=_check)
-    with_config("eval", "evaluate the run's model on data.eval")
-    with_config("predict", "write predictions for data.test")
     slurm = with_config("slurm", "check, then print or submit an sbatch script")
-    slurm.add_argument("--nodes", type=_count, metavar="M", help="how many nodes to ask for")
+    slurm.add_argument("--nodes", type=_counts, metavar="M", help="how many nodes to ask for, or a range MIN:MAX")
     slurm.add_argument("--submit", action="store_true", help="hand the script to sbatch")
     slurm.set_defaults(handler=_slurm)
+    sweep = with_config("sweep", "train a run for each combination of values, as in optim.lr=1e-5,3e-5 seed=0,1")
+    sweep.add_argument("--jobs", type=_count, metavar="N", help="most runs at a time (default: as many as fit)")
+    sweep.add_argument("--slurm", action="store_true", help="submit them as a job array")
+    sweep.set_defaults(handler=_sweep)
+    status = commands.add_parser("status", help="list the runs under a folder, and how they are doing")
+    status.add_argument("folders", metavar="DIR", type=Path, nargs="*", help="default: runs, or else this folder")
+    status.add_argument("--json", action="store_true", help="print a list with one object for each run")
+    status.set_defaults(handler=_status)
+    stop = commands.add_parser("stop", help="have a run save and stop")
+    stop.add_argument("run", metavar="RUN_DIR", type=Path)
+    stop.set_defaults(handler=_stop)
     export = commands.add_parser("export", help="turn a checkpoint into a model folder")
     export.add_argument("run", metavar="RUN_DIR", type=Path)
     export.add_argument(
@@ -113,14 +126,36 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _counts(text: str) -> range:
+    least, colon, most = text.partition(":")
+    if not (counts := range(_count(least), _count(most if colon else least) + 1)):
+        raise argparse.ArgumentTypeError(f"{text!r} is no range: write the smaller number first")
+    return counts
+
+
+def _hosts(text: str) -> list[str]:
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    if (
+        not names
+        or len(set(names)) < len(names)
+        or not all(re.fullmatch(r"\w[\w.@:%+/\[\]-]*", name) for name in names)
+    ):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of different hosts, such as node1,me@node2")
+    return names
+
+
+def _overrides(args: argparse.Namespace) -> list[str]:
+    flags = {"device=cpu": args.cpu, "log.profile=true": args.profile}
+    return [*args.overrides, *(override for override, given in flags.items() if given)]
+
+
 def _job(args: argparse.Namespace) -> "tuple[Config, Script | None]":
-    from samestep.configs.load import load
+    from samestep.launch.run_config import config_from
     from samestep.launch.script import Script
 
-    flags = {"device=cpu": args.cpu, "log.profile=true": args.profile}
-    overrides = [*args.overrides, *(override for override, given in flags.items() if given)]
+    overrides = _overrides(args)
     if not args.config.endswith(".py"):
-        return load(args.config, overrides), None
+        return config_from(args.config, overrides), None
     if args.command not in ("train", "slurm"):
         raise Refusal(
             f"samestep {args.command} needs a config, and {args.config} is a script. "
@@ -131,10 +166,12 @@ def _job(args: argparse.Namespace) -> "tuple[Config, Script | None]":
 
 
 def _run(args: argparse.Namespace, words: list[str]) -> int:
-    from samestep.launch.start import start
+    from samestep.launch.start import start, start_on_hosts
     from samestep.trainer.step.mesh import torchrun_mesh
 
     config, script = _job(args)
+    if not args.debug and (args.hosts or args.nodes):
+        return start_on_hosts(args.command, config, args.gpus, script, args.hosts or [], args.nodes)
     if not args.debug:
         return start(args.command, config, args.gpus, words, script)
     if torchrun_mesh():
@@ -164,24 +201,54 @@ def _check(args: argparse.Namespace, _: list[str]) -> int:
 
 def _slurm(args: argparse.Namespace, _: list[str]) -> int:
     from samestep.launch import slurm
+    from samestep.trainer.logs import status
 
     config, script = _job(args)
     config = slurm.for_cluster(config)
-    nodes, gpus = args.nodes or config.slurm.nodes, args.gpus or config.slurm.gpus
-    if not script:
-        import_quickly("samestep.launch.check", *libraries_of(config))
-        from samestep.launch.check import check, download
+    nodes, gpus = args.nodes or _counts(str(config.slurm.nodes)), args.gpus or config.slurm.gpus
+    config = config if script else slurm.checked(config, nodes, gpus)
+    file = slurm.write_job(config, nodes, gpus, script)
+    if not args.submit:
+        print(file.read_text("utf-8"))
+        return 0
+    print(f"Submitted batch job {(job := slurm.submit(file))}\nIts log will be in {file.parents[1] / 'logs'}")
+    if not script:  # whose Loop may have another folder
+        status.queue(config, job=job)
+    return 0
 
-        with contextlib.redirect_stdout(sys.stderr):  # stdout is for the sbatch script
-            facts = check(config, gpus, nodes, elsewhere=True)
-            if not facts["fits"] and not facts["close_call"]:
-                raise Refusal(facts["problem"])
-            download(config)
-        config = slurm.with_memory(config, facts["host_bytes"])
-    job = slurm.write_job(config, nodes, gpus, script)
-    print(
-        f"{slurm.submit(job)}\nIts log will be in {job.parents[1] / 'logs'}" if args.submit else job.read_text("utf-8")
-    )
+
+def _sweep(args: argparse.Namespace, _: list[str]) -> int:
+    from samestep.launch.sweep import sweep
+
+    if args.config.endswith(".py"):
+        raise Refusal(
+            f"samestep sweep needs a config, and {args.config} is a script. Make it a Task, or loop in the shell."
+        )
+    return sweep(args.config, _overrides(args), args.gpus, args.jobs, args.slurm)
+
+
+def _status(args: argparse.Namespace, _: list[str]) -> int:
+    from samestep.launch import runs
+
+    folders = [folder.expanduser() for folder in args.folders] or [Path("runs" if Path("runs").is_dir() else ".")]
+    for missing in (folder for folder in folders if not folder.is_dir()):
+        raise Refusal(f"There is no folder {missing}.")
+    found = list(dict.fromkeys(run for folder in folders for run in runs.find(folder)))
+    statuses = runs.statuses(found)
+    if args.json:
+        print(runs.as_json(found, statuses))
+    else:
+        say(
+            runs.as_table(list(map(str, found)), statuses) if found else f"There are no runs under {folders[0]}.",
+            sys.stdout,
+        )
+    return 0
+
+
+def _stop(args: argparse.Namespace, _: list[str]) -> int:
+    from samestep.launch.runs import stop
+
+    stop(args.run.expanduser())
     return 0
 
 

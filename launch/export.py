@@ -45,7 +45,7 @@ def export_checkpoint(
         checkpoint = manifest.step_folder(run, step)
         if checkpoint != newest[0] and (fault := resume.damage(checkpoint, mesh)):
             raise Refusal(f"{checkpoint} is damaged: {fault}.")
-        config = resume.config_of(manifest.read(checkpoint))
+        config = manifest.config_of(manifest.read(checkpoint))
         if config.model.remote_code and not remote_code:  # a checkpoint's own word is not enough
             raise Refusal(f"{run} needs the code of {config.model.name}. If you trust the run, add --remote-code.")
         last = directory.read_note(run / "model").get("dtype", config.model.export_dtype)  # a resume may change it

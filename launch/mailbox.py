@@ -24,9 +24,20 @@ class Outcome:
     status: int
     message: str = ""
     # final: another attempt would end alike. retry: it might not. replan: it has a better memory plan.
-    # echo: this rank only noticed that another had gone.
-    kind: Literal["final", "retry", "replan", "echo"] = "final"
+    # echo: this rank only noticed that another had gone. regroup: a user's elastic torchrun is to go on.
+    kind: Literal["final", "retry", "replan", "echo", "regroup"] = "final"
     shows_output: bool = False  # the message needs the last lines that the rank has written
+
+    @property
+    def suspect(self) -> int | None:
+        """The rank that is to blame. A message about one rank starts with it."""
+        return int(found[1]) if (found := re.match(r"Rank (\d+)", self.message)) else None
+
+    def as_told(self, told: set[str]) -> str:
+        """Its message, or only a word if that has been `told` before."""
+        is_new = self.message not in told or self.suspect is None
+        told.add(self.message)
+        return self.message if is_new else f"Rank {self.suspect} failed again."
 
 
 INTERRUPTED = Outcome(130, "Interrupted. The same command resumes from the last checkpoint, if there is one.")

@@ -18,10 +18,10 @@ from samestep.configs.script import load_script
 from samestep.configs.typed import dotted
 from samestep.data.sources.examples import Size
 from samestep.launch import srun
-from samestep.launch.mailbox import Outcome
 from samestep.launch.script import OVERRIDES
-from samestep.launch.worker import leave, stop_request
+from samestep.launch.worker import leave, outcome_of, stop_request
 from samestep.trainer.logs.terminal import say
+from samestep.trainer.run import failures
 from samestep.trainer.run.own_loop import variables
 from samestep.trainer.run.own_loop.loop import OwnLoop
 from samestep.trainer.step.mesh import Mesh, srun_mesh, torchrun_mesh
@@ -71,12 +71,13 @@ def _explain(
     place: Mesh, stderr: TextIO, kind: type[BaseException], error: BaseException, traceback: TracebackType | None
 ) -> None:
     """A script that was started by hand ends as a command does: with the message alone, and its exit status."""
+    failures.note(error, place)
     if not isinstance(error, Ending):
         sys.__excepthook__(kind, error, traceback)
         return
     # torch.distributed buffers stderr until this hook returns, which it never does.
     with contextlib.redirect_stderr(stderr):
-        if place.ranks > 1:
-            leave(Outcome(error.status, str(error)), place)
+        if place.ranks > 1 or place.is_elastic:
+            leave(outcome_of(error, place), place)
         say(str(error), sys.stderr)
         sys.exit(error.status)

@@ -1,5 +1,6 @@
 """Writing and submitting an sbatch script."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -9,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from samestep.configs import Config, Refusal
 from samestep.configs.load import dump
 from samestep.configs.typed import parse_bytes
 from samestep.data import hub
+from samestep.launch.process import import_quickly, libraries_of
 from samestep.launch.script import Script
 
 _OURS = {"nodes", "ntasks", "ntasks-per-node", "signal", "requeue", "no-requeue", "open-mode", "wrap", "array"}
@@ -33,23 +36,24 @@ trap 'touch "$SAMESTEP_STOP_FILE"' TERM
 
 cd {here} || exit 1
 {setup}
-srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \\
-    {command} &
+{command} &
 step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done  # a trap ends a wait early
 wait "$step"
 status=$?
 
 # Go on after the time limit's warning or a preemption. A cancelled job is no longer RUNNING.
-job=$(scontrol show job "$SLURM_JOB_ID")
+id=${{SLURM_ARRAY_JOB_ID:+${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID}}
+job=$(scontrol show job "${{id:=$SLURM_JOB_ID}}")
 if ((status != 0 && ${{SLURM_RESTART_COUNT:-0}} < {most})) &&
     [[ $job == *JobState=RUNNING* && (-n $warned || $job == *PreemptTime=[0-9]*) ]]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    scontrol requeue "$id"
 elif [[ $job == *JobState=RUNNING* ]]; then
     rm -f "$SAMESTEP_CODE_COPY"
 fi
 exit "$status"
 """
+_SRUN = 'srun --kill-on-bad-exit=1 --cpus-per-task="$SLURM_CPUS_PER_TASK" \\\n    '
 
 
 def for_cluster(config: Config) -> Config:
@@ -71,22 +75,22 @@ def with_memory(config: Config, needed: float) -> Config:
     return dataclasses.replace(config, slurm=dataclasses.replace(config.slurm, memory=memory))
 
 
-def write_job(config: Config, nodes: int, gpus: int, script: Script | None = None) -> Path:
+def write_job(config: Config, nodes: range, gpus: int, script: Script | None = None) -> Path:
     """Write the sbatch script, and a frozen copy of the config, into the run's folder. Returns the former's path."""
     folder, frozen = config.run.folder.absolute(), dump(config)
     pins = [f"export {hub.PINS_VARIABLE}={shlex.quote(json.dumps(hub.pins))}"] if hub.pins else []
     stem = hashlib.sha256(f"{frozen}{pins}{nodes}x{gpus}{Path.cwd()}{script}".encode()).hexdigest()[:8]
     config_path, path = folder / "slurm" / f"{stem}.yaml", folder / "slurm" / f"{stem}.sbatch"
-    words = [str(config_path), "--gpus", str(gpus)]
-    if script:
-        words = script.words(f"device={config.device}", "--gpus", str(gpus))
+    # In a range of nodes, samestep starts a step on each, and goes on with those that are left.
+    flags = ["--gpus", str(gpus), *(["--nodes", f"{nodes[0]}:{nodes[-1]}"] if nodes[1:] else [])]
+    words = script.words(f"device={config.device}", *flags) if script else [str(config_path), *flags]
     command = [sys.executable, "-P", "-m", "samestep", "train", *words]
     header = [_directive(name, value) for name, value in _options(config, folder, nodes, gpus).items()]
     body = _BODY.format(
         logs=shlex.quote(str(folder / "logs")),
         here=shlex.quote(str(Path.cwd())),
         setup="".join(f"{line}\n" for line in [*pins, *config.slurm.setup]),
-        command=shlex.join(command),
+        command=("" if nodes[1:] else _SRUN) + shlex.join(command),
         most=_MOST_REQUEUES,
     )
     try:
@@ -100,17 +104,56 @@ def write_job(config: Config, nodes: int, gpus: int, script: Script | None = Non
     return path
 
 
+def write_array(config: Config, folder: Path, nodes: range, gpus: int, jobs: list[Path], at_once: int | None) -> Path:
+    """An array whose tasks each become one of the `jobs` that `write_job` has written, with that job's own log."""
+    options = _options(config, folder, nodes, gpus) | {"array": f"0-{len(jobs) - 1}" + f"%{at_once}" * bool(at_once)}
+    header = filter(None, (_directive(name, value) for name, value in options.items()))
+    paths = ((shlex.quote(str(job)), shlex.quote(str(job.parents[1] / "logs"))) for job in jobs)
+    cases = [f'    {at}) exec bash {job} >>{logs}/"slurm-$id.log" 2>&1 ;;' for at, (job, logs) in enumerate(paths)]
+    lines = ["#!/bin/bash", *header, "id=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID", 'case "$SLURM_ARRAY_TASK_ID" in']
+    (folder / "logs").mkdir(parents=True, exist_ok=True)
+    (path := folder / "logs" / "sweep.sbatch").write_text("\n".join([*lines, *cases, "esac", ""]), encoding="utf-8")
+    return path
+
+
 def submit(script: Path) -> str:
-    """sbatch's answer."""
+    """The job's id."""
     if not shutil.which("sbatch"):
         raise Refusal(f"There is no sbatch here. On a login node, run: sbatch {shlex.quote(str(script))}")
-    result = subprocess.run(["sbatch", str(script)], capture_output=True, text=True)
+    result = subprocess.run(["sbatch", "--parsable", str(script)], capture_output=True, text=True)
     if result.returncode:
         raise Refusal(f"sbatch rejected {script}. Check the config's slurm section.\n{result.stderr.strip()}")
-    return result.stdout.strip()
+    return result.stdout.split()[-1].partition(";")[0]
 
 
-def _options(config: Config, folder: Path, nodes: int, gpus: int) -> dict[str, Any]:
+def checked(config: Config, nodes: range, gpus: int) -> Config:
+    """The config with the memory that it needs, once it is checked for the fewest nodes and has its files."""
+    import_quickly("samestep.launch.check", *libraries_of(config))
+    from samestep.launch.check import check, download
+
+    with contextlib.redirect_stdout(sys.stderr):  # stdout is for the sbatch script
+        facts = check(config, gpus, nodes[0], elsewhere=True, elastic=len(nodes) > 1)
+        if not facts["fits"] and not facts["close_call"]:
+            raise Refusal(facts["problem"])
+        download(config)
+    return with_memory(config, facts["host_bytes"])
+
+
+def job_states(jobs: Collection[str]) -> dict[str, str] | None:
+    """The state, such as PENDING, of those that are still in the queue. None if SLURM cannot be asked."""
+    if not jobs or not shutil.which("squeue"):
+        return None
+    command = ["squeue", "--noheader", "--array", "--format=%i %T", f"--jobs={','.join(sorted(jobs))}"]
+    try:
+        result = subprocess.run(command, capture_output=True, text=True, timeout=5)
+    except subprocess.TimeoutExpired:
+        return None
+    if result.returncode and "Invalid job id" not in result.stderr:
+        return None
+    return {line.split()[0]: line.split()[-1] for line in result.stdout.splitlines() if line.strip()}
+
+
+def _options(config: Config, folder: Path, nodes: range, gpus: int) -> dict[str, Any]:
     slurm, on_gpus = config.slurm, config.device != "cpu"
     extra = {str(name).lstrip("-").replace("_", "-"): value for name, value in slurm.options.items()}
     for name in sorted(extra.keys() & _OURS):
@@ -121,7 +164,8 @@ def _options(config: Config, folder: Path, nodes: int, gpus: int) -> dict[str, A
         "partition": slurm.partition,
         "account": slurm.account,
         "time": slurm.time,
-        "nodes": nodes,
+        "nodes": f"{nodes[0]}-{nodes[-1]}" if nodes[1:] else nodes[0],
+        "no-kill": bool(nodes[1:]),  # or the job would end with the first node that fails
         "ntasks-per-node": 1,
         "gpus-per-node": ":".join(filter(None, [slurm.gpu_type, str(gpus)])) if on_gpus and not asks_itself else None,
         "cpus-per-task": slurm.cpus or gpus * (4 if on_gpus else 1),

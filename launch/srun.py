@@ -44,11 +44,19 @@ def rendezvous(task: Mesh, config: Config) -> tuple[str, ...]:
     seconds = int(max(config.run.hang_timeout, _RENDEZVOUS))
     return (
         f"--nnodes={task.ranks}",
+        "--rdzv-backend=c10d",
         f"--rdzv-endpoint={hosts[0]}:{port}",
         f"--rdzv-id={_step()}",
         f"--rdzv-conf=is_host={int(not task.rank)},read_timeout={seconds},join_timeout={seconds}",
         f"--local-addr={hosts[task.rank]}",  # the name that a node has for itself may be "localhost"
     )
+
+
+def host_names(nodes: str) -> list[str]:
+    """Those of a list such as n[1-4]."""
+    return subprocess.run(
+        ["scontrol", "show", "hostnames", nodes], capture_output=True, text=True, check=True
+    ).stdout.split()
 
 
 def _step() -> str:
@@ -57,10 +65,7 @@ def _step() -> str:
 
 def _meet(task: Mesh, config: Config) -> tuple[list[str], int]:
     """The nodes, and the port on which task 0 will listen, once all tasks have shown up."""
-    nodes = os.environ.get("SLURM_STEP_NODELIST") or os.environ["SLURM_JOB_NODELIST"]
-    hosts = subprocess.run(
-        ["scontrol", "show", "hostnames", nodes], capture_output=True, text=True, check=True
-    ).stdout.split()
+    hosts = host_names(os.environ.get("SLURM_STEP_NODELIST") or os.environ["SLURM_JOB_NODELIST"])
     # The same on every node, apart for jobs and steps that share one, and below the ports of outgoing connections.
     derived = 20_000 + (int(os.environ["SLURM_JOB_ID"]) + 997 * int(os.environ["SLURM_STEP_ID"])) % 10_000
     port = int(os.environ.get("MASTER_PORT") or derived)

@@ -1,10 +1,14 @@
 """Deciding what this process is: the only rank, one of many, or the launcher of its node's ranks."""
 
+import os
+import shutil
 import sys
 
 from samestep.configs import Config, Refusal, Split
 from samestep.data.geometry import check_geometry
 from samestep.launch import local, srun
+from samestep.launch.hosts.connection import over_srun, over_ssh
+from samestep.launch.hosts.supervisor import Hosts, supervise
 from samestep.launch.process import quieten_libraries
 from samestep.launch.script import Script
 from samestep.launch.worker import work, work_on_script
@@ -35,6 +39,27 @@ def start(command: str, config: Config, gpus: int | None, words: list[str], scri
         say(f"Each rank's output is kept in {config.run.folder / 'logs'}, and that of rank 0 is shown.", sys.stderr)
     rendezvous = srun.rendezvous(task, config) if task.ranks > 1 else local.ONE_NODE
     return local.launch(words, gpus, config, rendezvous, is_script=script is not None)
+
+
+def start_on_hosts(
+    command: str, config: Config, gpus: int | None, script: Script | None, names: list[str], nodes: range | None
+) -> int:
+    """Over ssh or, with no `names`, on the nodes of this SLURM job. `nodes` says how many of them may work."""
+    if torchrun_mesh() or (srun_mesh() or Mesh()).ranks > 1:
+        raise Refusal("--hosts and --nodes start the ranks themselves. Run the command once, without torchrun or srun.")
+    if not names and "SLURM_JOB_NODELIST" not in os.environ:
+        raise Refusal("--nodes needs machines. Name them with --hosts a,b,c, or submit the job with `samestep slurm`.")
+    reach, gpus = over_ssh if names else over_srun, gpus or (not names and config.device != "cpu" and slurm_gpus()) or 1
+    if not shutil.which(program := reach("")[0]):
+        raise Refusal(f"There is no {program} on this machine, so no host can be reached.")
+    names = names or srun.host_names(os.environ["SLURM_JOB_NODELIST"])
+    least, most = (nodes[0], nodes[-1]) if nodes else (len(names), len(names))
+    if least > len(names):
+        raise Refusal(f"--nodes asks for at least {least}, but there are only {', '.join(names)}.")
+    hosts = Hosts(names, least, min(most, len(names)), reach, is_elastic=least < most)
+    if not script and not hosts.is_elastic:
+        _check_geometry(command, config, Mesh(gpus * least, gpus))
+    return supervise(command, config, script, gpus, hosts)
 
 
 def _check_geometry(command: str, config: Config, mesh: Mesh) -> None:

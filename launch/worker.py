@@ -3,32 +3,36 @@
 import os
 import sys
 import time
-import traceback
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
 from samestep import own_code
 from samestep.configs import Config, Ending, Restart, Stopped
+from samestep.configs.errors import HardwareFault
 from samestep.launch.mailbox import INTERRUPTED, Mailbox, Outcome
 from samestep.launch.process import die_with_parent, import_quickly, libraries_of
 from samestep.launch.script import Script, pass_on_stop
+from samestep.trainer.logs import status
 from samestep.trainer.logs.terminal import say
+from samestep.trainer.run import failures
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.mesh import Mesh
 
-_LOST_PEER = ("Connection closed by peer", "Connection reset", "Connection refused", "gloo/transport")
-_PASSING = ("NCCL", "CUDA error: unspecified launch failure", "ECC error", "DataLoader worker (pid")
+# Seconds. When a node joins, each torchrun ends its ranks. One that finds them gone already counts that as a restart.
+_REGROUPING = 3
 
 
 def work(command: str, config: Config, place: Mesh) -> int:
     """Run `command` as the rank at `place`."""
     mailbox = _sign_in(config, place, is_script=False)
     on_work = mailbox.at_work.touch if mailbox else None
-    stop = replace(stop_request(place), eager=place.ranks == 1, on_work=on_work, on_hang=_on_hang(place))
+    stop = replace(
+        stop_request(place), eager=place.ranks == 1 and not place.is_elastic, on_work=on_work, on_hang=_on_hang(place)
+    )
     with stop.listening():
         outcome = _attempt(lambda: _run(command, config, place, stop), place)
-    if place.ranks > 1 or mailbox:
+    if place.ranks > 1 or mailbox or place.is_elastic:
         leave(outcome, place)
     if outcome.message:
         say(outcome.message, sys.stderr)
@@ -73,23 +77,31 @@ def stop_request(place: Mesh) -> StopRequest:
 
 
 def _on_hang(place: Mesh) -> Callable[[str], None]:
-    return lambda message: leave(Outcome(1, message, "retry"), place)
+    def end(message: str) -> None:
+        status.note_failure(message)
+        leave(Outcome(1, message, "retry"), place)
+
+    return end
 
 
 def leave(outcome: Outcome, place: Mesh) -> NoReturn:
     """End this rank at once. Threads that wait for another rank would block a normal exit."""
-    status, mailbox = outcome.status, Mailbox.of_launcher()
+    code, mailbox = outcome.status, Mailbox.of_launcher()
     if mailbox:
         mailbox.post(outcome)
-    elif outcome.message and not (status == Stopped.status and place.rank):
+    elif outcome.message and not (code == Stopped.status and place.rank):
         # With no launcher to choose one message, rank 0 speaks first, and its exit ends the others.
         time.sleep(4 if outcome.kind == "echo" else 2 if place.rank else 0)
         say(outcome.message, sys.stderr)
-    if status == Stopped.status and (mailbox or int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))):
-        status = 0  # torchrun would restart a stopped run
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(status)
+    if outcome.kind == "regroup":
+        time.sleep(_REGROUPING)
+    elif code == Stopped.status and (
+        mailbox or place.is_elastic or int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
+    ):
+        code = 0  # torchrun would restart a stopped run
+    os._exit(code)
 
 
 def _run(command: str, config: Config, place: Mesh, stop: StopRequest) -> None:
@@ -105,39 +117,28 @@ def _run(command: str, config: Config, place: Mesh, stop: StopRequest) -> None:
 
 def _attempt(action: Callable[[], None], place: Mesh) -> Outcome:
     try:
-        action()
+        with failures.noting(place):
+            action()
     except SystemExit as exit:
         if isinstance(exit.code, str):
             return Outcome(1, exit.code)
         if exit.code:
             return Outcome(exit.code, f"Rank {place.rank} exited with status {exit.code}.", shows_output=True)
     except Ending as ending:
-        return Outcome(ending.status, str(ending), "replan" if isinstance(ending, Restart) else "final")
+        return outcome_of(ending, place)
     except KeyboardInterrupt:
         return INTERRUPTED
     except Exception as error:
-        heading = f"Rank {place.rank} of {place.ranks} failed:\n" if place.ranks > 1 else ""
-        message = heading + _traceback(error)
-        if type(error).__module__.startswith("torch.distributed") or any(sign in str(error) for sign in _LOST_PEER):
-            return Outcome(1, message, "echo")
-        return Outcome(1, message, "retry" if _may_pass(error) else "final")
+        message = failures.described(error, place)
+        return Outcome(
+            1, message, "echo" if failures.is_echo(error) else "retry" if failures.may_pass(error) else "final"
+        )
     return Outcome(0)
 
 
-def _may_pass(error: Exception) -> bool:
-    """A fault in the code or the data only repeats. One in the hardware or the file system may pass."""
-    if isinstance(error, TimeoutError | ConnectionError):
-        return True
-    # Decoders raise OSError too, but with no error number. A loader's worker passes the number on only as text.
-    from_the_system = type(error) is OSError and "[Errno" in str(error)
-    return from_the_system or any(sign in str(error) for sign in _PASSING)
-
-
-def _traceback(error: Exception) -> str:
-    """The error's traceback. That of a script starts at its own first frame."""
-    start = link = error.__traceback__
-    while link:
-        if link.tb_frame.f_globals.get("__name__") == Script.__module__:
-            start = link.tb_next
-        link = link.tb_next
-    return "".join(traceback.format_exception(type(error), error, start)).rstrip()
+def outcome_of(ending: Ending, place: Mesh) -> Outcome:
+    if isinstance(ending, Stopped) and ending.by_signal and place.is_elastic and not Mailbox.of_launcher():
+        return Outcome(ending.status, "The step is saved, and torchrun goes on with the nodes that it has.", "regroup")
+    if isinstance(ending, HardwareFault):
+        return Outcome(ending.status, str(ending), "retry")
+    return Outcome(ending.status, str(ending), "replan" if isinstance(ending, Restart) else "final")

@@ -1,4 +1,4 @@
-"""`samestep convert`: the command line of a Hugging Face example script, as the equal samestep config."""
+"""`samestep convert`: the command line of a Hugging Face example script or of TRL, as the equal samestep config."""
 
 import textwrap
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from samestep.configs import Config, Refusal, familiar, yaml_text
 from samestep.configs.load import load
 from samestep.configs.secrets import is_secret_name
 from samestep.configs.typed import leaves, nested
-from samestep.launch.convert import deepspeed, scripts, training
+from samestep.launch.convert import deepspeed, scripts, training, trl
 from samestep.launch.convert.command_line import parse
 from samestep.launch.convert.draft import Draft
 from samestep.trainer.logs.terminal import harmless
@@ -19,7 +19,8 @@ def convert(words: Sequence[str]) -> str:
     """YAML, with all that did not carry over as comments below it."""
     script, gpus, flags = parse(words)
     draft = Draft(flags)
-    scripts.choose_task(draft, script)
+    evaluates = str(flags.get("eval_strategy", "no")).lower() not in ("no", "false")
+    (trl if script in trl.TASKS else scripts).choose_task(draft, script)
     deepspeed.fold_in(draft)
     training.translate(draft, gpus)
     for flag, key in familiar.RENAMED.items():
@@ -27,7 +28,10 @@ def convert(words: Sequence[str]) -> str:
             key == "optim.warmup" and key in draft.settings and not draft.peek(flag, float)
         ):
             draft.settings[key] = draft.take(flag)
-    scripts.name_data(draft)
+    if script in trl.TASKS:
+        trl.name_data(draft, evaluates)
+    else:
+        scripts.name_data(draft)
     for flag, value in draft.flags.items():
         shown = f"--{flag}" if value is True or is_secret_name(flag) or "token" in flag else f"--{flag} {value}"
         if flag in familiar.NEEDLESS:

@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from samestep.configs import Refusal
+from samestep.configs import Refusal, yaml_text
 from samestep.text_files import read_text
 
 _PER_NODE, _NODES = ("gpus", "nproc_per_node", "num_gpus"), ("nnodes", "num_nodes")
+_OF_TRL = "sft", "dpo"
 _OF_LAUNCHERS = "num_processes", "num_machines", "include", "master_port", "master_addr", "standalone", "multi_gpu", "m"
 
 
@@ -24,10 +25,15 @@ def parse(given: Sequence[str]) -> tuple[str, int | None, dict[str, Any]]:
     if words[:1] == ["--gpus"]:
         words = words[2:] + words[:2]
     words = _words(words)
-    at = next((at for at, word in enumerate(words) if word.endswith(".py")), None)
+    at = next((at for at in range(len(words)) if _names_script(words, at)), None)
     before, after = (words[:at], words[at + 1 :]) if at is not None else ([], words)
     stored = read_json(after.pop(0)) if after and after[0].endswith(".json") else {}
     launcher, (stray, flags) = _flags(before)[1], _flags(after)
+    if at is not None and Path(words[at]).stem in _OF_TRL:  # which takes a file, and the launcher's flags among its own
+        stored = _read_yaml(str(flags.pop("config"))) if "config" in flags else stored
+        flags = stored | flags
+        launcher |= {name: flags.pop(name) for name in ("num_processes", "num_machines") if name in flags}
+        stored = {}
     flags = {name: value for name, value in stored.items() if value is not None} | flags
     if stray or not flags:
         found = f"{stray[0]!r} is not a flag. " if stray else ""
@@ -35,6 +41,16 @@ def parse(given: Sequence[str]) -> tuple[str, int | None, dict[str, Any]]:
     gpus = _gpus({"gpus": flags.pop("gpus")} if "gpus" in flags else launcher, " ".join(before))
     others = {name: value for name, value in launcher.items() if name not in (*_PER_NODE, *_NODES, *_OF_LAUNCHERS)}
     return Path(words[at].replace("\\", "/")).stem if at is not None else "", gpus, others | flags
+
+
+def _names_script(words: list[str], at: int) -> bool:
+    return words[at].endswith(".py") or (words[at] in _OF_TRL and at > 0 and Path(words[at - 1]).name == "trl")
+
+
+def _read_yaml(name: str) -> dict[str, Any]:
+    if not isinstance(values := yaml_text.parse(read_text(Path(os.path.expanduser(name))), name), dict):
+        raise Refusal(f"{name} must hold `key: value` lines.")
+    return {key: value for key, value in values.items() if key != "env" and value is not None}  # that may hold tokens
 
 
 def read_json(name: str) -> dict[str, Any]:
@@ -73,7 +89,7 @@ def _command_in(text: str, origin: str) -> list[str]:
             raise Refusal(f"{origin} cannot be read: {error} in {line.strip()[:60]!r}.") from None
         if words and all(re.match(r"\w+=|export$", word) for word in words):
             variables |= dict(word.split("=", 1) for word in words if word != "export")
-        elif any(word.endswith(".py") or word.startswith("--model_name") for word in words):
+        elif any(_names_script(words, at) or word.startswith("--model_name") for at, word in enumerate(words)):
             commands.append(words[: next((at for at, w in enumerate(words) if re.match(r"\d?>|\||&", w)), None)])
     if len(commands) != 1:
         raise Refusal(f"{origin} starts {len(commands)} Python scripts. Give the one command to convert.")

@@ -50,7 +50,8 @@ def choose_task(draft: Draft, script: str) -> None:
         raise Refusal(
             f"{f'{script}.py is not a script that converts' if foreign else 'The arguments do not say what to train'}. "
             "Name run_glue.py, run_classification.py, run_summarization.py, run_translation.py, run_clm.py, "
-            "run_mlm.py, run_audio_classification.py or run_speech_recognition_ctc.py before them."
+            "run_mlm.py, run_audio_classification.py or run_speech_recognition_ctc.py before them, "
+            "or trl sft or trl dpo."
         )
     draft.kind = (named or hinted)[0]
     draft.settings["task"] = "seq2seq" if draft.kind in ("translation", "summarization") else draft.kind
@@ -81,11 +82,11 @@ def name_data(draft: Draft) -> None:
     draft.settings |= {"data.input": inputs[0] if len(inputs) == 1 else inputs, "data.target": target}
 
 
-def _header(draft: Draft, guess: list[str]) -> list[str]:
+def header(draft: Draft, guess: list[str]) -> list[str]:
     """The columns of the training file, which the scripts go by when none are named."""
     source = os.path.expanduser(str(draft.settings.get("data.train", "hf:")))
     with contextlib.suppress(Refusal):
-        if not source.startswith("hf:"):
+        if not source.startswith("hf:") or os.path.isdir(re.split("[:#]", source)[1]):
             for row in readers.rows(Data(source, input=guess, target=None), "train"):
                 if row.cells:
                     return list(row.cells)
@@ -97,13 +98,13 @@ def _classification(draft: Draft, known: list[str] | None) -> tuple[list[str], A
     target, named = draft.take("label_column_name", "label"), draft.take("text_column_names")
     if named or known:
         return known or str(named).split(","), target
-    others = [name for name in _header(draft, ["text", target]) if name != target] or ["text"]
+    others = [name for name in header(draft, ["text", target]) if name != target] or ["text"]
     return ["sentence1", "sentence2"] if {"sentence1", "sentence2"} <= set(others) else others[:2], target
 
 
 def _summarization(draft: Draft, known: list[str] | None) -> tuple[list[str], Any]:
     text, summary = draft.take("text_column"), draft.take("summary_column")
-    columns = [text, summary] if text and summary else known or _header(draft, ["text", "summary"])
+    columns = [text, summary] if text and summary else known or header(draft, ["text", "summary"])
     first, second = columns[0], columns[1] if columns[1:] else "summary"
     if language := draft.take("lang"):
         _languages(draft, language, language)
@@ -132,7 +133,7 @@ def _causal_lm(draft: Draft, _: list[str] | None) -> tuple[list[str], Any]:
         draft.notes.append("The script joins all text and cuts it into blocks. Here each row is one example.")
     if "data.eval" not in draft.settings:
         draft.settings["data.holdout"] = draft.take("validation_split_percentage", 5, float) / 100
-    names = _header(draft, ["text"])
+    names = header(draft, ["text"])
     return ["text" if "text" in names else names[0]], None
 
 

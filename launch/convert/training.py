@@ -1,6 +1,7 @@
 """The Trainer's own arguments, where their value or their default differs from samestep's."""
 
 import math
+import re
 
 from samestep.configs import Refusal
 from samestep.launch.convert.draft import Draft, switch, whole
@@ -94,7 +95,10 @@ def _records(draft: Draft) -> None:
         draft.settings["eval.best"] = best
     elif best != "loss":
         draft.notes.append(f"The last model is exported. `eval.best: {best}` would export the best.")
-    if (reports := draft.take("report_to")) is not None and not any(word in str(reports) for word in ("wandb", "all")):
+    reports = set(re.findall(r"\w+", str(draft.take("report_to", "all"))))
+    if not reports & {"wandb", "all"}:
         draft.settings["wandb.mode"] = "disabled"
-        if str(reports) not in ("none", "[]"):
-            draft.no_equal.append(f"--report_to {reports}: see metrics.jsonl, or `samestep report`")
+    if trackers := sorted(reports & {"tensorboard", "mlflow"}):
+        draft.settings["log.trackers"] = trackers
+    for name in sorted(reports - {"wandb", "all", "none", *trackers}):
+        draft.no_equal.append(f"--report_to {name}: samestep has wandb, tensorboard and mlflow")

@@ -1,6 +1,7 @@
 """`samestep report`: runs as one HTML page that needs no script, no network and no other file."""
 
 import base64
+import contextlib
 import io
 import json
 from collections.abc import Sequence
@@ -11,12 +12,16 @@ from typing import Any
 import jinja2
 from PIL import Image
 
-from samestep.configs import Refusal
+from samestep.configs import Refusal, yaml_text
+from samestep.configs.typed import dotted
 from samestep.data.privacy import among, restrict
+from samestep.launch import runs
 from samestep.launch.report.charts import COLOURS, chart
+from samestep.text_files import read_text
 from samestep.trainer.logs.records import read_records
+from samestep.trainer.logs.status import Status
 
-_WITH_ROWS = ("starts.jsonl", "samples.json", "samples")
+_WITH_ROWS = ("starts.jsonl", "samples.json", "samples", "logs/failure.txt")
 _FIRST = ["train/loss", "eval/loss"]
 _LAST = [
     "train/rows_per_s",
@@ -28,6 +33,7 @@ _LAST = [
 ]
 _HIDDEN = [
     "step",
+    "time",
     "train/epoch",
     "train/skipped",
     "train/seconds_per_step",
@@ -43,6 +49,8 @@ class Shown:
     records: list[dict[str, Any]]
     starts: list[dict[str, Any]]
     samples: dict[str, Any]
+    status: Status
+    settings: dict[str, Any]
 
     def series(self, key: str) -> dict[int, float]:
         return {r["step"]: r[key] for r in self.records if isinstance(r.get(key), int | float)}
@@ -60,20 +68,26 @@ def default_path(run: Path) -> Path:
 
 
 def report(folders: Sequence[Path], path: Path) -> None:
-    distinct = len({folder.resolve().name for folder in folders}) == len(folders)
-    runs = [
-        _read(folder, folder.resolve().name if distinct else str(folder), COLOURS[at % len(COLOURS)])
-        for at, folder in enumerate(folders)
+    folders = [
+        run for folder in folders for run in ([folder] if runs.is_run(folder) else [*runs.find(folder)] or [folder])
     ]
-    keys = {key: None for run in runs for record in run.records for key in record}
+    distinct = len({folder.resolve().name for folder in folders}) == len(folders)
+    shown = [
+        _read(folder, folder.resolve().name if distinct else str(folder), COLOURS[at % len(COLOURS)], status)
+        for at, (folder, status) in enumerate(zip(folders, runs.statuses(folders), strict=True))
+    ]
+    names = dict.fromkeys(key for run in shown for key in run.settings if key != "run.dir")
+    differing = [key for key in names if len({repr(run.settings.get(key)) for run in shown if run.settings}) > 1]
+    keys = {key: None for run in shown for record in run.records for key in record}
     metrics = sorted(key for key in keys if key not in (*_FIRST, *_LAST, *_HIDDEN) and not _is_count(key))
     charts = [
-        chart(key, [(run.colour, run.series(key), run.restarts) for run in runs])
+        chart(key, [(run.colour, run.series(key), run.restarts) for run in shown])
         for key in [*_FIRST, *metrics, *_LAST]
-        if any(run.series(key) for run in runs)
+        if any(run.series(key) for run in shown)
     ]
+    columns = [key for key in _FIRST + metrics if key in keys]
     page = jinja2.Template(Path(__file__).with_name("page.html").read_text(), autoescape=True, trim_blocks=True)
-    text = page.render(runs=runs, charts=charts, columns=[key for key in _FIRST + metrics if key in keys])
+    text = page.render(runs=shown, charts=charts, columns=columns, differing=differing, short=runs.short_reason)
     try:
         restrict(path, among(str(folder / name) for folder in folders for name in _WITH_ROWS))
         path.write_text(text, encoding="utf-8", errors="xmlcharrefreplace")
@@ -85,15 +99,24 @@ def _is_count(key: str) -> bool:
     return key.startswith("eval/") and key.endswith("/count")
 
 
-def _read(folder: Path, name: str, colour: str) -> Shown:
-    if not (folder / "metrics.jsonl").is_file():
+def _read(folder: Path, name: str, colour: str, status: Status) -> Shown:
+    if not (folder / "metrics.jsonl").is_file() and not runs.is_run(folder):
         raise Refusal(f"{folder} has no metrics.jsonl. Name a run's folder, such as runs/classification.")
     try:
         samples = json.loads((folder / "samples.json").read_bytes())
         samples["rows"] = [{key: _cell(folder, value) for key, value in row.items()} for row in samples["rows"]]
     except (OSError, ValueError):
         samples = {}
-    return Shown(name, colour, read_records(folder / "metrics.jsonl"), read_records(folder / "starts.jsonl"), samples)
+    records, starts = (read_records(folder / name) for name in ("metrics.jsonl", "starts.jsonl"))
+    return Shown(name, colour, records, starts, samples, status, _settings(folder))
+
+
+def _settings(folder: Path) -> dict[str, Any]:
+    """Those of the latest start. A run that never began may have the config of its sweep."""
+    for file in folder / "config.yaml", folder / "logs" / "sweep.yaml":
+        with contextlib.suppress(Refusal, AttributeError):
+            return dict(dotted(yaml_text.parse(read_text(file), str(file))))
+    return {}
 
 
 def _cell(folder: Path, value: Any) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """Against a real two-node SLURM on this machine. Needs root and Debian: `make test-slurm`."""
 
 import glob
+import json
 import os
 import pty
 import re
@@ -37,9 +38,9 @@ def slurm(*command):
 
 
 class Job:
-    def __init__(self, *overrides, gpus=2, script=None):
+    def __init__(self, *overrides, gpus=2, script=None, nodes=2):
         job = [script, *overrides] if script else [toy_file(*overrides)]
-        result = cli("slurm", "--nodes", 2, "--gpus", gpus, "--submit", *job)
+        result = cli("slurm", "--nodes", nodes, "--gpus", gpus, "--submit", *job)
         self.id = re.search(r"Submitted batch job (\d+)", result.stdout + result.stderr)[1]
         Path("toy.yaml").write_text("the job must not read this")
 
@@ -135,3 +136,49 @@ def test_a_node_that_needs_over_a_minute_to_start_torchrun_is_waited_for():
     )
     job = Job(f"slurm.setup=['export PYTHONPATH={Path('slow').absolute()}:$PYTHONPATH']", gpus=1)
     assert job.end(seconds=300) == "COMPLETED", job.log()
+
+
+def test_a_job_in_a_range_of_nodes_goes_on_without_one_that_fails():
+    settings = "options.dropout=0.2", "batch.size=11", "run.steps=150", "optim={name: sgd, lr: 0.1}"
+    Path("hold").touch()
+    job = Job(*settings, "options.paused_by=hold", "checkpoint.every=3", gpus=2, nodes="1:2")
+    job.wait_for_steps(1)
+    wait_for(lambda: manifest.saved_steps(Path("run")))
+    assert json.loads(cli("status", "run", "--json").stdout)[0]["job"] == job.id
+    slurm("scontrol", "update", "nodename=node2", "state=down", "reason=test")
+    try:
+        job.wait_for_steps(2)
+        Path("hold").unlink()
+        assert (job.end(), job.field("Restarts")) == ("COMPLETED", "0"), job.log()
+    finally:
+        slurm("scontrol", "update", "nodename=node2", "state=resume")
+    assert [start["hardware"][:5] for start in lines("run/starts.jsonl")] == ["4 cpu", "2 cpu"]
+    train(toy(*settings, "run.dir=straight"), 1, Toy)
+    found, wanted = (
+        [r["train/loss"] for r in lines(f"{run}/metrics.jsonl") if "train/loss" in r] for run in ("run", "straight")
+    )
+    assert found == pytest.approx(wanted, rel=1e-5)
+    assert distance("run", "straight") < 1e-5
+
+
+def test_a_sweep_is_an_array_whose_tasks_are_stopped_and_requeued_one_by_one():
+    def states():
+        return [(each["state"], each["step"] > 0) for each in json.loads(cli("status", "run", "--json").stdout)]
+
+    Path("hold").touch()
+    file = toy_file("options.paused_by=hold", "run.steps=200", "optim.name=sgd")
+    command = [*SAMESTEP, "sweep", file, "optim.lr=0.001,0.01,0.1", "--slurm", "--jobs", "2"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as sweep:
+        try:
+            wait_for(lambda: Path("run").exists() and states() == [("running", True)] * 2 + [("queued", False)], 200, 1)
+            second = json.loads(cli("status", "run/optim.lr=0.01", "--json").stdout)[0]["job"]
+            assert cli("stop", "run/optim.lr=0.1").returncode == 0
+            slurm("scancel", "--batch", "--signal=USR1", second)
+            wait_for(lambda: len(lines("run/optim.lr=0.01/starts.jsonl")) == 2, 100, 0.5)
+            Path("hold").unlink()
+            table = sweep.communicate(timeout=120)[0]
+        finally:
+            sweep.kill()
+    assert (sweep.returncode, [state for state, _ in states()]) == (75, ["finished", "finished", "stopped"])
+    assert len(lines("run/optim.lr=0.001/starts.jsonl")) == 1
+    assert "The best by eval/loss is run/optim.lr=0.01\n" in table

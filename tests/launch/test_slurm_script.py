@@ -9,7 +9,7 @@ from samestep.configs.errors import Refusal
 from samestep.configs.load import load
 from samestep.launch import srun
 from samestep.launch.local import ONE_NODE
-from samestep.launch.slurm import write_job
+from samestep.launch.slurm import write_array, write_job
 from samestep.trainer.step.mesh import Mesh, srun_mesh
 from samestep.trainer.step.rendezvous import choose_device
 from support.ranks import run_main
@@ -47,13 +47,16 @@ def test_the_script_has_the_settings_and_a_frozen_config(capsys):
     (frozen,) = Path("my runs/a/slurm").glob("*.yaml")
     assert f"'{frozen.absolute()}'" in script
     assert load(frozen) == load("my.yaml", ["optim.lr=0.5", "device=cuda"])
-    assert "gpus-per-node" not in write_job(toy(), 2, 2).read_text()
+    assert "gpus-per-node" not in write_job(toy(), range(2, 3), 2).read_text()
 
 
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
 def test_the_scripts_pass_shellcheck():
     example = Path(__file__).parents[2] / "docs/example.sbatch"
-    subprocess.run(["shellcheck", write_job(toy("run.dir=it's here"), 2, 2), example], check=True)
+    config = toy("run.dir=it's here")
+    jobs = [write_job(config, nodes, 2) for nodes in (range(2, 3), range(1, 4))]
+    array = write_array(config, Path("it's here").absolute(), range(1, 2), 2, jobs, 2)
+    subprocess.run(["shellcheck", *jobs, array, example], check=True)
 
 
 @pytest.mark.parametrize("override", ['slurm.partition="a\\nrm x"', "slurm.options.ntasks=8", "batch.size=6"])

@@ -20,6 +20,7 @@ class Faulty(Toy):
         call: int = 4  # of `loss` in training mode, or in eval mode for the eval fault; the first is the trial's
         always: bool = False  # also after a restart
         pause: float = 0.0  # seconds for each pass
+        paused_by: str = ""  # a file. While it exists, each step takes a while
 
     calls = 0
 
@@ -51,6 +52,10 @@ class Faulty(Toy):
         else:
             os.kill(os.getpid(), {"die": signal.SIGKILL, "freeze": signal.SIGSTOP}[options.fault])
         return loss
+
+    def after_step(self, model, step):
+        if self.options.paused_by and Path(self.options.paused_by).exists():
+            time.sleep(0.25)
 
     def run_out(self, _):
         self.hook.remove()

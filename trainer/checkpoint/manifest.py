@@ -1,5 +1,6 @@
 """What a checkpoint says about itself, and whether that is still true."""
 
+import contextlib
 import hashlib
 import json
 import re
@@ -7,7 +8,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from samestep.configs import Refusal
+from samestep.configs import Config, Refusal, typed
 from samestep.data.cache import sha256_of
 from samestep.trainer.checkpoint import migration
 from samestep.trainer.checkpoint.disk import flush, partial, replace_text
@@ -107,3 +108,16 @@ def holds_only_its_own(folder: Path) -> bool:
 
 def _checksum(manifest: Manifest) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def newest_manifest(run: Path) -> Manifest:
+    """The newest manifest that can be read, or an empty one."""
+    for step in saved_steps(run):
+        with contextlib.suppress(Damaged):
+            return read(step_folder(run, step))
+    return {}
+
+
+def config_of(stored: Manifest) -> Config:
+    """The one that a checkpoint was trained with."""
+    return typed.build(Config, stored["config"])

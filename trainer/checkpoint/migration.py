@@ -7,20 +7,22 @@ import contextlib
 import dataclasses
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from samestep.configs import Config, Refusal, yaml_text
 from samestep.configs.schema import AS_BEFORE
 from samestep.data.cache import sha256_of
-from samestep.data.sources.fingerprint import Fingerprint
-from samestep.data.sources.source import Cursor, Source
 from samestep.wording import IMPORTANT
+
+if TYPE_CHECKING:  # `samestep status` reads manifests without torch
+    from samestep.data.sources.source import Source
 
 _RENAMED = {
     "scored_step": "eval_step",
     "scores": "metrics",
     "best_score": "best_value",
     "scored_since_best": "evals_since_best",
+    "wandb_id": "run_id",
     "plain": "unoptimised",
     "shares": "reuses_prefixes",
     "streams": "generators",
@@ -61,7 +63,7 @@ def _filled(values: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     return defaults | values | {name: _filled(values[name], defaults[name]) for name in sections}
 
 
-def of_cursor(cursor: Cursor, step: int, source: Source) -> Cursor:
+def of_cursor(cursor: dict[str, Any], step: int, source: "Source") -> dict[str, Any]:
     """Format 1 has only the number of steps."""
     if not step or (cursor and "steps" not in cursor):
         return cursor
@@ -90,7 +92,7 @@ def carried_over(config: Config, then: Config | None) -> Config:
     return dataclasses.replace(config, data=dataclasses.replace(now, **kept))
 
 
-def warn_of_new_columns(then: Fingerprint, now: Fingerprint, step: int) -> None:
+def warn_of_new_columns(then: dict[str, Any], now: dict[str, Any], step: int) -> None:
     if now.get("optional") and "optional" not in then:
         IMPORTANT.warning(
             f"Up to step {step}, this run ignored columns such as tools, system, offset and duration. From here on "

@@ -24,7 +24,7 @@ class Progress:
     best_value: float | None = None
     evals_since_best: int = 0
     eval_sets: list[dict[str, Any]] = field(default_factory=list)  # fingerprints of those that a script has not named
-    wandb_id: str = field(default_factory=lambda: secrets.token_hex(6))
+    run_id: str = field(default_factory=lambda: secrets.token_hex(6))  # by which exports and trackers know the run
 
     @staticmethod
     def of(stored: dict[str, Any]) -> "Progress":

@@ -7,7 +7,7 @@ import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from samestep.configs import Config, Refusal, typed
+from samestep.configs import Config, Refusal
 from samestep.configs.schema import STEP, role_of
 from samestep.configs.script import hints
 from samestep.configs.typed import dotted
@@ -16,7 +16,7 @@ from samestep.data.sources.source import Source, Sources, total_steps
 from samestep.trainer.checkpoint import manifest, migration, weights
 from samestep.trainer.checkpoint.changes import check_code, code_of
 from samestep.trainer.checkpoint.disk import free_name, writing
-from samestep.trainer.checkpoint.manifest import Damaged, Manifest
+from samestep.trainer.checkpoint.manifest import Damaged, Manifest, config_of, newest_manifest
 from samestep.trainer.checkpoint.progress import Progress
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.tasks import Restored, Task, create_task
@@ -36,19 +36,6 @@ class Start(NamedTuple):
 def restored(checkpoint: Path) -> Restored:
     """With it, a task takes its tokenizer, its config and the layout of its parameters from the run's own files."""
     return Restored(manifest.base_of(checkpoint), weights.stored_parameters(checkpoint))
-
-
-def newest_manifest(run: Path) -> Manifest:
-    """The newest manifest that can be read, or an empty one."""
-    for step in manifest.saved_steps(run):
-        with contextlib.suppress(Damaged):
-            return manifest.read(manifest.step_folder(run, step))
-    return {}
-
-
-def config_of(stored: Manifest) -> Config:
-    """The one that a checkpoint was trained with."""
-    return typed.build(Config, stored["config"])
 
 
 def config_of_run(config: Config) -> Config:

@@ -29,7 +29,8 @@ from samestep.trainer.step.module_state import Snapshot, checksums, in_eval_mode
 from samestep.trainer.step.out_of_memory import is_out_of_memory, name_the_pass
 from samestep.trainer.step.parallel import Strategy, local
 from samestep.trainer.step.passes import Collator, under_way
-from samestep.trainer.step.plan import Depth
+from samestep.trainer.step.plan import Depth, Plan
+from samestep.trainer.step.precision import autocast
 from samestep.trainer.step.randomness.draws import Draws
 from samestep.trainer.step.randomness.survey import needs_doubling, surveyed
 from samestep.trainer.step.stepper import Stepper
@@ -239,6 +240,16 @@ class Probe:
             buffers=_buffers_apart(together, apart),
             ties_batch_norm=is_padded or any(own.keys() != values.keys() for own in of_parts),
         )
+
+    def signature(self, groups: list[Group], plan: Plan) -> Tensor:
+        """The loss of one pass in the plan's precision, and then the norm of each parameter's gradient."""
+
+        def loss(model: nn.Module, batch: Any) -> Any:
+            with autocast(self.mesh.device, plan.precision):
+                return self._loss(model, batch)
+
+        value = self._backward(groups, 1.0, unoptimised=plan.unoptimised, of=loss)
+        return torch.stack([value.float(), *(gradient.norm() for gradient in self.strategy.gradients())]).cpu()
 
     def rounding_noise(self, groups: list[Group]) -> float:
         """The norm by which the gradient of each example alone moves when its inputs change in their last bit."""

@@ -9,7 +9,7 @@ from typing import Any
 from samestep.data.cache import sha256_of
 from samestep.trainer.checkpoint import disk, migration
 
-_NOTE = "samestep.json"
+_NOTE, CARD = "samestep.json", "README.md"
 
 
 def read_note(folder: Path) -> dict[str, Any]:
@@ -25,9 +25,14 @@ def holds_model(folder: Path) -> bool:
     return folder.is_file() or any(any(folder.glob(pattern)) for pattern in patterns)
 
 
+def is_users(folder: Path, name: str) -> bool:
+    """Whether the folder has a file of this name that a user has written or edited."""
+    return (folder / name).is_file() and sha256_of(folder / name) != read_note(folder).get("files", {}).get(name)
+
+
 def is_complete(folder: Path, note: dict[str, Any]) -> bool:
     """The caller reads `note` once, since another process may be writing the export."""
-    return note.get("step") is not None and all((folder / name).exists() for name in note.get("files", ()))
+    return note.get("step") is not None and all((folder / name).exists() for name in {*note.get("files", ())} - {CARD})
 
 
 def write(folder: Path, fill: Callable[[Path], None], facts: dict[str, Any]) -> None:

@@ -13,9 +13,10 @@ from torch import nn
 
 from samestep.configs import Config, Failure, Refusal
 from samestep.trainer.checkpoint import disk, manifest, state, weights
+from samestep.trainer.checkpoint.manifest import newest_manifest
 from samestep.trainer.checkpoint.progress import Progress
-from samestep.trainer.checkpoint.resume import damage, newest_manifest, restored
-from samestep.trainer.export import directory
+from samestep.trainer.checkpoint.resume import damage, restored
+from samestep.trainer.export import card, directory
 from samestep.trainer.memory.trace import skeleton
 from samestep.trainer.memory.usage import host_room
 from samestep.trainer.models import script_files
@@ -81,9 +82,16 @@ def export_tensors(dtype: str, checkpoint: Path, folder: Path) -> None:
 
 
 def _write(checkpoint: Path, folder: Path, fill: Callable[[Path], None], dtype: str) -> None:
-    progress, latest = manifest.read(checkpoint)["progress"], manifest.saved_steps(checkpoint.parents[1])[0]
-    facts = {"step": progress["step"], "latest": latest, "dtype": dtype, "run": progress["wandb_id"]}
-    directory.write(folder, fill, facts)
+    stored, latest = manifest.read(checkpoint), manifest.saved_steps(checkpoint.parents[1])[0]
+    facts = {"step": stored["progress"]["step"], "latest": latest, "dtype": dtype, "run": stored["progress"]["run_id"]}
+
+    def fill_with_card(draft: Path) -> None:
+        fill(draft)
+        if not (draft / directory.CARD).exists() and not directory.is_users(folder, directory.CARD):
+            text = card.card_of(stored, manifest.base_of(checkpoint), draft)
+            (draft / directory.CARD).write_text(text, encoding="utf-8")
+
+    directory.write(folder, fill_with_card, facts)
 
 
 def try_export(task: Task, within: Path | None = None) -> None:
@@ -117,7 +125,7 @@ def _needs_trial(task: Task) -> bool:
 
 def is_current_export(run: Path, note: dict[str, Any], steps: list[int]) -> bool:
     """Whether `model/` is whole and of this run, which has not gone on since its `note` was written."""
-    if "run" in note and newest_manifest(run).get("progress", {}).get("wandb_id", note["run"]) != note["run"]:
+    if "run" in note and newest_manifest(run).get("progress", {}).get("run_id", note["run"]) != note["run"]:
         return False
     return directory.is_complete(run / "model", note) and steps[:1] <= [note.get("latest", note["step"])]
 

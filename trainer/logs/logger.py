@@ -13,7 +13,8 @@ from samestep.trainer.checkpoint.progress import Progress
 from samestep.trainer.logs.records import MetricsFile
 from samestep.trainer.logs.step_metrics import Report
 from samestep.trainer.logs.terminal import Bar
-from samestep.trainer.logs.wandb_run import WandbRun, choose_mode
+from samestep.trainer.logs.trackers import trackers_of
+from samestep.trainer.logs.trackers.tracker import Feed
 from samestep.trainer.step.mesh import T
 from samestep.wording import counted, show_bytes, show_seconds
 
@@ -21,27 +22,28 @@ log = logging.getLogger(__name__)
 
 
 class RunLogger(contextlib.ExitStack):
-    """Open it with `with`. Records go to wandb too if there is a `wandb_id`."""
+    """Open it with `with`. Records go to the trackers too if there is a `run_id`."""
 
-    def __init__(self, config: Config, leads: bool, wandb_id: str | None = None) -> None:
+    def __init__(self, config: Config, leads: bool, run_id: str | None = None) -> None:
         super().__init__()
-        self.config, self._leads, self._wandb_id = config, leads, wandb_id
+        self.config, self._leads, self._run_id = config, leads, run_id
         self._bar = Bar(False)  # until it is opened
         self._began, self._steps, self._pace = time.monotonic(), 0, ""
+        self.seconds_left = 0.0
 
     def __enter__(self) -> Self:
         config, folder = self.config, self.config.run.folder
         self._bar = self.enter_context(Bar(self._leads))
-        self._sinks: list[MetricsFile | WandbRun] = [MetricsFile(folder / "metrics.jsonl")] if self._leads else []
-        if self._leads and self._wandb_id and (mode := choose_mode(config.wandb.mode)) != "disabled":
-            self._sinks.append(self.enter_context(WandbRun(config, mode, folder, self._wandb_id)))
+        self._sinks: list[MetricsFile | Feed] = [MetricsFile(folder / "metrics.jsonl")] if self._leads else []
+        if self._leads and self._run_id:
+            self._sinks += [self.enter_context(Feed(tracker)) for tracker in trackers_of(config, self._run_id)]
         return self
 
     def step(self, report: Report, steps: int, speed: str) -> None:
         if not self._steps:
             self._began = time.monotonic() - report.seconds
         self._steps += 1
-        left = (time.monotonic() - self._began) / self._steps * (steps - report.step)
+        left = self.seconds_left = (time.monotonic() - self._began) / self._steps * (steps - report.step)
         self._pace = f"{speed}  {show_bytes(report.peak_bytes)}  {show_seconds(left)} left"
         self._bar.update("train", report.step, steps, f"loss {report.loss:.4f}  {self._pace}")
         if report.skipped:
@@ -103,7 +105,7 @@ class RunLogger(contextlib.ExitStack):
 
     def write(self, record: dict[str, Any]) -> None:
         for sink in self._sinks:
-            sink.write(record)
+            sink.write(record | {"time": round(time.time(), 3)})
 
 
 def _listed(metrics: dict[str, float]) -> str:

@@ -15,10 +15,10 @@ from samestep.trainer.checks import agreement
 from samestep.trainer.logs.profile import profiled
 from samestep.trainer.logs.step_metrics import Report
 from samestep.trainer.logs.terminal import collecting_warnings, printing, say
-from samestep.trainer.run import config_loop, scoring
+from samestep.trainer.run import config_loop, failures, scoring
 from samestep.trainer.run.evaluate import Evaluator
 from samestep.trainer.run.precompute import with_precomputed
-from samestep.trainer.run.setup import at_work, inferring, prepare
+from samestep.trainer.run.setup import at_work, heartbeat_of, inferring, prepare
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.sources import ALL_SPLITS
 from samestep.trainer.step.mesh import Mesh, T
@@ -36,13 +36,11 @@ def train(
     stop = stop or StopRequest()
 
     def attempt(mesh: Mesh) -> Iterator[Report]:
-        with collecting_warnings([]) as warnings:
+        heartbeat = heartbeat_of(config, mesh, stop)
+        with heartbeat.beating(), failures.noting(mesh), collecting_warnings([]) as warnings:
             sources = prepare(task := resume.task_of_run(config, kind), ALL_SPLITS, mesh)
-            with (
-                at_work(config, mesh, stop),
-                config_loop.training(task, sources, mesh, stop) as parts,
-                stop.listening(),
-            ):
+            training = config_loop.training(task, sources, mesh, stop, heartbeat)
+            with at_work(config, mesh, stop), training as parts, stop.listening():
                 stop.begin_work()
                 reports = config_loop.train(*parts)
                 yield from profiled(reports, config.run.folder, mesh) if config.log.profile else reports

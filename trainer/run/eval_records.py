@@ -3,6 +3,7 @@
 import math
 import re
 from dataclasses import dataclass, field
+from typing import Any
 
 from samestep.configs import Refusal
 from samestep.data.sources.fingerprint import Fingerprint, fingerprint, is_same
@@ -25,6 +26,15 @@ class EvalRecords:
     @property
     def is_out_of_patience(self) -> bool:
         return self.progress.evals_since_best >= (self.task.config.eval.patience or math.inf)
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        """The best evaluation so far, as `samestep status` shows it."""
+        metric, progress = self.task.config.eval.best, self.progress
+        if not metric or progress.best_step is None:
+            return None
+        is_minimised = self._is_minimised(metric.rpartition("/")[2])
+        return {"metric": metric, "value": progress.best_value, "step": progress.best_step, "minimised": is_minimised}
 
     def add(self, metrics: dict[str, float]) -> None:
         """Keep metrics of the present step. If eval.best is among them, the step competes for the export."""

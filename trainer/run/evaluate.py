@@ -21,7 +21,7 @@ from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.data.sources.source import Source
 from samestep.trainer.checks.schedule import Checks, for_evaluating
 from samestep.trainer.logs.logger import RunLogger
-from samestep.trainer.logs.records import write_predictions_file
+from samestep.trainer.logs.predictions import write_predictions_file
 from samestep.trainer.run.own_metrics import OwnMetrics
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.coupled import whole_loss

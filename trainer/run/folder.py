@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from samestep import own_code
 from samestep.configs import Refusal, Split
 from samestep.data.privacy import restrict
 from samestep.trainer.checkpoint import manifest
@@ -16,16 +17,19 @@ from samestep.trainer.export import directory
 from samestep.trainer.logs.terminal import log_file
 from samestep.trainer.step.mesh import Mesh
 
+_LEASE = 120  # seconds for which a network file system may keep the lock of a node that has gone
+
 
 @contextlib.contextmanager
 def claim(folder: Path, mesh: Mesh, origins: list[Path]) -> Iterator[None]:
     """Lock the folder, and open this rank's log. The system frees the lock of a process that dies."""
     with contextlib.ExitStack() as stack:
         fault, token = None, secrets.token_hex(8)
+        patience = _LEASE if own_code.is_restart() or mesh.is_elastic else 3
         if mesh.leads:
             try:
                 (folder / "logs").mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(folder / ".lock", timeout=3, thread_local=False))
+                stack.enter_context(FileLock(folder / ".lock", timeout=patience, thread_local=False))
                 (folder / "logs" / f".{token}").touch()
             except Timeout:
                 fault = f"Another run is using {folder}. Wait for it to end, or set another run.dir."

@@ -14,6 +14,7 @@ from samestep.data.sources.examples import Examples, Size
 from samestep.data.sources.source import Source, Sources
 from samestep.text_files import replace_file
 from samestep.trainer.checkpoint.disk import writing
+from samestep.trainer.checks.hardware import time_collectives
 from samestep.trainer.logs import tables
 from samestep.trainer.logs.terminal import table
 from samestep.trainer.memory import usage
@@ -24,7 +25,6 @@ from samestep.trainer.step import devices
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.out_of_memory import OutOfMemory, is_out_of_memory
 from samestep.trainer.step.plan import Depth, Plan
-from samestep.trainer.step.rendezvous import warm_up
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
 from samestep.wording import show_bytes
@@ -47,7 +47,8 @@ class PlanManager:
         self.task, self.sources, self.mesh, self._planner = task, sources, mesh, Planner(task, sources, mesh)
         self._file = config.run.folder / "logs" / f"plan-{next(iter(sources.values())).split}.json"
         try:
-            warm_up(mesh, mesh.on_gpu and mesh.broadcast(mesh.leads and self._planner.anatomy.norms_in_training))
+            has_norms = mesh.on_gpu and mesh.broadcast(mesh.leads and self._planner.anatomy.norms_in_training)
+            time_collectives(mesh, has_norms)
         except RuntimeError as error:
             fault = f"Rank {mesh.rank} ran out of memory before it had loaded anything. See what else is using its GPU."
             raise Refusal(fault) if is_out_of_memory(error) else error from None

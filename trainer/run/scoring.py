@@ -14,11 +14,13 @@ from samestep.data.sources.fingerprint import fingerprint, is_same
 from samestep.data.sources.source import Source
 from samestep.trainer.checkpoint import manifest, resume, shards
 from samestep.trainer.checkpoint.changes import refuse_unless_accepted
+from samestep.trainer.checkpoint.manifest import newest_manifest
 from samestep.trainer.checkpoint.progress import Progress
-from samestep.trainer.checkpoint.resume import WHERE, changed_keys, damage, newest_manifest, newest_whole
+from samestep.trainer.checkpoint.resume import WHERE, changed_keys, damage, newest_whole
 from samestep.trainer.export import directory
 from samestep.trainer.export.model import is_current_export, step_to_export
-from samestep.trainer.logs.records import read_records, title_of
+from samestep.trainer.logs.predictions import title_of
+from samestep.trainer.logs.records import read_records
 from samestep.trainer.run.sources import recall_data
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.tasks import Restored, Task, create_task
@@ -105,7 +107,7 @@ def trained_task(config: Config, kind: type[Task] | None, mesh: Mesh) -> tuple[T
     untrained = f"{config.model.name or 'a new model'}, since {run} has no trained model"
     log.info("Using %s", exported or checkpoint or untrained)
     if checkpoint:
-        model = resume.config_of(manifest.read(checkpoint)).model  # its settings decide which parameters there are
+        model = manifest.config_of(manifest.read(checkpoint)).model  # its settings decide which parameters there are
         model = replace(config.model, config=model.config, train_only=model.train_only, lora=model.lora)
         task = create_task(replace(config, model=model), kind, resume.restored(checkpoint))
     else:

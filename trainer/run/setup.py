@@ -21,6 +21,7 @@ from samestep.trainer.checkpoint.changes import refuse_unless_accepted
 from samestep.trainer.checks import agreement
 from samestep.trainer.checks.schedule import Checks
 from samestep.trainer.logs.logger import RunLogger
+from samestep.trainer.logs.status import Heartbeat
 from samestep.trainer.models.hub_kernels import without_hub_kernels
 from samestep.trainer.run.evaluate import Evaluator
 from samestep.trainer.run.folder import claim, overwritten
@@ -54,6 +55,13 @@ def at_work(config: Config, mesh: Mesh, stop: StopRequest) -> Iterator[None]:
         without_hub_kernels(),
     ):
         yield
+
+
+def heartbeat_of(config: Config, mesh: Mesh, stop: StopRequest) -> Heartbeat:
+    """What shows a run to `samestep status`, and lets `samestep stop` reach it."""
+    heartbeat = Heartbeat(config, mesh.rank, list(dict.fromkeys(mesh.hosts)))
+    stop.run_file = heartbeat.stop_file
+    return heartbeat
 
 
 @dataclass

@@ -17,10 +17,14 @@ class StopRequest:
     eager: bool = False  # a signal that comes before `begin_work` stops at once
     on_work: Callable[[], None] | None = None
     on_hang: Callable[[str], None] | None = None  # ends the process with a message. Without it, hangs are not watched
+    run_file: Path | None = None  # that `samestep stop` makes
     _signalled: set[int] = field(default_factory=set)
 
     def requested(self) -> bool:
-        return bool(self._signalled) or any(map(os.path.exists, self.files))
+        return bool(self._signalled) or self.by_file()
+
+    def by_file(self) -> bool:
+        return any(os.path.exists(file) for file in (*self.files, self.run_file) if file)
 
     def forget_signals(self) -> None:
         self._signalled.clear()

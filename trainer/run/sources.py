@@ -28,6 +28,7 @@ from samestep.trainer.checkpoint.progress import under
 from samestep.trainer.checks.best_metric import check_best
 from samestep.trainer.logs.data_report import show_data
 from samestep.trainer.logs.tables import hardware, title
+from samestep.trainer.logs.trackers import check_installed
 from samestep.trainer.run.own_metrics import functions_of
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.precision import choose_precision
@@ -57,6 +58,7 @@ def preflight(task: Task, mesh: Mesh, splits: Sequence[Split] = ALL_SPLITS) -> S
     config = task.config
     if config.device == "auto" and not mesh.on_gpu:
         log.info("No GPU was found, so this runs on the CPU.")
+    check_installed(config)
     functions_of(config)  # a wrong name is refused before the data is read
     sources = open_sources(task, mesh, splits)
     precision = choose_precision(config.precision, mesh, task.overflows_fp16)
@@ -96,7 +98,7 @@ def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
     if splits[0] not in {source.split for source in sources.values()}:
         raise Refusal(f"There is no {splits[0]} data. Set data.{splits[0]} to a file.")
     rows = {split: source.count or 0 for split, source in sources.items()}
-    check_geometry(config.batch, mesh.data_axis.size, rows, task.group, mesh.origin)
+    check_geometry(config.batch, 1 if mesh.is_elastic else mesh.data_axis.size, rows, task.group, mesh.origin)
     if "train" in sources:
         _check_steps(task, sources["train"])
         _check_known_tokens(config, sources["train"])

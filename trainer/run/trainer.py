@@ -25,12 +25,15 @@ from samestep.trainer.checkpoint.progress import under
 from samestep.trainer.checkpoint.resume import Start
 from samestep.trainer.checkpoint.state import OptimizerState
 from samestep.trainer.checkpoint.store import Store
+from samestep.trainer.checks import hardware
 from samestep.trainer.checks.best_metric import check_best
 from samestep.trainer.checks.memory_trial import try_worst
 from samestep.trainer.export.model import export_run
 from samestep.trainer.logs.data_report import preview, show_stream, truncated_rows
 from samestep.trainer.logs.logger import RunLogger
-from samestep.trainer.logs.records import MetricsFile, record_start
+from samestep.trainer.logs.records import MetricsFile
+from samestep.trainer.logs.starts import record_start
+from samestep.trainer.logs.status import Heartbeat
 from samestep.trainer.logs.step_metrics import Report, StepMetrics
 from samestep.trainer.memory.leaks import LeakWatch
 from samestep.trainer.memory.usage import peak_bytes
@@ -44,13 +47,12 @@ from samestep.trainer.step.buffers import slots_of
 from samestep.trainer.step.loss import Loss
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.module_state import persistent_buffers
-from samestep.trainer.step.parallel import local
 from samestep.trainer.step.passes import Unforeseen
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.stepper import Result
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.model import objective_of, weight_count
-from samestep.wording import IMPORTANT
+from samestep.wording import IMPORTANT, listed
 
 log = logging.getLogger(__name__)
 
@@ -63,17 +65,25 @@ class Trainer:
     """A new run, or the folder's run at its newest whole checkpoint. All ranks call the same methods together."""
 
     def __init__(
-        self, task: Task, sources: Sources, mesh: Mesh, start: Start, stop: StopRequest, stack: contextlib.ExitStack
+        self,
+        task: Task,
+        sources: Sources,
+        mesh: Mesh,
+        start: Start,
+        stop: StopRequest,
+        heartbeat: Heartbeat,
+        stack: contextlib.ExitStack,
     ) -> None:
         config = self.config = task.config
         self.task, self.mesh, self.start, self.progress, self._stop = task, mesh, start, start.progress, stop
         self.steps: int = start.identity["steps"]
+        self.heartbeat = heartbeat
         setup = set_up(task, sources, mesh, stack, start.checkpoint, start.stored.get("plan"))
         self._plans, self.stepper, self.loaders, self.checks = setup.plans, setup.stepper, setup.loaders, setup.checks
         self.stepper.loss_scale, self.model = self.progress.scale, self.stepper.model
         self._in_base = self._frozen = weights.frozen_names(self.model)  # the second follows the script
         self.state: dict[str, state.Stateful] = {}
-        self.logger = RunLogger(config, mesh.leads, self.progress.wandb_id)
+        self.logger = RunLogger(config, mesh.leads, self.progress.run_id)
         self.store = Store(
             config.run.folder,
             mesh,
@@ -128,6 +138,7 @@ class Trainer:
         log.info(f"Training {trained:,} of {total:,} parameters ({trained / total:.1%})")
         if not self.is_finished or self._eval_loaders:
             self.stepper.plan = self.checks.first(self.loaders["train"].source, learnt=self._learnt())
+            hardware.check_cards(self.task, self.stepper, self.loaders["train"].source)
 
     def begin(self) -> None:
         """Try the worst micro-batches, and record the start."""
@@ -139,9 +150,15 @@ class Trainer:
                 rows = preview(self.task, self.loaders["train"].source, _PREVIEWED)
                 facts = self._plans.describe(self.stepper.plan) | {"preview": rows}
                 record_start(self.config, self.progress.step, facts)
+        self.heartbeat.begin()
+        self._show_status()
         if self.mesh.leads:
             evaluates_again = self.config.eval.at_start and not self.progress.step
             MetricsFile(self.config.run.folder / "metrics.jsonl").rewind(-1 if evaluates_again else self.progress.step)
+
+    def _show_status(self, **values: Any) -> None:
+        progress, best = self.progress, self.records.best
+        self.heartbeat.update(step=progress.step, steps=self.steps, metrics=progress.metrics, best=best, **values)
 
     def _try_metrics(self) -> None:
         """A user's metric that is going to fail does so now, on a few rows, and so does a misspelt eval.best."""
@@ -344,10 +361,23 @@ class Trainer:
         self._count_dead_step(share, result)
         if not result.flags["stop"]:
             report = dataclasses.replace(report, scores=self.evaluate_if_due())
+        self._show_status(loss=report.loss, seconds_left=self.logger.seconds_left)
+        self._share_out_by_speed(share)
         step, every = report.step, self.config.checkpoint.every or math.inf
         if result.flags["stop"] or result.flags["save"] or self.progress.best_step == step or not step % every:
             self.save()
         return report
+
+    def _share_out_by_speed(self, share: Share) -> None:
+        """A rank that is steadily slower gets fewer rows from here on."""
+        plan = self.stepper.plan
+        if (
+            speeds := self.stepper.pace.speeds(share, plan.limits(self.loaders["train"].source, self.mesh))
+        ) is not None:
+            self.stepper.plan = dataclasses.replace(plan, speeds=speeds)
+            slow = [f"{self.mesh.name_of(rank)} has {own:.0%}" for rank, own in enumerate(speeds) if own < 1]
+            told = f"{listed(slow)} of the others' speed, and gets fewer rows" if slow else "The ranks are even again"
+            log.info("%s. The step stays the same.", told[0].upper() + told[1:])
 
     @property
     def _eval_loaders(self) -> list[Loader]:
@@ -396,7 +426,7 @@ class Trainer:
         if progress.step == self.store.step:  # an evaluation came later
             self.store.amend(content)
         else:
-            self._refuse_broken_weights()
+            hardware.check_weights(self.stepper, progress.step, hints(self.config).rate)
             states = {name: holder.state_dict() for name, holder in self.state.items()}
             self.store.save(progress.step, weights.changing(self.model, self._in_base), states, content)
         self._plans.past_checks(self.stepper.plan)
@@ -405,16 +435,6 @@ class Trainer:
     def save_and_wait(self) -> None:
         self.save()
         self.store.wait()
-
-    def _refuse_broken_weights(self) -> None:
-        trained = self.stepper.strategy.trained
-        finite = torch.stack([local(parameter.detach()).sum() for parameter in trained.values()]).isfinite().tolist()
-        broken = [name for name, is_finite in zip(trained, finite, strict=True) if not is_finite]
-        if names := [name for of_rank in self.mesh.gather(broken[:1]) for name in of_rank]:
-            raise Failure(
-                f"The parameter {names[0]} is not finite after step {self.progress.step}, so nothing was saved. "
-                f"Probably {hints(self.config).rate} is too high."
-            )
 
     def finish(self, export: Callable[[Path, Path], None]) -> None:
         """Save the last step, `export(checkpoint, folder)` the best or the last, and sum up."""
@@ -428,7 +448,10 @@ class Trainer:
         show_stream(sources["train"], cursor)
         figures, truncated = self._metrics.data_figures(), truncated_rows(sources, cursor)
         self.logger.finished(self.progress, self.steps, exported, figures, truncated)
+        self._show_status(state="finished")
 
     def stop(self) -> NoReturn:
         self.save_and_wait()
-        raise Stopped(f"Stopped and saved at step {self.progress.step}. The same command resumes.")
+        stopped = Stopped(f"Stopped and saved at step {self.progress.step}. The same command resumes.")
+        stopped.by_signal = not any(self.mesh.gather(self._stop.by_file()))
+        raise stopped

@@ -3,11 +3,15 @@
 A launcher reads its place before it may import torch, so torch is imported on use.
 """
 
+import argparse
+import contextlib
 import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import psutil
 
 from samestep.configs.errors import Refusal
 
@@ -15,6 +19,8 @@ if TYPE_CHECKING:
     import torch
 
 T = TypeVar("T")
+#: Set by a launcher whose number of nodes may change.
+ELASTIC = "SAMESTEP_ELASTIC"
 _ORDINARY_STEPS = range(0xFFFFFFF0)  # SLURM numbers its interactive, batch and extern steps above these
 
 
@@ -51,6 +57,8 @@ class Mesh:
     local_rank: int = 0
     origin: str = "--gpus"  # where the number of ranks came from, for messages
     sees_own_gpu_only: bool = False
+    is_elastic: bool = False  # the number of ranks may change, so the batch need not divide by it
+    hosts: tuple[str, ...] = ()  # of each rank
     device_type: str = "cpu"  # or cuda
     bf16: bool = True  # whether every rank's GPU has it. A plan for other GPUs assumes so: fp16 takes the same memory
     host_group: Any = None  # a gloo group for Python objects, which never touches a GPU
@@ -72,6 +80,9 @@ class Mesh:
         """The ranks that divide one copy of the model's state."""
         size = self.per_node if within_node else self.ranks
         return MeshAxis(self.rank % size, size)
+
+    def name_of(self, rank: int) -> str:
+        return f"rank {rank} on {self.hosts[rank]}" if self.hosts else f"rank {rank}"
 
     @property
     def leads(self) -> bool:
@@ -139,7 +150,23 @@ def torchrun_mesh(env: Mapping[str, str] = os.environ) -> Mesh | None:
     origin = "--gpus" if "SAMESTEP_MAILBOX" in env else "torchrun's WORLD_SIZE"
     local_rank, per_node = int(env.get("LOCAL_RANK", env["RANK"])), int(env.get("LOCAL_WORLD_SIZE", ranks))
     own_gpu_only = "SLURM_GPUS_PER_TASK" in env and "TORCHELASTIC_RUN_ID" not in env  # this rank is a task of srun
-    return Mesh(ranks, per_node, int(env["RANK"]), local_rank, origin, own_gpu_only)
+    is_elastic = ELASTIC in env or elastic_endpoint(env) is not None
+    return Mesh(ranks, per_node, int(env["RANK"]), local_rank, origin, own_gpu_only, is_elastic)
+
+
+def elastic_endpoint(env: Mapping[str, str] = os.environ) -> str | None:
+    """Where the nodes of a user's elastic torchrun meet. Only its command line says that it is one."""
+    if "TORCHELASTIC_RUN_ID" not in env:
+        return None
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--nnodes", nargs="?", default=env.get("PET_NNODES"))
+    parser.add_argument("--rdzv-endpoint", "--rdzv_endpoint", nargs="?", default=env.get("PET_RDZV_ENDPOINT", ""))
+    for parent in psutil.Process().parents():
+        with contextlib.suppress(psutil.Error):
+            if any(word.endswith(("torchrun", "torch.distributed.run")) for word in parent.cmdline()[:4]):
+                asked = parser.parse_known_args(parent.cmdline())[0]
+                return str(asked.rdzv_endpoint) if len(set((asked.nnodes or "1").split(":"))) > 1 else None
+    return None
 
 
 def srun_mesh(env: Mapping[str, str] = os.environ) -> Mesh | None:

@@ -38,6 +38,7 @@ class Plan:
     packs: bool = False  # it is exact with its rows laid end to end
     reuses_prefixes: bool = False  # and with their common prefixes laid once
     unoptimised: bool = False  # it is exact only without the task's shortcuts
+    speeds: tuple[float, ...] = ()  # of each rank, if they differ
     depth: Depth = Depth.GRADIENTS
     traits: Traits = Traits()
     eval_traits: Traits = Traits()
@@ -76,7 +77,7 @@ class Plan:
         budget = self.budget_for(source) if traits.is_cut_free else _UNLIMITED
         packs = self.packs and source.split != "test"  # generation takes padded rows
         ways = self.rows_alone, packs, packs and self.reuses_prefixes and not traits.is_random_by_row, self.unoptimised
-        return Limits(budget, groups, _OVERHEAD[mesh.device_type], self.uses_fsdp(mesh), *ways, traits)
+        return Limits(budget, groups, _OVERHEAD[mesh.device_type], self.uses_fsdp(mesh), *ways, traits, self.speeds)
 
     def __str__(self) -> str:
         shard = f"{self.shard} within each node" if self.within_node else self.shard

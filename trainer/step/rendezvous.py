@@ -5,6 +5,7 @@ import functools
 import ipaddress
 import os
 import socket
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
@@ -13,15 +14,16 @@ from typing import Any
 import psutil
 import torch
 import torch.distributed as dist
+from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 from torch.distributed.rendezvous import rendezvous
 
+from samestep.compat import of_torch
 from samestep.configs.errors import Refusal, Stopped
 from samestep.trainer.step import devices
-from samestep.trainer.step.mesh import Activity, Mesh, slurm_gpus
+from samestep.trainer.step.mesh import Activity, Mesh, elastic_endpoint, slurm_gpus
 
 # A rank may wait long for a healthy one, as during a download. Telling that from a hang is the watchdog's job.
 _TIMEOUT = timedelta(hours=12)
-_LARGE = 2**22  # values
 
 
 def choose_device(asked: str, per_node: int) -> str:
@@ -49,6 +51,8 @@ def join(place: Mesh, device: str) -> Mesh:
     mesh = replace(place, sees_own_gpu_only=is_bound, device_type=kind, activity=Activity())
     if mesh.on_gpu:
         devices.prefer_expandable_segments()
+    if place.leads and (endpoint := _outlasting_store()) and elastic_endpoint():
+        of_torch.admit_later_nodes(dist.TCPStore(*endpoint, timeout=_TIMEOUT))  # type: ignore[attr-defined]
     if mesh.ranks > 1:
         host, background, layers = _process_groups(place, devices.backend(mesh.device))
         mesh = replace(mesh, host_group=host, background_group=background, layer_group=layers)
@@ -61,24 +65,7 @@ def join(place: Mesh, device: str) -> Mesh:
             f"Rank {rank} on {hosts[rank]} sees no GPU, but rank {kinds.index('cuda')} does. "
             "Check that node's driver and CUDA_VISIBLE_DEVICES, or use --cpu on all nodes."
         )
-    return replace(mesh, bf16=all(bf16))
-
-
-def warm_up(mesh: Mesh, with_layers: bool) -> None:
-    """NCCL takes its buffers at each kind's first collective, and cannot have what torch's allocator holds by then."""
-    groups = [None, mesh.layer_group] if with_layers else [None]
-    if mesh.on_gpu and mesh.ranks > 1:
-        for group in groups:
-            for values in 1, _LARGE:  # it chooses its algorithm by the size
-                whole = torch.zeros(mesh.ranks, values // mesh.ranks + 1, device=mesh.device)
-                own = whole[0].clone()
-                dist.broadcast(own, 0, group)
-                dist.all_reduce(whole, group=group)
-                dist.all_gather(list(whole), own, group)
-                dist.reduce_scatter(own, list(whole), group=group)
-                own.sum().item()
-                del whole, own
-            devices.reset_peak(mesh.device)
+    return replace(mesh, bf16=all(bf16), hosts=hosts)
 
 
 @contextlib.contextmanager
@@ -96,7 +83,7 @@ def leaving_together(mesh: Mesh) -> Iterator[Mesh]:
 def _process_groups(place: Mesh, backend: str) -> tuple[Any, Any, Any]:
     """Three groups beside the default one. They are made once, so that a script can train and then evaluate."""
     if not dist.is_initialized():
-        store, _, _ = next(rendezvous("env://", place.rank, place.ranks, timeout=_TIMEOUT))
+        store = _store_of_attempt(place)
         store.set_timeout(_TIMEOUT)
         if interface := _gloo_interface(place, dist.PrefixStore("addresses", store)):  # type: ignore[attr-defined]
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -104,6 +91,39 @@ def _process_groups(place: Mesh, backend: str) -> tuple[Any, Any, Any]:
         dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.ranks, timeout=_TIMEOUT)
     host, background, layers = (dist.new_group(backend=each, timeout=_TIMEOUT) for each in ("gloo", "gloo", backend))
     return host, background, layers
+
+
+def _outlasting_store() -> tuple[str, int] | None:
+    """The address of a store that a user's torchrun keeps from one start of the ranks to the next, if there is one."""
+    env = os.environ
+    if env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return None
+    if endpoint := elastic_endpoint():
+        return parse_rendezvous_endpoint(endpoint, default_port=29400)
+    return (env["MASTER_ADDR"], int(env["MASTER_PORT"])) if int(env["TORCHELASTIC_MAX_RESTARTS"]) else None
+
+
+def _store_of_attempt(place: Mesh) -> Any:
+    """A store without the addresses of earlier ranks, on which new ones would be refused for ever.
+
+    Where torchrun's own outlasts them, rank 0 opens another, and leaves only the way to it there.
+    """
+    if not (lasting := _outlasting_store()):
+        return next(rendezvous("env://", place.rank, place.ranks, timeout=_TIMEOUT))[0]
+    open_store = functools.partial(dist.TCPStore, timeout=_TIMEOUT)  # type: ignore[attr-defined]
+    key = f"samestep/{os.environ['TORCHELASTIC_RUN_ID']}"
+    board, os.environ["MASTER_ADDR"] = open_store(*lasting), lasting[0]
+    if place.leads:
+        store = open_store("localhost", 0, is_master=True, wait_for_workers=False)
+        beside_board = not (address := _routable_address(lasting[0]))
+        board.set(key, f"{lasting[0] if beside_board else _address_towards(address)} {store.port}")
+        return store
+    while True:
+        host, port = board.get(key).decode().split()
+        with contextlib.suppress(OSError):  # it may still be that of an earlier rank 0
+            socket.create_connection((host, int(port)), timeout=2).close()
+            return open_store(host, int(port))
+        time.sleep(0.2)
 
 
 def _gloo_interface(place: Mesh, store: Any) -> str | None:
@@ -126,9 +146,13 @@ def _routable_address(host: str) -> str:
     return ""
 
 
-def _interface_towards(address: str) -> str | None:
+def _address_towards(address: str) -> str:
+    """This machine's own."""
     with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((address, 1))  # this only looks up the route, and sends nothing
-        own = probe.getsockname()[0]
-    interfaces = psutil.net_if_addrs().items()
+        return str(probe.getsockname()[0])
+
+
+def _interface_towards(address: str) -> str | None:
+    interfaces, own = psutil.net_if_addrs().items(), _address_towards(address)
     return next((name for name, entries in interfaces if any(entry.address == own for entry in entries)), None)

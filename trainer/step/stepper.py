@@ -25,12 +25,12 @@ from samestep.trainer.step.loss import TERMS, Loss, named_sums
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.module_state import persistent_buffers
 from samestep.trainer.step.out_of_memory import OutOfMemory, fits
+from samestep.trainer.step.pace import Pace, Waits
 from samestep.trainer.step.parallel import Strategy
 from samestep.trainer.step.passes import Unforeseen, under_way
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.precision import LossScale, autocast
 from samestep.trainer.step.randomness.draws import Drawers, Draws
-from samestep.trainer.step.waits import Waits
 
 Flags = Callable[[], dict[str, float]]  # the caller's own values. Every rank learns the largest of each
 Passes = Callable[[Share], list[T]]  # a result for each of its passes
@@ -81,6 +81,7 @@ class Stepper:
 
     def __post_init__(self) -> None:
         self.model, self.waits = self.strategy.model, Waits(self.mesh)
+        self.pace = Pace(self.mesh, self.strategy.gathered_blocks)
         self.drawers = Drawers({module: name for name, module in self.model.named_modules()})
         self.slots = slots_of(self.model, persistent_buffers(self.model))  # of the buffers that belong to the step
         self._names = ["loss"]  # of the sums that all ranks know of
@@ -148,6 +149,7 @@ class Stepper:
         return self._rng_states
 
     def _end_forward(self) -> None:
+        self.pace.end_forward()
         if self._norm:
             self._norm.finish()
 
@@ -260,6 +262,7 @@ class Stepper:
         weight, fraction = (0.0, 0.0) if micro.filler else (weight, fraction)
 
         def forward(batch: Any, model: nn.Module) -> Tensor:
+            self.pace.begin_forward(counts=fraction > 0)
             with autocast(self.mesh.device, self.plan.precision):
                 named = named_sums(loss(model, batch))
             self._end_forward()

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import logging
+import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
@@ -26,6 +27,7 @@ DisableTorchFunction = torch._C.DisableTorchFunction
 SAMPLERS = torch._standard_gamma, torch._sample_dirichlet  # behind torch.distributions
 foreach_copy, foreach_div, foreach_lerp = torch._foreach_copy_, torch._foreach_div_, torch._foreach_lerp_
 foreach_mul, foreach_zero = torch._foreach_mul_, torch._foreach_zero_
+_ROUNDS = 2000  # of a rendezvous
 fake_tensor_log = logging.getLogger("torch._subclasses.fake_tensor")
 
 
@@ -101,6 +103,16 @@ def keep_out_of_graphs(function: Callable[..., Any]) -> None:
 
 def collectives_entered(group: Any) -> int:
     return int(group._get_sequence_number_for_group())
+
+
+def admit_later_nodes(store: Any) -> None:
+    """Let nodes join an elastic torchrun, whose rendezvous has this store.
+
+    A new node waits there for rank 0's address, under the number of the round. The others send it only in the first.
+    """
+    rounds = (f"torch.rendezvous.{os.environ['TORCHELASTIC_RUN_ID']}.{number}" for number in range(_ROUNDS))
+    keys = [(prefix, name) for prefix in rounds for name in ("MASTER_ADDR", "MASTER_PORT")]
+    store.multi_set([f"{prefix}/{name}" for prefix, name in keys], [os.environ[name] for _, name in keys])
 
 
 def without_buffer_sync() -> dict[str, Any]:

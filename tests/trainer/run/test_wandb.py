@@ -5,7 +5,7 @@ import pytest
 import wandb
 
 from samestep.configs.errors import Stopped
-from samestep.trainer.logs.wandb_run import choose_mode
+from samestep.trainer.logs.trackers.wandb_run import choose_mode
 from samestep.trainer.run import commands
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.mesh import Mesh

@@ -31,7 +31,7 @@ from samestep.trainer.run.own_loop.adapt import DictState, ScriptTask, identity_
 from samestep.trainer.run.own_loop.guards import DROPPED, DatasetGuard, Guards
 from samestep.trainer.run.own_loop.step import Forward, Step
 from samestep.trainer.run.own_loop.sync_points import Doing, SyncPoints
-from samestep.trainer.run.setup import at_work, prepare, start_loader
+from samestep.trainer.run.setup import at_work, heartbeat_of, prepare, start_loader
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.run.sources import source_of
 from samestep.trainer.run.trainer import Trainer
@@ -75,11 +75,11 @@ class OwnLoop:
             agreement.check_config(config, mesh)
             task = self._task = ScriptTask(config, model, dataset, collate, size, sampler)
             before = list(prepared_model(model, task, mesh).parameters())
-            sources = prepare(task, ["train"], mesh)
+            sources, heartbeat = prepare(task, ["train"], mesh), heartbeat_of(config, mesh, stop)
             with at_work(config, mesh, stop):
                 start = resume.find_start(task, sources, mesh)
                 start.identity["variables"] = self._variables = mesh.broadcast(values)
-                self._trainer = Trainer(task, sources, mesh, start, stop, self._resources)
+                self._trainer = Trainer(task, sources, mesh, start, stop, heartbeat, self._resources)
         model.zero_grad()
         self._guards = Guards(model, before, self._kept, config, not start.checkpoint)
         self._sync_points = SyncPoints(mesh)
@@ -148,7 +148,7 @@ class OwnLoop:
 
     def _steps(self) -> Generator[Step, None, None]:
         trainer, self._is_ending, self._has_failed = self._trainer, False, False
-        with self._open(), self._stop.listening(), self._guards.watching_optimizers():
+        with self._open(), trainer.heartbeat.beating(), self._stop.listening(), self._guards.watching_optimizers():
             self._stop.forget_signals()
             self._compare_kept()
             if trainer.is_finished:

@@ -18,6 +18,7 @@ from samestep.trainer.step.precision import HALF, Casting
 class Strategy(ABC):
     copies: int  # how many ranks hold each gradient value
     lockstep: bool  # all ranks must make the same passes
+    gathered_blocks: Sequence[nn.Module] = ()  # at each of which the ranks wait for each other
     loss_identity: Hashable = None  # another loss may go through other blocks
     can_retry: bool  # whether a pass that has just failed left no collective half done
 

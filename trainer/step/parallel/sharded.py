@@ -90,7 +90,7 @@ class Sharded(Strategy):
                 if (part := local(parameter.detach())).numel():  # a rank reads only its own rows of the pretrained file
                     part.copy_(whole.pop(name).chunk(shards)[mesh.shard_axis(plan.within_node).rank % shards])
         super().__init__(model, mesh, plan.precision in MIXED, gathers_halves=plan.precision in MIXED)
-        self._offloads = plan.offload
+        self._offloads, self.gathered_blocks = plan.offload, blocks
 
     def follow_freezing(self) -> None:
         super().follow_freezing()

@@ -1,4 +1,4 @@
-"""wandb, on a thread of its own, so that neither its start nor its failure holds up training."""
+"""Weights & Biases."""
 
 import contextlib
 import functools
@@ -6,10 +6,8 @@ import itertools
 import logging
 import netrc
 import os
-import queue
 import secrets
 import sys
-import threading
 from pathlib import Path
 from ssl import SSLError
 from typing import Any
@@ -19,11 +17,11 @@ from urllib.request import urlopen
 
 from PIL import Image
 
-from samestep.configs import Restart, Stopped
 from samestep.configs.schema import Config, Wandb
 from samestep.configs.script import settings_of
 from samestep.data.privacy import restrict
 from samestep.exiting import close_first_at_exit
+from samestep.trainer.logs.trackers.tracker import Tracker
 
 log = logging.getLogger(__name__)
 
@@ -64,71 +62,59 @@ def _reachable(server: str) -> bool:
     return True
 
 
-class WandbRun(contextlib.AbstractContextManager["WandbRun"]):
-    def __init__(self, config: Config, mode: str, folder: Path, run_id: str) -> None:
-        self._config, self._mode, self._folder, self._id = config, mode, folder, run_id
-        self._records: queue.SimpleQueue[dict[str, Any] | int] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, daemon=True)
+class WandbTracker(Tracker):
+    name = "wandb"
+    catches_up = False  # it takes repeated steps, and a part that is kept offline is a run of its own
 
-    def write(self, record: dict[str, Any]) -> None:
-        if self._thread.ident is None:  # not sooner, so that importing wandb never delays the first step
-            self._thread.start()
-        if self._thread.is_alive():
-            self._records.put(record)
+    def __init__(self, config: Config, run_id: str, mode: str) -> None:
+        super().__init__(config, run_id)
+        self._mode = mode
+
+    def start(self) -> None:
+        import wandb
+
+        hook = sys.excepthook
+        self._wandb, self._run = wandb, self._start(wandb)
+        sys.excepthook = hook  # wandb's prints a traceback of its own, even for a refusal
+        close_first_at_exit()  # while wandb's service still runs
+        # Our step is a field. wandb's own counter cannot go back, as a resume may.
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, step: int, when: float, metrics: dict[str, float]) -> None:
+        self._run.log({"step": step} | metrics)
 
     def show(self, step: int, samples: list[dict[str, Any]], origins: list[Path]) -> None:
-        if self._config.log.samples:
-            (self._folder / "wandb").mkdir(exist_ok=True)
-            restrict(self._folder / "wandb", origins)
-            self.write({"step": step, _SAMPLES: samples})
+        restrict(self.folder / "wandb", origins)
+        self._run.log({"step": step} | _media(self._wandb, samples))
 
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        if self._thread.is_alive():
-            clean = error is None or issubclass(error, Stopped | Restart | GeneratorExit)
-            self._records.put(0 if clean else 1)
-            self._thread.join(timeout=1 if error is KeyboardInterrupt else 120 if error is None else 15)
-
-    def _serve(self) -> None:
-        try:
-            import wandb
-
-            hook = sys.excepthook
-            run = self._start(wandb)
-            sys.excepthook = hook  # wandb's prints a traceback of its own, even for a refusal
-            close_first_at_exit()  # while wandb's service still runs
-            # Our step is a field. wandb's own counter cannot go back, as a resume may.
-            run.define_metric("*", step_metric="step")
-            while isinstance(record := self._records.get(), dict):
-                run.log(record | _media(wandb, record[_SAMPLES]) if _SAMPLES in record else record)
-            run.finish(exit_code=record)
-        except Exception as error:
-            log.warning("wandb failed, and the run goes on without it: %s", error)
+    def finish(self, has_failed: bool) -> None:
+        self._run.finish(exit_code=int(has_failed))
 
     def _start(self, wandb: Any) -> Any:
-        asked, env = self._config.wandb, os.environ
-        name = asked.name or env.get("WANDB_NAME") or self._folder.name
+        asked, env = self.config.wandb, os.environ
+        name = asked.name or env.get("WANDB_NAME") or self.folder.name
         init = functools.partial(
             wandb.init,
             project=asked.project if asked.project != Wandb().project else env.get("WANDB_PROJECT") or asked.project,
             name=name,
             entity=asked.entity,
             tags=asked.tags or None,
-            group=env.get("WANDB_RUN_GROUP") or f"{name}-{self._id}",
-            dir=str(self._folder),
-            config=settings_of(self._config),
+            group=env.get("WANDB_RUN_GROUP") or f"{name}-{self.run_id}",
+            dir=str(self.folder),
+            config=settings_of(self.config),
             settings=wandb.Settings(silent=True, reinit="create_new", **_PRIVATE),
         )
         if self._mode == "online":
             try:
                 if not _reachable(wandb.setup().settings.base_url):
                     raise ConnectionError("its server cannot be reached")
-                run = init(mode="online", id=self._id, resume="allow")
+                run = init(mode="online", id=self.run_id, resume="allow")
                 log.info("wandb: %s", run.url)
                 return run
             except (ConnectionError, wandb.Error) as error:
                 log.info("wandb: the run is kept offline (%s). `wandb sync` uploads it later.", error)
         # An offline run cannot be resumed, and parts with one id would replace each other when they are uploaded.
-        return init(mode="offline", id=f"{self._id}-{secrets.token_hex(3)}")
+        return init(mode="offline", id=f"{self.run_id}-{secrets.token_hex(3)}")
 
 
 def _media(wandb: Any, samples: list[dict[str, Any]]) -> dict[str, Any]:
