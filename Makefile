@@ -56,7 +56,7 @@ test-versions: ## Run the multi-rank, memory and stand-in tests on the oldest an
 	PYTHON=$(PYTHON) .ci/versions oldest
 	PYTHON=$(PYTHON) .ci/versions newest
 
-test-slurm: $(READY) ## Test against a real two-node SLURM on this machine (needs root and Debian)
+test-slurm: $(READY) ## Test against a real SLURM and a real sshd on this machine (needs root and Debian)
 	@# In namespaces of its own, so that no daemon, signal or mount outlasts or leaves the tests.
 	unshare --pid --fork --kill-child --mount-proc --uts sh -c 'mount -t tmpfs none /run && $(BIN)/python -m pytest -m slurm; exit $$?'
 

@@ -1,6 +1,7 @@
 """Kill a run at random moments, damage its checkpoints, and compare its end with an undisturbed run's.
 
 Usage: python bench/chaos.py [--kills 100] [--seed 0]
+       python bench/chaos.py --histories 50 [--seed 0]    (as root: of nodes that go and come, see lost_nodes.py)
 """
 
 import argparse
@@ -16,6 +17,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import lost_nodes
 import psutil
 import torch
 from torch import nn
@@ -154,7 +156,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--histories", type=int)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        for what, count in sorted(chaos(args.kills, args.seed, Path(scratch)).items()):
+        run = lost_nodes.histories if args.histories else chaos
+        for what, count in sorted(run(args.histories or args.kills, args.seed, Path(scratch)).items()):
             print(f"{count:4}  {what}")

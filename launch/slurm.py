@@ -159,22 +159,27 @@ def _options(config: Config, folder: Path, nodes: range, gpus: int) -> dict[str,
     for name in sorted(extra.keys() & _OURS):
         raise Refusal(f"slurm.options.{name} would clash with how the script starts and requeues the job. Remove it.")
     asks_itself = extra.keys() & {"gres", "gpus"}
-    return {
-        "job-name": folder.name,
-        "partition": slurm.partition,
-        "account": slurm.account,
-        "time": slurm.time,
-        "nodes": f"{nodes[0]}-{nodes[-1]}" if nodes[1:] else nodes[0],
-        "no-kill": bool(nodes[1:]),  # or the job would end with the first node that fails
-        "ntasks-per-node": 1,
-        "gpus-per-node": ":".join(filter(None, [slurm.gpu_type, str(gpus)])) if on_gpus and not asks_itself else None,
-        "cpus-per-task": slurm.cpus or gpus * (4 if on_gpus else 1),
-        "mem": slurm.memory and re.sub(r"(?i) *([KMGT])i?B$", r"\1", slurm.memory),
-        "output": str(folder / "logs").replace("%", "%%") + "/slurm-%j.log",
-        "open-mode": "append",
-        "requeue": True,
-        "signal": f"B:USR1@{slurm.warn_seconds}",
-    } | extra
+    return (
+        {
+            "job-name": folder.name,
+            "partition": slurm.partition,
+            "account": slurm.account,
+            "time": slurm.time,
+            "nodes": f"{nodes[0]}-{nodes[-1]}" if nodes[1:] else nodes[0],
+            "no-kill": bool(nodes[1:]),  # or the job would end with the first node that fails
+            "ntasks-per-node": None if nodes[1:] else 1,  # with it, SLURM gives only the fewest nodes of a range
+            "gpus-per-node": ":".join(filter(None, [slurm.gpu_type, str(gpus)]))
+            if on_gpus and not asks_itself
+            else None,
+            "cpus-per-task": slurm.cpus or gpus * (4 if on_gpus else 1),
+            "mem": slurm.memory and re.sub(r"(?i) *([KMGT])i?B$", r"\1", slurm.memory),
+            "output": str(folder / "logs").replace("%", "%%") + "/slurm-%j.log",
+            "open-mode": "append",
+            "requeue": True,
+            "signal": f"B:USR1@{slurm.warn_seconds}",
+        }
+        | extra
+    )
 
 
 def _directive(name: str, value: Any) -> str | None:

@@ -28,7 +28,7 @@ def over_ssh(host: str) -> list[str]:
 def over_srun(host: str) -> list[str]:
     """A step for each node, so that one can end without the others."""
     cpus = [f"--cpus-per-task={os.environ['SLURM_CPUS_PER_TASK']}"] if "SLURM_CPUS_PER_TASK" in os.environ else []
-    return ["srun", "--nodes=1", "--ntasks=1", f"--nodelist={host}", "--overlap", "--unbuffered", *cpus, *_NODE]
+    return ["srun", "--nodes=1", "--ntasks=1", f"--nodelist={host}", "--overlap", *cpus, *_NODE]
 
 
 class Connection:

@@ -201,3 +201,32 @@ def test_paths_from_home_are_read_and_gpus_drops_no_flag_of_the_launcher(monkeyp
     Path("job.sh").write_text("accelerate launch --mixed_precision bf16 run_glue.py --train_file ~/a.csv")
     text = convert(["~/job.sh", "--gpus", "4"])
     assert all(part in text for part in ("input: review", "size: 32", "--mixed_precision bf16"))
+
+
+def test_trl_sft_converts_with_trls_own_defaults_and_trains(cases):
+    Path("chats").mkdir()
+    tiny.write_table("chats/train.jsonl", [{"prompt": "red cat", "completion": "sits"}] * 4)
+    config, text = converted(
+        f"trl sft --model_name_or_path {cases['answers'].config().model.name} --dataset_name chats --num_processes 2 "
+        "--per_device_train_batch_size 2 --use_peft --lora_r 4 --lora_target_modules c_attn --packing "
+        "--report_to tensorboard --max_steps 1 --use_cpu"
+    )
+    assert (config.task, config.data.input, config.data.target) == ("causal_lm", "prompt", "completion")
+    assert (config.optim.lr, config.data.max_length, config.batch.size, config.precision) == (2e-5, 1024, 4, "bf16")
+    assert (config.model.lora.rank, config.model.lora.alpha, config.model.lora.dropout) == (4, 32, 0.05)
+    assert (config.log.trackers, config.data.eval, "--packing:" in text) == (["tensorboard"], None, True)
+    assert len(train(config)) == 1
+
+
+def test_trl_dpo_converts_from_its_file_and_flags_win():
+    Path("dpo.yaml").write_text(
+        "env: {HF_TOKEN: secret-value}\nmodel_name_or_path: a/b\ndataset_name: c/d\nbeta: 0.2\nloss_type: ipo\n"
+        "eval_strategy: steps\neval_steps: 50\nlearning_rate: 5.0e-7\nfp16: true\nnum_processes: 4\n"
+    )
+    config, text = converted(
+        "trl dpo --config dpo.yaml --beta 0.3 --load_in_4bit --use_peft --lora_target_modules all-linear"
+    )
+    assert (config.task, config.options, config.optim.lr, config.batch.size) == ("preference", {"beta": 0.3}, 5e-7, 32)
+    assert (config.data.train, config.data.eval, config.eval.every) == ("hf:c/d#train", "hf:c/d#test", 50)
+    assert (config.precision, config.model.frozen_dtype, config.model.lora.targets) == ("fp16", "nf4", [])
+    assert ("--loss_type ipo" in text, "secret-value" in text) == (True, False)

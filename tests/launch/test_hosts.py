@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
+from network import NET, Network
 
-from support.network import NET, Network
 from support.ranks import SAMESTEP, lines, train, wait_for
 from support.toy import Toy, distance, toy, toy_file
 

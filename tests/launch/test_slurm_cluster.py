@@ -181,4 +181,7 @@ def test_a_sweep_is_an_array_whose_tasks_are_stopped_and_requeued_one_by_one():
             sweep.kill()
     assert (sweep.returncode, [state for state, _ in states()]) == (75, ["finished", "finished", "stopped"])
     assert len(lines("run/optim.lr=0.001/starts.jsonl")) == 1
-    assert "The best by eval/loss is run/optim.lr=0.01\n" in table
+    best = min(
+        ["run/optim.lr=0.001", "run/optim.lr=0.01"], key=lambda run: lines(f"{run}/metrics.jsonl")[-1]["eval/loss"]
+    )
+    assert f"The best by eval/loss is {best}\n" in table

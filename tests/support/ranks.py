@@ -126,6 +126,10 @@ def lines(path):
     return [json.loads(line) for line in Path(path).read_text(encoding="utf-8").splitlines()]
 
 
+def untimed(path):
+    return [{key: value for key, value in record.items() if key != "time"} for record in lines(path)]
+
+
 def cli(*words, **options):
     return subprocess.run([*SAMESTEP, *map(str, words)], capture_output=True, text=True, timeout=200, **options)
 

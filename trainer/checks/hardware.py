@@ -115,7 +115,7 @@ def _multiplies(mesh: Mesh, precision: str) -> bool:
     """Whether the device gives the right product of two matrices of small whole numbers."""
     first, second = torch.randint(-1, 2, (2, 256, 256), generator=torch.Generator().manual_seed(0))
     on_device = (each.to(mesh.device, MIXED.get(precision, torch.float32)) for each in (first, second))
-    return torch.equal(torch.mm(*on_device).cpu().double(), (first @ second).double())
+    return bool((torch.mm(*on_device).cpu().double().numpy() == first.numpy() @ second.numpy()).all())
 
 
 def check_weights(stepper: Stepper, step: int, rate: str) -> None:

@@ -10,7 +10,7 @@ from samestep.trainer.run import commands
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.mesh import Mesh
 from support.faults import Faulty
-from support.ranks import free_port, lines, train
+from support.ranks import free_port, train, untimed
 from support.toy import Toy, toy
 from support.wandb_files import as_dict, history, offline_files, read_offline
 
@@ -18,7 +18,7 @@ from support.wandb_files import as_dict, history, offline_files, read_offline
 def test_two_nodes_of_two_ranks_make_one_run_with_what_was_logged():
     train(toy("wandb.mode=offline", "run.epochs=1"), 4, Toy, per_node=2)
     (file,) = offline_files()
-    assert history(file) == lines("run/metrics.jsonl")
+    assert history(file) == untimed("run/metrics.jsonl")
     config = as_dict(next(record.run for record in read_offline(file) if record.HasField("run")).config.update)
     assert config["batch"]["size"] == 12
     alone = train(toy("run.epochs=1", "run.dir=alone"), 1, Toy)
@@ -109,5 +109,5 @@ def test_a_logged_in_user_on_a_node_without_internet_gets_an_offline_record(monk
     monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
     monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{free_port()}")
     train(toy("wandb.mode=online", "run.epochs=1"), 1, Toy)
-    assert history(*offline_files()) == lines("run/metrics.jsonl")
+    assert history(*offline_files()) == untimed("run/metrics.jsonl")
     assert "its server cannot be reached" in capsys.readouterr().out

@@ -6,16 +6,25 @@ import shlex
 import shutil
 import subprocess
 import tempfile
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any, Self
 
 import psutil
-
-from support.ranks import wait_for
 
 NET = "192.0.2"  # reserved for examples, and routed only among these namespaces
 
 
-def ip(*commands):
+def wait_for(condition: Callable[[], Any], seconds: float, pause: float = 0.02) -> None:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(pause)
+
+
+def ip(*commands: str) -> None:
     for command in commands:
         subprocess.run(["ip", *command.split()], check=True)
 
@@ -23,11 +32,11 @@ def ip(*commands):
 class Network(contextlib.ExitStack):
     """Nodes called node1, node2 and so on, and a `front` from which a user's ssh reaches them."""
 
-    def __init__(self, count):
+    def __init__(self, count: int) -> None:
         super().__init__()
-        self.names, self._machines = [f"node{at}" for at in range(1, count + 1)], {}
+        self.names, self._machines = [f"node{at}" for at in range(1, count + 1)], dict[str, Any]()
 
-    def __enter__(self):
+    def __enter__(self) -> Self:
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="samestep-network-")))
         with contextlib.ExitStack() as undo:
             undo.push(self)
@@ -38,10 +47,10 @@ class Network(contextlib.ExitStack):
             undo.pop_all()
         return self
 
-    def _space(self, name):
+    def _space(self, name: str) -> str:
         return f"samestep-{os.getpid()}-{name}"
 
-    def _wire(self):
+    def _wire(self) -> None:
         front = self._space("front")
         for name in "front", *self.names:
             ip(f"netns add {self._space(name)}", f"-n {self._space(name)} link set lo up")
@@ -55,7 +64,7 @@ class Network(contextlib.ExitStack):
             ip(f"-n {front} link set {name} master hub up")
             self.callback(self.power_off, name)
 
-    def _configure(self):
+    def _configure(self) -> None:
         folder = self.folder
         for key in "host", "user":
             subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
@@ -74,7 +83,7 @@ class Network(contextlib.ExitStack):
             mapped = [f"::ffff:{NET}.{at} mapped{at}" for at in range(1, len(self.names) + 1)]  # for reverse look-ups
             (folder / f"{name}.hosts").write_text("\n".join(["127.0.0.1 localhost", *lines, *mapped, ""]))
 
-    def boot(self, name, then="true"):
+    def boot(self, name: str, then: str = "true") -> None:
         """`then` is a shell command that sets the machine apart."""
         script = f"mount --bind {self.folder}/{name}.hosts /etc/hosts; hostname {name}; {then}; "
         script += f"/usr/sbin/sshd -D -f {self.folder}/sshd & wait"  # the shell is its init
@@ -83,17 +92,17 @@ class Network(contextlib.ExitStack):
         listening = ["ip", "netns", "exec", self._space(name), "ss", "-Hltn", "sport = 22"]
         wait_for(lambda: subprocess.run(listening, capture_output=True).stdout, 20)
 
-    def power_off(self, name):
+    def power_off(self, name: str) -> None:
         if machine := self._machines.pop(name, None):
             processes = psutil.Process(machine.pid).children(recursive=True)
             machine.kill()
             machine.wait()
             psutil.wait_procs(processes, timeout=3)
 
-    def plug(self, name, is_plugged):
+    def plug(self, name: str, is_plugged: bool) -> None:
         ip(f"-n {self._space('front')} link set {name} {'up' if is_plugged else 'down'}")
 
-    def processes(self, name):
+    def processes(self, name: str) -> list[str]:
         """The command lines of all that run on a node."""
         found = []
         for process in psutil.Process(self._machines[name].pid).children(recursive=True):
@@ -101,7 +110,7 @@ class Network(contextlib.ExitStack):
                 found.append(shlex.join(process.cmdline()))
         return [line for line in found if line]
 
-    def start(self, command, on=None, **options):
+    def start(self, command: Sequence[Any], on: str | None = None, **options: Any) -> "subprocess.Popen[Any]":
         """Start a command on the front, or `on` a node."""
         env = os.environ | {"PATH": f"{self.folder}/bin:{os.environ['PATH']}"} | options.pop("env", {})
         env.pop("GLOO_SOCKET_IFNAME", None)
