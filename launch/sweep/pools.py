@@ -38,7 +38,8 @@ def side_by_side(points: list[Point], gpus: int, at_once: int | None) -> dict[st
     while running or (waiting and not signals):
         while waiting and slots and not signals:
             if _state_of(point := waiting.pop(0)) != "stopped":  # by `samestep stop`
-                running[_start(point, gpus, slots[-1])] = point, slots.pop()
+                slot = slots.pop()
+                running[_start(point, gpus, slot)] = point, slot
         for number in signals[passed_on:]:
             passed_on += 1
             for process in running:

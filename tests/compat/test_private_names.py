@@ -290,3 +290,17 @@ def test_peft():
     of_peft.set_dropout(model[0], 1.0)
     torch.testing.assert_close(adapted.train().base_model.model[0](x), plain(x))
     assert [(name, part.weight.requires_grad) for name, part in of_peft.trained_copies(model).items()] == [("1", True)]
+
+
+def test_a_node_that_joins_an_elastic_torchrun_finds_an_address_of_rank_0(monkeypatch):
+    from torch.distributed.elastic.rendezvous import RendezvousStoreInfo
+    from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
+    from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
+
+    for name, value in {"TORCHELASTIC_RUN_ID": "job", "MASTER_ADDR": "first", "MASTER_PORT": "7"}.items():
+        monkeypatch.setenv(name, value)
+    of_torch.admit_later_nodes(store := dist.HashStore())
+    handler = DynamicRendezvousHandler.from_backend("job", store, C10dRendezvousBackend(store, "job"), 1, 2)
+    handler._state_holder.state.round = 5
+    assert handler._get_store().check(["MASTER_ADDR", "MASTER_PORT"])
+    assert RendezvousStoreInfo.build(1, handler._get_store(), None) == RendezvousStoreInfo("first", 7)

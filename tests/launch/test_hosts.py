@@ -20,8 +20,8 @@ SLOWLY = "options.paused_by=hold"
 
 
 @pytest.fixture
-def network():
-    with Network(3) as network:
+def network(request):
+    with Network(getattr(request, "param", 3)) as network:
         yield network
 
 
@@ -77,6 +77,7 @@ def test_it_loses_its_first_host_and_gains_it_again(network):
     assert_nothing_is_left(network, network.names)
 
 
+@pytest.mark.parametrize("network", [4], indirect=True)
 def test_a_users_own_torchrun_loses_a_node_and_gains_one(network):
     Path("hold").touch()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2:3", "--max-restarts=3", "--rdzv-id=7"]
@@ -89,12 +90,11 @@ def test_a_users_own_torchrun_loses_a_node_and_gains_one(network):
     def agent(name):
         return start(network, *torchrun, quick.format(int(name == "node2")), *command, on=name)
 
-    agents = {name: agent(name) for name in network.names}
+    agents = {name: agent(name) for name in network.names[:3]}
     wait_for_ranks(3, starts=1)
     network.power_off("node1")  # which has rank 0
     wait_for_ranks(2, starts=2)
-    network.boot("node1")
-    agents["node1"] = agent("node1")
+    agents["node1"] = agent("node4")
     joined_at = wait_for_ranks(3, starts=3)
     Path("hold").unlink()
     assert [each.wait(120) for each in agents.values()] == [0, 0, 0], output()

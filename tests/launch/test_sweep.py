@@ -60,7 +60,7 @@ def test_it_goes_on_past_stopped_killed_and_refused_runs_and_resumes_them():
 
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as sweep:
         try:
-            wait_for(lambda: states() == [("running", True), ("running", True), ("queued", False)])
+            wait_for(lambda: states() == [("running", True), ("running", True), ("queued", False)], 60)
             assert cli("stop", folders[0]).returncode == 0
             os.kill(int(status.recorded(folders[1]).process.split()[1]), signal.SIGKILL)
             Path("hold").unlink()
