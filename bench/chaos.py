@@ -49,7 +49,7 @@ class Run:
         self.folder, self.steps, config = folder, steps, folder.with_suffix(".yaml")
         settings = {
             "task": f"{Path(__file__).resolve()}:Regression",
-            "batch": {"size": 16, "micro": 4},
+            "batch": {"size": 16, "micro": 4, "by_speed": False},
             "run": {"dir": str(folder), "steps": steps, "restarts": 100},
             "log": {"every": 1},
             "checkpoint": {"every": 2, "keep": 3},

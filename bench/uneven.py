@@ -18,7 +18,6 @@ from safetensors.torch import load_file
 from torch import nn
 
 import samestep
-from samestep.trainer.step import pace
 
 _SETTLED = 24  # steps
 
@@ -42,10 +41,8 @@ class Encoder(samestep.Task):
         return nn.functional.mse_loss(model(batch[0]), batch[1], reduction="sum")
 
 
-def as_rank(folder: str, steps: int, is_even: bool, overrides: list[str]) -> None:
+def as_rank(folder: str, steps: int, overrides: list[str]) -> None:
     os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[int(os.environ["RANK"])]})
-    if is_even:
-        pace.new_speeds = lambda seconds, costs, known: None
     settings = {"device": "cpu", "batch": {"size": 48}, "run": {"dir": folder, "steps": steps}, "log": {"every": 1}}
     samestep.train(settings, "wandb.mode=disabled", "optim={name: sgd, lr: 0.003}", *overrides, task=Encoder)
 
@@ -61,7 +58,7 @@ def timed(scratch: Path, steps: int, is_even: bool, is_slowed: bool, overrides: 
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     ]
-    command += [__file__, f"--rank-of={folder}", f"--steps={steps}", *["--keep-cut"] * is_even, *overrides]
+    command += [__file__, f"--rank-of={folder}", f"--steps={steps}", *["batch.by_speed=false"] * is_even, *overrides]
     # In a session of its own, as torchrun's workers are. Linux shares a core evenly among sessions.
     busy = [sys.executable, "-c", f"import os\nos.sched_setaffinity(0, {{{core}}})\nwhile {is_slowed}: pass"]
     with subprocess.Popen(busy, start_new_session=True) as other:
@@ -96,9 +93,8 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--rank-of", help=argparse.SUPPRESS)
-    parser.add_argument("--keep-cut", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.rank_of:
-        as_rank(args.rank_of, args.steps, args.keep_cut, args.overrides)
+        as_rank(args.rank_of, args.steps, args.overrides)
     else:
         main(args.steps, args.rounds, args.overrides)

@@ -31,7 +31,7 @@ class Restart(Failure):
 
 
 class HardwareFault(Failure):
-    """A rank computes something else than the others. The message starts with that rank."""
+    """A rank computes something else than the others. The message starts with that rank, if it is known."""
 
 
 class Stopped(Ending):

@@ -195,6 +195,7 @@ class Batch:
         role=STEP | PASS | MEMORY | SCRIPT,
     )
     uneven: bool = option(False, "Allow a size that the ranks do not divide.", role=SCRIPT)
+    by_speed: bool = option(True, "A rank that is steadily slower gets fewer rows.", role=SCRIPT)
 
     def __post_init__(self) -> None:
         if self.size is None and self.tokens is None:

@@ -61,9 +61,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def with_config(name: str, about: str) -> argparse.ArgumentParser:
+    def with_config(
+        name: str, about: str, kinds: str = "a YAML file, a recipe, a run's folder or a script"
+    ) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        command.add_argument("config", metavar="CFG", help="a YAML file, a recipe, a run's folder or a script")
+        command.add_argument("config", metavar="CFG", help=kinds)
         command.add_argument("overrides", metavar="key=value", nargs="*", default=[], help="wins over CFG")
         command.add_argument("--cpu", action="store_true", help="use the CPU and no GPU (same as device=cpu)")
         command.add_argument("--gpus", type=_count, metavar="N", help="processes per node, also with --cpu")
@@ -86,7 +88,11 @@ def _parser() -> argparse.ArgumentParser:
     slurm.add_argument("--nodes", type=_counts, metavar="M", help="how many nodes to ask for, or a range MIN:MAX")
     slurm.add_argument("--submit", action="store_true", help="hand the script to sbatch")
     slurm.set_defaults(handler=_slurm)
-    sweep = with_config("sweep", "train a run for each combination of values, as in optim.lr=1e-5,3e-5 seed=0,1")
+    sweep = with_config(
+        "sweep",
+        "train a run for each combination of values, as in optim.lr=1e-5,3e-5 seed=0,1",
+        "a YAML file or a recipe",
+    )
     sweep.add_argument("--jobs", type=_count, metavar="N", help="most runs at a time (default: as many as fit)")
     sweep.add_argument("--slurm", action="store_true", help="submit them as a job array")
     sweep.set_defaults(handler=_sweep)

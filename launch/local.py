@@ -33,7 +33,7 @@ Role = Literal["alone", "among nodes", "supervised"]
 def launch(arguments: list[str], ranks: int, config: Config, rendezvous: tuple[str, ...], *, is_script: bool) -> int:
     """Run `samestep ARGUMENTS` as `ranks` workers on this node, and return the status that they meant."""
     flags, signals = [*rendezvous, f"--max-restarts={config.run.restarts}"], stop_signals()
-    with tempfile.TemporaryDirectory(prefix="samestep-") as lasting:
+    with tempfile.TemporaryDirectory(prefix="samestep-") as lasting, status.present([config.run.folder]):
         env = {own_code.COPY: os.environ.get(own_code.COPY, os.path.join(lasting, "code.json"))}
         env[status.LAUNCHER] = status.process_name()
         role: Role = "alone" if rendezvous is ONE_NODE else "among nodes"

@@ -78,7 +78,10 @@ def _with_job(known: Status, run: Path, jobs: dict[str, str]) -> Status:
 
 def as_json(runs: Sequence[Path], found: Sequence[Status]) -> str:
     facts = [{"run": str(run)} | asdict(known) for run, known in zip(runs, found, strict=True)]
-    shown = [{key: value for key, value in each.items() if key not in ("process", "launcher")} for each in facts]
+    shown = [
+        {key: value for key, value in each.items() if key not in ("process", "launcher", "was_finished")}
+        for each in facts
+    ]
     return json.dumps(json.loads(json.dumps(shown), parse_constant=lambda _: None))  # JSON has no NaN
 
 
@@ -131,7 +134,7 @@ def stop(run: Path) -> None:
         if known.state == "queued":
             if known.job and subprocess.run(["scancel", known.job], check=False).returncode:
                 raise Failure(f"The job {known.job} of {run} could not be cancelled.")
-            status.rewrite(run, replace(known, state="stopped", job=None))
+            status.rewrite(run, known.unqueued)
             say(f"{run} is taken out of its queue.", sys.stdout)
             return
         try:

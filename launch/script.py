@@ -36,7 +36,7 @@ class Script:
         return load_script(self.path, {}, self.overrides)
 
     def words(self, *flags: str) -> list[str]:
-        """The arguments of `samestep train` that start it, for a file that is kept."""
+        """The arguments of `samestep train` that start it, for a file that is kept or for other machines."""
         refuse_secrets({"An argument of the script": self.arguments})
         return [str(self.path), *self.overrides, *flags, "--", *self.arguments]
 

@@ -22,6 +22,7 @@ from samestep.launch.process import import_quickly, libraries_of
 from samestep.launch.script import Script
 
 _OURS = {"nodes", "ntasks", "ntasks-per-node", "signal", "requeue", "no-requeue", "open-mode", "wrap", "array"}
+TOO_FEW_NODES = 69  # an exit status, on which the job is requeued
 _MOST_REQUEUES = 100
 _MEMORY_MARGIN = 1.2
 
@@ -42,11 +43,12 @@ while kill -0 "$step" 2>/dev/null; do wait "$step"; done  # a trap ends a wait e
 wait "$step"
 status=$?
 
-# Go on after the time limit's warning or a preemption. A cancelled job is no longer RUNNING.
+# Go on after the time limit's warning, a preemption or a lack of nodes. A cancelled job is no longer RUNNING.
 id=${{SLURM_ARRAY_JOB_ID:+${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID}}
-job=$(scontrol show job "${{id:=$SLURM_JOB_ID}}")
+id=${{id:-$SLURM_JOB_ID}}
+job=$(scontrol show job "$id")
 if ((status != 0 && ${{SLURM_RESTART_COUNT:-0}} < {most})) &&
-    [[ $job == *JobState=RUNNING* && (-n $warned || $job == *PreemptTime=[0-9]*) ]]; then
+    [[ $job == *JobState=RUNNING* && (-n $warned || $status == {too_few} || $job == *PreemptTime=[0-9]*) ]]; then
     scontrol requeue "$id"
 elif [[ $job == *JobState=RUNNING* ]]; then
     rm -f "$SAMESTEP_CODE_COPY"
@@ -92,6 +94,7 @@ def write_job(config: Config, nodes: range, gpus: int, script: Script | None = N
         setup="".join(f"{line}\n" for line in [*pins, *config.slurm.setup]),
         command=("" if nodes[1:] else _SRUN) + shlex.join(command),
         most=_MOST_REQUEUES,
+        too_few=TOO_FEW_NODES,
     )
     try:
         for needed in (path.parent, folder / "logs"):

@@ -49,14 +49,15 @@ def start_on_hosts(
         raise Refusal("--hosts and --nodes start the ranks themselves. Run the command once, without torchrun or srun.")
     if not names and "SLURM_JOB_NODELIST" not in os.environ:
         raise Refusal("--nodes needs machines. Name them with --hosts a,b,c, or submit the job with `samestep slurm`.")
-    reach, gpus = over_ssh if names else over_srun, gpus or (not names and config.device != "cpu" and slurm_gpus()) or 1
+    reach, in_job = over_ssh if names else over_srun, not names
+    gpus = gpus or (in_job and config.device != "cpu" and slurm_gpus()) or 1
     if not shutil.which(program := reach("")[0]):
         raise Refusal(f"There is no {program} on this machine, so no host can be reached.")
     names = names or srun.host_names(os.environ["SLURM_JOB_NODELIST"])
     least, most = (nodes[0], nodes[-1]) if nodes else (len(names), len(names))
     if least > len(names):
         raise Refusal(f"--nodes asks for at least {least}, but there are only {', '.join(names)}.")
-    hosts = Hosts(names, least, min(most, len(names)), reach, is_elastic=least < most)
+    hosts = Hosts(names, least, min(most, len(names)), reach, is_elastic=least < most, are_allocated=in_job)
     if not script and not hosts.is_elastic:
         _check_geometry(command, config, Mesh(gpus * least, gpus))
     return supervise(command, config, script, gpus, hosts)

@@ -81,6 +81,11 @@ class Connection:
         deadline = self._heard + SILENCE + 3 * BEAT if self._heard else self._began + _CONNECTING
         return "It does not answer." if time.monotonic() > deadline else None
 
+    @property
+    def is_quiet(self) -> bool:
+        """It has missed a sign of life, and so may yet turn out to be lost."""
+        return self._heard is not None and time.monotonic() - self._heard > 2 * BEAT
+
     def hang_up(self) -> None:
         """The host then ends all that it has started."""
         assert self._process.stdin

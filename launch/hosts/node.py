@@ -1,4 +1,4 @@
-"""What runs on each host. Its orders come on stdin, so no secret and no user's text is on a command line.
+"""What runs on each host. Its orders come on stdin, so no secret is on a command line, and no shell reads users' text.
 
 It gets the job, and answers how it finds its machine. Once told its place, it starts its ranks, and reports how they
 ended. Both sides send a sign of life every second. Without those, this process ends, and takes its ranks with it.

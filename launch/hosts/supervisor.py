@@ -9,7 +9,6 @@ import signal
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,9 +17,10 @@ from typing import Any
 from samestep import own_code
 from samestep.configs import Config, Refusal, Stopped
 from samestep.configs.load import dump
-from samestep.launch import local
+from samestep.launch import local, slurm
 from samestep.launch.hosts import node
 from samestep.launch.hosts.connection import Connection
+from samestep.launch.hosts.restarts import Attempt, Restarts
 from samestep.launch.mailbox import INTERRUPTED, Outcome
 from samestep.launch.script import Script
 from samestep.trainer.logs import status
@@ -32,7 +32,6 @@ from samestep.wording import counted
 _PASSED_ON = "HF_", "WANDB_", "MLFLOW_", "SAMESTEP_", "NCCL_", "GLOO_", "TORCH", "PYTORCH_", "TRANSFORMERS_", "OMP_"
 _GRACE = 3  # seconds for the other hosts to say what they saw, once one has failed
 _RETRY = 3, 60  # seconds until a host is called again: at first, and at most
-_MOST_LOSSES = 100  # of hosts, in an elastic run
 _ADVICE = f"Each has to let `ssh HOST {sys.executable} -m samestep --help` run without a question."
 
 
@@ -43,6 +42,7 @@ class Hosts:
     most: int
     reach: Callable[[str], list[str]]  # the command that starts node.py on one
     is_elastic: bool  # a range was asked for, even if there are no hosts to spare
+    are_allocated: bool  # by SLURM, which gives a job no node back
 
 
 def supervise(command: str, config: Config, script: Script | None, gpus: int, hosts: Hosts) -> int:
@@ -57,14 +57,17 @@ def supervise(command: str, config: Config, script: Script | None, gpus: int, ho
         frozen.write_text(dump(config), encoding="utf-8")
         env = {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
         env = {own_code.COPY: os.path.join(shared, "code.json")} | env | {status.LAUNCHER: status.process_name()}
-        words = [str(script.path), *script.overrides, "--", *script.arguments] if script else [str(frozen)]
+        words = script.words() if script else [str(frozen)]
         job = {"words": [command, *words], "gpus": gpus, "is_script": bool(script), "run": str(run)}
         job |= {"folder": os.getcwd(), "token": str(frozen), "env": env | ({ELASTIC: "1"} if hosts.is_elastic else {})}
         supervisor = _Supervisor(hosts, job, gpus, config)
         try:
-            outcome = supervisor.run()
+            with status.present([run]):
+                outcome = supervisor.run()
         finally:
             supervisor.close(list(supervisor.lines))
+    if outcome.status in (1, slurm.TOO_FEW_NODES):
+        status.note_failure(outcome.message, run)
     if outcome.message:
         say(outcome.message, sys.stderr)
     return outcome.status
@@ -79,26 +82,26 @@ class _Supervisor:
     lines: dict[str, Connection] = field(default_factory=dict)
     absent: dict[str, str] = field(default_factory=dict)  # why each host that has failed to answer did
     due: dict[str, tuple[float, float]] = field(default_factory=dict)  # when it is called again, after which pause
-    strikes: Counter[str] = field(default_factory=Counter)  # the failures that each host was to blame for
-    left_out: set[str] = field(default_factory=set)
-    told: set[str] = field(default_factory=set)
-    restarts: int = 0
-    losses: int = 0
 
     def __post_init__(self) -> None:
         self.signals, self.installed = local.stop_signals(), node.installed()
+        spare = len(self.hosts.names) - self.hosts.least
+        self.restarts = Restarts(self.config.run.restarts, self.gpus, spare, self.hosts.is_elastic)
 
     def run(self) -> Outcome:
         members = self._gather(is_first=True)
-        while members:
+        while len(members) >= self.hosts.least:
             say(f"Starting on {', '.join(members)}.", sys.stderr)
-            has_asked = self._attempt(members)
-            outcomes = {host: outcome for host in members if (outcome := self.lines[host].outcome)}
-            lost = {host: why for host in members if (why := self.lines[host].lost)}
+            attempt = self._attempt(members)
             self.close(members)
-            if ending := self._judge(members, outcomes, lost, has_asked):
+            for host, why in attempt.lost.items():
+                say(f"{host} is lost. {why}", sys.stderr)
+                self._note_absence(host, why)
+            if ending := INTERRUPTED if self._is_interrupted else self.restarts.ending(attempt, self._is_stopping):
                 return ending
             members = self._gather(is_first=False)
+        if not self._is_stopping:
+            return Outcome(slurm.TOO_FEW_NODES if self.hosts.are_allocated else 1, self._shortage(members))
         return INTERRUPTED if self._is_interrupted else Outcome(Stopped.status, "Stopped. The same command resumes.")
 
     @property
@@ -111,28 +114,29 @@ class _Supervisor:
 
     def _gather(self, is_first: bool) -> list[str]:
         """The hosts for the next attempt, once all have answered that are expected to. None, after a signal."""
-        deadline, least = time.monotonic() + self.config.run.hang_timeout, self.hosts.least
+        patience = 0 if is_first or self.hosts.are_allocated else self.config.run.hang_timeout
+        deadline = time.monotonic() + patience
         for ready in self._ticks([], is_first):
             if self._is_stopping:
                 return []
-            awaited = {*self.hosts.names} - {*ready, *self.absent, *self.left_out}
-            if len(ready) >= self.hosts.most or (len(ready) >= least and not awaited):
+            awaited = {*self.hosts.names} - {*ready, *self.absent, *self.restarts.left_out}
+            is_decided = not awaited and (len(ready) >= self.hosts.least or time.monotonic() > deadline)
+            if len(ready) >= self.hosts.most or is_decided:
                 break
-            if not awaited and (is_first or time.monotonic() > deadline):
-                needed = f"The run needs {counted(least, 'host')}, and has {len(ready)}."
-                causes = [f"{host}: {why}" for host, why in self.absent.items()]
-                if not is_first:
-                    status.note_failure(needed, self.config.run.folder)
-                raise Refusal("\n  ".join([needed, *causes]) + f"\n{_ADVICE}")
-        if is_first:
-            for host, why in self.absent.items():
-                say(f"Going on without {host}, until it answers. {why}", sys.stderr)
+        if is_first and len(ready) < self.hosts.least:
+            raise Refusal(self._shortage(ready) + f"\n{_ADVICE}" * (not self.hosts.are_allocated))
+        for host, why in self.absent.items() if is_first else ():
+            say(f"Going on without {host}, until it answers. {why}", sys.stderr)
         return ready[: self.hosts.most]
+
+    def _shortage(self, ready: list[str]) -> str:
+        needed = f"The run needs {counted(self.hosts.least, 'host')}, and has {len(ready)}."
+        return "\n  ".join([needed, *(f"{host}: {why}" for host, why in self.absent.items())])
 
     def _ticks(self, members: list[str], is_first: bool = False) -> Iterator[list[str]]:
         """Keep a line to every host that may work. Yields, for ever, those beside the `members` that are ready."""
         while True:
-            for host in (host for host in self.hosts.names if host not in (*members, *self.left_out)):
+            for host in (host for host in self.hosts.names if host not in (*members, *self.restarts.left_out)):
                 if host not in self.lines and time.monotonic() >= self.due.get(host, (0, 0))[0]:
                     self.lines[host] = Connection(host, self.hosts.reach(host), self.job)
                 if (line := self.lines.get(host)) and (why := line.lost or self._fault_of(line)):
@@ -160,10 +164,10 @@ class _Supervisor:
             return f"It does not see {self.job['run']} and {os.getcwd()}. Put both on storage that all hosts share."
         return None
 
-    def _attempt(self, members: list[str]) -> bool:
-        """Start the ranks, and wait until they have ended or cannot go on. True if they were asked to stop."""
+    def _attempt(self, members: list[str]) -> Attempt:
+        """Start the ranks, and wait until they have ended or cannot go on."""
         lines, has_asked, deadline = [self.lines[host] for host in members], False, float("inf")
-        first = lines[0].ready or {}
+        first, outcomes = lines[0].ready or {}, dict[str, Outcome]()
         meeting = [f"--master-addr={first['address'] or members[0]}", f"--master-port={first['port']}"]
         for at, line in enumerate(lines):
             line.send(flags=[f"--nnodes={len(lines)}", f"--node-rank={at}", *meeting, "--max-restarts=0"])
@@ -178,63 +182,17 @@ class _Supervisor:
                 for line in lines:
                     line.send(stop=True)
             for line in lines:
+                if line.outcome:
+                    outcomes.setdefault(line.host, line.outcome)
                 if line.lost or (line.outcome and line.outcome.status):
                     # A rank that has only lost a peer, or has stopped, may be ahead of the host that tells why.
                     is_early = line.outcome and (line.outcome.kind == "echo" or line.outcome.status == Stopped.status)
                     deadline = min(deadline, time.monotonic() + _GRACE + 2 * node.SILENCE * bool(is_early))
-            if all(line.outcome or line.lost for line in lines) or time.monotonic() > deadline or self._is_interrupted:
+            open_lines = [line for line in lines if line.host not in outcomes and not line.lost]
+            is_late = time.monotonic() > deadline and not any(line.is_quiet for line in open_lines)
+            if not open_lines or is_late or self._is_interrupted:
                 break
-        return has_asked
-
-    def _judge(
-        self, members: list[str], outcomes: dict[str, Outcome], lost: dict[str, str], has_asked: bool
-    ) -> Outcome | None:
-        """How the run has ended, or None if it goes on."""
-        for host, why in lost.items():
-            say(f"{host} is lost. {why}", sys.stderr)
-            self._note_absence(host, why)
-        if self._is_interrupted:
-            return INTERRUPTED
-        if not lost and not any(outcome.status for outcome in outcomes.values()):
-            return Outcome(0)
-        order = ["final", "replan", "retry", "echo"]
-        failures = {host: each for host, each in outcomes.items() if each.status not in (0, Stopped.status)}
-        host, failure = min(failures.items(), key=lambda pair: order.index(pair[1].kind), default=("", None))
-        if self._is_stopping or not (failure or lost):
-            stopped = next((each for each in outcomes.values() if each.status == Stopped.status), None)
-            is_growing = has_asked and not self._is_stopping
-            return None if is_growing else stopped or failure or Outcome(1, "The ranks could not save.")
-        if lost and (not failure or failure.kind == "echo") and self.hosts.is_elastic:
-            self.losses += 1
-            return None if self.losses < _MOST_LOSSES else Outcome(1, f"Giving up: {_MOST_LOSSES} hosts were lost.")
-        if failure and failure.kind == "echo" and any(not outcome.status for outcome in outcomes.values()):
-            return Outcome(1, f"{failure.message}\n{local.ENDED_EARLY}")
-        if not failure or (lost and failure.kind == "echo"):
-            return self._restart()
-        if failure.kind == "retry" and failure.suspect is not None:
-            host = members[failure.suspect // self.gpus]
-        is_shared = failure.kind == "final" and [each.kind for each in failures.values()].count("final") > 1
-        return self._blame(host, failure, is_shared)
-
-    def _blame(self, host: str, failure: Outcome, is_shared: bool) -> Outcome | None:
-        """A host that fails a second time is left out, if the run can do without it."""
-        may_go = len(self.hosts.names) - len(self.left_out) > self.hosts.least
-        leaves = self.strikes[host] and may_go and not is_shared and failure.kind in ("retry", "final")
-        if failure.kind == "final" and not leaves:
-            return failure
-        say(failure.as_told(self.told), sys.stderr)
-        self.strikes[host] += failure.kind == "retry"
-        if leaves:
-            say(f"{host} has failed twice, so it is left out from here on.", sys.stderr)
-            self.left_out.add(host)
-        return None if leaves or failure.kind == "replan" else self._restart()
-
-    def _restart(self) -> Outcome | None:
-        if self.restarts == self.config.run.restarts:
-            return Outcome(1, local.NO_RESTARTS_LEFT)
-        self.restarts += 1
-        say(f"Restart {self.restarts} of at most {self.config.run.restarts} (run.restarts).", sys.stderr)
-        return None
+        return Attempt(members, outcomes, {line.host: why for line in lines if (why := line.lost)}, has_asked)
 
     def close(self, hosts: list[str]) -> None:
         lines = [self.lines.pop(host) for host in hosts]

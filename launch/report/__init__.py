@@ -21,7 +21,7 @@ from samestep.text_files import read_text
 from samestep.trainer.logs.records import read_records
 from samestep.trainer.logs.status import Status
 
-_WITH_ROWS = ("starts.jsonl", "samples.json", "samples", "logs/failure.txt")
+_WITH_ROWS = ("starts.jsonl", "samples.json", "samples", "logs/.failure.txt")
 _FIRST = ["train/loss", "eval/loss"]
 _LAST = [
     "train/rows_per_s",

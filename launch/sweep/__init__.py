@@ -9,7 +9,7 @@ from pathlib import Path
 
 from samestep.configs import Stopped
 from samestep.data.privacy import origins_of
-from samestep.launch import runs
+from samestep.launch import runs, slurm
 from samestep.launch.report import default_path, report
 from samestep.launch.sweep.grid import Point, points_of
 from samestep.launch.sweep.pools import as_array, side_by_side
@@ -35,7 +35,7 @@ def sweep(source: str, overrides: Sequence[str], gpus: int | None, at_once: int 
         refused = side_by_side(left, gpus or 1, at_once)
     found = [
         replace(known, state="failed", reason=refused[point.name]) if point.name in refused else known
-        for point, known in zip(points, _at_their_end(points), strict=True)
+        for point, known in zip(points, _at_their_end(points, on_slurm), strict=True)
     ]
     ranked = sorted(zip(points, found, strict=True), key=lambda pair: (pair[1].state != "finished", _badness(pair[1])))
     say(runs.as_table([point.name for point, _ in ranked], [known for _, known in ranked]), sys.stdout)
@@ -59,11 +59,14 @@ def _is_left(point: Point, known: Status) -> bool:
     return not is_same or any(file.stat().st_mtime > known.time for file in files)
 
 
-def _at_their_end(points: list[Point]) -> list[Status]:
-    """Wait for those that SLURM or another sweep is running."""
-    while {"running", "queued"} & {known.state for known in (runs.statuses([point.run for point in points]))}:
+def _at_their_end(points: list[Point], on_slurm: bool) -> list[Status]:
+    """Wait for those that SLURM or another sweep is running. A run that has stopped may be about to be requeued."""
+    while True:
+        found = runs.statuses([point.run for point in points])
+        jobs = {known.job for known in found if known.job and on_slurm and known.state != "finished"}
+        if not {"running", "queued"} & {known.state for known in found} and not slurm.job_states(jobs):
+            return found
         time.sleep(5)
-    return runs.statuses([point.run for point in points])
 
 
 def _ranked_by(known: Status) -> str:

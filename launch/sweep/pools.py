@@ -1,7 +1,9 @@
 """Where a sweep's runs go: side by side on this machine, or into a SLURM array."""
 
+import contextlib
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -10,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from samestep.configs import Config, Refusal
+from samestep.configs import STOP_SIGNALS, Config, Refusal, Stopped
 from samestep.configs.load import dump
 from samestep.data.privacy import origins_of, restrict
 from samestep.data.processes import cores
@@ -28,16 +30,27 @@ Variables = dict[str, str]
 
 
 def side_by_side(points: list[Point], gpus: int, at_once: int | None) -> dict[str, str]:
-    """Run them until all have ended, or until a signal. Returns why some could not start, by their names."""
-    slots, signals = _slots(points[0].config, gpus, len(points), at_once), local.stop_signals()
-    waiting, running, refused = list(points), dict[subprocess.Popen[bytes], tuple[Point, Variables]](), {}
+    """Run them until all have ended. Returns why some could not start, by their names."""
+    slots = _slots(points[0].config, gpus, len(points), at_once)
     say(f"{counted(len(slots), 'run')} at a time.", sys.stdout)
-    for point in points:
-        status.queue(point.config)
-    passed_on = 0
+    with contextlib.ExitStack() as stack:
+        for number in STOP_SIGNALS:
+            stack.callback(signal.signal, number, signal.getsignal(number))
+        signals = local.stop_signals()
+        for point in points:
+            status.queue(point.config)
+        with status.present([point.run for point in points]):
+            refused = _work_off(list(points), gpus, slots, signals)
+    if signals:
+        raise Stopped("The sweep has stopped. The same command resumes it.")
+    return refused
+
+
+def _work_off(waiting: list[Point], gpus: int, slots: list[Variables], signals: list[int]) -> dict[str, str]:
+    running, refused, passed_on = dict[subprocess.Popen[bytes], tuple[Point, Variables]](), {}, 0
     while running or (waiting and not signals):
         while waiting and slots and not signals:
-            if _state_of(point := waiting.pop(0)) != "stopped":  # by `samestep stop`
+            if _state_of(point := waiting.pop(0)) == "queued":  # or `samestep stop` has taken it out
                 slot = slots.pop()
                 running[_start(point, gpus, slot)] = point, slot
         for number in signals[passed_on:]:
@@ -52,7 +65,7 @@ def side_by_side(points: list[Point], gpus: int, at_once: int | None) -> dict[st
             say(f"{point.name}: {'failed' if point.name in refused else _state_of(point)}", sys.stdout)
         time.sleep(0.1)
     for point in (point for point in waiting if _state_of(point) == "queued"):
-        status.rewrite(point.run, replace(status.recorded(point.run) or Status(), state="stopped"))
+        status.rewrite(point.run, (status.recorded(point.run) or Status()).unqueued)
     return refused
 
 
@@ -117,8 +130,8 @@ def as_array(points: list[Point], folder: Path, nodes: range, gpus: int, at_once
             passed[point.name] = slurm.checked(slurm.for_cluster(point.config), nodes, gpus)
         except Refusal as refusal:
             refused[point.name] = str(refusal)
-            status.write(point.config, Status("stopped"))
-            status.note_failure(str(refusal), point.run)
+            if _state_of(point) != "finished":
+                status.write(point.config, Status("failed", reason=str(refusal).partition("\n")[0]))
     if passed:
         jobs = [slurm.write_job(config, nodes, gpus) for config in passed.values()]
         largest = max(passed.values(), key=lambda config: slurm.stated_memory(config) or 0)

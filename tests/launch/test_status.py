@@ -157,3 +157,29 @@ def test_eval_and_predict_take_a_runs_folder_from_anywhere_and_keep_columns(case
     with pytest.raises(Refusal, match="Did you mean text"):
         samestep.predict("../run", "data.keep=txet")
     assert lines("../run/predictions.jsonl") == found
+
+
+@pytest.mark.parametrize(
+    ("state", "role", "then"), [("queued", "process", "stopped"), ("running", "launcher", "failed")]
+)
+def test_a_sweep_or_a_launcher_is_seen_from_another_machine_only_while_it_lives(monkeypatch, state, role, then):
+    status.write(toy(), status.Status(state, **{"process": "", role: status.process_name()}))
+    with status.present([Path("run")]):
+        monkeypatch.setattr(status, "_machine", lambda: "elsewhere")
+        if state == "running":
+            status.note_failure("Rank 1 died, and the launcher restarts it.", Path("run"))
+        assert now().state == state
+    assert now().state == then
+
+
+def test_a_finished_run_waits_in_a_queue_and_is_finished_again_if_taken_out():
+    train(toy(), 1, Toy)
+    status.queue(toy())
+    assert now().state == "queued"
+    assert (run_main("stop", "run"), now().state) == (0, "finished")
+
+
+def test_a_rank_0_that_has_only_lost_a_peer_has_failed():
+    with pytest.raises(ConnectionError), status.Heartbeat(toy(), 0, []).beating():
+        raise ConnectionError
+    assert (now().state, now().reason) == ("failed", "Another rank, or its machine, has gone.")

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep.configs import Config, Refusal
-from samestep.configs.schema import STEP, role_of
+from samestep.configs.schema import STEP, role_of, settings_with
 from samestep.configs.script import hints
 from samestep.configs.typed import dotted
+from samestep.data import cache
 from samestep.data.sources.fingerprint import Fingerprint, changed_files, fingerprint, is_same
 from samestep.data.sources.source import Source, Sources, total_steps
 from samestep.trainer.checkpoint import manifest, migration, weights
@@ -77,12 +78,25 @@ def find_start(task: Task, sources: Sources, mesh: Mesh) -> Start:
         **mesh.broadcast(code_of(task)),
     }
     found = newest_whole(run, mesh)
-    start = _resumed(task, sources["train"], own, *found) if found else Start(own, None, {}, mesh.broadcast(Progress()))
+    if found:
+        start = _resumed(task, sources["train"], own, *found)
+    else:
+        start = Start(own, None, {}, mesh.broadcast(_beginning(config, own) if mesh.leads else Progress()))
     if mesh.leads:
         with writing(run):
             _clear_the_way(run, start.progress.step)
     mesh.barrier()
     return start
+
+
+def _beginning(config: Config, own: dict[str, Any]) -> Progress:
+    """A job that starts again before its first checkpoint is still the same run to its trackers."""
+    key = cache.key_of(own | {"config": settings_with(STEP, config)})
+    file, progress = config.run.folder / "logs" / f".run-{key}", Progress()
+    with contextlib.suppress(OSError):
+        progress.run_id = (file.exists() and file.read_text()) or progress.run_id
+        file.write_text(progress.run_id)
+    return progress
 
 
 def _resumed(task: Task, train: Source, own: dict[str, Any], checkpoint: Path, stored: Manifest) -> Start:

@@ -104,10 +104,10 @@ def check_cards(task: Task, stepper: Stepper, source: Source) -> None:
         suspects = [
             rank for rank, right in enumerate(mesh.gather(_multiplies(mesh, plan.precision))) if not right
         ] or suspects
+    differs = _blamed(mesh, suspects, len(suspects) == mesh.ranks, ("computes", "compute"), "another gradient")
     raise HardwareFault(
-        f"{_named(mesh, suspects, 'computes', 'compute')} another gradient from the same rows and weights than "
-        f"{'each other' if len(suspects) == mesh.ranks else 'the other ranks'}. Probably a card is faulty: leave it "
-        "out. A loss that depends on its rank has this effect too."
+        f"{differs} from the same rows and weights. Probably a card is faulty: leave it out. A loss that depends on "
+        "its rank has this effect too."
     )
 
 
@@ -135,10 +135,10 @@ def check_weights(stepper: Stepper, step: int, rate: str) -> None:
         if (apart := ~((copies - usual).abs() <= allowed).all(dim=2)).any():
             is_tied = len(copies) == 2 and is_finite[shard::shards].all()
             ranks = [shard + shards * at for at in range(len(copies)) if is_tied or apart[at].any()]
+            what = f"other values of {names[int(apart.any(dim=0).int().argmax())]}"
             raise HardwareFault(
-                f"{_named(mesh, ranks, 'has', 'have')} other values of {names[int(apart.any(dim=0).int().argmax())]} "
-                f"than {'each other' if is_tied else 'the other ranks'} after step {step}, so nothing was saved. "
-                "Either a card is faulty, or the code changes weights on only some ranks."
+                f"{_blamed(mesh, ranks, bool(is_tied), ('has', 'have'), what)} after step {step}, so nothing was "
+                "saved. Either a card is faulty, or the code changes weights on only some ranks."
             )
 
 
@@ -151,6 +151,7 @@ def _sums(tensor: Tensor) -> Tensor:
     )
 
 
-def _named(mesh: Mesh, ranks: list[int], one: str, several: str) -> str:
-    names = " and ".join(map(mesh.name_of, ranks[:8]))
-    return f"{names[0].upper()}{names[1:]} {several if ranks[1:] else one}"
+def _blamed(mesh: Mesh, ranks: list[int], is_tied: bool, verbs: tuple[str, str], what: str) -> str:
+    """It starts with a rank only if that is known to be the wrong one, since a launcher may then leave its host out."""
+    said = f"{' and '.join(map(mesh.name_of, ranks[:8]))} {verbs[len(ranks) > 1]} {what}"
+    return f"The ranks disagree: {said} than each other" if is_tied else f"R{said[1:]} than the other ranks"

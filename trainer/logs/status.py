@@ -11,21 +11,21 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Literal
 
 import psutil
 
-from samestep.configs import Config, Refusal
+from samestep.configs import Config, Refusal, Restart, Stopped
 from samestep.data.privacy import origins_of, restrict
 from samestep.text_files import replace_file
 from samestep.trainer.logs.terminal import harmless
 
 #: The process that outlives the restarts of the ranks, if there is one.
 LAUNCHER = "SAMESTEP_LAUNCHER"
-FILE, _FAILURE = "logs/.status.json", "logs/failure.txt"
+FILE, _FAILURE = "logs/.status.json", "logs/.failure.txt"
 _BEAT, _SILENCE = 2, 60  # seconds between writes, and without one until a run on another machine counts as dead
 
 _failure_goes_to: tuple[Path, int] | None = None  # the folder of this process's latest run, and its rank
@@ -46,10 +46,15 @@ class Status:
     time: float = 0.0  # when this was written
     process: str = ""  # that wrote it
     launcher: str = ""
+    was_finished: bool = False  # before it was queued
 
     def stop_file(self, run: Path) -> Path:
         """Each launch has its own, so that a request outlasts a restart and never reaches a later launch."""
-        return run / "logs" / f".stop-{hashlib.sha256((self.launcher or self.process).encode()).hexdigest()[:12]}"
+        return _file_of(run, "stop", self.launcher or self.process)
+
+    @property
+    def unqueued(self) -> "Status":
+        return replace(self, state="finished" if self.was_finished else "stopped", job=None)
 
     @property
     def is_beating(self) -> bool:
@@ -77,6 +82,50 @@ def _lives(name: str) -> bool | None:
     return False
 
 
+def _file_of(run: Path, purpose: str, process: str) -> Path:
+    return run / "logs" / f".{purpose}-{hashlib.sha256(process.encode()).hexdigest()[:12]}"
+
+
+@contextlib.contextmanager
+def present(runs: Sequence[Path]) -> Iterator[None]:
+    """Show other machines that this process, which starts these runs' ranks, is alive."""
+    files = [_file_of(run, "alive", process_name()) for run in runs]
+
+    def for_each(action: Callable[[Path], None]) -> None:
+        for file in files:
+            with contextlib.suppress(OSError):
+                action(file)
+
+    for_each(Path.touch)
+    try:
+        with _repeating(lambda: for_each(Path.touch), _BEAT * max(min(len(files), 10), 1)):
+            yield
+    finally:
+        for_each(Path.unlink)
+
+
+@contextlib.contextmanager
+def _repeating(action: Callable[[], None], seconds: float) -> Iterator[None]:
+    def repeat() -> None:
+        while not done.wait(seconds):
+            action()
+
+    done, thread = threading.Event(), threading.Thread(target=repeat, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def _is_present(run: Path, process: str) -> bool:
+    if (lives := _lives(process)) is None:
+        with contextlib.suppress(OSError):
+            return time.time() - _file_of(run, "alive", process).stat().st_mtime < _SILENCE
+    return bool(lives)
+
+
 def recorded(run: Path) -> Status | None:
     """The status as it was written."""
     try:
@@ -91,10 +140,10 @@ def current(run: Path) -> Status | None:
     if (status := recorded(run)) is None or status.state == "finished":
         return status
     if status.state == "queued":
-        return replace(status, state="stopped") if _lives(status.process) is False else status
-    reason = failure_of(run)
-    if _lives(status.launcher) or (status.is_beating and not reason):
-        return replace(status, state="running")
+        return status if status.job or _is_present(run, status.process) else status.unqueued
+    reason = failure_of(run) or status.reason
+    if _is_present(run, status.launcher) or (status.is_beating and not reason):
+        return replace(status, state="running", reason=None)
     if status.state == "running":
         reason = reason or "It was killed, or its machine has gone."
     return replace(status, state="failed" if reason else "stopped", reason=reason, seconds_left=None)
@@ -116,8 +165,9 @@ def write(config: Config, status: Status) -> None:
 
 
 def queue(config: Config, job: str | None = None) -> None:
-    """Note that a run waits for this SLURM job, or else for this process. One that is finished or running stays so."""
-    if (known := current(config.run.folder) or Status("stopped")).state not in ("finished", "running"):
+    """Note that a run waits for this SLURM job, or else for this process. One that is running stays so."""
+    if (known := current(config.run.folder) or Status("stopped")).state != "running":
+        known = replace(known, was_finished=known.state == "finished")
         waiting: Any = {"state": "queued", "hosts": [], "reason": None, "launcher": "", "job": job}
         write(config, replace(known, **waiting, process="" if job else process_name()))
 
@@ -153,27 +203,29 @@ class Heartbeat:
             job = "{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}".format_map(os.environ)
         own: Any = {"hosts": hosts, "job": job, "process": process_name(), "launcher": os.environ.get(LAUNCHER, "")}
         self._before = recorded(self._run)
-        self._status = replace(self._before or Status(), state="running", seconds_left=None, **own)
+        self._status = replace(self._before or Status(), state="running", seconds_left=None, reason=None, **own)
         self.stop_file = self._status.stop_file(self._run) if rank == 0 else None
 
     @contextlib.contextmanager
     def beating(self) -> Iterator[None]:
         global _failure_goes_to
-        before, done = self._before, threading.Event()
+        before = self._before
         self.update(state="running")
         if not (before and before.is_beating and before.stop_file(self._run) != self._status.stop_file(self._run)):
             self._own()  # else another run may have the folder, which its lock will show
         _failure_goes_to = None if self._rank is None or not (self._is_owner or self._rank) else (self._run, self._rank)
-        (thread := threading.Thread(target=self._beat, args=[done], daemon=True)).start()
         try:
-            yield
+            with _repeating(self._beat, _BEAT):
+                yield
         except Refusal:
-            if before and before.state == "finished" and not self._has_begun:  # which it still is
-                self._status = before
+            if before and (before.state == "finished" or before.was_finished) and not self._has_begun:
+                self._status = replace(before, state="finished")  # which it still is
+            raise
+        except Exception as error:
+            if not isinstance(error, Stopped | Restart):
+                self.update(reason="Another rank, or its machine, has gone.")  # any other cause is noted
             raise
         finally:
-            done.set()
-            thread.join()
             self._end()
 
     def _own(self) -> None:
@@ -185,15 +237,15 @@ class Heartbeat:
         """The run has its folder, and is past its checks."""
         global _failure_goes_to
         self._has_begun, _failure_goes_to = True, None if self._rank is None else (self._run, self._rank)
+        self.update(was_finished=False)
         self._own()
 
     def update(self, **values: Any) -> None:
         self._status = replace(self._status, **values)
 
-    def _beat(self, done: threading.Event) -> None:
-        while not done.wait(_BEAT):
-            if self._is_owner:
-                rewrite(self._run, self._status)
+    def _beat(self) -> None:
+        if self._is_owner:
+            rewrite(self._run, self._status)
 
     def _end(self) -> None:
         if self._is_owner and self.stop_file:

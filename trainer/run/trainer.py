@@ -371,9 +371,8 @@ class Trainer:
     def _share_out_by_speed(self, share: Share) -> None:
         """A rank that is steadily slower gets fewer rows from here on."""
         plan = self.stepper.plan
-        if (
-            speeds := self.stepper.pace.speeds(share, plan.limits(self.loaders["train"].source, self.mesh))
-        ) is not None:
+        speeds = self.stepper.pace.speeds(share, plan.limits(self.loaders["train"].source, self.mesh))
+        if speeds is not None and self.config.batch.by_speed:
             self.stepper.plan = dataclasses.replace(plan, speeds=speeds)
             slow = [f"{self.mesh.name_of(rank)} has {own:.0%}" for rank, own in enumerate(speeds) if own < 1]
             told = f"{listed(slow)} of the others' speed, and gets fewer rows" if slow else "The ranks are even again"

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("untraced")
 
 def records(run="run"):
     timed = ("train/rows_per_s", "train/tokens_per_s", "train/seconds_per_step", "train/data_wait", "train/rank_wait")
-    timed += ("memory/peak_bytes",)
+    timed += ("memory/peak_bytes", "time")
     return [
         {key: value for key, value in record.items() if key not in timed} for record in lines(f"{run}/metrics.jsonl")
     ]

@@ -63,7 +63,7 @@ def test_each_named_set_has_its_own_metrics(cases, name, ranks, shard):
         assert [record[key] for record in records if (key := f"eval/{own}/loss") in record] == [expected]
         assert scores[f"{own}/count"] == len(rows)
     assert name != "classification" or Path("run/samples.json").exists()
-    assert all(key.startswith(("eval/few/", "eval/other/", "step")) for key in lines("run/metrics.jsonl")[-1])
+    assert all(key.startswith(("eval/few/", "eval/other/", "step", "time")) for key in lines("run/metrics.jsonl")[-1])
 
 
 def test_any_set_may_choose_the_best_step_across_a_resume():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from support.ranks import first_then_long, lines, torchrun
+from support.ranks import first_then_long, torchrun, untimed
 from support.toy import toy_file
 from support.wandb_files import history, offline_files
 
@@ -60,7 +60,7 @@ def test_an_iterator_that_is_still_held_is_closed_quietly_and_wandb_has_every_re
     assert "wandb failed" not in result.stdout
     (file,) = offline_files()
     assert [record["step"] for record in history(file)] == [1, 2]
-    assert history(file) == lines("run/metrics.jsonl")
+    assert history(file) == untimed("run/metrics.jsonl")
 
 
 @pytest.mark.parametrize("ranks", first_then_long([2, 1]))

@@ -58,6 +58,16 @@ def test_a_resume_continues_the_same_curves_with_each_step_once(name, read):
     assert b"a private row" in stored()
 
 
+def test_a_crash_before_the_first_checkpoint_leaves_one_run_with_one_curve():
+    config = toy("log.trackers=[tensorboard,mlflow]", "options={fault: raise, rank: 0, call: 20}")
+    with pytest.raises(ValueError, match="a bug"):
+        train(config, 1, Faulty)
+    assert (bool(lines("run/metrics.jsonl")), list(Path("run").glob("checkpoints/step-*"))) == (True, [])
+    train(config, 1, Faulty)
+    for read in of_tensorboard, of_mlflow:
+        assert [step for step, _ in read("train/loss")] == list(range(1, 16))
+
+
 def test_a_tracker_that_is_turned_on_later_gets_the_earlier_steps():
     train(toy("run.steps=4", "optim.schedule=constant"), 1, Toy)
     train(toy("run.steps=6", "optim.schedule=constant", "log.trackers=tensorboard"), 1, Toy)

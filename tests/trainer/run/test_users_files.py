@@ -28,7 +28,9 @@ from support.toy import Toy, toy, weights
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+    """Without what `samestep status` reads."""
+    files = (path for path in Path(folder).rglob("*") if path.name not in (".status.json", ".failure.txt"))
+    return {path: path.read_bytes() for path in files if path.is_file()}
 
 
 def put(*names):

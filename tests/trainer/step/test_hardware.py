@@ -119,7 +119,7 @@ class Drifting(Toy):
     ("ranks", "setting", "named"),
     [
         (3, "memory.shard=none", r"Rank 1 on \S+ has"),
-        (4, "memory={shard: full, within_node: true}", r"Rank 1 on \S+ and rank 3 on \S+ have"),
+        (4, "memory={shard: full, within_node: true}", r"The ranks disagree: rank 1 on \S+ and rank 3 on \S+ have"),
     ],
 )
 def test_copies_that_have_drifted_apart_are_named_and_not_saved(ranks, setting, named):

@@ -121,7 +121,7 @@ def gradients_of(job):
 
         def gradient(seed, **changes):
             stepper.plan, loader.source = replace(stepper.plan, **changes), replace(loader.source, seed=seed)
-            trainer._losses = 0  # or it would count as a further loss of the step, with other masks
+            trainer.losses = 0  # or it would count as a further loss of the step, with other masks
             trainer.backward(stepper.refilled(loader, share))
             buffers.restore()
             held = stepper.strategy.trained.values()
