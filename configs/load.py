@@ -131,7 +131,7 @@ def _mapping(text: str, path: Path) -> dict[str, Any]:
 def parse_override(text: str) -> dict[str, Any]:
     key, equals, written = text.partition("=")
     if not equals or not key:
-        raise Refusal(f"{text!r} is not an override. Write key=value, such as optim.lr=3e-5.")
+        raise Refusal(f"{text!r} is not an override. Write key=value, such as optim.lr=3e-5 or data.test=new.csv.")
     value = written if written in (",", "|", "\t") else yaml_text.parse(written, f"The value of {key}")
     return typed.nested({key: value})
 

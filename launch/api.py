@@ -48,7 +48,7 @@ def train(config: ConfigLike, *overrides: str, task: type[Task] | None = None) -
 @keeping_rng_state()
 def evaluate(config: ConfigLike, *overrides: str, task: type[Task] | None = None) -> dict[str, float]:
     """The metrics of the run's model on the eval data."""
-    return commands.evaluate(*_arguments(config, overrides, task))
+    return commands.evaluate(*_arguments(config, overrides, task, "eval"))
 
 
 @keeping_rng_state()
@@ -58,9 +58,9 @@ def predict(config: ConfigLike, *overrides: str, task: type[Task] | None = None)
 
 
 def _arguments(
-    given: ConfigLike, overrides: tuple[str, ...], task: type[Task] | None
+    given: ConfigLike, overrides: tuple[str, ...], task: type[Task] | None, command: str = "train"
 ) -> tuple[Config, Mesh, Any, StopRequest]:
-    config = config_from(given, overrides)
+    config = config_from(given, overrides, command)
     if task:
         config = dataclasses.replace(config, task=f"{task.__module__}:{task.__name__}")
     place = torchrun_mesh() or Mesh()

@@ -100,7 +100,7 @@ def _parser() -> argparse.ArgumentParser:
     status.add_argument("folders", metavar="DIR", type=Path, nargs="*", help="default: runs, or else this folder")
     status.add_argument("--json", action="store_true", help="print a list with one object for each run")
     status.set_defaults(handler=_status)
-    stop = commands.add_parser("stop", help="have a run save and stop")
+    stop = commands.add_parser("stop", help="have a run, or all runs under a folder, save and stop")
     stop.add_argument("run", metavar="RUN_DIR", type=Path)
     stop.set_defaults(handler=_stop)
     export = commands.add_parser("export", help="turn a checkpoint into a model folder")
@@ -161,7 +161,7 @@ def _job(args: argparse.Namespace) -> "tuple[Config, Script | None]":
 
     overrides = _overrides(args)
     if not args.config.endswith(".py"):
-        return config_from(args.config, overrides), None
+        return config_from(args.config, overrides, args.command), None
     if args.command not in ("train", "slurm"):
         raise Refusal(
             f"samestep {args.command} needs a config, and {args.config} is a script. "
@@ -245,7 +245,9 @@ def _status(args: argparse.Namespace, _: list[str]) -> int:
         print(runs.as_json(found, statuses))
     else:
         say(
-            runs.as_table(list(map(str, found)), statuses) if found else f"There are no runs under {folders[0]}.",
+            runs.as_table(list(map(str, found)), statuses)
+            if found
+            else f"There are no runs under {folders[0].absolute()}",
             sys.stdout,
         )
     return 0

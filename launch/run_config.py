@@ -11,11 +11,15 @@ from samestep.configs import Config, Refusal, Split, yaml_text
 from samestep.configs.load import dump, load, recipes
 from samestep.configs.schema import Memory
 from samestep.configs.script import LOOP
+from samestep.launch import runs
 from samestep.trainer.checkpoint.manifest import config_of, newest_manifest
 from samestep.trainer.logs.records import read_records
+from samestep.wording import listed
 
 
-def config_from(source: str | Path | Mapping[str, Any], overrides: Sequence[str]) -> Config:
+def config_from(source: str | Path | Mapping[str, Any], overrides: Sequence[str], command: str = "train") -> Config:
+    if command == "eval" and any(word.startswith("data.eval=") and word != "data.eval=null" for word in overrides):
+        overrides = ["data.holdout=null", *overrides]
     if isinstance(source, Mapping) or source in recipes() or not (run := Path(source).expanduser()).is_dir():
         return load(source, overrides)
     return load(yaml_text.parse(dump(_of_run(run)), str(run)), overrides)
@@ -24,7 +28,9 @@ def config_from(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
 def _of_run(run: Path) -> Config:
     """The config that it was trained with, but for its hardware. Its own word is not enough to run remote code."""
     if not (stored := newest_manifest(run)) and not (run / "config.yaml").is_file():
-        raise Refusal(f"{run} is a folder, but not that of a run. Name a config file, or a folder such as runs/my.")
+        near = [run.parent] if runs.is_run(run.parent) else list(runs.find(run))
+        examples = listed(list(map(str, near))) or "runs/my"
+        raise Refusal(f"{run} is a folder, but not that of a run. Name a config file, or a folder such as {examples}.")
     config = config_of(stored) if stored else load(run / "config.yaml")
     if config.task == LOOP:
         raise Refusal(f"{run} is the run of a script, whose own code has the model and the data. Use that script.")

@@ -124,11 +124,17 @@ def short_reason(reason: str) -> str:
     return (text := _line(reason))[:_REASON] + "..." * (len(text) > _REASON)
 
 
-def stop(run: Path) -> None:
+def stop(folder: Path) -> None:
+    """Stop a run, or all under a folder. Those in a queue go first, or they would take the others' places."""
+    if not (runs := [folder] if is_run(folder) else list(find(folder))):
+        near = listed([str(each) for each in find(folder.parent, depth=1)])
+        raise Refusal(f"There is no run at or under {folder}." + f" Beside it are {near}." * bool(near))
+    for run, _ in sorted(zip(runs, statuses(runs), strict=True), key=lambda pair: pair[1].state != "queued"):
+        _stop(run)
+
+
+def _stop(run: Path) -> None:
     """Ask a run to save and stop, and wait until it has."""
-    if not is_run(run):
-        inside = [str(each) for each in find(run)]
-        raise Refusal(f"{run} is no run's folder." + (f" Name one of {listed(inside)}." if inside else ""))
     has_asked = False
     while (known := statuses([run])[0]).state in ("running", "queued"):
         if known.state == "queued":
@@ -147,4 +153,7 @@ def stop(run: Path) -> None:
         time.sleep(2 if known.job else 0.2)
     if known.state == "failed" and has_asked:
         raise Failure(f"{run} has failed meanwhile: {short_reason(known.reason or '')}")
-    say(f"{run} {'is now' if has_asked else 'was not running. It is'} {known.state}, at step {known.step}.", sys.stdout)
+    say(
+        f"{run} {'is now' if has_asked else 'was not running. Its state is'} {known.state}, at step {known.step}.",
+        sys.stdout,
+    )

@@ -32,6 +32,8 @@ def work(command: str, config: Config, place: Mesh) -> int:
     )
     with stop.listening():
         outcome = _attempt(lambda: _run(command, config, place, stop), place)
+    if outcome.shows_output and outcome.status == Stopped.status:  # an eager stop
+        outcome = Outcome(Stopped.status, "Stopped before the first step.")
     if place.ranks > 1 or mailbox or place.is_elastic:
         leave(outcome, place)
     if outcome.message:

@@ -37,7 +37,9 @@ def parse(given: Sequence[str]) -> tuple[str, int | None, dict[str, Any]]:
     flags = {name: value for name, value in stored.items() if value is not None} | flags
     if stray or not flags:
         found = f"{stray[0]!r} is not a flag. " if stray else ""
-        raise Refusal(f"{found}Give the whole command, as in: samestep convert python run_glue.py --train_file a.csv")
+        raise Refusal(
+            f"{found}Give the whole command, with its flags, as in: samestep convert trl sft --dataset_name a/b"
+        )
     gpus = _gpus({"gpus": flags.pop("gpus")} if "gpus" in flags else launcher, " ".join(before))
     others = {name: value for name, value in launcher.items() if name not in (*_PER_NODE, *_NODES, *_OF_LAUNCHERS)}
     return Path(words[at].replace("\\", "/")).stem if at is not None else "", gpus, others | flags

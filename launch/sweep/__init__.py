@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from samestep.configs import Stopped
+from samestep.configs import Refusal, Stopped
 from samestep.data.privacy import origins_of
 from samestep.launch import runs, slurm
 from samestep.launch.report import default_path, report
@@ -23,10 +23,11 @@ def sweep(source: str, overrides: Sequence[str], gpus: int | None, at_once: int 
     folder, points = points_of(source, overrides)
     found = runs.statuses([point.run for point in points])
     left = [point for point, known in zip(points, found, strict=True) if _is_left(point, known)]
-    say(
-        f"{len(points)} runs in {folder}, of which {len(left)} start now. To watch: samestep status {folder}",
-        sys.stdout,
-    )
+    for point in left:
+        _refuse_other_settings(point)
+    busy = sum(known.state in ("running", "queued") for known in found)
+    waits = f" It waits for {busy} that an earlier command has started." * bool(busy)
+    say(f"{len(points)} runs in {folder}, {len(left)} to train.{waits} To watch: samestep status {folder}", sys.stdout)
     refused: dict[str, str] = {}
     if left and on_slurm:
         asked = left[0].config.slurm
@@ -45,6 +46,15 @@ def sweep(source: str, overrides: Sequence[str], gpus: int | None, at_once: int 
     say(f"Wrote {page}", sys.stdout)
     states = {known.state for known in found}
     return 1 if "failed" in states else 0 if states == {"finished"} else Stopped.status
+
+
+def _refuse_other_settings(point: Point) -> None:
+    if stored := newest_manifest(point.run):
+        from samestep.trainer.checkpoint.resume import WHERE, changed_keys  # it imports torch
+
+        if changes := [f"{key}: {how}" for key, how in changed_keys(stored, point.config).items() if key not in WHERE]:
+            listed = "\n  ".join([f"{point.run} holds a run with other settings:", *changes])
+            raise Refusal(f"{listed}\nUndo these changes to resume the sweep, or set another run.dir for a new one.")
 
 
 def _is_left(point: Point, known: Status) -> bool:

@@ -32,8 +32,10 @@ def points_of(source: str, overrides: Sequence[str]) -> tuple[Path, list[Point]]
     """The sweep's folder, which is the config's `run.dir`, and its points. All are checked before any runs."""
     choices = {word.partition("=")[0]: _choices(word) for word in overrides}
     varied = sorted(key for key, words in choices.items() if words[1:])
-    if not varied or "run.dir" in varied:
-        raise Refusal("A sweep needs a setting with several values, such as optim.lr=1e-5,3e-5, and only one run.dir.")
+    if not varied:
+        raise Refusal("A sweep needs a setting with several values, without spaces or brackets: optim.lr=1e-5,3e-5")
+    if "run.dir" in varied:
+        raise Refusal("A sweep has one run.dir, and each of its runs gets a folder there.")
     grid = list(itertools.islice(itertools.product(*choices.values()), _MOST_POINTS + 1))
     if len(grid) > _MOST_POINTS:
         raise Refusal(f"The grid has over {_MOST_POINTS:,} points. Take fewer values.")

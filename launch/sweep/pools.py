@@ -60,6 +60,9 @@ def _work_off(waiting: list[Point], gpus: int, slots: list[Variables], signals: 
         for process in [process for process in running if process.poll() is not None]:
             point, slot = running.pop(process)
             slots.append(slot)
+            known = status.recorded(point.run) or Status()
+            if signals and known.state == "running" and not known.hosts:  # it was still starting
+                status.rewrite(point.run, known.unqueued)
             if process.returncode == Refusal.status:
                 refused[point.name] = _refusal_of(point)
             say(f"{point.name}: {'failed' if point.name in refused else _state_of(point)}", sys.stdout)

@@ -183,3 +183,9 @@ def test_a_rank_0_that_has_only_lost_a_peer_has_failed():
     with pytest.raises(ConnectionError), status.Heartbeat(toy(), 0, []).beating():
         raise ConnectionError
     assert (now().state, now().reason) == ("failed", "Another rank, or its machine, has gone.")
+
+
+def test_eval_rows_on_the_command_line_win_over_a_holdout(cases):
+    rows = (config := cases["classification"].config("data={eval: null, holdout: 2}")).data.train
+    train(config)
+    assert samestep.evaluate("run")["count"] == 2 < samestep.evaluate("run", f"data.eval={rows}")["count"]

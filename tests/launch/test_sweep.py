@@ -83,4 +83,16 @@ def test_it_goes_on_past_stopped_killed_and_refused_runs_and_resumes_them():
     assert ("<th>optim.lr</th>" in page, "<th>seed</th>" in page, page.count("<td>finished</td>")) == (True, False, 3)
 
     changed = cli(*command[len(SAMESTEP) :], "seed=1")
-    assert (changed.returncode, changed.stdout.count("holds a run with other settings")) == (1, 3)
+    assert (changed.returncode, "seed: 0 then, 1 now" in changed.stderr) == (2, True)
+    assert (Path("run/report.html").read_text(), {state for state, _ in states()}) == (page, {"finished"})
+
+
+def test_a_signal_while_a_run_is_starting_leaves_all_stopped():
+    with subprocess.Popen([*SAMESTEP, "sweep", toy_file(), "seed=0,1", "--jobs", "1"]) as sweep:
+        try:
+            wait_for(lambda: runs.statuses([Path("run/seed=0")])[0].state == "running")
+            sweep.terminate()
+            assert sweep.wait(60) == 75
+        finally:
+            sweep.kill()
+    assert [each.state for each in runs.statuses(list(runs.find(Path("run"))))] == ["stopped"] * 2

@@ -35,11 +35,21 @@ def card_of(stored: Manifest, base: Path, folder: Path) -> str:
     task = "a script" if config.task == LOOP else f"the task `{_plain(config.task.rpartition(':')[2])}`"
     origin = f" from `{base_model}`" if base_model else ""
     lines = [f"---\n{header}---\n", "# Model card\n"]
-    lines += [f"Trained{origin} by {task} with samestep, for {progress['step']:,} of {stored['steps']:,} steps.\n"]
+    is_best = config.eval.best and progress["best_step"] == progress["step"]
+    why = f", which was the best by `{_plain(config.eval.best or '')}`" if is_best else ""
+    lines += [f"Trained{origin} by {task} with samestep: step {progress['step']:,} of {stored['steps']:,}{why}.\n"]
     if progress["eval_step"] == progress["step"] and progress["metrics"]:
         lines += _table("Metrics", {name: f"{value:.6g}" for name, value in progress["metrics"].items()})
+        lines += ["They are of the run's own eval rows, of which there are `count`.\n"]
     lines += _table("Settings", _settings(config))
-    return "\n".join([*lines, "## Loading\n", f"```python\nfolder = ...  # or its name on the hub\n{loading}\n```\n"])
+    if (
+        library == "transformers"
+        and config.task in _PIPELINES.keys() - {"embedding"}
+        and "trust_remote_code" not in loading
+    ):
+        loading += f'\n\nfrom transformers import pipeline\n\nready = pipeline("{_PIPELINES[config.task]}", folder)'
+    code = f"```python\nfolder = ...  # its path, or its name on the hub\n{loading}\n```\n"
+    return "\n".join([*lines, "## Loading\n", code])
 
 
 def _hub_name(base: Path) -> str | None:

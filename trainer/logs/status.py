@@ -37,7 +37,7 @@ class Status:
     step: int = 0
     steps: int | None = None
     seconds_left: float | None = None
-    loss: float | None = None  # of the latest step
+    loss: float | None = None  # of the latest record
     metrics: dict[str, float] = field(default_factory=dict)  # of the latest evaluation
     best: dict[str, Any] | None = None  # by `eval.best`: its metric, its value, its step, and whether it is minimised
     hosts: list[str] = field(default_factory=list)

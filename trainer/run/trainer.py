@@ -352,7 +352,8 @@ class Trainer:
         report = self._metrics.add(share, result, lr)
         self.logger.step(report, self.steps, self._metrics.speed())
         if report.step % self.config.log.every == 0 or report.step == self.steps:
-            self.logger.summary(self._metrics.close(report) | (extra or {}), self.steps)
+            self.logger.summary(record := self._metrics.close(report) | (extra or {}), self.steps)
+            self._show_status(loss=record["train/loss"])
         elif extra:
             self.logger.write(self._metrics.position(report) | extra)
         if result.flags["leak"]:
@@ -361,7 +362,7 @@ class Trainer:
         self._count_dead_step(share, result)
         if not result.flags["stop"]:
             report = dataclasses.replace(report, scores=self.evaluate_if_due())
-        self._show_status(loss=report.loss, seconds_left=self.logger.seconds_left)
+        self._show_status(seconds_left=self.logger.seconds_left)
         self._share_out_by_speed(share)
         step, every = report.step, self.config.checkpoint.every or math.inf
         if result.flags["stop"] or result.flags["save"] or self.progress.best_step == step or not step % every:

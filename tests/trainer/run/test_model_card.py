@@ -38,7 +38,7 @@ def test_a_users_own_card_stays_and_ours_follows_the_export():
         loaded_as_the_card_says(model=Net(0)).head.bias, load_file("run/model/model.safetensors")["head.bias"]
     )
     train(toy("run.steps=3"), 1, Toy)
-    assert "3 of 3 steps" in CARD.read_text()
+    assert "step 3 of 3" in CARD.read_text()
     CARD.write_text("Mine")
     for steps in 4, 5:
         train(toy(f"run.steps={steps}"), 1, Toy)

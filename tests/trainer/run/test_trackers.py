@@ -70,8 +70,9 @@ def test_a_crash_before_the_first_checkpoint_leaves_one_run_with_one_curve():
 
 def test_a_tracker_that_is_turned_on_later_gets_the_earlier_steps():
     train(toy("run.steps=4", "optim.schedule=constant"), 1, Toy)
-    train(toy("run.steps=6", "optim.schedule=constant", "log.trackers=tensorboard"), 1, Toy)
-    assert [step for step, _ in of_tensorboard("train/loss")] == [1, 2, 3, 4, 5, 6]
+    for steps in 4, 6:
+        train(toy(f"run.steps={steps}", "optim.schedule=constant", "log.trackers=tensorboard"), 1, Toy)
+        assert [step for step, _ in of_tensorboard("train/loss")] == list(range(1, steps + 1))
 
 
 def test_trackers_that_fail_do_not_stop_training(monkeypatch, capsys):

@@ -68,6 +68,8 @@ class Feed(contextlib.AbstractContextManager["Feed"]):
             self._calls.put(call)
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if error is None and self._tracker.catches_up:  # on a run that had no step left too
+            self._put(lambda: None)
         if self._thread.is_alive():
             self._calls.put(error is not None and not issubclass(error, Stopped | Restart | GeneratorExit))
             self._thread.join(timeout=1 if error is KeyboardInterrupt else 120 if error is None else 15)
