@@ -212,7 +212,7 @@ def _check_optimizer(optim: Optim) -> None:
         raise Refusal(f"optim.lr_factors is {optim.lr_factors}, but a factor cannot be negative.")
     adamw, sgd, wsd = ("name", "adamw"), ("name", "sgd"), ("schedule", "wsd")
     for key, (other, value) in {"betas": adamw, "eps": adamw, "momentum": sgd, "decay": wsd}.items():
-        if getattr(optim, key) != getattr(Optim(), key) and getattr(optim, other) != value:
+        if getattr(optim, key) != getattr(Optim(), key) and not getattr(optim, other).startswith(value):
             raise Refusal(f"optim.{key} has no effect unless optim.{other}={value}. Set that too, or remove the key.")
     if optim.min_lr and optim.schedule == "constant":
         raise Refusal("optim.min_lr has no effect on a constant schedule. Set optim.schedule, or remove the key.")

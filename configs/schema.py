@@ -207,7 +207,9 @@ class Batch:
 
 @dataclass(frozen=True)
 class Optim:
-    name: Literal["adamw", "sgd", "adafactor"] = option("adamw", "The optimizer.")
+    name: Literal["adamw", "adamw8bit", "sgd", "adafactor"] = option(
+        "adamw", "The optimizer. `adamw8bit` needs bitsandbytes."
+    )
     lr: float = option(5e-5, "The peak learning rate.", low=0)
     lr_factors: dict[str, float] = option({}, "Learning rate factors by parameter pattern. The first match applies.")
     betas: list[float] = option([0.9, 0.999], "AdamW's decay rates.")
@@ -292,6 +294,11 @@ class Memory:
     within_node: bool | Auto = option("auto", "Shard within each node, and keep a copy on every node.")
     offload: bool | Auto = option("auto", "Keep the optimizer and do its update on the CPU.")
     recompute: bool | Auto = option("auto", "Activation checkpointing: recompute activations during backward.")
+    tiles: bool | Auto = option("auto", "Run feed-forward layers and norms on some of the tokens at a time.")
+    offload_activations: bool | Auto = option("auto", "Let the blocks' inputs wait in host memory for backward.")
+    context_parallel: int | Auto = option(
+        "auto", "Over how many ranks each pass is split. `auto` splits only the rows that no rank can hold.", low=1
+    )
 
     @property
     def limit_bytes(self) -> int | None:

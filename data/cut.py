@@ -8,7 +8,8 @@ The cut is a pure function of its arguments, so every rank computes the same one
 import heapq
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -35,6 +36,8 @@ class Limits:
     unoptimised: bool = False  # passes take no shortcuts
     traits: Traits = Traits()
     speeds: tuple[float, ...] = ()  # of each rank, if they differ. A slower one gets less
+    context_parallel: int = 1  # ranks over which a pass of long groups is split
+    longest_whole: int = 0  # tokens of a group that is not split, if any are
 
     @property
     def cut_changes_nothing(self) -> bool:
@@ -46,6 +49,10 @@ class Limits:
     @property
     def may_follow_speeds(self) -> bool:
         return self.cut_changes_nothing or bool(self.traits.together)
+
+    def splits(self, examples: Examples) -> Any:
+        """For each group, whether it has to be split."""
+        return (examples.shapes.sum(axis=1) > self.longest_whole) & (self.context_parallel > 1)
 
     def speeds_of(self, ranks: int) -> Sequence[float]:
         return self.speeds if len(self.speeds) == ranks and self.may_follow_speeds else [1.0] * ranks
@@ -66,6 +73,27 @@ def cut(examples: Examples, ranks: int, limits: Limits) -> list[list[Ints]]:
         shares = _sorted_cut(examples.shapes, ranks, limits)
     passes = max(map(len, shares)) if limits.lockstep else 1
     return [_at_least(share, passes) for share in shares]
+
+
+def with_split(examples: Examples, ranks: int, limits: Limits) -> list[tuple[list[Ints], list[Ints]]]:
+    """Each rank's own micro-batches, and those that it shares with the other ranks of its group.
+
+    Ranks that have less to share get more of their own.
+    """
+    is_long, width = limits.splits(examples), limits.context_parallel
+    if not is_long.any():
+        return [(own, []) for own in cut(examples, ranks, limits)]
+    long, short, tokens = np.flatnonzero(is_long), np.flatnonzero(~is_long), examples.shapes.sum(axis=1)
+    of_groups = cut(examples.take(long), ranks // width, replace(limits, budget=limits.budget * width, speeds=()))
+    shared = [[long[piece] for piece in of_groups[rank // width]] for rank in range(ranks)]
+    if not len(short):
+        return [([], pieces) for pieces in shared]
+    if not limits.lockstep:
+        shared = [[piece for piece in pieces if len(piece)] for pieces in shared]
+        loads = np.array([sum(tokens[piece].sum() for piece in pieces) / width for pieces in shared])
+        limits = replace(limits, speeds=tuple(np.maximum(tokens.sum() / ranks - loads, 1).tolist()))
+    own = [[short[piece] for piece in pieces] for pieces in cut(examples.take(short), ranks, limits)]
+    return list(zip(own, shared, strict=True))
 
 
 def _fixed_cut(examples: Examples, ranks: int, limits: Limits) -> list[list[Ints]]:

@@ -14,8 +14,9 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from samestep.configs import STOP_SIGNALS
 from samestep.data.batches import map_tensors
-from samestep.data.cut import Limits, cut
+from samestep.data.cut import Limits, with_split
 from samestep.data.packed_cut import packed_tokens
+from samestep.data.packing import Slice
 from samestep.data.parcel import Parcel, unshared
 from samestep.data.passes import Pass
 from samestep.data.sources.examples import Examples, Ints, Size
@@ -82,35 +83,40 @@ class Loader:
         return self._cut(share, np.arange(len(share.examples.terms)), self.rank, self.ranks, limits)
 
     def finer(self, share: Share, limits: Limits) -> Share:
-        """This rank's same rows, cut to lower limits. The other ranks need not know."""
-        own = [place for each in share.passes if not each.filler for place in each.places]
+        """This rank's same rows, cut to lower limits. The other ranks need not know, so split passes stay."""
+        own = [place for each in share.passes if not each.filler and not each.slice for place in each.places]
         is_own = np.isin(share.examples.placed[:: share.examples.group], own)
-        return self._cut(share, np.flatnonzero(is_own), 0, 1, limits)
+        passes = self._cut(share, np.flatnonzero(is_own), 0, 1, replace(limits, context_parallel=1)).passes
+        return replace(share, passes=[*passes, *(each for each in share.passes if each.slice)])
 
     def _cut(self, share: Share, groups: Ints, rank: int, ranks: int, limits: Limits) -> Share:
-        examples, sets = share.examples, [groups]
+        """Split passes go last. Until then, a rank that runs out of memory can begin again without the others."""
+        examples, sets, width = share.examples, [groups], limits.context_parallel
         if share.by_source and len(groups):
             parts = self.source.part_of(examples.rows[:: examples.group])[groups]
             sets = [groups[parts == part] for part in np.unique(parts)]
-        # Even ranks take turns at the shares. So small sets do not all land on the first, and a slow rank stands out.
-        turns = [0 if limits.speeds else share.index + at for at in range(len(sets))]
-        cuts = [
-            cut(examples.take(each), ranks, limits)[(rank + turn) % ranks]
-            for turn, each in zip(turns, sets, strict=True)
-        ]
-        pieces = [each[piece] for each, own in zip(sets, cuts, strict=True) for piece in own]
+        own, shared = list[Ints](), list[Ints]()
+        for at, each in enumerate(sets):
+            # Even ranks take turns at the shares. So small sets do not all land on one, and a slow one stands out.
+            turn = 0 if limits.speeds else (share.index + at) * width
+            found = with_split(examples.take(each), ranks, limits)[(rank + turn) % ranks]
+            own, shared = own + [each[piece] for piece in found[0]], shared + [each[piece] for piece in found[1]]
         # Filler goes last, since a rank's first pass counts for the loss over the whole step.
-        real = [piece for piece in pieces if len(piece)]
-        pieces = real + [groups[:0]] * (len(pieces) - len(real) if limits.lockstep else not real)
+        real = [piece for piece in own if len(piece)]
+        own = real + [groups[:0]] * (len(own) - len(real) if limits.lockstep else not (real or shared))
         # Filler is the shortest group, or as many as a model needs together.
         needed = limits.groups if limits.traits.together else 1
         filler, passes = examples.shapes.sum(axis=1).argsort(kind="stable")[:needed], []
-        for piece in pieces:
-            passes += self.load(examples.take(piece if len(piece) else filler), limits, share.index, not len(piece))
+        for at, piece in enumerate([*own, *shared]):
+            taken = examples.take(piece if len(piece) else filler)
+            passes += self.load(taken, limits, share.index, not len(piece), is_split=at >= len(own))
         return replace(share, passes=passes)
 
-    def load(self, examples: Examples, limits: Limits, index: int = 0, filler: bool = False) -> list[Pass]:
+    def load(
+        self, examples: Examples, limits: Limits, index: int = 0, filler: bool = False, is_split: bool = False
+    ) -> list[Pass]:
         """The examples, collated as one pass or, if they go apart, as one for each row."""
+        width = limits.context_parallel if is_split else 1
         source, ungrouped, passes = self.source, replace(examples, group=1, places=examples.placed), []
         tokens = packed_tokens(examples, limits.reuses_prefixes) if limits.packs else examples.padded
         for part in [ungrouped.take([at]) for at in range(len(examples.rows))] if limits.apart else [examples]:
@@ -124,10 +130,11 @@ class Loader:
                 group=part.group,
                 traits=limits.traits,
                 packed=limits.packs,
+                slice=Slice(self.rank % width, width) if is_split else None,
                 unoptimised=limits.unoptimised,
                 filler=filler,
                 watched=not source.training and not index,  # no check has seen what evaluating draws
-                tokens=tokens,
+                tokens=-(-tokens // width),
                 terms=int(sum(terms)),
             )
             micro = self.collate(micro, loaded, float(limits.reuses_prefixes))

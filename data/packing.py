@@ -1,16 +1,28 @@
 """A micro-batch's rows laid end to end. Tokens that several rows begin with are laid only once."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from samestep.compat.of_torch import tree_leaves
+from samestep.compat.of_torch import tree_leaves, tree_map_only
 from samestep.data.sources.examples import Ints
 
 LEAST_SHARED = 16  # tokens. Fewer would save less than the masks cost that attention then needs
+
+
+class Slice(NamedTuple):
+    """A rank's part of a pass that is split over `count` ranks."""
+
+    rank: int
+    count: int  # type: ignore[assignment]
+
+    def of(self, tokens: int) -> range:
+        """All slices are equally long, so the last may reach past the end."""
+        size = -(-tokens // self.count)
+        return range(self.rank * size, (self.rank + 1) * size)
 
 
 @dataclass(frozen=True)
@@ -22,6 +34,7 @@ class Packing:
     places: Tensor  # rows x width: where each padded token is among the packed ones. Padding points to the first
     runs: Ints  # in packed order: the row, how many tokens it shares, and its length
     host_places: Ints
+    slice: Slice | None = None  # if other ranks take the rest of the tokens
 
     @property
     def saved(self) -> int:
@@ -34,7 +47,14 @@ class Packing:
         return np.repeat(rows, lengths - shared), np.concatenate(list(map(np.arange, shared, lengths)))
 
     def pack(self, padded: Tensor) -> Tensor:
-        return padded.flatten().index_select(0, self.origins)[None]
+        return padded.flatten().index_select(0, self.own(self.origins))[None]
+
+    def own(self, values: Tensor) -> Tensor:
+        """Of a value for each packed token, those of this rank. The last one fills up a slice."""
+        if not self.slice:
+            return values
+        own = self.slice.of(len(values))
+        return values[torch.arange(own.start, own.stop, device=values.device).clamp(max=len(values) - 1)]
 
     def unpack(self, states: Tensor) -> Tensor:
         return states[0].index_select(0, self.places.flatten()).view(*self.places.shape, -1)
@@ -77,6 +97,10 @@ def common_length(first: Any, second: Any) -> int:
 
 def packings_in(batch: Any) -> list[Packing]:
     return [leaf for leaf in tree_leaves(batch) if isinstance(leaf, Packing)]
+
+
+def sliced(batch: Any, own: Slice | None) -> Any:
+    return tree_map_only(Packing, lambda packing: replace(packing, slice=own), batch) if own else batch
 
 
 def opening_of(ids: Any) -> bytes:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from samestep.data.packing import Slice
 from samestep.data.sources.examples import Ints
 
 #: What a call site draws for. A number is the dimension that holds the rows. "step" is a draw without rows, which all
@@ -80,6 +81,7 @@ class Pass:
     group: int = 1
     traits: Traits = Traits()
     packed: bool = False  # its rows are laid end to end
+    slice: Slice | None = None  # of those tokens, if the pass is split over several ranks
     unoptimised: bool = False  # it goes through the model's own forward pass, without a task's shortcuts
     filler: bool = False  # real examples that only keep this rank in step with the others
     watched: bool = False  # its draws are intercepted, even if its traits know of none
@@ -89,6 +91,11 @@ class Pass:
     terms: int = 0  # of the loss, counted on the examples as they were loaded
     unforeseen: bool = False  # `collate` has drawn something that the traits do not cover
     rng_state: int = 0  # a checksum of the generators besides torch's own, if `collate` has drawn from them
+
+    @property
+    def reports(self) -> bool:
+        """Whether its results count. The ranks of a split pass all get the same ones."""
+        return not self.filler and not (self.slice and self.slice.rank)
 
     @property
     def identities(self) -> Ints:

@@ -69,7 +69,8 @@ def check(
         planner = Planner(task, sources, mesh)
         # A stated limit may be that of another card than this machine's.
         limit = config.memory.limit_bytes or min((limit_of(config.memory, mesh, each) for each in here), default=None)
-        estimate = planner.estimate(plan := planner.plan(limit))
+        room = slurm.stated_memory(config) if elsewhere else host_room() if here else None
+        estimate = planner.estimate(plan := planner.plan(limit, room))
         check_one_pass(plan, sources["train"], mesh.data_axis.size)
         log.info("%s\n%s", table(geometry_rows(config, sources, mesh, plan)), memory_table(planner, plan, limit))
         facts: dict[str, Any] = {
@@ -90,7 +91,6 @@ def check(
         }
         if limit is not None and not estimate.fits(limit):
             facts |= {"problem": shortfall(planner, plan, limit), "close_call": not estimate.is_hopeless(limit)}
-        room = slurm.stated_memory(config) if elsewhere else host_room() if here else None
         if fault := host_shortfall(estimate, plan, room):
             facts |= {"fits": False, "problem": fault, "close_call": False}
         if verified:

@@ -79,7 +79,7 @@ def _in_own_folder(tmp_path, monkeypatch):
 @pytest.fixture
 def untraced(monkeypatch):
     """For tests that are not about memory. Tracing a tiny model for its plan would take a third of their time."""
-    monkeypatch.setattr("samestep.trainer.memory.estimate.Estimator._activations", lambda *_: (0, False))
+    monkeypatch.setattr("samestep.trainer.memory.estimate.Estimator._activations", lambda *_: (0, False, 0))
 
 
 @pytest.fixture(scope="session")

@@ -212,12 +212,13 @@ class Start:
     memory: str
     micro: object
     log_every: int
+    as_for_long_rows: bool
 
     def config(self, objective, source):
         micro = "auto" if isinstance(objective, Normed) else self.micro
-        return config(
-            objective, source, f"memory={{{self.memory}}}", f"batch.micro={micro}", f"log.every={self.log_every}"
-        )
+        is_split = self.as_for_long_rows and type(objective) is Text
+        memory = self.memory + f", tiles: true, context_parallel: {self.ranks}" * is_split
+        return config(objective, source, f"memory={{{memory}}}", f"batch.micro={micro}", f"log.every={self.log_every}")
 
 
 STARTS = st.builds(
@@ -226,6 +227,7 @@ STARTS = st.builds(
     st.sampled_from(MEMORY),
     st.sampled_from(["auto", 1, 2]),
     st.sampled_from([1, 2, 100]),
+    st.sampled_from([True, True, False]),
 )
 JOBS = st.sampled_from([(kind, source) for kind in OBJECTIVES for source in kind.sources])
 

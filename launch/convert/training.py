@@ -50,8 +50,10 @@ def _optimizer(draft: Draft) -> None:
     name = "adafactor" if draft.take("adafactor", False, switch) else str(draft.take("optim", "adamw"))
     if name in ("adafactor", "sgd"):
         draft.settings["optim.name"] = name
+    elif "adamw" in name and "8bit" in name:
+        draft.settings["optim.name"] = "adamw8bit"
     elif not name.startswith("adamw") or "bit" in name:
-        draft.no_equal.append(f"--optim {name}: samestep has adamw, which is used, sgd and adafactor")
+        draft.no_equal.append(f"--optim {name}: samestep has adamw, which is used, adamw8bit, sgd and adafactor")
     betas = [draft.take("adam_beta1", 0.9, float), draft.take("adam_beta2", 0.999, float)]
     if name in ("adafactor", "sgd"):  # the Trainer ignores Adam's arguments then
         draft.take("adam_epsilon")

@@ -284,7 +284,7 @@ def test_peft():
     plain, adapted = copy.deepcopy(model[0]), peft.get_peft_model(model, config)
     ((down, up, scale),) = of_peft.factors_of(model).values()
     torch.testing.assert_close(expected := model[0](x), plain(x) + scale * x @ down.T @ up.T)
-    of_peft.add_in_one_product(model)
+    of_peft.take_shortcuts(model)
     assert type(model[0]) is of_peft.Linear
     torch.testing.assert_close(model[0](x), expected)
     of_peft.set_dropout(model[0], 1.0)
@@ -304,3 +304,36 @@ def test_a_node_that_joins_an_elastic_torchrun_finds_an_address_of_rank_0(monkey
     handler._state_holder.state.round = 5
     assert handler._get_store().check(["MASTER_ADDR", "MASTER_PORT"])
     assert RendezvousStoreInfo.build(1, handler._get_store(), None) == RendezvousStoreInfo("first", 7)
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_lora_on_routed_tokens_gives_pefts_gradients_without_a_copy_of_the_experts(family):
+    import peft
+
+    from samestep.compat import of_peft
+
+    model = transformers.AutoModelForCausalLM.from_config(config_of("causal_lm", family))
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
+    peft.get_peft_model(
+        model, peft.LoraConfig(r=3, target_modules=[], target_parameters=experts, init_lora_weights=False)
+    )
+    ids, trained = torch.arange(5, 25)[None], [p for p in model.parameters() if p.requires_grad]
+
+    def gradient():
+        return torch.cat([each.flatten() for each in torch.autograd.grad(model(ids, labels=ids).loss, trained)])
+
+    expected = gradient()
+    of_peft.take_shortcuts(model)
+    with replaced(of_peft.Experts, "_activate_lora", None):
+        assert torch.dist(gradient(), expected) < 1e-5 * expected.norm()
+
+
+def test_fsdp_holds_whole_numbers_and_exchanges_some_floats_as_they_are():
+    layer = nn.Linear(2, 2)
+    layer.packed, layer.scales = (nn.Parameter(torch.tensor([it]), requires_grad=False) for it in (257, 1 + 2**-20))
+    with device_mesh(Mesh(), Plan()) as grid:
+        with of_torch.sharding_whole_numbers():
+            fully_shard(layer, mesh=grid, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        of_torch.never_cast([layer], [layer.packed, layer.scales])
+        layer.unshard()
+        assert (layer.weight.dtype, layer.packed.item(), layer.scales.item()) == (torch.bfloat16, 257, 1 + 2**-20)

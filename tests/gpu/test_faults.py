@@ -28,6 +28,8 @@ MODES = {
     "llama ddp": ("answers", 2, "memory.shard=none", 1),
     "llama full": ("answers", 2, "memory.shard=full", 2),
     "llama offload": ("answers", 1, "memory.offload=true", 2),
+    "llama host": ("answers", 1, "memory={recompute: true, tiles: true, offload_activations: true}", 2),
+    "llama split": ("answers", 2, "memory={shard: none, context_parallel: 2}", 1),
 }
 #: Each by a function that is on the stack. The first that is there counts, and the last is there always.
 PHASES = {
@@ -73,6 +75,7 @@ def points():
             is_empty = is_on_host or (model, phase) == ("answers", "elsewhere")  # its SGD has no state
             for draw in range(0 if is_empty else count):
                 is_in_ci = not draw and (mode == "full" or (mode in ("ddp", "offload") and phase in ("checks", "step")))
+                is_in_ci |= not draw and mode in ("llama host", "llama split") and phase == "step"
                 is_usual = is_in_ci and (mode, phase) == ("full", "checks")
                 marks = [] if is_usual else [pytest.mark.long if is_in_ci else pytest.mark.exhaustive]
                 yield pytest.param(mode, phase, 100 * at + draw, marks=marks)

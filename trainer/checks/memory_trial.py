@@ -57,6 +57,12 @@ def _mark(task: Task, stepper: Stepper, loaders: dict[str, Loader], layout: Any,
 
 def _until_it_fits(task: Task, stepper: Stepper, loader: Loader) -> None:
     source, budget = loader.source, stepper.plan.budget_for(loader.source)
+    limits = replace(stepper.plan, reuses_prefixes=False).limits(source, stepper.mesh)
+    if (is_split := limits.splits(source.worst)).any():
+        longest = source.worst.take(np.flatnonzero(is_split)).longest(limits.groups, budget * limits.context_parallel)
+        _try(task, stepper, loader, loader.load(longest, limits, is_split=True)[0])
+        if is_split.all():
+            return
     if stepper.strategy.lockstep:
         # A sharded pass that runs out of memory costs a restart at half its size. From small to large,
         # that half is known to fit, so one restart is enough.
@@ -73,7 +79,7 @@ def _until_it_fits(task: Task, stepper: Stepper, loader: Loader) -> None:
             _try(task, stepper, loader, worst_micro(stepper, loader, budget))
             break
         except OutOfMemory as error:
-            if error.finer is None:
+            if error.finer is None or not error.in_place:
                 raise
             budget = error.finer.budget_for(source)
     stepper.lower_budget(source, min(stepper.mesh.gather(budget)))
@@ -90,4 +96,7 @@ def worst_micro(stepper: Stepper, loader: Loader, budget: int) -> Pass:
     limits = replace(stepper.plan.with_budget(loader.source, budget), reuses_prefixes=False).limits(
         loader.source, stepper.mesh
     )
-    return loader.load(loader.source.worst.longest(limits.groups, limits.budget), limits)[0]
+    worst = loader.source.worst
+    if (is_split := stepper.plan.limits(loader.source, stepper.mesh).splits(worst)).any():
+        worst = worst.take(np.flatnonzero(~is_split))
+    return loader.load(worst.longest(limits.groups, limits.budget), limits)[0]

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from samestep.configs import Ending, Refusal
 from samestep.data.batches import map_tensors, to_device
 from samestep.data.generators import held_by
+from samestep.data.packing import Slice
 from samestep.data.passes import Pass, Traits
 from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source
@@ -58,6 +59,7 @@ class Way(NamedTuple):
     packed: bool = False
     share: float = 0.0
     muted: bool = False
+    slice: Slice | None = None
 
 
 class Comparison(NamedTuple):
@@ -113,7 +115,7 @@ class Probe:
         self.draws: list[Draws] = []  # of the last pass's `collate`, and of that pass
         self.names: set[str] = set()  # of the sums that the loss has returned
         self.reached: set[str] = set()  # the parameters that have had a gradient
-        self.depth = stepper.plan.depth
+        self.depth, self.has_to_pack = stepper.plan.depth, stepper.plan.context_parallel > 1
         self._tokens = _MOST_TOKENS
         if self.mesh.on_gpu:  # three rows, twice over and in fp32, are to take what a micro-batch does
             self._tokens = min(max(stepper.plan.budget_for(source) // 12, _FEWEST_TOKENS), _MOST_TOKENS)
@@ -225,7 +227,7 @@ class Probe:
         self.strategy.clear_gradients()
         loss = float(self._backward(groups * copies, 1 / copies, unoptimised=False, buffers=together)) / copies
         self._note_reached()
-        norm, values = self._norm(), self._norms.take()
+        norm, values = self.norm(), self._norms.take()
         losses, of_parts = [], []
         for part in parts:
             alone = self._backward([part] * each, -1 / each, unoptimised=True, buffers=apart, fraction=1 / len(parts))
@@ -235,7 +237,7 @@ class Probe:
         is_padded = any(values[layer] * each != total[layer] * copies for layer in values + total)
         return Comparison(
             norm,
-            self._norm(),
+            self.norm(),
             losses=abs(loss - sum(losses)) / (sum(map(abs, losses)) or 1),
             buffers=_buffers_apart(together, apart),
             ties_batch_norm=is_padded or any(own.keys() != values.keys() for own in of_parts),
@@ -264,18 +266,20 @@ class Probe:
                 for module in (module for module in self._drawers.names if isinstance(module, nn.Embedding)):
                     stack.enter_context(module.register_forward_hook(lambda _, __, output: _nudge(output)))
                 self._backward([group], -1.0, unoptimised=True, of=nudged)
-        return self._norm()
+        return self.norm()
 
     def output_difference(self, groups: list[Group], copies: int = 1) -> float:
         """The same for a model that only evaluates or predicts. Relative."""
-
-        def outputs(micro: list[Group], unoptimised: bool) -> list[Tensor]:
-            return self._pass(micro, unoptimised, self.task.raw_outputs, self.strategy.infer)
-
-        alone = zip(*(outputs([group], True) for group in self.smallest_parts(groups)), strict=True)
+        alone = zip(*(self.outputs([group], True) for group in self.smallest_parts(groups)), strict=True)
         wanted = (torch.stack(parts).sum(dim=0) * copies for parts in alone)
-        pairs = zip(outputs(groups * copies, False), wanted, strict=True)
+        pairs = zip(self.outputs(groups * copies), wanted, strict=True)
         return max(float((got - want).nan_to_num().norm() / want.nan_to_num(0, 0, 0).norm()) for got, want in pairs)
+
+    def outputs(self, groups: list[Group], unoptimised: bool = False) -> list[Tensor]:
+        return self._pass(groups, unoptimised, self.task.raw_outputs, self.strategy.infer)
+
+    def add_gradient(self, groups: list[Group], weight: float) -> None:
+        self._backward(groups, weight, unoptimised=False)
 
     def smallest_parts(self, groups: list[Group]) -> list[Group]:
         return [[row] for group in groups for row in group] if self.task.has_plain_path else groups
@@ -316,7 +320,7 @@ class Probe:
             self._backward([group], 1.0, unoptimised=True)
             self._note_reached()
         else:
-            self._pass([group], True, self.task.raw_outputs, self.strategy.infer)
+            self.outputs([group], True)
 
     def mark_reached(self, groups: list[Group], unoptimised: bool, of: Loss | None = None) -> None:
         """NaN reaches every parameter that the loss depends on, even by a factor of 0, as in a new LoRA adapter."""
@@ -358,6 +362,7 @@ class Probe:
             group=len(groups[0]),
             traits=self.traits,
             packed=self.way.packed and not unoptimised,
+            slice=self.way.slice,
             unoptimised=unoptimised and self.task.has_plain_path,
             watched=watched,
             muted=self.way.muted,
@@ -406,7 +411,8 @@ class Probe:
         """Unsharded ranks do not talk here, so one of them can run out of memory without the others."""
         return self.mesh.gather(part) if self.strategy.lockstep else [part]
 
-    def _norm(self) -> float:
+    def norm(self) -> float:
+        """Of the gradient so far."""
         return math.sqrt(sum(self._gather(float(self.strategy.squared_norm()))))
 
 

@@ -21,6 +21,7 @@ from samestep.trainer.checks.diagnosis import MEAN
 from samestep.trainer.checks.examination import CheckResult, choose_groups, examine, few_at_a_time, of_a_full_pass
 from samestep.trainer.checks.probe import Probe, Way, find_generators
 from samestep.trainer.checks.remedies import check_adapters, cut_refusal, named_mean, notes_on, remedied
+from samestep.trainer.checks.splitting import check_split
 from samestep.trainer.step.buffers import Buffers
 from samestep.trainer.step.mesh import T
 from samestep.trainer.step.module_state import checksums, in_eval_mode
@@ -150,6 +151,7 @@ class Checks:
         plan, note = remedied(self._stepper.plan, result, self._task, source, self._stepper.mesh)
         if self._task.config.model.lora.rank and not self._task.restored_from:
             check_adapters(result.unreached, self._stepper.strategy.trained)
+        check_split(self._task, self._stepper, plan, source, self._chosen)
         self.result = result
         if self._unreached is None:
             self._unreached = set(result.unreached)
@@ -177,7 +179,8 @@ class Checks:
         # Rows of one length show nothing about padding, and even ones nothing about odd ones.
         shapes = groups.shapes // source.group
         padded = {(int(side), int(shapes[row, side] % 2)) for row, side in np.argwhere(shapes < shapes.max(axis=0))}
-        settings = settings_with(PASS, config), source.split, source.group, len(shapes)
+        ways = self._stepper.plan.tiles, self._stepper.plan.context_parallel > 1
+        settings = settings_with(PASS, config), source.split, source.group, len(shapes), ways
         libraries = [version(name) for name in ("samestep", "torch", "transformers")]
         questions = [field.name for kind in (CheckResult, Traits) for field in dataclasses.fields(kind)]
         return [task.model_key(), weights, settings, mesh.device_type, libraries, questions, sorted(padded)]

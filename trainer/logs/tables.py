@@ -93,7 +93,11 @@ def host_shortfall(estimate: Estimate, plan: Plan, room: int | None) -> str | No
     """Why a node with `room` bytes of host memory cannot run the plan, if it cannot."""
     if room is None or estimate.host_tensors <= room:
         return None
-    ways = "more GPUs or larger ones, so that nothing is offloaded" if plan.offload else "memory.shard=full"
+    ways = (
+        "more GPUs or larger ones, so that nothing is offloaded"
+        if plan.offload or plan.offload_activations
+        else "memory.shard=full"
+    )
     return (
         f"It does not fit in host memory: a node needs at least {show_bytes(estimate.host_tensors)}, and has "
         f"{show_bytes(room)}. What would help: more memory (under SLURM, slurm.memory), more nodes, {ways}, "

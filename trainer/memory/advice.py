@@ -53,6 +53,9 @@ def advice(planner: Planner, limit: int, traits: Traits | None = None) -> str:
         ways.append(f"LoRA{key('model.lora.rank=16')} or freezing (model.train_only), which save up to {saved}")
     else:
         ways.append("a smaller model")
+    if applies("optim.name", config) and config.optim.name == "adamw" and 8 * estimate.optimizer > estimate.peak:
+        saved = show_bytes(estimate.optimizer * (1 - model.in_8_bits / (2 * model.trained)))
+        ways.append(f"optim.name=adamw8bit, which saves {saved} and changes the result a little")
     is_plain = not model.quantised
     if applies("model.frozen_dtype", config) and is_plain and model.is_mostly_frozen:
         if plan.frozen_dtype == "fp32":
@@ -61,7 +64,7 @@ def advice(planner: Planner, limit: int, traits: Traits | None = None) -> str:
         ways.append("frozen weights in 4 bits (model.frozen_dtype=nf4), which changes the result")
     room = limit - (estimate.peak - estimate.state)
     ranks = math.ceil(estimate.state * plan.shards(planner.mesh) / room) if room > 0 else 0
-    if is_plain and ranks > planner.mesh.ranks:
+    if ranks > planner.mesh.ranks:
         ways.append(f"{ranks} or more GPUs, with memory.shard=full")
     asked = dataclasses.asdict(config.memory)
     if fixed := [f"memory.{name}" for name, value in asked.items() if value != "auto"]:
@@ -84,7 +87,7 @@ def _fitting_limits(planner: Planner, room: int) -> str | None:
         if not (found := {split: source for split, source in cut.items() if source}):
             return False  # a limit that leaves nothing to learn. It is named only if no larger one fits
         other = planner.for_sources(found)
-        return min(map(other.least, other.candidates())) > room
+        return all(other.least(plan) > room for plan in other.candidates())
 
     lengths = [length for length in _ROUND if length < max(inputs, targets)]
     if not (count := bisect.bisect(lengths, False, key=is_too_long)):

@@ -1,7 +1,7 @@
 """Bytes per rank, under a given plan."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from samestep.compat import of_torch
 from samestep.data import cache
+from samestep.data.packing import Slice, sliced
 from samestep.data.passes import Scope, Traits
+from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source, Sources
-from samestep.trainer.memory.trace import Setting, skeleton, trace, trace_step_loss
+from samestep.trainer.memory.trace import Setting, Traced, skeleton, trace, trace_step_loss
 from samestep.trainer.step.batch_norm import batch_norms
 from samestep.trainer.step.mesh import Mesh
+from samestep.trainer.step.parallel.host_inputs import pinned_bytes
+from samestep.trainer.step.parallel.tiles import tiled_layers
 from samestep.trainer.step.plan import Plan
-from samestep.trainer.step.precision import MIXED, choose_precision, held_dtypes
+from samestep.trainer.step.precision import MIXED, choose_precision, held_dtypes, packed_parts
 from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.model import build_model
 
@@ -26,6 +29,7 @@ CONTEXT = 600 * 2**20
 NCCL = 500 * 2**20
 PROCESS = 2 * 2**30  # of host memory: Python, the libraries, the driver and the loader's workers
 _FRAGMENTATION = 0.1  # of what is allocated and freed during a pass
+BLOCK = 256  # values of a moment in 8 bits that share a scale
 _DOUBT = 1.15  # a traced estimate may be this much too high
 
 
@@ -40,9 +44,22 @@ def base_plan(task: Task, mesh: Mesh) -> Plan:
         frozen_dtype=frozen,
         micro=None if config.batch.micro == "auto" else config.batch.micro,
         rows_alone=task.one_at_a_time,
+        splits_all=config.memory.context_parallel not in ("auto", 1),
         traits=(traits := Traits(together=config.batch.together)),
         eval_traits=traits,
     )
+
+
+def blocks_in_row(shape: Sequence[int]) -> int:
+    """Of a parameter's moments under adamw8bit. Vectors and narrow matrices have none, and keep theirs in fp32."""
+    width = math.prod(shape[1:])
+    return -(-width // BLOCK) if 2 * width >= BLOCK else 0
+
+
+class Activations(NamedTuple):
+    device: int = 0  # bytes
+    is_rough: bool = False
+    host: int = 0
 
 
 @dataclass(frozen=True)
@@ -88,6 +105,9 @@ class Anatomy(NamedTuple):
     mapped: int  # of those, what stays a view of the pretrained files
     gathered: int  # the weights as sharded ranks exchange them
     factored: int  # Adafactor's state
+    in_8_bits: int  # adamw8bit's
+    blocks: int
+    has_tiled_layers: bool
     block: int  # the largest, gathered
     block_trained: int
     outside: int  # what is in no block, gathered
@@ -95,7 +115,7 @@ class Anatomy(NamedTuple):
     width: int  # the inputs and outputs of all linear layers, for one token
     tensors: list[tuple[int, int, bool]]  # of each parameter: its rows, their bytes, and whether it trains
     scalars: bool
-    quantised: bool  # some weights are in 4 bits
+    quantised: int  # the weights in 4 bits
     norms_in_training: bool  # some batch norm takes its statistics from the rows
     norms_in_eval: bool  # and keeps none of its own
 
@@ -120,13 +140,13 @@ class Estimator:
         trained, optimizer = (model.trained, self._optimizer_bytes()) if self.train else (0, 0)
         held = 0 if plan.offload and mesh.on_gpu else 1 / shards
         weights, exchange = model.weights * held, 0.0
-        activations, rough = self._activations(self.train, plan)
-        eval_activations, rough_eval = self._activations(self.evaluated, plan)
+        activations, rough, waiting = self._activations(self.train, plan)
+        eval_activations, rough_eval, _ = self._activations(self.evaluated, plan)
         passes = max(activations, eval_activations)
         if plan.uses_fsdp(mesh):
             # Gathering or reducing a unit holds it twice, and a part of it once more. Blocks do that
             # amid the activations. The rest of the model does it when there are none.
-            reducing = model.outside_trained * (2 + 1 / shards) if self.train else 0
+            reducing = model.outside_trained * ((1.5 if self._exchanged else 2) + 1 / shards) if self.train else 0
             if plan.shard == "full":
                 blocks = 3 * model.block + model.block_trained
                 exchange = max(model.outside + blocks, max(model.outside * 2, reducing) - passes)
@@ -140,7 +160,9 @@ class Estimator:
         saved = (trained + optimizer) / mesh.ranks
         runtime = CONTEXT + (NCCL if mesh.ranks > 1 else 0) + _FRAGMENTATION * (passes + self._step_loss + exchange)
         offloaded = self._pinned_bytes(shards) + (trained + optimizer) / shards if plan.offload else 0
-        loading = (model.built - model.mapped) * (1 if plan.shard == "full" else mesh.per_node)
+        offloaded += waiting
+        loading = model.built - model.mapped + model.quantised * plan.uses_fsdp(mesh)
+        loading *= 1 if plan.shard == "full" else mesh.per_node
         host_tensors = offloaded * mesh.per_node + max(loading, saved * mesh.per_node)
         host = (offloaded + PROCESS) * mesh.per_node + max(loading + model.mapped, saved * mesh.per_node)
         return Estimate(
@@ -183,13 +205,15 @@ class Estimator:
 
     def _dissect(self) -> Anatomy:
         model, blocks = self._model, self.task.blocks(self._model)
-        dtypes = self._dtypes
+        dtypes, packed = self._dtypes, packed_parts(model)
 
         def held(parameters: Iterable[nn.Parameter]) -> int:
             return sum(p.numel() * dtypes[p].itemsize for p in parameters)
 
         def gathered(parameters: Iterable[nn.Parameter]) -> int:
-            return sum(p.numel() * (self._exchanged or dtypes[p]).itemsize for p in parameters)
+            return sum(
+                p.numel() * (p.dtype if p in packed else self._exchanged or dtypes[p]).itemsize for p in parameters
+            )
 
         inside = {parameter for block in blocks for parameter in block.parameters()}
         outside = [parameter for parameter in dtypes if parameter not in inside]
@@ -210,6 +234,11 @@ class Estimator:
             mapped=sum(p.nbytes for p in mapped),
             gathered=gathered(dtypes),
             factored=sum(4 * (p.shape[:-2].numel() * sum(p.shape[-2:]) if p.ndim > 1 else p.numel()) for p in trained),
+            in_8_bits=sum(
+                2 * (len(p) * n * (BLOCK + 4) if (n := blocks_in_row(p.shape)) else held([p])) for p in trained
+            ),
+            blocks=len(blocks),
+            has_tiled_layers=any(any(True for _ in tiled_layers(block)) for block in blocks),
             block=max((gathered(block.parameters()) for block in blocks), default=0),
             block_trained=max((held(p for p in block.parameters() if p.requires_grad) for block in blocks), default=0),
             outside=gathered(outside),
@@ -217,7 +246,7 @@ class Estimator:
             width=4 * sum(sum(shape[:2]) for shape in shapes),
             tensors=[(len(p), held([p]) // len(p), p.requires_grad) for p in dtypes if p.ndim and len(p)],
             scalars=any(not parameter.ndim for parameter in dtypes),
-            quantised=any("packed" in of_torch.parameters_of(module) for module in model.modules()),
+            quantised=held(packed),
             norms_in_training=any(norm.training or norm.running_mean is None for norm in batch_norms(model)),
             norms_in_eval=any(norm.running_mean is None for norm in batch_norms(model)),
         )
@@ -236,34 +265,52 @@ class Estimator:
     def _optimizer_bytes(self) -> int:
         model, optim = self.anatomy, self.task.config.optim
         states = {"adamw": 2 * model.trained, "sgd": bool(optim.momentum) * model.trained, "adafactor": model.factored}
+        states["adamw8bit"] = model.in_8_bits
         return states[optim.name] + (0 if optim.ema is None else model.trained)
 
-    def _activations(self, source: Source | None, plan: Plan) -> tuple[int, bool]:
-        """The bytes of a pass's activations, and whether they are only a guess."""
+    def _activations(self, source: Source | None, plan: Plan) -> Activations:
         if source is None:
-            return 0, False
-        limits = plan.limits(source, self.mesh)
+            return Activations()
+        limits, pack = plan.limits(source, self.mesh), self.task.capabilities.pack
         worst = source.worst.longest(limits.groups, limits.budget)
+        if not pack or not plan.may_split(source) or (worst.padded <= limits.budget and not plan.splits_all):
+            return self._of_pass(source, plan, worst, self.task.collate)
+        # No pass, split or not, takes more for each token than a slice of the longest row.
+        longest, own = source.worst.longest(1), Slice(0, plan.context_parallel)
+        found = self._of_pass(source, plan, longest, lambda rows: sliced(pack(rows, 0.0), own), own.count)
+        most = limits.groups * longest.padded / (own.count if plan.splits_all else 1)
+        factor = max(min(limits.budget, most) / len(own.of(longest.padded)), 1)
+        return Activations(int(found.device * factor), found.is_rough, int(found.host * factor))
+
+    def _of_pass(
+        self, source: Source, plan: Plan, worst: Examples, collate: Callable[[list[Any]], Any], ranks: int = 1
+    ) -> Activations:
         recomputed = plan.recompute and source.training
         trained = "outputs" if source.is_coupled else "loss"
         method = {"train": trained, "eval": "evaluate", "test": "predict"}[source.split]
-        is_keyed = self.task.config.run.randomness == "by_example"
-        arguments = Setting(self.mesh.device_type, plan.precision, method, recomputed, is_keyed, self.mesh.bf16)
+        is_keyed, savings = (
+            self.task.config.run.randomness == "by_example",
+            (plan.tiles, recomputed and plan.offload_activations),
+        )
+        setting = Setting(self.mesh.device_type, plan.precision, method, recomputed, is_keyed, self.mesh.bf16, *savings)
         exchanged = self._exchanged if plan.uses_fsdp(self.mesh) else None
 
-        def measure() -> tuple[int, bool]:
+        def measure() -> Traced:
             dtypes = {p: exchanged if exchanged and p.is_floating_point() else held for p, held in self._dtypes.items()}
-            return trace(self.task, self._model, dtypes, self.task.collate(source.load_all(worst)), arguments)
+            return trace(self.task, self._model, dtypes, collate(source.load_all(worst)), setting)
 
-        peak, traced = self._remembered(cache.key_of(arguments, exchanged, worst.sizes.tolist()), measure)
-        guess = worst.padded * self.anatomy.width // (2 if plan.precision in MIXED else 1)
+        peak, traced, block_input = self._remembered(
+            cache.key_of(setting, exchanged, worst.sizes.tolist(), ranks), measure
+        )
+        guess = worst.padded // ranks * self.anatomy.width // (2 if plan.precision in MIXED else 1)
         one_block = guess * (self.anatomy.block or self.anatomy.gathered) // self.anatomy.gathered
         if source.training:
             guess = guess // 8 + 2 * one_block if recomputed else 2 * guess
-            return (peak if traced else max(peak, guess)), not traced
+            host = self.anatomy.blocks * pinned_bytes(block_input)
+            return Activations(peak if traced else max(peak, guess), not traced, host)
         # Reading predictions off the device ends the trace, usually after its peak.
         generation = self.task.generation_bytes(len(worst.rows), int(worst.lengths.max(axis=0).sum()), source.split)
-        return (peak if source.split == "eval" else max(peak, one_block)) + generation, not traced
+        return Activations((peak if source.split == "eval" else max(peak, one_block)) + generation, not traced)
 
     @cached_property
     def _step_loss(self) -> int:

@@ -1,7 +1,9 @@
 """Choosing the fastest plan, with the largest micro-batches, that fits."""
 
+import bisect
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +11,7 @@ from samestep.configs import Refusal
 from samestep.data.sources.source import Source, Sources
 from samestep.trainer.memory.estimate import Estimator
 from samestep.trainer.step.plan import Plan
+from samestep.wording import counted
 
 # Padded tokens in a micro-batch. Below the first a device starts to idle. Past the second a pass gets
 # no faster, and only takes more memory.
@@ -16,21 +19,30 @@ _BUSY = {"cuda": 2048, "cpu": 512}
 _AMPLE = {"cuda": 65_536, "cpu": 3072}
 _ACROSS_NODES = 4  # times as many, where each pass sends the weights between nodes
 _BUSY_ROWS = 8  # for a task that gives no lengths
+_LONG_ROW = 1024  # tokens. For shorter ones, tiles, the host and a split would save little
 
 
 class Planner(Estimator):
-    def plan(self, limit: int | None) -> Plan:
-        """The best plan within `limit` or, if there is none, the one that needs least."""
-        for offload in (False, True):
+    def plan(self, limit: int | None, host_room: int | None = None) -> Plan:
+        """The best plan within `limit` or, if there is none, the one that needs least.
+
+        One that needs more than `host_room` is taken only if no other fits.
+        """
+        for _, plans in itertools.groupby(self.candidates(), self._cost):
             cramped = []
-            for plan in (self._filled(plan, limit) for plan in self.candidates() if plan.offload == offload):
-                if self.estimate(plan).fits(limit):
+            for plan in (self._filled(plan, limit) for plan in plans):
+                if (estimate := self.estimate(plan)).fits(limit) and estimate.host_tensors <= (host_room or math.inf):
                     if self._keeps_busy(plan):
                         return self._gathering(plan, limit)
                     cramped.append(plan)
             if cramped:
                 return self._gathering(max(cramped, key=lambda plan: plan.budget), limit)
-        return self.smallest(min(self.candidates(), key=self.least))
+        return self.plan(limit) if host_room else self.smallest(min(self.candidates(), key=self.least))
+
+    def _cost(self, plan: Plan) -> tuple[int, ...]:
+        """A plan is taken only if none of a lower cost fits. Tiles slow every pass, and a split only the long rows'."""
+        width = plan.context_parallel
+        return width > 1, plan.offload, bool(self.mesh.per_node % width), plan.offload_activations, plan.tiles, width
 
     def _gathering(self, plan: Plan, limit: int | None) -> Plan:
         """Under `full`, each generated token would gather the whole model again, unless there is room to keep it."""
@@ -44,36 +56,67 @@ class Planner(Estimator):
         config, mesh, has_blocks = self.task.config, self.mesh, self.anatomy.block > 0
         asked = config.memory
 
-        def choices(value: Any, automatic: list[Any]) -> list[Any]:
-            return automatic if value == "auto" else [value]
-
         if asked.recompute is True and not has_blocks:
             raise Refusal(
                 "memory.recompute needs repeated blocks, such as those of an nn.ModuleList, and the model has none."
             )
         plans = []
         for offload, recompute, within_node, shard in itertools.product(
-            choices(asked.offload, [False, True] if mesh.on_gpu else [False]),
-            choices(asked.recompute, [False, True] if self.train and has_blocks else [False]),
-            choices(asked.within_node, [True, False]),
-            choices(asked.shard, ["none", "optimizer", "full"]),
+            _choices(asked.offload, [False, True] if mesh.on_gpu else [False]),
+            _choices(asked.recompute, [False, True] if self.train and has_blocks else [False]),
+            _choices(asked.within_node, [True, False]),
+            _choices(asked.shard, ["none", "optimizer", "full"]),
         ):
             within_node = within_node and shard != "none" and mesh.ranks > mesh.per_node
             placement = {"shard": shard, "within_node": within_node, "offload": offload, "recompute": recompute}
-            plans.append(replace(self.base_plan, **placement))
+            plans += [replace(self.base_plan, **placement, **more) for more in self._for_long_rows(recompute)]
+        if not plans:
+            raise Refusal("memory.offload_activations needs memory.recompute, and a model with repeated blocks.")
 
-        plans.sort(key=lambda plan: (plan.offload, self._spans_nodes(plan)))  # recomputing costs less than either
+        plans.sort(key=lambda plan: (self._cost(plan), self._spans_nodes(plan)))  # recomputing costs less than that
         obstacle = None
         if self.train and config.optim.name == "adafactor":
             obstacle = "Adafactor averages over whole rows and columns, which no rank would hold; use optim.name=adamw"
-        elif self.anatomy.quantised:
-            obstacle = "its 4-bit weights are held whole on every GPU; leave those keys at auto"
         elif self.anatomy.scalars:
             obstacle = "it has a parameter with no dimensions, which FSDP cannot divide; give that the shape [1]"
         possible = [plan for plan in dict.fromkeys(plans) if not (obstacle and plan.uses_fsdp(mesh))]
         if not possible:
             raise Refusal(f"This model cannot be sharded or offloaded (memory.shard, memory.offload): {obstacle}.")
         return possible
+
+    def _for_long_rows(self, recompute: bool) -> Iterator[dict[str, Any]]:
+        """What may be added to a placement."""
+        task, mesh, asked = self.task, self.mesh, self.task.config.memory
+        is_long = max(_tokens(self.train, 1), _tokens(self.evaluated, 1)) >= _LONG_ROW
+        can_tile = task.has_plain_path and self.anatomy.has_tiled_layers and not task.capabilities.balances_experts()
+        if asked.tiles is True and not can_tile:
+            raise Refusal(
+                "memory.tiles is set, but this model has no layers that are known to work in tiles. Remove it."
+            )
+        tiles = _choices(
+            asked.tiles, [False, True] if is_long and can_tile and (recompute or not self.train) else [False]
+        )
+        can_wait = mesh.on_gpu and bool(self.train)
+        on_host = _choices(asked.offload_activations, [False, is_long and recompute]) if can_wait else [False]
+        for tiled, waits, width in itertools.product(tiles, on_host, self._widths(is_long)):
+            if not waits or (recompute and (tiled == tiles[-1])):
+                yield {"tiles": tiled, "offload_activations": waits, "context_parallel": width}
+
+    def _widths(self, is_long: bool) -> list[int]:
+        """Over how many ranks a pass may be split."""
+        task, ranks, asked = self.task, self.mesh.ranks, self.task.config.memory.context_parallel
+        is_apart = task.one_at_a_time or task.config.batch.together or task.capabilities.balances_experts()
+        can_split = task.splits_rows and task.capabilities.pack and not is_apart
+        if asked == "auto":
+            return [width for width in range(1, ranks + 1 if can_split and is_long else 2) if not ranks % width]
+        if asked > 1 and not can_split:
+            raise Refusal(
+                "memory.context_parallel is for causal_lm and preference, with rows that are packed and no balancing "
+                "loss. Leave it at auto."
+            )
+        if ranks % asked and self.train:
+            raise Refusal(f"memory.context_parallel is {asked}, which does not divide {counted(ranks, 'rank')}.")
+        return [math.gcd(asked, ranks)]
 
     def _spans_nodes(self, plan: Plan) -> bool:
         return plan.shards(self.mesh) > self.mesh.per_node
@@ -86,12 +129,19 @@ class Planner(Estimator):
         return self.estimate(self.smallest(plan)).peak
 
     def smallest(self, plan: Plan) -> Plan:
-        return replace(plan, budget=_tokens(self.train, 1), eval_budget=_tokens(self.evaluated, 1))
+        def least(source: Source | None) -> int:
+            return -(-_tokens(source, 1) // (plan.context_parallel if source and plan.may_split(source) else 1))
+
+        return replace(plan, budget=least(self.train), eval_budget=least(self.evaluated))
 
     def _filled(self, plan: Plan, limit: int | None) -> Plan:
         """The plan with the largest budgets that fit."""
         smallest = plan = self.smallest(plan)
         sources = [source for source in (self.train, self.evaluated) if source and self.estimate(plan).fits(limit)]
+        if plan.context_parallel > 1:
+            for source in sources:
+                plan = plan.with_budget(source, self._most_tokens(source, smallest, limit))
+            return plan
         for source in sources:
             plan = plan.with_budget(source, _tokens(source, self._useful_groups(source, plan)))
         if not (self.estimate(plan).fits(limit)):
@@ -106,6 +156,15 @@ class Planner(Estimator):
                 plan = plan.with_budget(source, _tokens(source, groups))
         return plan
 
+    def _most_tokens(self, source: Source, smallest: Plan, limit: int | None) -> int:
+        """The budget of a plan that splits rows, which need not be a number of whole ones."""
+        tokens = range(smallest.budget_for(source), _tokens(source, self._useful_groups(source, smallest)) + 1)
+
+        def is_too_much(budget: int) -> bool:
+            return not self.estimate(smallest.with_budget(source, budget)).fits(limit)
+
+        return tokens[max(bisect.bisect(tokens, False, key=is_too_much) - 1, 0)]
+
     def _useful_groups(self, source: Source, plan: Plan) -> int:
         """How many of the longest groups a micro-batch has any use for."""
         share = math.ceil(source.most_rows // source.group / self.mesh.data_axis.size)
@@ -119,6 +178,10 @@ class Planner(Estimator):
         enough = _BUSY[self.mesh.device_type] if self.train.known.lengths.max() > 1 else _BUSY_ROWS
         enough *= _ACROSS_NODES if self._spans_nodes(plan) else 1
         return plan.budget >= min(enough, _tokens(self.train, self._useful_groups(self.train, plan)))
+
+
+def _choices(value: Any, automatic: list[Any]) -> list[Any]:
+    return automatic if value == "auto" else [value]
 
 
 def _tokens(source: Source | None, groups: int) -> int:

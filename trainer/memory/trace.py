@@ -21,6 +21,7 @@ from samestep.trainer.step import grouped_heads
 from samestep.trainer.step.interception import Interception
 from samestep.trainer.step.loss import flattened, named_sums, weighted_sum
 from samestep.trainer.step.parallel.blocks import recompute
+from samestep.trainer.step.parallel.tiles import tile
 from samestep.trainer.step.precision import HALF, MIXED, Casting, autocast
 from samestep.trainer.step.randomness.functions import KEYED
 from samestep.trainer.step.randomness.keys import Factors
@@ -46,33 +47,40 @@ class Setting(NamedTuple):
     recomputed: bool
     is_keyed: bool  # dropout is samestep's, not torch's
     has_flash: bool = True  # the GPU has flash attention, as those with bf16 do
+    tiled: bool = False
+    on_host: bool = False  # the blocks' inputs wait there
 
 
-def trace(task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, setting: Setting) -> tuple[int, bool]:
-    """The peak bytes beyond weights and gradients, and whether the pass got to its end.
+class Traced(NamedTuple):
+    peak: int  # bytes beyond weights and gradients
+    is_whole: bool  # the pass got to its end, and did not stop where the model looks at a tensor's values
+    block_input: int  # bytes
 
-    A pass ends early where the model looks at a tensor's values.
-    """
+
+def trace(task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, setting: Setting) -> Traced:
     stacks = find_stacks(model, task.blocks(model))
-    peak, is_whole = _trace(task, model, dtypes, batch, setting, stacks)
-    if stacks and not is_whole and setting.method in _TRAINING:  # the model may need its very blocks
+    traced = _trace(task, model, dtypes, batch, setting, stacks)
+    if stacks and not traced.is_whole and setting.method in _TRAINING:  # the model may need its very blocks
         return _trace(task, model, dtypes, batch, setting, [])
-    return peak, is_whole
+    return traced
 
 
-def _trace(
-    task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, setting: Setting, stacks: list[Stack]
-) -> tuple[int, bool]:
+def _trace(task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, setting: Setting, stacks: list[Stack]) -> Traced:
     precision, method, recomputed = setting.precision, setting.method, setting.recomputed
-    training = method in _TRAINING
+    training, inputs = method in _TRAINING, [0]
     with _silenced(), torch.autograd.set_detect_anomaly(False), FakeTensorMode(allow_non_fake_inputs=True) as fake:
         tracker = Tracker()
         try:
             model = _faked(model, dtypes, stacks) if training else _faked(model, dtypes, stacks).eval()
             for stack in stacks:
                 stack.watch(model, tracker)
+            blocks = [block for block in task.blocks(model) if not isinstance(block, Repeat)]
+            for block in blocks if setting.on_host else ():
+                block.register_forward_pre_hook(lambda _, given: inputs.extend(each.nbytes for each in given[:1]))
+            if setting.tiled:
+                tile(model, blocks)
             if recomputed:
-                recompute(task.blocks(model))
+                recompute(blocks, setting.on_host)
             for parameter in model.parameters():
                 parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
             batch = map_tensors(fake.from_tensor, batch)
@@ -86,8 +94,8 @@ def _trace(
                     (weighted_sum(result) if method == "outputs" else named_sums(result)["loss"]).backward()
         except Exception as error:
             logging.getLogger(__name__).debug("the memory trace of %s ended early: %r", method, error)
-            return tracker.peak, False
-    return tracker.peak, True
+            return Traced(tracker.peak, False, max(inputs))
+    return Traced(tracker.peak, True, max(inputs))
 
 
 def trace_step_loss(task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, groups: int) -> int:

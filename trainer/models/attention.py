@@ -4,6 +4,8 @@ Both compute what transformers' own `sdpa` does, with the model's own masks. One
 packed ones, which it keeps apart.
 """
 
+import copy
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,12 +15,15 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from samestep.compat import of_transformers
+from samestep.compat.of_torch import is_fake
 from samestep.data.batches import as_collated
 from samestep.data.packing import Packing
-from samestep.trainer.models import varlen
+from samestep.data.sources.examples import Ints
+from samestep.trainer.models import varlen, windows
 from samestep.trainer.models.families import quirks
-from samestep.trainer.models.layout import Layout, Pattern
-from samestep.trainer.step import devices
+from samestep.trainer.models.layout import LONG, Layout, Pattern, Window
+from samestep.trainer.step import context, devices
+from samestep.trainer.step.context import Heads
 from samestep.trainer.step.passes import running
 
 _PADDED, _PACKED = "samestep", "samestep_packed"
@@ -59,7 +64,8 @@ def _refuse_packed_rows(model: Any, _: Any, inputs: dict[str, Any]) -> None:
 
 def _choose(model: Any, _: Any, inputs: dict[str, Any]) -> None:
     """The choice outlasts the call, because backward may run the blocks again."""
-    trains = model.training or torch.is_grad_enabled()  # a loss over the whole step begins with passes without a graph
+    # Evaluation, and a loss over the whole step, have passes without a graph.
+    trains = model.training or torch.is_grad_enabled() or inputs.get("use_cache") is False
     name = _PACKED if "packing" in inputs else _PADDED if trains and not running().micro.unoptimised else "sdpa"
     of_transformers.set_attention(model, name)
     _forget_mask(model)
@@ -73,7 +79,12 @@ def _forget_mask(model: Any, *_: Any) -> None:
 
 
 def _padded_mask(**asked: Any) -> Any:
-    """Flash attention takes no mask. To learn that none is needed, transformers would wait for the GPU."""
+    """Flash attention takes no mask. To learn that none is needed, transformers would wait for the GPU.
+
+    The memory trace has padded rows where the run has packed ones, and long ones of those have no mask.
+    """
+    if asked["q_length"] > LONG and is_fake(asked.get("attention_mask")):
+        return None
     if not devices.is_gpu(torch.device(asked["device"])) or asked.get("attention_mask") is None:
         return sdpa_mask(**asked)
     mask, is_causal = _masks_on_host.get(id(asked.get("config"))), asked.get("allow_is_causal_skip", True)
@@ -97,16 +108,30 @@ def _attend_packed(
         raise ValueError("only causal attention can share a prefix")
     query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))  # tokens x heads x width
     window = pattern.window(packing.places.shape[1], is_causal)
-    if window and not options.get("dropout") and varlen.serves(query, value, window):
-        rows = pattern.once(varlen.rows_of, packing)
-        return varlen.attention(query, key, value, rows, window, options.get("scaling"))[None], None
-    layout = pattern.once(Layout, packing, pattern, bool(options.get("dropout")))
-    calls = zip(layout.queries(query), layout.keys(key), layout.keys(value), layout.masks, strict=True)
-    outputs = []
-    for attended, call in zip(layout.rows, calls, strict=True):
-        with running().draws.attending(attended):
-            outputs.append(sdpa_attention_forward(module, *call, **options)[0])
-    return layout.joined(outputs)[None], None
+    if not (own := packing.slice):
+        return _of_whole_rows(module, Heads(query, key, value), packing, pattern, window, 0, options)[None], None
+    count, heads = query.shape[1], context.by_heads(query, key, value, own, len(packing.origins))
+    vars(module := copy.copy(module))["num_key_value_groups"] = heads.query.shape[1] // heads.key.shape[1]
+    output = _of_whole_rows(module, heads, packing, pattern, window, own.rank * heads.query.shape[1], options)
+    return context.by_tokens(output, own, count)[None], None
+
+
+def _of_whole_rows(
+    module: nn.Module, heads: Heads, packing: Packing, pattern: Pattern, window: Window | None, first: int, options: Any
+) -> Tensor:
+    """`first` is the number of the first of these heads."""
+    if window and not options.get("dropout") and varlen.serves(heads.query, heads.value, window):
+        return varlen.attention(*heads, pattern.once(varlen.rows_of, packing), window, options.get("scaling"))
+
+    def attend(rows: Ints, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *starts: int) -> Tensor:
+        if window and mask is None and not pattern.needs_no_mask(key.shape[2]):
+            return windows.in_blocks(partial(attend, rows), query, key, value, window)
+        with running().draws.attending(rows, first, *starts):
+            return sdpa_attention_forward(module, query, key, value, mask, **options)[0]  # type: ignore[no-any-return]
+
+    layout = pattern.once(Layout, packing, pattern, bool(options.get("dropout")), bool(window))
+    parts = layout.queries(heads.query), layout.keys(heads.key), layout.keys(heads.value)
+    return layout.joined(list(map(attend, layout.rows, *parts, layout.masks)))
 
 
 transformers.AttentionInterface.register(_PADDED, sdpa_attention_forward)

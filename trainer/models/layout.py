@@ -19,6 +19,7 @@ from samestep.trainer.step.mesh import T
 
 Window = tuple[int, int]  # how many tokens a query sees before and after itself. -1 is all
 _SHORT = 64  # tokens. With dropout, a CPU too spends more on the call than on the arithmetic of such a row
+LONG = 2048  # tokens. A longer row gets no mask, wherever attention can do without
 
 
 class Pattern:
@@ -58,21 +59,26 @@ class Pattern:
 
 
 class Layout:
-    """Within a call, a shorter row is padded with its own last token, which is masked as a key."""
+    """Within a call, a shorter row is padded with its own last token, which is masked as a key.
 
-    def __init__(self, packing: Packing, pattern: Pattern, has_dropout: bool) -> None:
+    If the pattern is a window, a long row has a call to itself and no mask, and so has queries for its prefix too.
+    """
+
+    def __init__(self, packing: Packing, pattern: Pattern, has_dropout: bool, is_window: bool) -> None:
         self._packing, self._device = packing, packing.places.device
-        self._calls = _calls(packing.runs, math.inf if devices.is_gpu(self._device) else _SHORT * has_dropout)
+        is_long = (packing.runs[:, 2] > LONG) & is_window
+        short = _calls(packing.runs[~is_long], math.inf if devices.is_gpu(self._device) else _SHORT * has_dropout)
+        self._calls = [*short, *(packing.runs[is_long] * [1, 0, 1])[:, None]]
         self.rows = [runs[:, 0] for runs in self._calls]  # of each call
         self._of_queries = [_positions(runs[:, 1], runs[:, 2]) for runs in self._calls]
         self._of_keys = [_positions(0 * runs[:, 1], runs[:, 2]) for runs in self._calls]
         queries, keys = self._places(self._of_queries), self._places(self._of_keys)
         self._queries, self._keys = self._index(queries), self._index(keys)
         self._back = None if self._queries is None else self._index(np.unique(queries, return_index=True)[1], True)
-        longest = functools.cache(lambda: pattern.mask(packing.places.shape[1]))
+        longest = functools.cache(lambda: pattern.mask(int(packing.runs[~is_long, 2].max())))
         self.masks = [
-            None if _is_plain(runs, pattern) else self._mask(runs, queries, longest())
-            for runs, queries in zip(self._calls, self._of_queries, strict=True)
+            None if at >= len(short) or _is_plain(runs, pattern) else self._mask(runs, queries, longest())
+            for at, (runs, queries) in enumerate(zip(self._calls, self._of_queries, strict=True))
         ]
 
     def queries(self, states: Tensor) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Frozen linear layers in 4 bits, as in QLoRA: NF4 in blocks of 64, whose scales are quantised too.
 
 bitsandbytes does the arithmetic. Its own layer hides its state in a subclass of Parameter, and ours holds plain
-parameters, which DDP, checkpoints and the memory trace treat like any others.
+parameters, which DDP, FSDP, checkpoints and the memory trace treat like any others.
 """
 
 import functools
@@ -30,7 +30,7 @@ Parts = dict[str, Tensor]  # packed and scales; and scale_scales and scale_offse
 
 def require() -> None:
     if importlib.util.find_spec("bitsandbytes") is None:
-        raise Refusal("4-bit weights need bitsandbytes, which is missing. Run: pip install bitsandbytes")
+        raise Refusal("4-bit weights and adamw8bit need bitsandbytes, which is missing. Run: pip install bitsandbytes")
 
 
 @functools.cache
@@ -112,8 +112,11 @@ def _scale_code(device: torch.device) -> Tensor:
     return library().create_dynamic_map().to(device)  # type: ignore[no-any-return]
 
 
-def quantise(model: nn.Module, device: torch.device) -> None:
-    """Pack the frozen linear layers. As in transformers, the output layer and those that need fp32 stay."""
+def quantise(model: nn.Module, device: torch.device, home: torch.device) -> None:
+    """Pack the frozen linear layers on `device`, and leave them at `home`.
+
+    As in transformers, the output layer and those that need fp32 stay.
+    """
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
     head = getattr(model, "get_output_embeddings", lambda: None)()
     delicate = of_transformers.layers_in_fp32(model)
@@ -127,14 +130,14 @@ def quantise(model: nn.Module, device: torch.device) -> None:
         )
     for layer in layers:
         matrix = layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
-        _replace_weight(layer, _room_for(layer, True) if matrix.is_meta else _quantised(matrix.to(device)))
+        _replace_weight(layer, _room_for(layer, True) if matrix.is_meta else _quantised(matrix.to(device), home))
 
 
-def _quantised(matrix: Tensor) -> Parts:
+def _quantised(matrix: Tensor, home: torch.device) -> Parts:
     packed, state = library().quantize_4bit(
         matrix.contiguous(), blocksize=_BLOCK, compress_statistics=True, quant_type="nf4"
     )
-    return _parts(packed, state)
+    return {name: part.to(home) for name, part in _parts(packed, state).items()}
 
 
 def _parts(packed: Tensor, state: Any) -> Parts:

@@ -28,7 +28,7 @@ def end_to_end(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
         raise ValueError("the model does not go by the positions that it is given")
     packed = {name: packing.pack(inputs[name]) for name in _BY_TOKEN if inputs.get(name) is not None}
-    return inputs | packed | {"position_ids": packing.positions[None]}
+    return inputs | packed | {"position_ids": packing.own(packing.positions)[None]}
 
 
 @contextlib.contextmanager

@@ -140,7 +140,7 @@ class PretrainedModel:
 
             if not hasattr(model, "peft_wrapper"):
                 lora.attach(model, settings, owner.trained_in_full(model), self._stored)
-            of_peft.add_in_one_product(model)
+            of_peft.take_shortcuts(model)
         if self._stored is not None:
             weights.conform(model, self._stored)
         attention.choose_for_each_pass(model)

@@ -16,12 +16,13 @@ from torch.utils.checkpoint import checkpoint
 
 from samestep.compat.of_torch import is_fake, tree_leaves, tree_map_only
 from samestep.trainer.models.packed import end_to_end
-from samestep.trainer.step import devices
+from samestep.trainer.step import context, devices
 from samestep.trainer.step.passes import running
 from samestep.trainer.step.precision import is_sliced
 
 IGNORE = -100
 _CHUNKS, _AMPLE = 8, 2048  # in a pass, and tokens in one
+_LEAST_TILE = 256  # tokens
 
 Finish = Callable[[Tensor], Tensor]  # from a projection's output to the model's logits
 
@@ -38,12 +39,16 @@ def token_targets(labels: Tensor) -> dict[str, Tensor]:
 
 def token_loss(model: Any, inputs: dict[str, Any], targets: dict[str, Tensor]) -> Tensor:
     """The sum over targets."""
+    own, targets = _own_targets(inputs, targets)
     head, hidden, finish, finish_learns = _before_projection(model, inputs, targets)
+    step = _chunk_size(model, hidden)
     if hasattr(head, "base_layer"):  # it has an adapter
-        return -_recomputed(head, hidden, targets["ids"], finish).sum()
-    if finish_learns or not _is_one_product(head, hidden):
-        return _cross_entropy(finish, head(hidden), targets["ids"])
-    return _in_chunks(head, hidden, targets["ids"], finish, "sum")
+        loss = -_recomputed(head, hidden, targets["ids"], finish, step).sum()
+    elif finish_learns or not _is_one_product(head, hidden):
+        loss = _cross_entropy(finish, head(hidden), targets["ids"])
+    else:
+        loss = _in_chunks(head, hidden, targets["ids"], finish, step, "sum")
+    return loss if own is None else context.summed(loss, inputs["packing"].slice)
 
 
 def token_log_probs(model: Any, inputs: dict[str, Any], targets: dict[str, Tensor]) -> Tensor:
@@ -51,19 +56,40 @@ def token_log_probs(model: Any, inputs: dict[str, Any], targets: dict[str, Tenso
 
     Their weights in the loss come later, so an output layer that trains projects twice.
     """
+    count, (own, targets) = len(targets["at"]), _own_targets(inputs, targets)
     head, hidden, finish, finish_learns = _before_projection(model, inputs, targets)
+    step = _chunk_size(model, hidden)
     if _is_one_product(head, hidden) and not (finish_learns or any(p.requires_grad for p in head.parameters())):
-        return -_in_chunks(head, hidden, targets["ids"], finish, "none")
-    return _recomputed(head, hidden, targets["ids"], finish)
+        each = -_in_chunks(head, hidden, targets["ids"], finish, step, "none")
+    else:
+        each = _recomputed(head, hidden, targets["ids"], finish, step)
+    if own is None:
+        return each
+    return context.summed(each.new_zeros(count).index_copy(0, own, each), inputs["packing"].slice)
 
 
-def _recomputed(head: Any, hidden: Tensor, ids: Tensor, finish: Finish) -> Tensor:
+def _own_targets(inputs: dict[str, Any], targets: dict[str, Tensor]) -> tuple[Tensor | None, dict[str, Tensor]]:
+    """Which of the targets are this rank's, if the pass is split, and those, by their places among its tokens."""
+    if not (packing := inputs.get("packing")):
+        return None, targets
+    at = packing.places.flatten().index_select(0, targets["at"])
+    if not packing.slice:
+        return None, targets | {"at": at}
+    tokens = packing.slice.of(len(packing.origins))
+    if is_fake(at):  # the memory trace takes the most that a slice may have
+        own = torch.arange(min(len(at), len(tokens)))
+    else:
+        own = ((tokens.start <= at) & (at < tokens.stop)).nonzero()[:, 0]
+    return own, {"at": at[own] - tokens.start, "ids": targets["ids"][own]}
+
+
+def _recomputed(head: Any, hidden: Tensor, ids: Tensor, finish: Finish, step: int) -> Tensor:
     """The log-probabilities, by chunks that are projected again in the backward pass."""
 
     def of_chunk(states: Tensor, ids: Tensor) -> Tensor:
         return -_cross_entropy(finish, head(states), ids, "none")
 
-    chunks = zip(hidden.split(_chunk_size(hidden)), ids.split(_chunk_size(hidden)), strict=True)
+    chunks = zip(hidden.split(step), ids.split(step), strict=True)
     return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
 
 
@@ -72,15 +98,17 @@ def _before_projection(
 ) -> tuple[Any, Tensor, Finish, bool]:
     """The output layer, its input at the targets, what follows it, and whether that has a trained parameter."""
     head, tail, states = model.get_output_embeddings(), _Tail(), []
-    at = targets["at"]
-    if "packing" in inputs:
-        at, inputs = inputs["packing"].places.flatten().index_select(0, at), end_to_end(model, inputs)
+    at, packing = targets["at"], inputs.get("packing")
+    inputs = end_to_end(model, inputs) if packing else inputs
 
     def take_states(_: Any, arguments: tuple[Tensor, ...]) -> Tensor:
         states.append(arguments[0].flatten(0, 1).index_select(0, at))
         return arguments[0][:1, :1]
 
     with contextlib.ExitStack() as stack:
+        if packing and packing.slice:
+            tokens = packing.slice.of(len(packing.origins))
+            stack.enter_context(running().draws.on_tokens(tokens.start, len(tokens), len(packing.origins)))
         stack.enter_context(head.register_forward_pre_hook(take_states))
         stack.enter_context(head.register_forward_hook(lambda _, __, output: stack.enter_context(tail).follow(output)))
         logits = model(**inputs, use_cache=False).logits
@@ -92,14 +120,15 @@ def _is_one_product(head: Any, hidden: Tensor) -> bool:
     return type(head) is nn.Linear and (not is_sliced(head) or torch.is_autocast_enabled(hidden.device.type))
 
 
-def _in_chunks(head: nn.Linear, hidden: Tensor, ids: Tensor, finish: Finish, reduction: str) -> Tensor:
-    arguments = hidden, head.weight, head.bias, ids, finish, reduction, torch.is_grad_enabled()
+def _in_chunks(head: nn.Linear, hidden: Tensor, ids: Tensor, finish: Finish, step: int, reduction: str) -> Tensor:
+    arguments = hidden, head.weight, head.bias, ids, finish, step, reduction, torch.is_grad_enabled()
     return _Chunked.apply(*arguments)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def _chunk_size(hidden: Tensor) -> int:
-    """A chunk's logits are a quarter of the size of the output layer's weights."""
-    return max(hidden.shape[1] // 4, 16)
+def _chunk_size(model: Any, hidden: Tensor) -> int:
+    """A chunk's logits are at most a quarter of the size of the output layer's weights."""
+    tiles = vars(model).get("runs_in_tiles")
+    return max(min(hidden.shape[1] // 4, max(len(hidden) // tiles, _LEAST_TILE) if tiles else hidden.shape[1]), 16)
 
 
 def _cross_entropy(finish: Finish, projected: Tensor, ids: Tensor, reduction: str = "sum") -> Tensor:
@@ -153,6 +182,7 @@ class _Chunked(torch.autograd.Function):
         bias: Tensor | None,
         ids: Tensor,
         finish: Finish,
+        step: int,
         reduction: str,
         training: bool,
     ) -> Tensor:
@@ -164,7 +194,6 @@ class _Chunked(torch.autograd.Function):
         if torch.is_autocast_enabled(weight.device.type):  # once, where autocast would cast for every product
             dtype = torch.get_autocast_dtype(weight.device.type)
             hidden, weight = hidden.to(dtype), weight.to(dtype)
-        step = _chunk_size(hidden)
         # In half precision, a small chunk's products take less time than rewriting `d_weight` does.
         if d_weight is not None and weight.dtype != d_weight.dtype:
             step = max(step, min(len(ids) // _CHUNKS, _AMPLE))
@@ -189,4 +218,4 @@ class _Chunked(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients, weight = ctx.gradients, None, weight[..., None] / ctx.factor
-        return *(None if gradient is None else gradient.mul_(weight) for gradient in gradients), *[None] * 4
+        return *(None if gradient is None else gradient.mul_(weight) for gradient in gradients), *[None] * 5

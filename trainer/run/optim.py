@@ -97,6 +97,10 @@ def _create(config: Optim, groups: list[dict[str, Any]]) -> torch.optim.Optimize
         from transformers import Adafactor  # torch's has a relative rate, which optim.lr is not
 
         return Adafactor(groups, lr=0.0, scale_parameter=False, relative_step=False)  # type: ignore[no-any-return]
+    if config.name == "adamw8bit":
+        from samestep.trainer.run.adamw8bit import AdamW8bit  # it imports transformers
+
+        return AdamW8bit(groups, config.betas, config.eps)
     if config.name == "sgd":
         return torch.optim.SGD(groups, lr=0.0, momentum=config.momentum)
     return torch.optim.AdamW(groups, lr=0.0, betas=(config.betas[0], config.betas[1]), eps=config.eps, fused=True)

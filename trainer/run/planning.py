@@ -63,7 +63,7 @@ class PlanManager:
 
     def _choose(self) -> Plan:
         planner, limit = self._planner, self.limit
-        estimate = planner.estimate(plan := planner.plan(limit))
+        estimate = planner.estimate(plan := planner.plan(limit, self._host_room))
         if estimate.is_hopeless(limit):
             raise Refusal(f"{tables.memory_table(planner, plan, limit)}\n{tables.shortfall(planner, plan, limit)}")
         if fault := tables.host_shortfall(estimate, plan, self._host_room):
@@ -156,6 +156,8 @@ class PlanManager:
         planner, now = self._planner, self._planner.least(failed)
         for plan in (replace(failed, **each.placement, depth=Depth.GRADIENTS) for each in planner.candidates()):
             if planner.least(plan) < now:
+                if plan.context_parallel != failed.context_parallel:  # the budget says which rows are split
+                    plan = planner.smallest(plan)
                 self._restart(plan, cause, str(plan))
         smallest = "Not even one example at a time fits"
         if failed.limits(next(iter(self.sources.values())), self.mesh).groups > 1 and not failed.traits.is_cut_free:

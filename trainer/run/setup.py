@@ -35,6 +35,7 @@ from samestep.trainer.step.module_state import broadcast_buffers
 from samestep.trainer.step.parallel import Strategy
 from samestep.trainer.step.parallel.blocks import compile_each, recompute
 from samestep.trainer.step.parallel.replicated import Replicated
+from samestep.trainer.step.parallel.tiles import tile
 from samestep.trainer.step.passes import Collator
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task, load_model
@@ -96,7 +97,8 @@ def set_up(
     # Some tasks' `model` sets attributes that `collate` needs, so there they start before the optimizer only.
     loaders = start_loaders() if task.model_key() else None
     with plans.recovering():
-        build = partial(load_model, task, exported) if exported else partial(build_model, task, mesh.device)
+        fresh = partial(build_model, task, mesh.device, plans.first.uses_fsdp(mesh))
+        build = partial(load_model, task, exported) if exported else fresh
         strategy = _spread(plans, build, stack, is_new=not checkpoint)
         if checkpoint:
             weights.load_model(strategy.model, checkpoint)
@@ -173,10 +175,12 @@ def _spread(plans: PlanManager, build: Callable[[], nn.Module], stack: contextli
         if is_new and training and mesh.leads:
             pretrained = held.source.files.root.weight_paths() if held else []
             base.write(task.config.run.folder, weights.frozen(model), pretrained, task.save_assets)
+        if plan.tiles:
+            tile(model, task.blocks(model))
         if task.config.run.compile and training:
             compile_each(task.blocks(model) or [model])
         if plan.recompute:
-            recompute(task.blocks(model))
+            recompute(task.blocks(model), plan.offload_activations)
         return model if training else model.requires_grad_(False).eval()
 
     if not plan.uses_fsdp(mesh):

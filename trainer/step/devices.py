@@ -130,6 +130,25 @@ def sent(values: Any, device: torch.device) -> torch.Tensor:
     return (tensor.pin_memory() if is_gpu(device) else tensor).to(device, non_blocking=True)
 
 
+@contextlib.contextmanager
+def beside(device: torch.device) -> Iterator[Any]:
+    """Queue copies on a second stream. They begin after the work so far, and later work does not wait for them."""
+    (stream := _second_stream(device)).wait_stream(_api(device).current_stream(device))
+    with _api(device).stream(stream):
+        yield stream
+
+
+@functools.cache
+def _second_stream(device: torch.device) -> Any:
+    return _api(device).Stream(device)
+
+
+def wait_for(device: torch.device, event: Any) -> None:
+    """The device's later work waits for the event, if there is one. The host does not."""
+    if event is not None:
+        _api(device).current_stream(device).wait_event(event)
+
+
 def fused(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     """Element-wise work as one kernel, on a GPU for which torch can compile it."""
     compiled = functools.cache(lambda: torch.compile(function, dynamic=True))

@@ -59,7 +59,7 @@ class Pace:
         spans, self._spans = self._spans, []
         if self._mesh.ranks == 1 or not limits.may_follow_speeds:
             return None
-        cost = sum(micro.tokens + limits.overhead for micro in share.passes if not micro.filler)
+        cost = sum(micro.tokens + limits.overhead for micro in share.passes if not (micro.filler or micro.slice))
         self._steps.append((sum(start.seconds_until(end) for start, end in spans), cost))
         if len(self._steps) % _WINDOW:
             return None

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from samestep.data.generators import Generator, Purpose, held_by, keeping_rng_state
+from samestep.data.packing import sliced
 from samestep.data.passes import WHOLE_STEP, Pass, Traits
 from samestep.trainer.step import devices
 from samestep.trainer.step.randomness.draws import Drawers, Draws
@@ -85,5 +86,9 @@ class Collator:
             self._held = held_by(self.collate)
         draws = Draws(micro, Drawers(held=self._held), devices.CPU, Purpose.COLLATE)
         with draws.under_way():
-            batch = self.pack(examples, share) if self.pack and micro.packed else self.collate(examples)
+            batch = (
+                sliced(self.pack(examples, share), micro.slice)
+                if self.pack and micro.packed
+                else self.collate(examples)
+            )
         return replace(micro, batch=batch, unforeseen=draws.unforeseen, rng_state=draws.rng_state), draws

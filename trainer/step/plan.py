@@ -12,6 +12,8 @@ from samestep.trainer.step.mesh import Mesh
 # What one more pass costs, in tokens: a GPU wants few and full micro-batches, a CPU takes many.
 _OVERHEAD = {"cuda": 1024, "cpu": 32}
 _UNLIMITED = 2**62
+_FOR_LONG_ROWS = "tiles", "offload_activations", "context_parallel"
+_PLACEMENT = "shard", "within_node", "offload", "recompute", *_FOR_LONG_ROWS
 
 
 class Depth(IntEnum):
@@ -28,6 +30,10 @@ class Plan:
     within_node: bool = False
     offload: bool = False
     recompute: bool = False  # activation checkpointing
+    tiles: bool = False  # feed-forward layers and norms take some of the tokens at a time
+    offload_activations: bool = False  # the blocks' inputs wait on the host
+    context_parallel: int = 1  # ranks over which a row that is over the budget is split
+    splits_all: bool = False  # and every other one too
     precision: str = "fp32"
     frozen_dtype: str = "fp32"  # of the matrices that do not train
     gather_to_generate: bool = False  # under `full`, the weights stay gathered from one generated token to the next
@@ -46,7 +52,7 @@ class Plan:
     @property
     def placement(self) -> dict[str, Any]:
         """Where the model's state and its activations are held."""
-        return {name: getattr(self, name) for name in ("shard", "within_node", "offload", "recompute")}
+        return {name: getattr(self, name) for name in _PLACEMENT}
 
     def shards(self, mesh: Mesh) -> int:
         """Among how many ranks one copy of the state is divided."""
@@ -64,6 +70,9 @@ class Plan:
     def traits_for(self, source: Source) -> Traits:
         return self.traits if source.training else self.eval_traits
 
+    def may_split(self, source: Source) -> bool:
+        return self.context_parallel > 1 and source.split != "test"
+
     def limits(self, source: Source, mesh: Mesh) -> Limits:
         traits, most = self.traits_for(source), source.most_rows // source.group
         if self.rows_alone:
@@ -77,8 +86,15 @@ class Plan:
         budget = self.budget_for(source) if traits.is_cut_free else _UNLIMITED
         packs = self.packs and source.split != "test"  # generation takes padded rows
         ways = self.rows_alone, packs, packs and self.reuses_prefixes and not traits.is_random_by_row, self.unoptimised
-        return Limits(budget, groups, _OVERHEAD[mesh.device_type], self.uses_fsdp(mesh), *ways, traits, self.speeds)
+        limits = Limits(budget, groups, _OVERHEAD[mesh.device_type], self.uses_fsdp(mesh), *ways, traits, self.speeds)
+        if not (packs and traits.is_keyable and self.may_split(source)):
+            return limits
+        longest = 0 if self.splits_all else self.budget_for(source)
+        return replace(limits, context_parallel=self.context_parallel, longest_whole=longest)
 
     def __str__(self) -> str:
         shard = f"{self.shard} within each node" if self.within_node else self.shard
-        return f"shard {shard}, offload {self.offload}, recompute {self.recompute}".lower()
+        further = [
+            f", {name} {getattr(self, name)}" for name in _FOR_LONG_ROWS if getattr(self, name) != getattr(Plan, name)
+        ]
+        return f"shard {shard}, offload {self.offload}, recompute {self.recompute}{''.join(further)}".lower()

@@ -78,6 +78,12 @@ def held_dtypes(model: nn.Module, frozen: str, all_frozen: bool = False) -> dict
     return dtypes | {p: DTYPES[frozen] for p in narrow if p.is_floating_point() and (all_frozen or not p.requires_grad)}
 
 
+def packed_parts(model: nn.Module) -> set[nn.Parameter]:
+    """The parameters that hold weights in 4 bits, and their scales. No cast may touch them."""
+    layers = (parts for module in model.modules() if "packed" in (parts := of_torch.parameters_of(module)))
+    return {part for parts in layers for name, part in parts.items() if name != "bias"}
+
+
 def hold(model: nn.Module, frozen: str = "fp32", device: torch.device | None = None, values: bool = True) -> nn.Module:
     """Cast and move one parameter at a time, so that no second copy of the model exists. Or only make room for them."""
     for parameter, dtype in held_dtypes(model, frozen).items():

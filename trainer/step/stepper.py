@@ -18,6 +18,7 @@ from samestep.data.batches import to_device
 from samestep.data.loader import Loader, Share
 from samestep.data.passes import Pass, Traits
 from samestep.data.sources.source import Cursor, Source
+from samestep.trainer.step import context
 from samestep.trainer.step.batch_norm import BatchNorm, batch_norms
 from samestep.trainer.step.buffers import Buffers, Slot, slots_of
 from samestep.trainer.step.coupled import Coupled, Coupling
@@ -89,6 +90,8 @@ class Stepper:
         self._layers = batch_norms(self.model)
         self._embeddings = [module for module in self.model.modules() if isinstance(module, nn.Embedding)]
         self._norm: BatchNorm | None = None  # of the pass that is under way
+        if self.plan.context_parallel > 1:
+            context.group_of(self.plan.context_parallel)
         self._seed_offset = 0
         self._unforeseen = False  # in this attempt at a step
         self._rng_states: set[tuple[int, int]] = set()  # by its passes and their `collate`
@@ -206,7 +209,7 @@ class Stepper:
             self._unforeseen, self._rng_states = False, set()
             try:
                 done = zip(share.passes, passes(share), strict=True)
-                return [(micro, result) for micro, result in done if not micro.filler], plan.budget_for(source)
+                return [(micro, result) for micro, result in done if micro.reports], plan.budget_for(source)
             except OutOfMemory as error:
                 if error.finer is None or not error.in_place:
                     raise
@@ -262,7 +265,7 @@ class Stepper:
         weight, fraction = (0.0, 0.0) if micro.filler else (weight, fraction)
 
         def forward(batch: Any, model: nn.Module) -> Tensor:
-            self.pace.begin_forward(counts=fraction > 0)
+            self.pace.begin_forward(counts=fraction > 0 and not micro.slice)
             with autocast(self.mesh.device, self.plan.precision):
                 named = named_sums(loss(model, batch))
             self._end_forward()
@@ -312,5 +315,6 @@ class Stepper:
         if not fitted:
             can_halve = len(micro.rows) > source.group and micro.traits.is_cut_free
             cause = f"Rank {mesh.rank} ran out of memory on {source.split} rows {source.names(micro.rows)}."
-            finer = self.plan.with_budget(source, micro.tokens // 2) if can_halve else None
-            raise OutOfMemory(cause, finer, self.strategy.can_retry)
+            can_split = self.plan.limits(source, mesh).context_parallel > 1 and not micro.slice
+            finer = self.plan.with_budget(source, micro.tokens // 2) if can_halve or can_split else None
+            raise OutOfMemory(cause, finer, self.strategy.can_retry and can_halve and not micro.slice)

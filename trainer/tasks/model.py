@@ -24,8 +24,11 @@ def create_model(task: Task) -> nn.Module:
     return hold(build_model(task))
 
 
-def build_model(task: Task, device: torch.device = CPU) -> nn.Module:
-    """The same weights on every rank, in the dtypes that they come in. Those in 4 bits are quantised on `device`."""
+def build_model(task: Task, device: torch.device = CPU, is_sharded: bool = False) -> nn.Module:
+    """The same weights on every rank, in the dtypes that they come in.
+
+    Those in 4 bits are quantised on `device`. If they are to be sharded, it need not hold them all.
+    """
     if task.capabilities.given_model is not None:
         return task.capabilities.given_model
     reseed(task.config.seed, Purpose.SETUP)
@@ -37,7 +40,7 @@ def build_model(task: Task, device: torch.device = CPU) -> nn.Module:
     _enter_train_mode(model)
     configured(model, task)
     if has_4_bits(task):
-        _quantise(task, model, device)
+        _quantise(task, model, device, CPU if is_sharded else device)
     return model
 
 
@@ -50,13 +53,13 @@ def has_4_bits(task: Task) -> bool:
     return task.config.model.frozen_dtype == "nf4"
 
 
-def _quantise(task: Task, model: nn.Module, device: torch.device) -> None:
+def _quantise(task: Task, model: nn.Module, device: torch.device, home: torch.device) -> None:
     from samestep.trainer.models import nf4  # it imports transformers
 
     if task.restored_from:
         nf4.quantise_as_stored(model, task.restored_from.parameters or ())
     elif not nf4.use_published(model):
-        nf4.quantise(model, device)
+        nf4.quantise(model, device, home)
 
 
 def is_quantised(names: Iterable[str]) -> bool:

@@ -37,6 +37,8 @@ class Task:
     one_at_a_time: bool = False
     #: Whether `loss` drops its shortcuts when `plain_path` is set. Before step 1, both ways are compared.
     has_plain_path: bool = False
+    #: Whether a packed pass may be split over ranks. Its loss has to come from `token_loss` or `token_log_probs`.
+    splits_rows: bool = False
     #: Whether `model.frozen_dtype: auto` may hold frozen weights in half precision. Not if the task updates them.
     narrows_frozen: bool = False
     #: The model's activations do not fit into fp16, so `precision: auto` takes fp32 on a GPU that lacks bf16.

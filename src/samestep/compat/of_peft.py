@@ -3,8 +3,13 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
+from transformers.integrations import moe
+
+from samestep.compat.attributes import replaced
+from samestep.compat.of_transformers import groups_its_products
 
 
 class Linear(lora.Linear):  # type: ignore[misc]
@@ -19,10 +24,48 @@ class Linear(lora.Linear):  # type: ignore[misc]
         return output.view(*states.shape[:-1], len(up))
 
 
-def add_in_one_product(model: nn.Module) -> None:
+class Experts(lora.ParamWrapper):  # type: ignore[misc]
+    """Each routed token goes through its expert's two thin matrices. peft adds their product to all experts' weights.
+
+    There is one of these for each adapted parameter, around the other. The outer one does the work of both.
+    """
+
+    def forward(self, *arguments: Any, **options: Any) -> Any:
+        experts, plain = self.get_base_layer(), moe._grouped_linear
+        if self.merged or self.disable_adapters or not groups_its_products(experts):
+            return super().forward(*arguments, **options)
+        adapters = {id(_held(layer.get_param())): layer for layer in self.modules() if isinstance(layer, Experts)}
+
+        def adapted(states: Tensor, weight: Tensor, offsets: Tensor, **more: Any) -> Tensor:
+            output: Tensor = plain(states, weight, offsets, **more)
+            if not (layer := adapters.get(id(_held(weight)))):
+                return output
+            for factor in layer.factors()[:: 1 if experts.is_transposed else -1]:
+                states = plain(states, factor.to(weight.dtype).contiguous(), offsets, None, experts.is_transposed)
+            return output.add(states, alpha=layer.scaling["default"])
+
+        with replaced(moe, "_grouped_linear", adapted):
+            return moe.grouped_mm_experts_forward(experts, *arguments, **options)
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """Their product is added to the weights. Zeros make the rank a multiple of 8, as the grouped kernel needs."""
+        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
+        down = down.reshape(self.num_experts, -1, down.shape[-1])
+        up = up.reshape(len(up), -1, self.num_experts).permute(2, 0, 1)
+        down, up = F.pad(down, (0, 0, 0, missing := -down.shape[1] % 8)), F.pad(up, (0, missing))
+        return (up, down) if getattr(self, "_did_swap_in_out_features", False) else (down.mT, up.mT)
+
+
+def _held(weight: Tensor) -> Tensor:
+    """A pass may see a copy in another dtype."""
+    return getattr(weight, "copy_of", weight)
+
+
+def take_shortcuts(model: nn.Module) -> None:
+    kinds: dict[type, Any] = {lora.Linear: Linear, lora.ParamWrapper: Experts}
     for layer in model.modules():
-        if type(layer) is lora.Linear:
-            layer.__class__ = Linear
+        if own := kinds.get(type(layer)):
+            layer.__class__ = own
 
 
 def set_dropout(layer: Any, rate: float) -> None:

@@ -7,7 +7,7 @@ import logging
 import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensorMode, is_fake
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
+
+from samestep.compat.attributes import replaced
 
 __all__ = [  # noqa: RUF022
     "FakeTensorMode", "is_fake", "TorchDispatchMode",
@@ -146,6 +148,26 @@ def set_fsdp_policy(units: Iterable[nn.Module], policy: Any) -> None:
         for parameter in group.fsdp_params:
             parameter.all_gather_outputs = []
             vars(parameter).pop("_unsharded_param", None)
+
+
+def sharding_whole_numbers() -> contextlib.AbstractContextManager[Any]:
+    """torch 2.11 first asks for a gradient of each parameter that it shards, which only floats can have."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_param
+
+    def parameter(data: Tensor, requires_grad: bool = True) -> nn.Parameter:
+        return nn.Parameter(data, requires_grad and data.is_floating_point())
+
+    return replaced(_fsdp_param, "nn", SimpleNamespace(**vars(nn) | {"Parameter": parameter}))
+
+
+def never_cast(units: Iterable[nn.Module], parameters: Iterable[Tensor]) -> None:
+    """FSDP exchanges these in their own dtypes, whatever its policy is."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy
+
+    exact = set(parameters)
+    for held in (held for group in _groups(units) for held in group.fsdp_params if held.sharded_param in exact):
+        held.init_dtype_attrs(MixedPrecisionPolicy())
+        held.init_dtype_attrs = lambda _: None
 
 
 def reset_fsdp(root: Any, units: Iterable[nn.Module]) -> None:

@@ -131,5 +131,6 @@ def _run_by_name(name, *arguments):
 
 # bitsandbytes has CUDA kernels for these, and may be imported later.
 _of_bitsandbytes = torch.library.Library("bitsandbytes", "IMPL")
-for _name in "quantize_4bit", "dequantize_4bit", "quantize_blockwise", "dequantize_blockwise":
+_QUANTISING = "quantize_4bit", "dequantize_4bit", "quantize_blockwise", "dequantize_blockwise"
+for _name in *_QUANTISING, "optimizer_update_8bit_blockwise":
     _of_bitsandbytes.impl(_name, functools.partial(_run_by_name, f"bitsandbytes::{_name}"), "PrivateUse1")

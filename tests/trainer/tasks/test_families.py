@@ -26,6 +26,7 @@ from samestep.trainer.tasks import create_task
 from support.cases import vector
 from support.families import PLAIN, REFUSED, TRIED, UNKEYED, config_of, has_dropout
 from support.jobs import JOBS
+from support.ranks import train
 
 COMMON = [
     *[("causal_lm", family) for family in ("llama", "gpt2", "qwen3_moe", "gemma3", "mixtral", "bloom")],
@@ -107,6 +108,36 @@ def test_a_family_is_exact_or_refused_before_step_1(task, family, capsys, reques
     ):
         next(samestep.steps(job.settings()))
     assert not Path("run/checkpoints").exists()
+
+
+SPLIT = [("causal_lm", family) for family in ("llama", "gpt2", "qwen3_moe", "gemma3", "mistral")]
+
+
+@pytest.mark.parametrize(
+    ("task", "family"),
+    [
+        pytest.param(*pair, marks=pytest.mark.long if pair in SPLIT else pytest.mark.exhaustive)
+        for pair in TRIED
+        if pair[0] == "causal_lm" and pair not in REFUSED
+    ],
+)
+def test_split_over_ranks_and_in_tiles_a_family_is_exact_or_refused(task, family, untraced, record_property):
+    job = JOBS[task](family)
+    start = vector(expected := job.load("given"))
+    job.step(expected)
+    for tiles in "true", "false":
+        memory = f"memory={{context_parallel: 2, recompute: {tiles}, tiles: {tiles}}}"
+        try:
+            train(load(job.settings(), ["data.eval=null", "batch.uneven=true", memory]), 2)
+        except samestep.Refusal as refusal:
+            if "memory.tiles" in str(refusal) or "memory.recompute" in str(refusal):
+                continue
+            is_clear = "memory.context_parallel" in str(refusal) and not Path("run/checkpoints").exists()
+            assert (is_clear, (task, family) in SPLIT) == (True, False), str(refusal)
+            return record_property("split", False)
+        break
+    assert (vector(job.load("run/model")) - vector(expected)).norm() < 1e-4 * (vector(expected) - start).norm()
+    return record_property("split", True)
 
 
 @contextlib.contextmanager

@@ -56,14 +56,21 @@ def error():
 
 
 @pytest.mark.parametrize(
-    ("name", "ranks", "recompute"),
-    first_then_long([("plain_text", 2, True), ("plain_text", 1, False), ("answers", 1, True), ("t5", 2, False)]),
+    ("name", "ranks", "memory"),
+    first_then_long(
+        [
+            ("plain_text", 3, "shard: full, recompute: true"),
+            ("plain_text", 2, "recompute: true, tiles: true"),
+            ("answers", 1, "offload: true"),
+            ("t5", 2, "shard: optimizer"),
+        ]
+    ),
 )
-def test_the_step_and_both_exports_are_those_of_plain_peft(cases, name, ranks, recompute):
+def test_the_step_and_both_exports_are_those_of_plain_peft(cases, name, ranks, memory):
     case = cases[name]
     model = plain_run(case, in_4_bits(case), NF4)
     loss = case.mean_loss(model, case.eval).item()
-    reports = train(case.config(ADAPTER, NF4, f"memory.recompute={recompute}", "batch.micro=3"), ranks)
+    reports = train(case.config(ADAPTER, NF4, f"memory={{{memory}}}", "batch.micro=3"), ranks)
     assert error() < 1e-5
     assert reports[-1].scores["loss"] == pytest.approx(loss, rel=1e-5)
     assert case.mean_loss(case.initial(), case.eval).item() != pytest.approx(loss, rel=1e-4)
@@ -82,7 +89,7 @@ def test_a_model_that_was_published_in_4_bits_trains_resumes_and_exports(cases, 
     in_4_bits(case, double).save_pretrained("published")
     model = plain_run(case, case.load("published", device_map={"": "cpu"}), published)
     stop_at(1, case.config(ADAPTER, published), task=None, first=True)
-    train(case.config(ADAPTER, published), 2)
+    train(case.config(ADAPTER, published, "memory.shard=full"), 2)
     assert error() < 1e-5
     assert Path("run/base/pretrained-0.safetensors").samefile("published/model.safetensors")
 
@@ -99,9 +106,6 @@ def test_what_cannot_work_is_refused_at_the_start(cases, monkeypatch):
     case = cases["plain_text"]
     with pytest.raises(Refusal, match="no frozen linear layer"):
         check(case.config(NF4), 1, 1)
-    for setting in "memory.shard=full", "memory.offload=true":
-        with pytest.raises(Refusal, match="cannot be sharded or offloaded.*4-bit"):
-            check(case.config(ADAPTER, NF4, setting), 2, 1)
     shutil.copytree(case.settings["model"]["name"], "fp4")
     in_4_bits(case, bnb_4bit_quant_type="fp4").save_pretrained("fp4")
     with pytest.raises(Refusal, match="not as NF4"):

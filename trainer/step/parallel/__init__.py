@@ -130,6 +130,16 @@ def local(tensor: Tensor) -> Tensor:
     return part
 
 
+def with_rows_of(tensor: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    """A matrix of zeros that has as many rows as `tensor`, divided among the ranks alike."""
+    own = local(tensor).new_zeros(len(local(tensor)), width, dtype=dtype)
+    if not hasattr(tensor, "to_local"):
+        return own
+    like: Any = tensor
+    whole = {"shape": torch.Size([len(like), width]), "stride": (width, 1)}
+    return like.from_local(own, like.device_mesh, like.placements, **whole).to(own.device)  # type: ignore[no-any-return]
+
+
 def nodes(value: Tensor) -> set[Any]:
     """The nodes of a tensor's graph."""
     seen: set[Any] = {None, value.grad_fn}

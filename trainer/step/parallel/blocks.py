@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from samestep.compat import of_torch
+from samestep.trainer.step.parallel.host_inputs import HostInputs
 from samestep.trainer.step.passes import running
 
 
@@ -36,13 +37,16 @@ def _members(module: nn.Module) -> Iterator[nn.Module]:
             yield from _members(child)
 
 
-def recompute(blocks: list[nn.Module]) -> None:
-    """Keep only each block's input, and run the block again during backward."""
+def recompute(blocks: list[nn.Module], on_host: bool = False) -> None:
+    """Keep only each block's input, on the device or the host, and run the block again during backward."""
+    host = HostInputs() if on_host else None
     for block in blocks:
-        block.forward = partial(_checkpointed, block, block.forward)
+        block.forward = partial(_checkpointed, block, block.forward, host)
 
 
-def _checkpointed(block: nn.Module, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+def _checkpointed(
+    block: nn.Module, forward: Callable[..., Any], host: HostInputs | None, /, *arguments: Any, **options: Any
+) -> Any:
     if not torch.is_grad_enabled():
         return forward(*arguments, **options)
     # A cache of keys and values would be filled twice.
@@ -57,7 +61,8 @@ def _checkpointed(block: nn.Module, forward: Callable[..., Any], *arguments: Any
         with _with_buffers(block, before) if next(runs) else contextlib.nullcontext():
             return forward(*given, **options)
 
-    return checkpoint(run, tensors, *arguments, use_reentrant=False)
+    with host.taking(arguments[0]) if host and arguments else contextlib.nullcontext():
+        return checkpoint(run, tensors, *arguments, use_reentrant=False)
 
 
 @contextlib.contextmanager

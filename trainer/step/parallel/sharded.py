@@ -18,7 +18,7 @@ from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.parallel import Caller, Strategy, leaves, local
 from samestep.trainer.step.passes import running
 from samestep.trainer.step.plan import Plan
-from samestep.trainer.step.precision import MIXED, held_dtypes
+from samestep.trainer.step.precision import MIXED, held_dtypes, packed_parts
 
 # T5's blocks return a view, but nothing changes it in place.
 warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP\w*T5Block\) returned a view")
@@ -75,7 +75,10 @@ class Sharded(Strategy):
         self._units: list[Any] = [*blocks, self._root]
         for unit in self._units:
             full = unit is not self._root and not self._keeps_weights
-            fully_shard(unit, mesh=grid, mp_policy=self._exchange, offload_policy=offload, reshard_after_forward=full)
+            with of_torch.sharding_whole_numbers():
+                fully_shard(
+                    unit, mesh=grid, mp_policy=self._exchange, offload_policy=offload, reshard_after_forward=full
+                )
             unit.register_forward_pre_hook(self._note_weights)
         for stack in model.modules():
             if hasattr(stack, "layers") and not hasattr(stack, "generate"):
@@ -85,6 +88,7 @@ class Sharded(Strategy):
 
         home, shards = devices.CPU if plan.offload else mesh.device, plan.shards(mesh)
         of_torch.change_tensors(self._root, lambda each: torch.empty_like(each, device=home) if each.is_meta else each)
+        of_torch.never_cast(self._units, packed_parts(model))
         if values:
             for name, parameter in model.named_parameters():
                 if (part := local(parameter.detach())).numel():  # a rank reads only its own rows of the pretrained file

@@ -43,6 +43,14 @@ class Call(NamedTuple):
     by_element: bool  # whether each element has a key of its own
 
 
+class Tokens(NamedTuple):
+    """Some consecutive tokens of a pass, as in a tile or in a rank's slice."""
+
+    start: int
+    size: int
+    total: int
+
+
 @dataclass(frozen=True)
 class Drawers:
     """What may draw in a pass."""
@@ -75,6 +83,8 @@ class Draws(Interception):
         self._lines: dict[tuple[Any, ...], Lines] = {}
         self._visits = Counter[tuple[Any, ...]]()
         self._attended: tuple[int, ...] | None = None
+        self._corner = (0, 0, 0)  # of those rows' scores: the first head, query and key
+        self._tokens: Tokens | None = None
         self._seeds: list[tuple[torch.Generator, int]] = []  # of those of torch's generators that the pass has seeded
         self._is_suspended = False
 
@@ -149,13 +159,23 @@ class Draws(Interception):
             self._is_suspended = before
 
     @contextlib.contextmanager
-    def attending(self, rows: Ints) -> Iterator[None]:
-        """Run a call of attention that takes only these of the packed rows."""
-        self._attended = tuple(rows.tolist())
+    def attending(self, rows: Ints, head: int = 0, query: int = 0, key: int = 0) -> Iterator[None]:
+        """Run a call of attention that takes only these of the packed rows, from this head, query and key on."""
+        self._attended, self._corner = tuple(rows.tolist()), (head, query, key)
         try:
             yield
         finally:
             self._attended = None
+
+    @contextlib.contextmanager
+    def on_tokens(self, start: int, size: int, total: int) -> Iterator[None]:
+        """Run code on some of the `total` tokens that are being worked on. It draws what it would for them there."""
+        outer = self._tokens
+        self._tokens = Tokens(outer.start + start, size, outer.total) if outer else Tokens(start, size, total)
+        try:
+            yield
+        finally:
+            self._tokens = outer
 
     def key(
         self, kind: str, shape: Sequence[int], generator: torch.Generator | None = None, by_element: bool = True
@@ -194,16 +214,19 @@ class Draws(Interception):
             self.unforeseen |= not (micro.traits.together or micro.traits.by_pass)
         if micro.traits.by_pass and axis != "step":
             return None
-        visit = self._visits[module, kind, self._attended]
-        self._visits[module, kind, self._attended] += 1
-        shape = call.shape if call.by_element and call.shape else (1,)
+        shape = whole = call.shape if call.by_element and call.shape else (1,)
+        starts: tuple[int, ...] = () if self._attended is None else self._corner
+        if (tokens := self._tokens) and not starts and shape[-2:-1] == (tokens.size,):
+            starts, whole = (tokens.start, 0), (*shape[:-2], tokens.total, shape[-1])
+        visit = self._visits[visited := (module, kind, self._attended, starts, tokens)]
+        self._visits[visited] += 1
         is_muted = micro.muted and call.by_element and axis != "step"
-        if (which := (shape, axis, visit, self._attended, is_muted)) not in self._lines:
-            owners = owners_of(micro, shape, axis, visit, self._attended)
+        if (which := (shape, whole, axis, visit, self._attended, starts, is_muted)) not in self._lines:
+            owners = owners_of(micro, whole, axis, visit, self._attended)
             self.unforeseen |= owners is None and not micro.traits.together
-            owners = owners or owners_of(micro, shape, "pass", visit)
+            owners = owners or owners_of(micro, whole, "pass", visit)
             assert owners is not None
-            self._lines[which] = Lines(shape, owners, alike=is_muted)
+            self._lines[which] = Lines(shape, owners, is_muted, starts)
         return Key(self._lines[which], hash_of(micro.seed, micro.step, self._purpose.value, module, kind))
 
     @cached_property

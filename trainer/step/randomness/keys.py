@@ -79,10 +79,16 @@ class Lines:
     Dimensions count from the last, so rows x length x width, (rows * length) x width and packed tokens all agree.
     """
 
-    def __init__(self, shape: Sequence[int], owners: Owners, alike: bool = False) -> None:
-        """If they are to be `alike`, every element gets the same number."""
-        coordinates = [owners.within if at == owners.axis else np.arange(size) for at, size in enumerate(shape)]
-        total = owners.keys.reshape(-1, *[1] * (len(shape) - 1 - owners.axis))
+    def __init__(self, shape: Sequence[int], owners: Owners, alike: bool = False, starts: Sequence[int] = ()) -> None:
+        """If they are to be `alike`, every element gets the same number.
+
+        The draw may be a part of the one that the `owners` are of, and has these `starts` in its last dimensions.
+        """
+        starts = [0] * (len(shape) - len(starts)) + list(starts)
+        coordinates = [np.arange(start, start + size) for start, size in zip(starts, shape, strict=True)]
+        entries = coordinates[owners.axis].clip(max=len(owners.keys) - 1)  # a rank's slice may reach past the end
+        coordinates[owners.axis] = owners.within[entries]
+        total = owners.keys[entries].reshape(-1, *[1] * (len(shape) - 1 - owners.axis))
         for back, values in enumerate(reversed(coordinates[:-1]), 1):
             total = total + values.reshape(-1, *[1] * back) * (hash_of("dimension", back) | 1)
         self.hashes: Ints = mixed(total) * (not alike)

@@ -1,0 +1,113 @@
+"""Tiles, long sliding windows and passes that are split over ranks, against plain PyTorch."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from samestep.configs import Refusal
+from samestep.data.cut import Limits, with_split
+from samestep.data.sources.examples import Examples
+from samestep.trainer.models import attention, layout, windows
+from samestep.trainer.tasks.text.causal_lm import CausalLM
+from support.cases import assert_is_reference, vector
+from support.long_rows import too_small, train_noting_splits, with_a_long_row
+from support.ranks import evaluate, first_then_long, on_ranks, stop_at, train
+
+
+@pytest.mark.parametrize(
+    ("ranks", "shard"), first_then_long([(2, "none"), (3, "full"), (4, "none"), (4, "optimizer"), (1, "none")])
+)
+def test_only_the_row_that_no_rank_can_hold_is_split_and_the_step_is_the_same(ranks, shard):
+    case, setting = with_a_long_row(1501), f"memory.shard={shard}"
+    limit = too_small(case.config(setting), ranks) if ranks > 1 else "memory.tiles=true"
+    results = on_ranks(ranks, partial(train_noting_splits, case.config(setting, limit)))
+    assert set().union(*(split for _, split in results)) == ({3} if ranks > 1 else set())
+    assert_is_reference(case, results[0][0])
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "memory"),
+    first_then_long(
+        [
+            ("preference", 3, "context_parallel: 3, shard: full, recompute: true, tiles: true"),
+            ("answers", 4, "context_parallel: 2"),
+            ("chat", 4, "context_parallel: 2, shard: optimizer"),
+            ("image_lm", 2, "context_parallel: 2, tiles: true"),
+            ("plain_text", 1, "tiles: true"),
+        ]
+    ),
+)
+def test_every_pass_split_or_in_tiles_takes_the_reference_step(cases, name, ranks, memory, capfd):
+    case = cases[name]
+    config = case.config(f"memory={{{memory}}}")
+    assert_is_reference(case, train(config, ranks))
+    assert "Rows are packed" in capfd.readouterr().out
+    assert evaluate(config, ranks)["loss"] == pytest.approx(case.reference[2], rel=1e-5)
+
+
+@pytest.fixture
+def _short_is_long(monkeypatch):
+    for module in layout, attention:
+        monkeypatch.setattr(module, "LONG", 40)
+    monkeypatch.setattr(windows, "_LEAST_QUERIES", 8)
+
+
+@pytest.mark.usefixtures("_short_is_long")
+def test_a_long_row_under_a_window_has_no_mask_of_its_length(monkeypatch):
+    case, lengths, mask = with_a_long_row(301, "mistral", sliding_window=12), [], layout.Pattern.mask
+    monkeypatch.setattr(layout.Pattern, "mask", lambda self, length: lengths.append(length) or mask(self, length))
+    assert_is_reference(case, train(case.config()))
+    assert 0 < max(lengths) <= 40
+
+
+def test_dropout_is_the_same_split_in_tiles_and_in_blocks_and_a_resume_may_change_the_split(request):
+    case = with_a_long_row(101, "mistral", sliding_window=12, attention_dropout=0.2, num_attention_heads=6, head_dim=8)
+    settings = "model.lora={rank: 2, dropout: 0.3}", "run.steps=3", "batch.size=12", "data.eval=null"
+    train(case.config(*settings, "run.dir=straight"))
+    request.getfixturevalue("_short_is_long")
+    stop_at(2, case.config(*settings, "memory={context_parallel: 4, tiles: true, recompute: true}"), 4, None)
+    train(case.config(*settings, "memory={context_parallel: 2, shard: full}"), 2)
+    assert case.error(expected=case.load("straight/model")) < 1e-5
+    assert (vector(case.load("straight/model")) != vector(case.initial())).any()
+
+
+class Regularised(CausalLM):
+    def loss(self, model, batch):
+        return super().loss(model, batch) + len(batch[0]["input_ids"]) * model.lm_head.weight.square().sum()
+
+
+@pytest.mark.long
+def test_a_model_that_cannot_be_split_is_refused_only_if_a_row_needs_it():
+    case = with_a_long_row(1100)
+    assert len(train(case.config("run.dir=roomy"), 2, Regularised)) == 2
+    with pytest.raises(Refusal, match="fit on no single rank.*a split changes its result.*data.max_length="):
+        train(case.config(too_small(case.config(), 2)), 2, Regularised)
+
+
+@pytest.mark.parametrize(("name", "said"), [("classification", "is for causal_lm"), ("answers", "does not divide")])
+def test_a_split_that_cannot_be_is_refused(cases, name, said):
+    with pytest.raises(Refusal, match=said):
+        train(cases[name].config("memory.context_parallel=2"))
+
+
+@given(
+    st.lists(st.integers(1, 300), min_size=1, max_size=30),
+    st.sampled_from([(2, 2), (4, 2), (6, 3)]),
+    st.booleans(),
+    st.sampled_from([0, 100]),
+)
+def test_each_row_is_in_one_pass_and_a_group_agrees_on_those_that_it_shares(lengths, sizes, lockstep, longest):
+    (ranks, width), examples = sizes, Examples(np.arange(len(lengths)), np.array([[it, 1, 0] for it in lengths]))
+    limits = Limits(100, 99, 8, lockstep, packs=True, context_parallel=width, longest_whole=longest)
+    own, shared = (
+        [[piece.tolist() for piece in each] for each in kind]
+        for kind in zip(*with_split(examples, ranks, limits), strict=True)
+    )
+    assert shared == [each for each in shared[::width] for _ in range(width)]
+    for passes, is_long in (own, False), (shared[::width], True):
+        rows = sorted(row for each in passes for piece in each for row in piece)
+        assert rows == [row for row, length in enumerate(lengths) if (length > longest) == is_long]
+        assert not lockstep or len(set(map(len, passes))) == 1
