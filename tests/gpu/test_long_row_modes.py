@@ -47,6 +47,8 @@ MODES = {
     "host": (1, ALL),
     "split": (2, "recompute: true, context_parallel: 2"),
     "all": (2, f"{ALL}, context_parallel: 2, shard: full"),
+    "4 bits": (2, "recompute: true, shard: full", "model.frozen_dtype=nf4"),
+    "8 bits": (2, "recompute: true, tiles: true, shard: full", "optim.name=adamw8bit", "model.lora.rank=null"),
 }
 
 
@@ -59,11 +61,13 @@ MODES = {
 )
 @pytest.mark.parametrize("mode", MODES)
 def test_the_plan_is_within_a_tenth_of_the_peak(stand_ins, mode, length):
-    (count, memory), shape = MODES[mode], {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 8}
-    case = with_a_long_row(length, **shape, num_attention_heads=2, num_key_value_heads=2)
+    (count, memory, *more), shape = MODES[mode], {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 8}
+    case = with_a_long_row(
+        length, **shape, vocab_size=8192 if mode == "8 bits" else 260, num_attention_heads=2, num_key_value_heads=2
+    )
     Path("long.jsonl").write_text("".join(Path("train.jsonl").read_text().splitlines(keepends=True)[3:4] * 2))
     settings = "data={train: long.jsonl, eval: null}", "batch={size: 2, micro: 1}", "model.lora.rank=4"
-    config = case.config("device=cuda", *settings, f"memory={{{memory}}}")
+    config = case.config("device=cuda", *settings, *more, f"memory={{{memory}}}")
     planned, peak, host, pinned = stand_ins.run(count, planned_and_measured, config, seconds=200)[0]
     print(f"{mode} at {length}: planned {planned}, measured {peak}; host {host}, {pinned}")
     assert planned == pytest.approx(peak, rel=0.1)

@@ -17,12 +17,27 @@ def _rows(query_ends, key_ends):
     return [(slice(*queries), slice(*keys)) for queries, keys in zip(*bounds, strict=True)]
 
 
-def _weights(query, key, window, scale):
-    """Heads x queries x keys. Where there are more keys than queries, the last of both line up."""
-    scores = torch.einsum("qhw,khw->hqk", query, key) * (scale or query.shape[2] ** -0.5)
+def _of_row(query, key, value, window, scale):
+    """The arguments of the CPU's fused kernel. Where there are more keys than queries, the last of both line up."""
+    inputs, options = [each.transpose(0, 1)[None] for each in (query, key, value)], {"scale": scale}
+    if window == (-1, 0) and len(query) == len(key):
+        return inputs, True, options
     before, after = (len(key) if side < 0 else side for side in window)
     ahead = torch.arange(len(key)) - torch.arange(len(key) - len(query), len(key))[:, None]
-    return scores.masked_fill((ahead < -before) | (ahead > after), -math.inf).softmax(dim=2)
+    return inputs, False, options | {"attn_mask": torch.where((ahead < -before) | (ahead > after), -math.inf, 0.0)}
+
+
+def _output(*row):
+    inputs, is_causal, options = _of_row(*row)
+    return aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, is_causal, **options)
+
+
+def _gradients(d_output, *row):
+    inputs, is_causal, options = _of_row(*row)
+    given = d_output.transpose(0, 1)[None], *inputs, *_output(*row), 0.0, is_causal
+    return [
+        each[0].transpose(0, 1) for each in aten._scaled_dot_product_flash_attention_for_cpu_backward(*given, **options)
+    ]
 
 
 def _window(is_causal, window_size_left=-1, window_size_right=-1, **_):
@@ -46,7 +61,7 @@ def _forward(query, key, value, query_ends, key_ends, most_queries, most_keys, _
     calls.append(len(rows))
     windows.add(window := _window(is_causal, **more))
     q, k, v = _on_host(query, key, value)
-    output = torch.cat([torch.einsum("hqk,khw->qhw", _weights(q[a], k[b], window, scale), v[b]) for a, b in rows])
+    output = torch.cat([_output(q[a], k[b], v[b], window, scale)[0][0].transpose(0, 1) for a, b in rows])
     unused = torch.zeros(q.shape[1], len(q)), torch.zeros(2), torch.zeros(()), torch.zeros(0)
     return tuple(map(on_device, (output.to(query.dtype), *unused)))
 
@@ -56,12 +71,7 @@ def _backward(d_output, query, key, value, _, __, query_ends, key_ends, *others,
     d, q, k, v = on_host(d_output).float(), *_on_host(query, key, value)
     d_query, d_key, d_value = map(torch.empty_like, (q, k, v))
     for a, b in _rows(query_ends, key_ends):
-        weights = _weights(q[a], k[b], window, scale)
-        d_weights = torch.einsum("qhw,khw->hqk", d[a], v[b])
-        d_scores = weights * (d_weights - (weights * d_weights).sum(dim=2, keepdim=True)) * scale
-        d_query[a] = torch.einsum("hqk,khw->qhw", d_scores, k[b])
-        d_key[b] = torch.einsum("hqk,qhw->khw", d_scores, q[a])
-        d_value[b] = torch.einsum("hqk,qhw->khw", weights, d[a])
+        d_query[a], d_key[b], d_value[b] = _gradients(d[a], q[a], k[b], v[b], window, scale)
     d_key, d_value = (each.unflatten(1, (key.shape[1], -1)).sum(dim=2) for each in (d_key, d_value))
     return tuple(on_device(gradient.to(query.dtype)) for gradient in (d_query, d_key, d_value))
 
