@@ -119,6 +119,8 @@ class Probe:
         self._tokens = _MOST_TOKENS
         if self.mesh.on_gpu:  # three rows, twice over and in fp32, are to take what a micro-batch does
             self._tokens = min(max(stepper.plan.budget_for(source) // 12, _FEWEST_TOKENS), _MOST_TOKENS)
+        if stepper.plan.tiles or self.has_to_pack:  # a long row's tokens take far less than the reference's logits
+            self._tokens = _FEWEST_TOKENS
 
     def loaded(self, chosen: Examples) -> list[Group]:
         """Long rows are cut short, to different lengths, both odd and even."""
