@@ -91,7 +91,8 @@ def with_split(examples: Examples, ranks: int, limits: Limits) -> list[tuple[lis
     if not limits.lockstep:
         shared = [[piece for piece in pieces if len(piece)] for pieces in shared]
         loads = np.array([sum(tokens[piece].sum() for piece in pieces) / width for pieces in shared])
-        limits = replace(limits, speeds=tuple(np.maximum(tokens.sum() / ranks - loads, 1).tolist()))
+        shares = tokens.sum() * np.divide(speeds := limits.speeds_of(ranks), sum(speeds))
+        limits = replace(limits, speeds=tuple(np.maximum(shares - loads, 1).tolist()))
     own = [[short[piece] for piece in pieces] for pieces in cut(examples.take(short), ranks, limits)]
     return list(zip(own, shared, strict=True))
 

@@ -12,7 +12,7 @@ from samestep.trainer.checks.diagnosis import TOLERANCE
 from samestep.trainer.checks.probe import Group, Probe, Way
 from samestep.trainer.step import context
 from samestep.trainer.step.out_of_memory import OutOfMemory, is_out_of_memory
-from samestep.trainer.step.plan import Plan
+from samestep.trainer.step.plan import Depth, Plan
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
 
@@ -21,6 +21,11 @@ def check_split(task: Task, stepper: Stepper, plan: Plan, source: Source, chosen
     """All ranks call it. A plan has a split only where it is asked for, or where some row needs it."""
     if not plan.may_split(source):
         return
+    short = OutOfMemory(f"Rank {stepper.mesh.rank} ran out of memory in the checks.", None, in_place=False)
+    if plan.depth < Depth.GRADIENTS:
+        raise short
+    if plan.traits_for(source).moves_buffers:
+        raise _refusal(plan, "its buffers change with the tokens of a pass")
     if not plan.packs:
         raise _refusal(plan, "its rows cannot be packed, which a split builds on")
     mesh, probe = stepper.mesh, Probe(task, stepper, source, plan.traits_for(source))
@@ -29,8 +34,7 @@ def check_split(task: Task, stepper: Stepper, plan: Plan, source: Source, chosen
         with probe.steady(), probe.going(Way(packed=True)), probe.attempting("a split pass"):
             difference = _difference(probe, probe.loaded(chosen), own)
     except (RuntimeError, MemoryError) as error:
-        cause = f"Rank {mesh.rank} ran out of memory in the checks."
-        raise OutOfMemory(cause, None, in_place=False) if is_out_of_memory(error) else error from None
+        raise short if is_out_of_memory(error) else error from None
     if not all(mesh.gather(difference <= TOLERANCE)):
         raise _refusal(plan, "a split changes its result, as when a layer besides attention looks at other tokens")
 

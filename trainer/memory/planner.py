@@ -40,7 +40,7 @@ class Planner(Estimator):
         return self.plan(limit) if host_room else self.smallest(min(self.candidates(), key=self.least))
 
     def _cost(self, plan: Plan) -> tuple[int, ...]:
-        """A plan is taken only if none of a lower cost fits. Tiles slow every pass, and a split only the long rows'."""
+        """A plan is taken only if none of a lower cost fits. A split is last, since the checks may refuse it."""
         width = plan.context_parallel
         return width > 1, plan.offload, bool(self.mesh.per_node % width), plan.offload_activations, plan.tiles, width
 

@@ -155,16 +155,17 @@ class PlanManager:
     def _step_down(self, failed: Plan, cause: str) -> NoReturn:
         planner, now = self._planner, self._planner.least(failed)
         for plan in (replace(failed, **each.placement, depth=Depth.GRADIENTS) for each in planner.candidates()):
-            if planner.least(plan) < now:
+            smallest = planner.smallest(plan)
+            if (estimate := planner.estimate(smallest)).peak < now and estimate.host_tensors <= self._host_room:
                 if plan.context_parallel != failed.context_parallel:  # the budget says which rows are split
-                    plan = planner.smallest(plan)
+                    plan = replace(smallest, eval_budget=smallest.eval_budget or smallest.budget)
                 self._restart(plan, cause, str(plan))
-        smallest = "Not even one example at a time fits"
+        fault = "Not even one example at a time fits"
         if failed.limits(next(iter(self.sources.values())), self.mesh).groups > 1 and not failed.traits.is_cut_free:
-            smallest = "That pass cannot be cut, and does not fit"
+            fault = "That pass cannot be cut, and does not fit"
         room = min(self.limit, now * 9 // 10)
         ways = advice(planner, room, failed.traits)
-        raise Refusal(f"{cause} {smallest} in {show_bytes(self.limit)}, with {failed}.\n{ways}") from None
+        raise Refusal(f"{cause} {fault} in {show_bytes(self.limit)}, with {failed}.\n{ways}") from None
 
     def _restart(self, plan: Plan, cause: str, change: str) -> NoReturn:
         self._remember(plan)

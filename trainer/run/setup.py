@@ -44,6 +44,7 @@ from samestep.trainer.tasks.model import build_model
 # Seconds. After a collective, gloo's thread enters Python to free its tensors. Python 3.11 may deadlock in a process
 # that is forked just then.
 _SETTLING = 0.05
+_TOKENS_IN_TIME = 2**14  # of the longest row, for each run.hang_timeout
 
 
 @contextlib.contextmanager
@@ -85,6 +86,7 @@ def set_up(
 ) -> Setup:
     """The weights are the `checkpoint`'s, the `exported` ones, or else the task's. Closing `stack` ends the loaders."""
     plans = PlanManager(task, sources, mesh, stored_plan)
+    mesh.activity.patience = max(1, *(each.worst.longest(1).padded // _TOKENS_IN_TIME for each in sources.values()))
     used = {name: source for name, source in sources.items() if name != "test" or "train" not in sources}
 
     def start_loaders() -> dict[str, Loader]:

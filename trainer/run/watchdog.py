@@ -52,7 +52,8 @@ class _Watch:
             self._write(beat)
             if idle and idle % (_BEATS // 2) == 0:
                 states = [_read(file) for file in self.files]
-                if idle >= _BEATS and (message := hang_message(earlier, states, self.timeout)):
+                times = self.mesh.activity.patience
+                if idle >= _BEATS * times and (message := hang_message(earlier, states, self.timeout * times)):
                     self.on_hang(message)
                     return
                 earlier = states

@@ -16,12 +16,13 @@ from torch import Tensor
 from samestep.compat.of_torch import is_fake
 from samestep.data.packing import Slice
 from samestep.trainer.step.grouped_heads import for_each_head
+from samestep.trainer.step.rendezvous import TIMEOUT
 
 
 @functools.cache
 def group_of(size: int) -> Any:
     """This rank's group of consecutive ranks. All ranks make their first call together."""
-    return dist.new_subgroups(size)[0]
+    return dist.new_subgroups(size, timeout=TIMEOUT)[0]
 
 
 def summed(values: Tensor, own: Slice) -> Tensor:

@@ -32,6 +32,7 @@ class Activity:
     step: int = 0
     marks: int = 0
     patient: bool = True  # this phase may take any time
+    patience: int = 1  # times the usual timeout, since a pass over a long row shows no progress
 
     def mark(self, phase: str, *, patient: bool = False) -> None:
         self.phase, self.patient, self.marks = phase, patient, self.marks + 1

@@ -23,7 +23,7 @@ from samestep.trainer.step import devices
 from samestep.trainer.step.mesh import Activity, Mesh, elastic_endpoint, slurm_gpus
 
 # A rank may wait long for a healthy one, as during a download. Telling that from a hang is the watchdog's job.
-_TIMEOUT = timedelta(hours=12)
+TIMEOUT = timedelta(hours=12)
 
 
 def choose_device(asked: str, per_node: int) -> str:
@@ -52,7 +52,7 @@ def join(place: Mesh, device: str) -> Mesh:
     if mesh.on_gpu:
         devices.prefer_expandable_segments()
     if place.leads and (endpoint := _outlasting_store()) and elastic_endpoint():
-        of_torch.admit_later_nodes(dist.TCPStore(*endpoint, timeout=_TIMEOUT))  # type: ignore[attr-defined]
+        of_torch.admit_later_nodes(dist.TCPStore(*endpoint, timeout=TIMEOUT))  # type: ignore[attr-defined]
     if mesh.ranks > 1:
         host, background, layers = _process_groups(place, devices.backend(mesh.device))
         mesh = replace(mesh, host_group=host, background_group=background, layer_group=layers)
@@ -84,12 +84,12 @@ def _process_groups(place: Mesh, backend: str) -> tuple[Any, Any, Any]:
     """Three groups beside the default one. They are made once, so that a script can train and then evaluate."""
     if not dist.is_initialized():
         store = _store_of_attempt(place)
-        store.set_timeout(_TIMEOUT)
+        store.set_timeout(TIMEOUT)
         if interface := _gloo_interface(place, dist.PrefixStore("addresses", store)):  # type: ignore[attr-defined]
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         store = dist.PrefixStore("default_pg", store)  # type: ignore[attr-defined]
-        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.ranks, timeout=_TIMEOUT)
-    host, background, layers = (dist.new_group(backend=each, timeout=_TIMEOUT) for each in ("gloo", "gloo", backend))
+        dist.init_process_group(backend, store=store, rank=place.rank, world_size=place.ranks, timeout=TIMEOUT)
+    host, background, layers = (dist.new_group(backend=each, timeout=TIMEOUT) for each in ("gloo", "gloo", backend))
     return host, background, layers
 
 
@@ -109,8 +109,8 @@ def _store_of_attempt(place: Mesh) -> Any:
     Where torchrun's own outlasts them, rank 0 opens another, and leaves only the way to it there.
     """
     if not (lasting := _outlasting_store()):
-        return next(rendezvous("env://", place.rank, place.ranks, timeout=_TIMEOUT))[0]
-    open_store = functools.partial(dist.TCPStore, timeout=_TIMEOUT)  # type: ignore[attr-defined]
+        return next(rendezvous("env://", place.rank, place.ranks, timeout=TIMEOUT))[0]
+    open_store = functools.partial(dist.TCPStore, timeout=TIMEOUT)  # type: ignore[attr-defined]
     key = f"samestep/{os.environ['TORCHELASTIC_RUN_ID']}"
     board, os.environ["MASTER_ADDR"] = open_store(*lasting), lasting[0]
     if place.leads:

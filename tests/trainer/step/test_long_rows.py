@@ -111,3 +111,10 @@ def test_each_row_is_in_one_pass_and_a_group_agrees_on_those_that_it_shares(leng
         rows = sorted(row for each in passes for piece in each for row in piece)
         assert rows == [row for row, length in enumerate(lengths) if (length > longest) == is_long]
         assert not lockstep or len(set(map(len, passes))) == 1
+
+
+def test_a_mixture_of_experts_takes_padded_rows_in_tiles(monkeypatch, capfd):
+    monkeypatch.setattr(CausalLM, "pack", None)
+    case = with_a_long_row(50, "mixtral", num_local_experts=4)
+    assert_is_reference(case, train(case.config("memory.tiles=true")))
+    assert "goes alone" not in capfd.readouterr().out

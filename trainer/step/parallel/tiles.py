@@ -40,9 +40,13 @@ def _in_tiles(forward: Callable[..., Any], *arguments: Any, **options: Any) -> A
     if not (isinstance(states, Tensor) and states.ndim == 3 and is_allowed) or micro.unoptimised:
         return forward(*arguments, **options)
     count, outputs, start = min(max(states.numel() // _LEAST_VALUES, 2), _MOST_TILES), [], 0
+
+    def run(part: Tensor) -> Any:
+        return forward(part.contiguous())  # a mixture of experts takes a flat view
+
     for part in states.chunk(count, dim=1):
         with draws.on_tokens(start, part.shape[1], states.shape[1]):
-            outputs.append(checkpoint(forward, part, use_reentrant=False) if torch.is_grad_enabled() else forward(part))
+            outputs.append(checkpoint(run, part, use_reentrant=False) if torch.is_grad_enabled() else run(part))
         start += part.shape[1]
     if isinstance(outputs[0], Tensor):
         return torch.cat(outputs, dim=1)

@@ -34,7 +34,7 @@ _NO_END_TOKEN = (
 _CONTEXT_COLUMNS = {"history", "system", "system_prompt", "system_message"}
 _CONTEXT = 8  # tokens that are decoded before a piece of the preview, which alone may lose its first space
 _SAMPLE_TOKENS = 32  # of an answer that is only generated to be looked at
-_SAMPLE_ROW = 1024  # tokens of its row. Generation is never split over ranks, and a longer one may not fit
+_SAMPLE_PROMPT = 1024  # tokens. Generation is never split over ranks, and a longer one may not fit
 
 
 @dataclass(frozen=True)
@@ -365,10 +365,9 @@ class CausalLM(GenerativeTask):
         return {name: tensor.to(device) for name, tensor in self.question_inputs(example).items()}
 
     def question_inputs(self, example: Any) -> dict[str, Tensor]:
-        return kit.padded_inputs([self.question(example)], self.tokenizer.pad_token_id)
+        return kit.padded_inputs([_shorten(self.question(example), _SAMPLE_PROMPT)], self.tokenizer.pad_token_id)
 
     def preview_sample(self, model: Any, example: Any, prediction: Any) -> dict[str, Any]:
-        example = self.shortened(example, _SAMPLE_ROW)
         prompt = self.question(example)
         most = max(min(self.new_tokens, _SAMPLE_TOKENS, self.max_positions - len(prompt)), 1)
         (answer,) = self.generate(model, self.prompt_batch(model, example), most)
