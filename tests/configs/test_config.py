@@ -41,7 +41,7 @@ def test_a_count_in_exponent_form_is_whole():
         ("batch.size", "2.5", "takes a whole number"),
         ("batch.size", "true", "takes a whole number"),
         ("batch.micro", "all", "takes a whole number or auto"),
-        ("optim.name", "adam", "takes adamw, sgd, adafactor"),
+        ("optim.name", "adam", "takes adamw, adamw8bit, sgd, adafactor"),
         ("eval.patience", "2", "Set eval.best"),
     ],
 )

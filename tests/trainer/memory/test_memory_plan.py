@@ -70,6 +70,7 @@ def test_the_plan_goes_down_the_ladder_as_memory_shrinks_and_allocates_nothing(l
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts anew
     before = peak()
     plain = {"shard": "none", "within_node": False, "offload": False, "recompute": False}
+    plain |= {"tiles": False, "offload_activations": False, "context_parallel": 1}
     assert chosen(40, 1) == plain | {"budget": 32 * 512}
     smaller = chosen(7, 1)
     assert smaller.items() >= plain.items()
