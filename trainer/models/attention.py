@@ -123,11 +123,14 @@ def _of_whole_rows(
     if window and not options.get("dropout") and varlen.serves(heads.query, heads.value, window):
         return varlen.attention(*heads, pattern.once(varlen.rows_of, packing), window, options.get("scaling"))
 
-    def attend(rows: Ints, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *starts: int) -> Tensor:
-        if window and mask is None and not pattern.needs_no_mask(key.shape[2]):
-            return windows.in_blocks(partial(attend, rows), query, key, value, window)
+    def call(rows: Ints, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *starts: int) -> Tensor:
         with running().draws.attending(rows, first, *starts):
             return sdpa_attention_forward(module, query, key, value, mask, **options)[0]  # type: ignore[no-any-return]
+
+    def attend(rows: Ints, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        if window and mask is None and not pattern.needs_no_mask(key.shape[2]):
+            return windows.in_blocks(partial(call, rows), query, key, value, window)
+        return call(rows, query, key, value, mask)
 
     layout = pattern.once(Layout, packing, pattern, bool(options.get("dropout")), bool(window))
     parts = layout.queries(heads.query), layout.keys(heads.key), layout.keys(heads.value)
