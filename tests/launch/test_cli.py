@@ -23,7 +23,11 @@ def test_two_launches_at_once_stay_apart_and_take_the_reference_step(cases):
         assert output.count("No GPU was found") == output.count("Done at step 2") == 1
         assert "warn" not in output.lower()
         assert case.error(f"{run}/model") < 1e-5
-        assert sorted(name for name in os.listdir(f"{run}/logs") if name[0] != ".") == ["preview.txt", "rank-0.log", "rank-1.log"]
+        assert sorted(name for name in os.listdir(f"{run}/logs") if name[0] != ".") == [
+            "preview.txt",
+            "rank-0.log",
+            "rank-1.log",
+        ]
 
 
 @pytest.mark.long
