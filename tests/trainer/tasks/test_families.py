@@ -110,7 +110,7 @@ def test_a_family_is_exact_or_refused_before_step_1(task, family, capsys, reques
     assert not Path("run/checkpoints").exists()
 
 
-SPLIT = [("causal_lm", family) for family in ("llama", "gpt2", "qwen3_moe", "gemma3", "mistral")]
+SPLIT = [("causal_lm", family) for family in ("llama", "gpt2", "qwen3_moe", "gemma3_text", "mistral")]
 
 
 @pytest.mark.parametrize(
