@@ -15,6 +15,8 @@ from samestep.compat import of_torch
 from samestep.trainer.step.parallel.host_inputs import HostInputs
 from samestep.trainer.step.passes import running
 
+_CACHES = "cache", "past_key_values", "layer_past"
+
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
     """The outermost members of a ModuleList or Sequential that are more than one layer, and share no weights."""
@@ -50,7 +52,7 @@ def _checkpointed(
     if not torch.is_grad_enabled():
         return forward(*arguments, **options)
     # A cache of keys and values would be filled twice.
-    options |= {name: None for name in ("cache", "past_key_values") if hasattr(options.get(name), "update")}
+    options |= {name: None for name in _CACHES if hasattr(options.get(name), "update")}
     arguments = tuple(None if hasattr(each, "get_seq_length") else each for each in arguments)
     # torch restores the random state and autocast only for devices that it finds among the positional arguments.
     tensors = [options, list(itertools.islice(block.parameters(), 1))]
