@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, TiffImagePlugin
 
-from samestep.data.readers import media
 from samestep.data.readers.row import BadRow
 
 Floats = NDArray[np.float32]
@@ -97,7 +96,7 @@ def read_image(path: Path | IO[bytes], pixel_range: Sequence[float] = ()) -> Ima
         with warnings.catch_warnings(action="ignore"), Image.open(path) as stored:
             if stored.width * stored.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
-            image = ImageOps.exif_transpose(media.in_8_bits(stored, pixel_range))
+            image = ImageOps.exif_transpose(in_8_bits(stored, pixel_range))
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             return image.convert("RGB")

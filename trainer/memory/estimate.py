@@ -288,10 +288,8 @@ class Estimator:
         recomputed = plan.recompute and source.training
         trained = "outputs" if source.is_coupled else "loss"
         method = {"train": trained, "eval": "evaluate", "test": "predict"}[source.split]
-        is_keyed, savings = (
-            self.task.config.run.randomness == "by_example",
-            (plan.tiles, recomputed and plan.offload_activations),
-        )
+        is_keyed = self.task.config.run.randomness == "by_example"
+        savings = plan.tiles, recomputed and plan.offload_activations
         setting = Setting(self.mesh.device_type, plan.precision, method, recomputed, is_keyed, self.mesh.bf16, *savings)
         exchanged = self._exchanged if plan.uses_fsdp(self.mesh) else None
 

@@ -127,8 +127,10 @@ def _in_chunks(head: nn.Linear, hidden: Tensor, ids: Tensor, finish: Finish, ste
 
 def _chunk_size(model: Any, hidden: Tensor) -> int:
     """A chunk's logits are at most a quarter of the size of the output layer's weights."""
-    tiles = vars(model).get("runs_in_tiles")
-    return max(min(hidden.shape[1] // 4, max(len(hidden) // tiles, _LEAST_TILE) if tiles else hidden.shape[1]), 16)
+    size = hidden.shape[1] // 4
+    if tiles := vars(model).get("runs_in_tiles"):
+        size = min(size, max(len(hidden) // tiles, _LEAST_TILE))
+    return max(size, 16)
 
 
 def _cross_entropy(finish: Finish, projected: Tensor, ids: Tensor, reduction: str = "sum") -> Tensor:

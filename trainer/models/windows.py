@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from samestep.trainer.models.layout import Window
+from samestep.trainer.step.precision import product_dtype
 
 _LEAST_QUERIES = 256  # in a block
 
@@ -18,8 +19,7 @@ def in_blocks(attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: 
 
     `attend` takes a block's query, key, value and mask, and where in the row its queries and its keys begin.
     """
-    size, kind = max(*window, _LEAST_QUERIES), query.device.type
-    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else query.dtype
+    size, dtype = max(*window, _LEAST_QUERIES), product_dtype(query)
 
     @functools.cache
     def mask(queries: int, keys: int, earlier: int) -> Any:

@@ -16,6 +16,7 @@ from torch import Tensor
 from samestep.compat.of_torch import is_fake
 from samestep.data.packing import Slice
 from samestep.trainer.step.grouped_heads import for_each_head
+from samestep.trainer.step.precision import product_dtype
 from samestep.trainer.step.rendezvous import TIMEOUT
 
 
@@ -46,13 +47,13 @@ def by_heads(query: Tensor, key: Tensor, value: Tensor, own: Slice, tokens: int)
 
     Shared keys are repeated only as far as the ranks need, and heads of zeros make up a number that they do not divide.
     """
-    heads, shared, kind = query.shape[1], key.shape[1], query.device.type
+    heads, shared = query.shape[1], key.shape[1]
     wanted = math.lcm(shared, own.count)
     if (wanted := wanted if heads % wanted == 0 else heads) > shared:
         key, value = (for_each_head(states, wanted) for states in (key, value))
 
     def traded(states: Tensor) -> Tensor:
-        states = states.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else states
+        states = states.to(product_dtype(states))
         states = F.pad(states, (0, 0, 0, missing)) if (missing := -states.shape[1] % own.count) else states
         return _exchanged(states.unflatten(1, (own.count, -1)).transpose(0, 1)).flatten(0, 1)[:tokens]
 

@@ -39,6 +39,12 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, MIXED.get(precision), enabled=precision in MIXED, cache_enabled=False)
 
 
+def product_dtype(tensor: Tensor) -> torch.dtype:
+    """The dtype in which a matrix product would take it now."""
+    kind = tensor.device.type
+    return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else tensor.dtype
+
+
 @dataclass
 class LossScale:
     """Keeps small fp16 gradients from rounding to zero.

@@ -16,6 +16,7 @@ from torch import Tensor
 from samestep.compat.of_torch import is_fake, is_transformed
 from samestep.trainer.step import devices
 from samestep.trainer.step.interception import unintercepted
+from samestep.trainer.step.precision import product_dtype
 from samestep.trainer.step.randomness.keys import Factors, dropout, masked, threshold
 
 _CPU_TILE, _GPU_TILE = 2**17, 2**24  # scores at a time
@@ -45,7 +46,7 @@ def attention(
     The factors are for scores in the shape that `scores_shape` gives.
     """
     device, shape = query.device.type, scores_shape(query, key)
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    dtype = product_dtype(query)
 
     def in_4d(tensor: Tensor, leading: torch.Size = shape[:-2]) -> Tensor:
         if tensor.ndim == 4 and tensor.shape[:2] == leading:
