@@ -8,7 +8,6 @@ import functools
 import inspect
 import random
 import sys
-import sysconfig
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,6 +17,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from samestep.own_code import is_installed
+
 Generator = Any  # one of _KINDS, or the module `random` or `numpy.random`, which stands for its global one
 
 _KINDS = random.Random, np.random.Generator, np.random.RandomState, torch.Generator
@@ -25,11 +26,13 @@ _PLAIN = str, bytes, int, float, type, types.NoneType, types.ModuleType, torch.T
 _MOST_MEMBERS = 256  # a longer list or dict holds data, not transforms
 _MOST_OBJECTS = 100_000
 _MACHINERY = ("samestep.trainer.run.", "samestep.trainer.step.")  # which a script's loss may refer to
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def held_by(*roots: Any) -> list[Generator]:
-    """The generators among the attributes of `roots`, at any depth, and among the variables that their code names."""
+    """The generators among the attributes of `roots`, at any depth, and among the variables that their code names.
+
+    An installed package's globals are left alone. They serve the whole process, as for the names of temporary files.
+    """
     seen, found = dict[int, Any](), []
     waiting = deque(member for root in roots for member in _members(root))
     while waiting and len(seen) < _MOST_OBJECTS:
@@ -56,28 +59,23 @@ def _members(thing: Any) -> Iterable[Any]:
         return _named_by(thing)
     kind: Any = type(thing)
     own = vars(thing) if kind.__dictoffset__ else {}
-    return [*own.values(), *(member for base in _users_bases(kind) for member in vars(base).values())]
+    return [*own.values(), *(member for base in _searched_bases(kind) for member in vars(base).values())]
 
 
 @functools.lru_cache(1024)
-def _users_bases(kind: Any) -> list[type]:
-    return [base for base in kind.__mro__ if is_users(vars(sys.modules.get(base.__module__, sys.modules["__main__"])))]
-
-
-def is_users(names: dict[str, Any]) -> bool:
-    """Whether the module with these globals is a user's own, and not a library's."""
-    name = str(names.get("__name__"))
-    is_ours = name.startswith("samestep.") or name in sys.builtin_module_names
-    return not is_ours and not str(names.get("__file__")).startswith(_LIBRARIES)
+def _searched_bases(kind: Any) -> list[type]:
+    return [
+        base for base in kind.__mro__ if not is_installed(getattr(sys.modules.get(base.__module__), "__dict__", {}))
+    ]
 
 
 def _named_by(function: types.FunctionType) -> Iterator[Any]:
-    """Its defaults and the variables that it closes over. Of a user's, also the globals that its code names."""
+    """Its defaults and the variables that it closes over. Unless it is installed, also the globals that it names."""
     yield function.__defaults__
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):  # the variable has no value yet
             yield cell.cell_contents
-    codes = [function.__code__] if is_users(function.__globals__) else []
+    codes = [] if is_installed(function.__globals__) else [function.__code__]
     for code in codes:
         codes += filter(inspect.iscode, code.co_consts)
         yield from map(function.__globals__.get, code.co_names)

@@ -27,15 +27,20 @@ def file_of(module: Any) -> str | None:
     return file if isinstance(file, str) and not f"{name}.".startswith("samestep.") else None
 
 
+def is_installed(module: dict[str, Any]) -> bool:
+    """Whether the module with these globals came with Python or with an installer, and so is no file of a project."""
+    name, file = (str(module.get(key)) for key in ("__name__", "__file__"))
+    return "-packages" in file or name.partition(".")[0] in sys.stdlib_module_names
+
+
 def modules_in(folders: Collection[Path]) -> dict[str, Path]:
     """The loaded modules that lie there and were not installed, with their files."""
     found = {}
     for name, module in list(sys.modules.items()):
-        if (file := file_of(module)) and file.endswith(".py"):
-            is_installed = "-packages" in file or name.partition(".")[0] in sys.stdlib_module_names
-            if not is_installed and any(Path(os.path.realpath(file)).is_relative_to(each) for each in folders):
-                found[name] = Path(file).resolve()
-    return {name: file for name, file in found.items() if str(file) in _copied() or file.is_file()}
+        if (file := file_of(module)) and file.endswith(".py") and not is_installed(vars(module)):
+            found[name] = Path(file).resolve()
+    within = {name: file for name, file in found.items() if any(map(file.is_relative_to, folders))}
+    return {name: file for name, file in within.items() if str(file) in _copied() or file.is_file()}
 
 
 def folders_on_path() -> set[Path]:

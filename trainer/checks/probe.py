@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from samestep.compat.attributes import replaced
 from samestep.configs import Ending, Refusal
 from samestep.data.batches import map_tensors, to_device
 from samestep.data.generators import held_by
@@ -143,11 +144,9 @@ class Probe:
         """A muted recurrent layer has no dropout either."""
         recurrent = [m for m in self._drawers.names if isinstance(m, nn.RNNBase) and way.muted]
         with contextlib.ExitStack() as stack:
-            stack.callback(setattr, self, "way", self.way)
             for layer in recurrent:
-                stack.callback(setattr, layer, "dropout", layer.dropout)
-                layer.dropout = 0.0
-            self.way = way
+                stack.enter_context(replaced(layer, "dropout", 0.0))
+            stack.enter_context(replaced(self, "way", way))
             yield
 
     @contextlib.contextmanager

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
+from samestep.compat.attributes import replaced
 from samestep.configs import Refusal
 from samestep.configs.schema import PASS, settings_with
 from samestep.data import cache
@@ -22,13 +23,13 @@ from samestep.trainer.checks.examination import CheckResult, choose_groups, exam
 from samestep.trainer.checks.probe import Probe, Way, find_generators
 from samestep.trainer.checks.remedies import check_adapters, cut_refusal, named_mean, notes_on, remedied
 from samestep.trainer.checks.splitting import check_split
+from samestep.trainer.models.families import with_layerdrop
 from samestep.trainer.step.buffers import Buffers
 from samestep.trainer.step.mesh import T
 from samestep.trainer.step.module_state import checksums, in_eval_mode
 from samestep.trainer.step.out_of_memory import OutOfMemory, is_out_of_memory
 from samestep.trainer.step.plan import Depth, Plan
 from samestep.trainer.step.precision import autocast
-from samestep.trainer.step.randomness.draws import USERS
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
 from samestep.wording import IMPORTANT, listed
@@ -107,10 +108,11 @@ class Checks:
     def spot(self, source: Source, step: int) -> Plan | None:
         """Check before some steps that the losses of two rows still add up. A plan only if there is a new one.
 
-        A user's loss may mix rows on the toss of a coin, as mixup often does, or only from some epoch on.
+        A loss may mix rows on the toss of a coin, as mixup often does, or only from some epoch on.
         """
         task, stepper, traits = self._task, self._stepper, self._stepper.plan.traits
-        tosses = traits.generators == "step" or any(USERS in at and axis == "step" for at, axis in traits.axes.items())
+        drawers = {site.partition(": ")[0] for site, axis in traits.axes.items() if axis == "step"}
+        tosses = traits.generators == "step" or bool(drawers and drawers - with_layerdrop(stepper.model))
         is_due = tosses or step % _SPOT_EVERY == 0 or (step >= _FIRST_SPOT and step.bit_count() == 1)
         is_settled = traits.together or self.result.unkeyed or self.result.fault
         if is_settled or not is_due or not self._may_mix(stepper.plan.rows_alone):
@@ -206,11 +208,8 @@ def within_memory(stepper: Stepper, check: Callable[[], T]) -> T:
 
 def if_it_fits(stepper: Stepper, least: Depth, check: Callable[[], T]) -> T | None:
     """The same for a check that has no shallower form. None where memory allows less than the depth `least`."""
-    plan = stepper.plan
-    try:
+    with replaced(stepper, "plan", stepper.plan):
         return within_memory(stepper, lambda: check() if stepper.plan.depth >= least else None)
-    finally:
-        stepper.plan = plan
 
 
 def for_evaluating(

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from samestep.compat import of_torch
+from samestep.compat.attributes import replaced
 from samestep.compat.of_torch import FakeTensorMode, TorchDispatchMode, tree_unflatten
 from samestep.data.batches import map_tensors
 from samestep.trainer.memory.repeats import Repeat, Stack, find_stacks
@@ -209,10 +210,5 @@ def _faked(model: nn.Module, dtypes: Dtypes, stacks: list[Stack]) -> nn.Module:
 @contextlib.contextmanager
 def _silenced() -> Iterator[None]:
     """Fake tensors log the errors that we catch, and have no values to look at in a debugger."""
-    logger = of_torch.fake_tensor_log
-    before = logger.disabled, sys.breakpointhook
-    logger.disabled, sys.breakpointhook = True, lambda *_, **__: None
-    try:
+    with replaced(of_torch.fake_tensor_log, "disabled", True), replaced(sys, "breakpointhook", lambda *_, **__: None):
         yield
-    finally:
-        logger.disabled, sys.breakpointhook = before

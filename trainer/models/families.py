@@ -102,3 +102,9 @@ def ready_for_training(model: Any) -> None:
         for router in model.modules():
             if capacity := getattr(router, "expert_capacity", None):
                 router.register_forward_hook(lambda own, *_, before=capacity: setattr(own, "expert_capacity", before))
+
+
+def with_layerdrop(model: Any) -> set[str]:
+    """The names of the stacks that draw once for each of their layers, to skip it."""
+    stacks = ((name, part) for name, part in model.named_modules() if "layers" in dict(part.named_children()))
+    return {name for name, part in stacks if any(hasattr(it, "layerdrop") for it in (part, vars(part).get("config")))}

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -24,10 +25,8 @@ def save(model: Any, base: Path) -> None:
         config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else kind)
         own = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
         keys = peft.get_peft_model_state_dict(model, model.state_dict(keep_vars=True), model.active_adapter)
-        if all(id(tensor) in own for tensor in keys.values()):  # prompt tuning computes what it saves
-            (base / _ADAPTER_KEYS).write_text(json.dumps({key: own[id(tensor)] for key, tensor in keys.items()}))
-        else:
-            shutil.rmtree(folder)
+        names = {key: own.get(id(tensor)) for key, tensor in keys.items()}  # a learnt prompt is computed
+        (base / _ADAPTER_KEYS).write_text(json.dumps(names))
     elif "PreTrainedModel" in kinds and hasattr(model, "can_generate"):
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__]
@@ -44,5 +43,21 @@ def export(base: Path, tensors: dict[str, Tensor], dtype: str, folder: Path) -> 
         config.write_text(json.dumps(json.loads(config.read_bytes()) | {"dtype": dtype}, indent=2))
     if (base / _ADAPTER_KEYS).exists():
         keys = json.loads((base / _ADAPTER_KEYS).read_bytes())
-        adapter = {key: tensors[name].clone() for key, name in keys.items()}
+        adapter = {key: tensors[name].clone() if name else _prompt(folder, tensors) for key, name in keys.items()}
         save_file(adapter, folder / "adapter_model.safetensors", {"format": "pt"})
+
+
+def _prompt(folder: Path, tensors: dict[str, Tensor]) -> Tensor:
+    """What the encoder of prompt tuning, prefix tuning or p-tuning makes. peft saves that in place of the encoder."""
+    import peft
+
+    config = peft.PeftConfig.from_pretrained(str(folder))
+    own = {name.split(".", 2)[2]: each for name, each in tensors.items() if name.startswith("prompt_encoder.")}
+    if not any(name.startswith(("mlp_head.", "transform.")) for name in own):
+        return own["embedding.weight"].clone()
+    config.inference_mode = False
+    encoder = peft.PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type](config).eval()
+    encoder.load_state_dict(own)
+    with torch.no_grad():
+        prompt: Tensor = encoder(torch.arange(len(own["embedding.weight"]))[None])[0]
+    return prompt.to(own["embedding.weight"].dtype)

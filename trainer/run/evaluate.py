@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import Tensor
 
+from samestep.compat.attributes import replaced
 from samestep.configs import Refusal, Stopped
 from samestep.data.batches import map_tensors
 from samestep.data.loader import Loader
@@ -123,14 +124,10 @@ class Evaluator:
 
     def _predicted_apart(self, source: Source) -> list[Any]:
         """What `predict` would give for the eval rows."""
-        stepper, usual = self.stepper, self.stepper.plan
-        test = self._own(source).as_test_rows
-        try:
-            with in_eval_mode(stepper.model):
-                stepper.plan = self._test_plan or Checks(self.task, stepper).first(test)
-            found = dict(self.for_each_row(self._loader(test), self.task.predict))
-        finally:
-            self._test_plan, stepper.plan = stepper.plan, usual
+        stepper, test = self.stepper, self._own(source).as_test_rows
+        with replaced(stepper, "plan", stepper.plan), in_eval_mode(stepper.model):
+            stepper.plan = self._test_plan or Checks(self.task, stepper).first(test)
+            found, self._test_plan = dict(self.for_each_row(self._loader(test), self.task.predict)), stepper.plan
         return [found[row] for row in range(len(found))]
 
     def _step_loss(self, source: Source, outputs: list[tuple[list[int], Outputs]], terms: int) -> dict[str, float]:

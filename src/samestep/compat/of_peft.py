@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from peft.tuners import lora
 from torch import Tensor, nn
@@ -16,7 +15,7 @@ class Linear(lora.Linear):  # type: ignore[misc]
     """The matrix kernel scales and adds the adapter's product. peft goes over the layer's output three times."""
 
     def forward(self, states: Tensor, *others: Any, **options: Any) -> Any:
-        if others or options or self.merged or self.disable_adapters or not torch.is_grad_enabled():
+        if others or options or self.merged or self.disable_adapters:
             return super().forward(states, *others, **options)
         down, up, flat = self.lora_A["default"], self.lora_B["default"].weight, states.reshape(-1, states.shape[-1])
         low, output = down(self.lora_dropout["default"](states).reshape(flat.shape)), self.base_layer(flat)

@@ -388,3 +388,24 @@ def test_a_transformers_or_peft_model_is_exported_as_its_usual_folder(adapted, r
     assert {tensor.dtype for file in Path("half").glob("*.safetensors") for tensor in load_file(file).values()} == {
         torch.bfloat16
     }
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (peft.PromptTuningConfig, {}),
+        (peft.PrefixTuningConfig, {"prefix_projection": True, "encoder_hidden_size": 8}),
+        (peft.PromptEncoderConfig, {"encoder_hidden_size": 8}),
+    ],
+)
+def test_a_learnt_prompt_is_exported_as_peft_saves_it(kind, options):
+    auto, folder = transformers.AutoModelForCausalLM, tiny.gpt2("gpt2")
+    ids = torch.randint(260, (12, 5), generator=torch.Generator().manual_seed(0))
+    config = kind(task_type="CAUSAL_LM", num_virtual_tokens=3, **options)
+    model = peft.get_peft_model(auto.from_pretrained(folder), config)
+    loop, optimizer = started(model, ids)
+    for step in loop:
+        step.backward(lambda model, batch: model(input_ids=batch, labels=batch).loss * len(batch))
+        optimizer.step()
+    loaded = peft.PeftModel.from_pretrained(auto.from_pretrained(folder), "run/model")
+    torch.testing.assert_close(loaded(input_ids=ids).logits, model.eval()(input_ids=ids).logits, rtol=0, atol=1e-5)

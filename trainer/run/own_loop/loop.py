@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from samestep.compat.attributes import replaced
 from samestep.configs import Config, Refusal
 from samestep.data.generators import Purpose, keeping_rng_state, reseed
 from samestep.data.geometry import check_geometry
@@ -323,13 +324,9 @@ class OwnLoop:
         if self._is_open:
             yield
             return
-        working = at_work(self._config, self._mesh, self._stop)
-        with printing(self._mesh.leads), collecting_warnings(self._warnings), working, self._trainer.open():
-            self._is_open = True
-            try:
-                yield
-            finally:
-                self._is_open = False
+        working, opened = at_work(self._config, self._mesh, self._stop), replaced(self, "_is_open", True)
+        with printing(self._mesh.leads), collecting_warnings(self._warnings), working, self._trainer.open(), opened:
+            yield
 
     def _compare_kept(self) -> None:
         if (checkpoint := self._trainer.start.checkpoint) and not self._has_begun:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from samestep.compat import of_torch
+from samestep.compat.attributes import replaced
 from samestep.trainer.step import grouped_heads
 from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.precision import HALF, Casting
@@ -42,14 +43,9 @@ class Strategy(ABC):
     def infer(self, function: Callable[[nn.Module], T]) -> T:
         """`function(model)`, without gradients."""
 
-    @contextlib.contextmanager
-    def in_fp32(self) -> Iterator[None]:
+    def in_fp32(self) -> contextlib.AbstractContextManager[None]:
         """Run passes without autocast, whose gradients are to be exact."""
-        before, self._mixed = self._mixed, False
-        try:
-            yield
-        finally:
-            self._mixed = before
+        return replaced(self, "_mixed", False)
 
     @contextlib.contextmanager
     def _for_kernels(self) -> Iterator[None]:

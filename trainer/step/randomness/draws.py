@@ -11,6 +11,7 @@ import sys
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from types import CodeType
@@ -20,9 +21,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from samestep.compat.attributes import replaced
 from samestep.compat.of_torch import tree_leaves
 from samestep.compat.of_transformers import SPAN_MASKING
-from samestep.data.generators import Generator, Purpose, is_users, keeping, keeping_rng_state, reseed, state_of
+from samestep.data.generators import Generator, Purpose, keeping, keeping_rng_state, reseed, state_of
 from samestep.data.passes import Axis, Pass
 from samestep.data.sources.examples import Ints
 from samestep.trainer.step import devices
@@ -31,7 +33,6 @@ from samestep.trainer.step.randomness import functions
 from samestep.trainer.step.randomness.keys import Key, Lines, hash_of, owners_of
 
 COLLATE = "collate "  # starts the names of its sites
-USERS = ", in your code"  # is in the names of such sites
 
 _NOT_THE_CALLER = ("torch.", "samestep.trainer.step.")
 
@@ -124,8 +125,8 @@ class Draws(Interception):
 
         with contextlib.ExitStack() as stack:
             for module in self.drawers.speech_code:  # it draws from numpy, which has no way to intercept
-                stack.callback(setattr, module, SPAN_MASKING, compute := getattr(module, SPAN_MASKING))
-                setattr(module, SPAN_MASKING, torch.compiler.disable(partial(spans, compute)))
+                keyed = torch.compiler.disable(partial(spans, getattr(module, SPAN_MASKING)))
+                stack.enter_context(replaced(module, SPAN_MASKING, keyed))
             with self:
                 yield
 
@@ -151,31 +152,18 @@ class Draws(Interception):
     @contextlib.contextmanager
     def suspended(self) -> Iterator[None]:
         """Run code whose draws do not count."""
-        before, self._is_suspended = self._is_suspended, True
-        try:
-            with keeping_rng_state():
-                yield
-        finally:
-            self._is_suspended = before
+        with replaced(self, "_is_suspended", True), keeping_rng_state():
+            yield
 
-    @contextlib.contextmanager
-    def attending(self, rows: Ints, head: int = 0, query: int = 0, key: int = 0) -> Iterator[None]:
+    def attending(self, rows: Ints, head: int = 0, query: int = 0, key: int = 0) -> AbstractContextManager[None]:
         """Run a call of attention that takes only these of the packed rows, from this head, query and key on."""
-        self._attended, self._corner = tuple(rows.tolist()), (head, query, key)
-        try:
-            yield
-        finally:
-            self._attended = None
+        self._corner = head, query, key
+        return replaced(self, "_attended", tuple(rows.tolist()))
 
-    @contextlib.contextmanager
-    def on_tokens(self, start: int, size: int, total: int) -> Iterator[None]:
+    def on_tokens(self, start: int, size: int, total: int) -> AbstractContextManager[None]:
         """Run code on some of the `total` tokens that are being worked on. It draws what it would for them there."""
-        outer = self._tokens
-        self._tokens = Tokens(outer.start + start, size, outer.total) if outer else Tokens(start, size, total)
-        try:
-            yield
-        finally:
-            self._tokens = outer
+        outer = self._tokens or Tokens(0, total, total)
+        return replaced(self, "_tokens", Tokens(outer.start + start, size, outer.total))
 
     def key(
         self, kind: str, shape: Sequence[int], generator: torch.Generator | None = None, by_element: bool = True
@@ -196,12 +184,7 @@ class Draws(Interception):
 
     def _new_key(self, kind: str, call: Call) -> Key | None:
         micro, module = self.micro, calling_module(self.drawers.names)
-        caller = _caller()
-        # A library may reach the same dropout by several ways, with a shortcut or without.
-        whose = USERS if is_users(caller.f_globals) else ""
-        is_placed = kind != "dropout" or whose
-        place = f"{len(call.shape)}d{_place(caller.f_code, caller.f_lasti) if is_placed else ''}{whose}"
-        site = f"{self._prefix}{module}: {kind} {place}{' packed' * micro.packed}"
+        site = f"{self._prefix}{module}: {kind} {len(call.shape)}d at {_place()}{' packed' * micro.packed}"
         axis = "step" if self._purpose == Purpose.STEP_LOSS else micro.traits.axes.get(site)
         if axis is None:
             axis = self._axes_of_like_blocks.get(_in_any_block(site))
@@ -247,15 +230,15 @@ def _ticket(generator: torch.Generator) -> int:
     return int(torch.randint(2**62, (), generator=generator, device="cpu"))
 
 
-def _caller() -> Any:
-    """The frame of the code that draws."""
+def _place() -> str:
+    """The file, the line and the column of the code that draws."""
     frame: Any = inspect.currentframe()
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(_NOT_THE_CALLER):
         frame = frame.f_back
-    return frame
+    return _position(frame.f_code, frame.f_lasti)
 
 
 @lru_cache(2**10)
-def _place(code: CodeType, offset: int) -> str:
+def _position(code: CodeType, offset: int) -> str:
     line, _, column, _ = next(itertools.islice(code.co_positions(), offset // 2, None))
-    return f" at {os.path.basename(code.co_filename)}:{line}:{column}"
+    return f"{os.path.basename(code.co_filename)}:{line}:{column}"
