@@ -36,6 +36,7 @@ class Limits:
     unoptimised: bool = False  # passes take no shortcuts
     traits: Traits = Traits()
     speeds: tuple[float, ...] = ()  # of each rank, if they differ. A slower one gets less
+    tiled: bool = False
     context_parallel: int = 1  # ranks over which a pass of long groups is split
     longest_whole: int = 0  # tokens of a group that is not split, if any are
 

@@ -101,9 +101,10 @@ class Loader:
             turn = 0 if limits.speeds else (share.index + at) * width
             found = with_split(examples.take(each), ranks, limits)[(rank + turn) % ranks]
             own, shared = own + [each[piece] for piece in found[0]], shared + [each[piece] for piece in found[1]]
-        # Filler goes last, since a rank's first pass counts for the loss over the whole step.
+        # A loss over the whole step treats a rank's first pass apart. So filler goes last, and a group's first passes
+        # are all split or all not.
         real = [piece for piece in own if len(piece)]
-        own = real + [groups[:0]] * (len(own) - len(real) if limits.lockstep else not (real or shared))
+        own = real + [groups[:0]] * (len(own) - len(real) if limits.lockstep else bool(own) and not real)
         # Filler is the shortest group, or as many as a model needs together.
         needed = limits.groups if limits.traits.together else 1
         filler, passes = examples.shapes.sum(axis=1).argsort(kind="stable")[:needed], []
@@ -130,6 +131,7 @@ class Loader:
                 group=part.group,
                 traits=limits.traits,
                 packed=limits.packs,
+                tiled=limits.tiled,
                 slice=Slice(self.rank % width, width) if is_split else None,
                 unoptimised=limits.unoptimised,
                 filler=filler,

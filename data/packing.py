@@ -10,6 +10,7 @@ from torch import Tensor
 from samestep.compat.of_torch import tree_leaves, tree_map_only
 from samestep.data.sources.examples import Ints
 
+LONG = 2048  # tokens. A longer row gets no mask, wherever attention can do without
 LEAST_SHARED = 16  # tokens. Fewer would save less than the masks cost that attention then needs
 
 

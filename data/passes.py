@@ -81,6 +81,7 @@ class Pass:
     group: int = 1
     traits: Traits = Traits()
     packed: bool = False  # its rows are laid end to end
+    tiled: bool = False  # its token-wise layers, and attention that has a mask, take some tokens at a time
     slice: Slice | None = None  # of those tokens, if the pass is split over several ranks
     unoptimised: bool = False  # it goes through the model's own forward pass, without a task's shortcuts
     filler: bool = False  # real examples that only keep this rank in step with the others

@@ -8,6 +8,7 @@ import pytest
 from samestep.configs.errors import Restart
 from samestep.launch.check import check
 from samestep.trainer.run import commands
+from samestep.trainer.tasks.text.causal_lm import CausalLM
 from support.cases import assert_is_reference
 from support.gpu import NEAR
 from support.long_rows import with_a_long_row
@@ -103,3 +104,30 @@ def test_running_out_of_memory_leads_to_a_wider_split(stand_ins):
         widths.append(restart.value.args[0].rstrip(".").rpartition(" ")[2])
     assert_is_reference(case, stand_ins.run(4, on_a_card_with_less_than_planned, config, 0.3)[0])
     assert (widths, "context_parallel 4" in lines("run/starts.jsonl")[-1]["plan"]) == (["2", "4"], True)
+
+
+class Regularised(CausalLM):
+    def loss(self, model, batch):
+        return super().loss(model, batch) + len(batch[0]["input_ids"]) * model.lm_head.weight.square().sum()
+
+
+def plan_or_restart(config, kind, place):
+    try:
+        list(commands.train(config, place, kind))
+    except Restart as restart:
+        return str(restart)
+    return lines("run/starts.jsonl")[-1]["plan"]
+
+
+@pytest.mark.long
+def test_a_split_goes_before_offload_unless_the_model_cannot_be_split(stand_ins):
+    case = with_a_long_row(1100, hidden_size=256, intermediate_size=1024)
+    settings = "device=cuda", "precision=fp32", "optim={name: adamw}", "data.eval=null", "run.steps=1"
+    unsplit = case.config(*settings, "memory={limit: 1KiB, context_parallel: 1, offload: false}")
+    limit = check(unsplit, 2, 1, shown=False)["peak_bytes"] // 1024 - 1024
+    config = case.config(*settings, f"memory.limit={limit}KiB")
+    plan = check(config, 2, 1, shown=False)["setting"]
+    assert (plan["context_parallel"], plan["offload"]) == (2, False)
+    assert "cannot be split" in stand_ins.run(2, plan_or_restart, config, Regularised)[0]
+    plan = stand_ins.run(2, plan_or_restart, config, Regularised)[0]
+    assert "offload true" in plan and "context_parallel" not in plan

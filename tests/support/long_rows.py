@@ -29,11 +29,11 @@ def with_a_long_row(length, family="llama", **shape):
     return table_case(Path.cwd(), "causal_lm", model, rows, data, KIND.from_pretrained, loss, "jsonl")
 
 
-def too_small(config, ranks):
-    """A `memory.limit` in which the long row fits on no single rank."""
+def too_small(config, ranks, short=5):
+    """A `memory.limit` in which the long row fits on no single rank, by one part in `short` of its activations."""
     memory = replace(config.memory, limit="1KiB", context_parallel=1)
     facts = check(replace(config, memory=memory), ranks, 1, shown=False)
-    return f"memory.limit={int(facts['peak_bytes'] - facts['memory']['activations'] // 5) // 1024}KiB"
+    return f"memory.limit={int(facts['peak_bytes'] - facts['memory']['activations'] // short) // 1024}KiB"
 
 
 def train_noting_splits(config, place):

@@ -363,6 +363,7 @@ class Probe:
             group=len(groups[0]),
             traits=self.traits,
             packed=self.way.packed and not unoptimised,
+            tiled=self._stepper.plan.tiles,
             slice=self.way.slice,
             unoptimised=unoptimised and self.task.has_plain_path,
             watched=watched,

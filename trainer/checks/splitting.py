@@ -17,6 +17,20 @@ from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task
 
 
+class CannotSplit(Refusal):
+    """The planner has chosen a split that this model does not allow. Offload may still make room."""
+
+    def __init__(self, cause: str, most: int) -> None:
+        super().__init__(cause, most)
+        self.cause, self.most = cause, most
+
+    def __str__(self) -> str:
+        return (
+            f"The longest rows fit on no single rank, and this model cannot be split over several: {self.cause}. "
+            f"Set data.max_length={self.most}, or use larger GPUs."
+        )
+
+
 def check_split(task: Task, stepper: Stepper, plan: Plan, source: Source, chosen: Examples) -> None:
     """All ranks call it. A plan has a split only where it is asked for, or where some row needs it."""
     if not plan.may_split(source):
@@ -59,7 +73,4 @@ def _difference(probe: Probe, groups: list[Group], own: Slice) -> float:
 def _refusal(plan: Plan, cause: str) -> Refusal:
     if plan.splits_all:
         return Refusal(f"memory.context_parallel is set, but this model cannot be split: {cause}. Leave it at auto.")
-    return Refusal(
-        f"The longest rows fit on no single rank, and this model cannot be split over several: {cause}. "
-        f"Set data.max_length={plan.budget}, or use larger GPUs."
-    )
+    return CannotSplit(cause, plan.budget)

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from samestep.data import cache
-from samestep.data.packing import Slice, sliced
+from samestep.data.packing import LONG, Slice, sliced
 from samestep.data.passes import Scope, Traits
 from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source, Sources
@@ -274,17 +274,21 @@ class Estimator:
         limits, pack = plan.limits(source, self.mesh), self.task.capabilities.pack
         worst = source.worst.longest(limits.groups, limits.budget)
         if not pack or not plan.may_split(source) or (worst.padded <= limits.budget and not plan.splits_all):
-            return self._of_pass(source, plan, worst, self.task.collate)
+            if pack and source.split != "test" and worst.lengths.max() > LONG:  # where a mask would count
+                packed = self._of_pass(source, plan, worst, Slice(0, 1))
+                if not packed.is_rough:
+                    return packed
+            return self._of_pass(source, plan, worst, None)
         # No pass, split or not, takes more for each token than a slice of the longest row.
         longest, own = source.worst.longest(1), Slice(0, plan.context_parallel)
-        found = self._of_pass(source, plan, longest, lambda rows: sliced(pack(rows, 0.0), own), own.count)
+        found = self._of_pass(source, plan, longest, own)
         most = limits.groups * longest.padded / (own.count if plan.splits_all else 1)
         factor = max(min(limits.budget, most) / len(own.of(longest.padded)), 1)
         return Activations(int(found.device * factor), found.is_rough, int(found.host * factor))
 
-    def _of_pass(
-        self, source: Source, plan: Plan, worst: Examples, collate: Callable[[list[Any]], Any], ranks: int = 1
-    ) -> Activations:
+    def _of_pass(self, source: Source, plan: Plan, worst: Examples, own: Slice | None) -> Activations:
+        """The pass is packed if it has a slice, which may be the only one."""
+        pack, ranks = self.task.capabilities.pack, own.count if own else 1
         recomputed = plan.recompute and source.training
         trained = "outputs" if source.is_coupled else "loss"
         method = {"train": trained, "eval": "evaluate", "test": "predict"}[source.split]
@@ -295,10 +299,12 @@ class Estimator:
 
         def measure() -> Traced:
             dtypes = {p: exchanged if exchanged and p.is_floating_point() else held for p, held in self._dtypes.items()}
-            return trace(self.task, self._model, dtypes, collate(source.load_all(worst)), setting)
+            rows = source.load_all(worst)
+            batch = sliced(pack(rows, 0.0), own if ranks > 1 else None) if pack and own else self.task.collate(rows)
+            return trace(self.task, self._model, dtypes, batch, setting)
 
         peak, traced, block_input = self._remembered(
-            cache.key_of(setting, exchanged, worst.sizes.tolist(), ranks), measure
+            cache.key_of(setting, exchanged, worst.sizes.tolist(), own), measure
         )
         guess = worst.padded // ranks * self.anatomy.width // (2 if plan.precision in MIXED else 1)
         one_block = guess * (self.anatomy.block or self.anatomy.gathered) // self.anatomy.gathered

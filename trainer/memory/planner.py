@@ -1,6 +1,5 @@
 """Choosing the fastest plan, with the largest micro-batches, that fits."""
 
-import bisect
 import itertools
 import math
 from collections.abc import Iterator
@@ -23,6 +22,8 @@ _LONG_ROW = 1024  # tokens. For shorter ones, tiles, the host and a split would 
 
 
 class Planner(Estimator):
+    may_split = True  # unless the checks have found that it cannot be done
+
     def plan(self, limit: int | None, host_room: int | None = None) -> Plan:
         """The best plan within `limit` or, if there is none, the one that needs least.
 
@@ -40,9 +41,9 @@ class Planner(Estimator):
         return self.plan(limit) if host_room else self.smallest(min(self.candidates(), key=self.least))
 
     def _cost(self, plan: Plan) -> tuple[int, ...]:
-        """A plan is taken only if none of a lower cost fits. A split is last, since the checks may refuse it."""
+        """A plan is taken only if none of a lower cost fits. Offload is last, since it slows every row."""
         width = plan.context_parallel
-        return width > 1, plan.offload, bool(self.mesh.per_node % width), plan.offload_activations, plan.tiles, width
+        return plan.offload, width > 1, bool(self.mesh.per_node % width), plan.offload_activations, plan.tiles, width
 
     def _gathering(self, plan: Plan, limit: int | None) -> Plan:
         """Under `full`, each generated token would gather the whole model again, unless there is room to keep it."""
@@ -88,7 +89,7 @@ class Planner(Estimator):
         """What may be added to a placement."""
         task, mesh, asked = self.task, self.mesh, self.task.config.memory
         is_long = max(_tokens(self.train, 1), _tokens(self.evaluated, 1)) >= _LONG_ROW
-        can_tile = task.has_plain_path and self.anatomy.has_tiled_layers and not task.capabilities.balances_experts()
+        can_tile = task.has_plain_path and self.anatomy.has_tiled_layers
         if asked.tiles is True and not can_tile:
             raise Refusal(
                 "memory.tiles is set, but this model has no layers that are known to work in tiles. Remove it."
@@ -105,14 +106,17 @@ class Planner(Estimator):
     def _widths(self, is_long: bool) -> list[int]:
         """Over how many ranks a pass may be split."""
         task, ranks, asked = self.task, self.mesh.ranks, self.task.config.memory.context_parallel
-        is_apart = task.one_at_a_time or task.config.batch.together or task.capabilities.balances_experts()
+        is_apart = task.one_at_a_time or task.config.batch.together
         can_split = task.splits_rows and task.capabilities.pack and not is_apart
         if asked == "auto":
-            return [width for width in range(1, ranks + 1 if can_split and is_long else 2) if not ranks % width]
+            return [
+                width
+                for width in range(1, ranks + 1 if can_split and is_long and self.may_split else 2)
+                if not ranks % width
+            ]
         if asked > 1 and not can_split:
             raise Refusal(
-                "memory.context_parallel is for causal_lm and preference, with rows that are packed and no balancing "
-                "loss. Leave it at auto."
+                "memory.context_parallel is for causal_lm and preference, with rows that are packed. Leave it at auto."
             )
         if ranks % asked and self.train:
             raise Refusal(f"memory.context_parallel is {asked}, which does not divide {counted(ranks, 'rank')}.")
@@ -138,32 +142,19 @@ class Planner(Estimator):
         """The plan with the largest budgets that fit."""
         smallest = plan = self.smallest(plan)
         sources = [source for source in (self.train, self.evaluated) if source and self.estimate(plan).fits(limit)]
-        if plan.context_parallel > 1:
-            for source in sources:
-                plan = plan.with_budget(source, self._most_tokens(source, smallest, limit))
-            return plan
         for source in sources:
-            plan = plan.with_budget(source, _tokens(source, self._useful_groups(source, plan)))
-        if not (self.estimate(plan).fits(limit)):
-            for source in sources:
-                groups = self._useful_groups(source, plan)
-                while limit is not None and groups > 1:
-                    peak = self.estimate(smallest.with_budget(source, _tokens(source, groups))).peak
-                    if peak <= limit:
-                        break
-                    least = self.least(plan)  # memory grows about in line with the rows
-                    groups = 1 + (groups - 1) * max(limit - least, 0) // max(peak - least, 1)
-                plan = plan.with_budget(source, _tokens(source, groups))
+            plan = plan.with_budget(source, self._most_tokens(source, smallest, limit))
         return plan
 
     def _most_tokens(self, source: Source, smallest: Plan, limit: int | None) -> int:
-        """The budget of a plan that splits rows, which need not be a number of whole ones."""
-        tokens = range(smallest.budget_for(source), _tokens(source, self._useful_groups(source, smallest)) + 1)
-
-        def is_too_much(budget: int) -> bool:
-            return not self.estimate(smallest.with_budget(source, budget)).fits(limit)
-
-        return tokens[max(bisect.bisect(tokens, False, key=is_too_much) - 1, 0)]
+        """Memory grows about in line with the tokens, so a few estimates find the budget. Each may take a trace."""
+        fewest, least = smallest.budget_for(source), self.least(smallest)
+        budget = max(_tokens(source, self._useful_groups(source, smallest)), fewest)
+        while limit and (peak := self.estimate(smallest.with_budget(source, budget)).peak) > limit:
+            budget = fewest + (budget - fewest) * (limit - least) // (peak - least)
+            if smallest.context_parallel == 1:  # whole rows
+                budget = source.worst.longest(len(source.worst.terms), budget).padded
+        return budget
 
     def _useful_groups(self, source: Source, plan: Plan) -> int:
         """How many of the longest groups a micro-batch has any use for."""

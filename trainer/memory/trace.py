@@ -18,7 +18,7 @@ from samestep.compat.attributes import replaced
 from samestep.compat.of_torch import FakeTensorMode, TorchDispatchMode, tree_unflatten
 from samestep.data.batches import map_tensors
 from samestep.trainer.memory.repeats import Repeat, Stack, find_stacks
-from samestep.trainer.step import grouped_heads
+from samestep.trainer.step import grouped_heads, passes
 from samestep.trainer.step.interception import Interception
 from samestep.trainer.step.loss import flattened, named_sums, weighted_sum
 from samestep.trainer.step.parallel.blocks import recompute
@@ -79,7 +79,7 @@ def _trace(task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, setting: Set
             for block in blocks if setting.on_host else ():
                 block.register_forward_pre_hook(lambda _, given: inputs.extend(each.nbytes for each in given[:1]))
             if setting.tiled:
-                tile(model, blocks)
+                tile(blocks)
             if recomputed:
                 recompute(blocks, setting.on_host)
             for parameter in model.parameters():
@@ -89,10 +89,11 @@ def _trace(task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, setting: Set
             halves = Casting(model, bool(set(HALF) & set(dtypes.values()))).during_pass(precision in MIXED)
             with tracker, torch.set_grad_enabled(training), _Kernels(setting), halves, of_torch.ending_checkpoints():
                 map_tensors(tracker.count, batch)
-                with autocast(torch.device("cpu"), precision):
-                    result = getattr(task, method)(model, batch)
-                if training:
-                    (weighted_sum(result) if method == "outputs" else named_sums(result)["loss"]).backward()
+                with passes.traced(setting.tiled):
+                    with autocast(torch.device("cpu"), precision):
+                        result = getattr(task, method)(model, batch)
+                    if training:
+                        (weighted_sum(result) if method == "outputs" else named_sums(result)["loss"]).backward()
         except Exception as error:
             logging.getLogger(__name__).debug("the memory trace of %s ended early: %r", method, error)
             return Traced(tracker.peak, False, max(inputs))

@@ -1,10 +1,11 @@
 """The attention functions that samestep registers with transformers, and which of them a pass goes through.
 
-Both compute what transformers' own `sdpa` does, with the model's own masks. One takes padded rows, and the other
-packed ones, which it keeps apart.
+All compute what the model's own function does, with the model's own masks. One takes padded rows, one takes those in
+tiles of queries, and one takes packed rows, which it keeps apart.
 """
 
 import copy
+import inspect
 from functools import partial
 from typing import Any
 
@@ -17,33 +18,36 @@ from transformers.masking_utils import sdpa_mask
 from samestep.compat import of_transformers
 from samestep.compat.of_torch import is_fake
 from samestep.data.batches import as_collated
-from samestep.data.packing import Packing
+from samestep.data.packing import LONG, Packing
 from samestep.data.sources.examples import Ints
-from samestep.trainer.models import varlen, windows
+from samestep.trainer.models import query_tiles, varlen, windows
 from samestep.trainer.models.families import quirks
-from samestep.trainer.models.layout import LONG, Layout, Pattern, Window
+from samestep.trainer.models.layout import Layout, Pattern, Window
 from samestep.trainer.step import context, devices
 from samestep.trainer.step.context import Heads
+from samestep.trainer.step.parallel.tiles import is_tiled
 from samestep.trainer.step.passes import running
 
 _PADDED, _PACKED = "samestep", "samestep_packed"
+_TILED = {"sdpa": "samestep_tiles", "eager": "samestep_tiles_of_scores"}  # by the model's own
 _masks_on_host: dict[int, Tensor] = {}  # of the calls that are under way, by their model's config
 
 
 def choose_for_each_pass(model: nn.Module) -> None:
-    """Generation and unoptimised passes keep transformers' own function."""
+    """Generation, unless it is in tiles, and unoptimised passes keep the model's own function."""
     for part in model.modules():
         if not isinstance(part, transformers.PreTrainedModel):
             continue
-        if not _is_open(part) or _has_convolution(part) or _has_linear_attention(part):
+        own = None if quirks(part.config).needs_own_attention else of_transformers.attention_of(part)
+        if own != "sdpa" or _has_convolution(part) or _has_linear_attention(part):
             part.register_forward_pre_hook(_refuse_packed_rows, with_kwargs=True)
-        if _is_open(part):
-            part.register_forward_pre_hook(_choose, with_kwargs=True)
+        if own == "sdpa" or (own == "eager" and _eager_attention(part)):
+            part.register_forward_pre_hook(partial(_choose, own), with_kwargs=True)
             part.register_forward_hook(_forget_mask, always_call=True)
 
 
-def _is_open(model: Any) -> bool:
-    return not quirks(model.config).needs_own_attention and of_transformers.attention_of(model) == "sdpa"
+def _eager_attention(module: nn.Module) -> Any:
+    return getattr(inspect.getmodule(type(module)), "eager_attention_forward", None)
 
 
 def _has_convolution(module: nn.Module) -> bool:
@@ -62,12 +66,12 @@ def _refuse_packed_rows(model: Any, _: Any, inputs: dict[str, Any]) -> None:
         raise ValueError("the model mixes tokens outside the attention that keeps packed rows apart")
 
 
-def _choose(model: Any, _: Any, inputs: dict[str, Any]) -> None:
+def _choose(own: str, model: Any, _: Any, inputs: dict[str, Any]) -> None:
     """The choice outlasts the call, because backward may run the blocks again."""
     # Evaluation, and a loss over the whole step, have passes without a graph.
     trains = model.training or torch.is_grad_enabled() or inputs.get("use_cache") is False
-    name = _PACKED if "packing" in inputs else _PADDED if trains and not running().micro.unoptimised else "sdpa"
-    of_transformers.set_attention(model, name)
+    padded = _PADDED if own == "sdpa" and trains and not running().micro.unoptimised else own
+    of_transformers.set_attention(model, _PACKED if "packing" in inputs else _TILED[own] if is_tiled() else padded)
     _forget_mask(model)
     masks = [given for key, given in inputs.items() if "mask" in key and given is not None]
     if len(masks) == 1 and masks[0] is inputs.get("attention_mask") and (mask := as_collated(masks[0])) is not None:
@@ -79,21 +83,48 @@ def _forget_mask(model: Any, *_: Any) -> None:
 
 
 def _padded_mask(**asked: Any) -> Any:
-    """Flash attention takes no mask. To learn that none is needed, transformers would wait for the GPU.
-
-    The memory trace has padded rows where the run has packed ones, and long ones of those have no mask.
-    """
-    if asked["q_length"] > LONG and is_fake(asked.get("attention_mask")):
-        return None
-    if not devices.is_gpu(torch.device(asked["device"])) or asked.get("attention_mask") is None:
+    """Flash attention takes no mask. To learn that none is needed, transformers would wait for the GPU."""
+    if asked.get("attention_mask") is None or _sees_no_padding(asked):
+        return sdpa_mask(**asked | {"attention_mask": None})
+    if not devices.is_gpu(torch.device(asked["device"])):
         return sdpa_mask(**asked)
-    mask, is_causal = _masks_on_host.get(id(asked.get("config"))), asked.get("allow_is_causal_skip", True)
-    if mask is not None and mask.shape == asked["attention_mask"].shape == (asked["batch_size"], asked["q_length"]):
-        is_real = mask.bool()
-        if is_real.all() or (is_causal and (is_real[:, :-1] >= is_real[:, 1:]).all()):  # no real token sees padding
-            return sdpa_mask(**asked | {"attention_mask": None})
-    is_worth_a_wait = is_causal and asked["batch_size"] == 1
+    is_worth_a_wait = asked.get("allow_is_causal_skip", True) and asked["batch_size"] == 1
     return sdpa_mask(**asked | {"allow_is_causal_skip": is_worth_a_wait, "allow_is_bidirectional_skip": False})
+
+
+def _sees_no_padding(asked: dict[str, Any]) -> bool:
+    """Whether it is known that no real token does. The memory trace has no values, and its long rows no padding."""
+    given = asked["attention_mask"]
+    if is_fake(given):
+        return bool(asked["q_length"] > LONG)
+    mask = given if given.is_cpu else _masks_on_host.get(id(asked.get("config")))
+    if mask is None or not mask.shape == given.shape == (asked["batch_size"], asked["q_length"]):
+        return False
+    is_real = mask.bool()
+    is_on_the_right = asked.get("allow_is_causal_skip", True) and (is_real[:, :-1] >= is_real[:, 1:]).all()
+    return bool(is_real.all() or is_on_the_right)
+
+
+def _tiled_mask(**asked: Any) -> Pattern | None:
+    """None where a fused kernel needs no mask, and so no tiles."""
+    pattern, is_square = Pattern(**asked), asked["q_length"] == asked["kv_length"]
+    is_unpadded = asked.get("attention_mask") is None or _sees_no_padding(asked)
+    return None if is_square and is_unpadded and pattern.needs_no_mask(asked["kv_length"]) else pattern
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attend_in_tiles(
+    is_eager: bool, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> Any:
+    own = partial(_eager_attention(module) if is_eager else sdpa_attention_forward, module, **options)
+    if not isinstance(attention_mask, Pattern):
+        return own(query, key, value, attention_mask)
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, seen: Tensor) -> Any:
+        mask = torch.where(seen, query.new_zeros(()), torch.finfo(query.dtype).min) if is_eager else seen
+        return own(query, key, value, mask)
+
+    return query_tiles.attention(attend, query, key, value, attention_mask, bool(options.get("dropout"))), None
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -141,3 +172,7 @@ transformers.AttentionInterface.register(_PADDED, sdpa_attention_forward)
 transformers.AttentionMaskInterface.register(_PADDED, _padded_mask)
 transformers.AttentionInterface.register(_PACKED, _attend_packed)
 transformers.AttentionMaskInterface.register(_PACKED, Pattern)
+transformers.AttentionInterface.register(_TILED["sdpa"], partial(_attend_in_tiles, False))
+transformers.AttentionMaskInterface.register(_TILED["sdpa"], _tiled_mask)
+transformers.AttentionInterface.register(_TILED["eager"], partial(_attend_in_tiles, True))
+transformers.AttentionMaskInterface.register(_TILED["eager"], Pattern)

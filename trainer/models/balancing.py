@@ -5,12 +5,14 @@ transformers takes both within one forward pass, so its loss changes with the cu
 """
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from samestep.compat import of_transformers
+from samestep.trainer.step import context
 from samestep.trainer.step.coupled import Coupled
 from samestep.trainer.step.loss import Loss, Sums
 
@@ -32,26 +34,32 @@ def is_added(config: Any, auto_class: Any) -> bool:
 
 def with_balancing(loss: Loss) -> Coupled:
     def forward(model: Any, batch: Any, rows: int) -> tuple[Sums, Tensor]:
-        calls = []
+        found = []
 
         def note(_: Any, __: Any, inputs: dict[str, Any], output: Any) -> None:
-            calls.append((output.router_logits, inputs.get("attention_mask")))
+            found.append(_totals(output.router_logits, inputs, _setting(model, "num_experts_per_tok")))
 
         with model.register_forward_hook(note, with_kwargs=True):
             sums = loss(model, batch)
-        chosen = _setting(model, "num_experts_per_tok")
-        totals = torch.stack([_totals(logits, mask, chosen) for layers, mask in calls for logits in layers]).sum(dim=0)
+        totals = torch.stack(found).sum(dim=0)
         return sums, (totals / rows).expand(rows, -1, -1)  # only their sum is used, so each row may carry an equal part
 
     return Coupled(forward, _step_loss, stand_in=loss)
 
 
-def _totals(logits: Tensor, mask: Tensor | None, chosen: int) -> Tensor:
+def _totals(layers: Sequence[Tensor], inputs: dict[str, Any], chosen: int) -> Tensor:
     """2 x experts: how many of the real tokens go to each, and the sum of their probabilities."""
-    probabilities = logits.flatten(0, -2).float().softmax(dim=-1)
-    taken = torch.zeros_like(probabilities).scatter(1, probabilities.topk(chosen).indices, 1.0)
-    both = torch.stack([taken, probabilities])
-    return (both if mask is None else both.where(mask.reshape(-1, 1).bool(), 0)).sum(dim=1)
+    mask, packing = inputs.get("attention_mask"), inputs.get("packing")
+    is_real = layers[0].new_ones(1, 1, dtype=torch.bool) if mask is None else mask.reshape(-1, 1) != 0
+    if own := packing and packing.slice:  # the last slices are filled up
+        is_real[max(len(packing.origins) - own.of(len(packing.origins)).start, 0) :] = False
+    parts = []
+    for logits in layers:
+        probabilities = logits.flatten(0, -2).float().softmax(dim=-1)
+        taken = torch.zeros_like(probabilities).scatter(1, probabilities.topk(chosen).indices, 1.0)
+        parts.append(torch.stack([taken, probabilities]).where(is_real, 0).sum(dim=1))
+    totals = torch.stack(parts).sum(dim=0)
+    return context.summed(totals, own) if own else totals
 
 
 def _step_loss(model: Any, outputs: Tensor) -> Sums:

@@ -39,6 +39,8 @@ _TABLE: dict[str, dict[str, Any]] = {
     "xlnet": {"classifies_from": "last"},
     # In eval mode it rescales its weights, which a checkpoint would then hold, and overwrites its state in place.
     "rwkv": {"config_while_training": {"rescale_every": 0, "use_cache": False}},
+    # Its cache lives in its layers, where a block's second run would find the first one's.
+    "recurrent_gemma": {"config_while_training": {"use_cache": False}},
     "nllb-moe": {"has_expert_capacity": True},
     "minimax_m3.*": {"needs_own_attention": True},
     "falcon_h1|falcon_mamba|mamba|mamba2|nemotron_h": {"bypasses_out_proj": True},

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import sdpa_mask
 
-from samestep.data.packing import Packing
+from samestep.data.packing import LONG, Packing
 from samestep.data.sources.examples import Ints
 from samestep.trainer.step import devices
 from samestep.trainer.step.devices import sent
@@ -19,7 +19,7 @@ from samestep.trainer.step.mesh import T
 
 Window = tuple[int, int]  # how many tokens a query sees before and after itself. -1 is all
 _SHORT = 64  # tokens. With dropout, a CPU too spends more on the call than on the arithmetic of such a row
-LONG = 2048  # tokens. A longer row gets no mask, wherever attention can do without
+_ALWAYS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
 class Pattern:
@@ -50,11 +50,16 @@ class Pattern:
         is_usual = self.is_causal or self._asked.get("allow_is_bidirectional_skip", False)
         return is_usual and length < (self._asked.get("local_size") or length + 1)
 
+    def part(self, queries: range, keys: range) -> Tensor:
+        """Rows x 1 x queries x keys of the model's own mask, with its padding."""
+        asked = self._asked | _ALWAYS | {"q_length": len(queries), "kv_length": len(keys)}
+        starts = {"q_offset": queries.start, "kv_offset": keys.start}
+        return sdpa_mask(**asked | {name: asked.get(name, 0) + at for name, at in starts.items()})  # type: ignore[no-any-return]
+
     def mask(self, length: int) -> Tensor:
         """Length x length, for a row alone."""
         alone = {"batch_size": 1, "q_length": length, "kv_length": length, "attention_mask": None}
-        always = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
-        whole: Tensor = sdpa_mask(**self._asked | alone | always)
+        whole: Tensor = sdpa_mask(**self._asked | alone | _ALWAYS)
         return whole[0, 0]
 
 

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from samestep.compat.of_torch import is_fake, tree_leaves, tree_map_only
 from samestep.trainer.models.packed import end_to_end
 from samestep.trainer.step import context, devices
+from samestep.trainer.step.parallel.tiles import MOST_TILES
 from samestep.trainer.step.passes import running
 from samestep.trainer.step.precision import is_sliced
 
@@ -41,7 +42,7 @@ def token_loss(model: Any, inputs: dict[str, Any], targets: dict[str, Tensor]) -
     """The sum over targets."""
     own, targets = _own_targets(inputs, targets)
     head, hidden, finish, finish_learns = _before_projection(model, inputs, targets)
-    step = _chunk_size(model, hidden)
+    step = _chunk_size(hidden)
     if hasattr(head, "base_layer"):  # it has an adapter
         loss = -_recomputed(head, hidden, targets["ids"], finish, step).sum()
     elif finish_learns or not _is_one_product(head, hidden):
@@ -58,7 +59,7 @@ def token_log_probs(model: Any, inputs: dict[str, Any], targets: dict[str, Tenso
     """
     count, (own, targets) = len(targets["at"]), _own_targets(inputs, targets)
     head, hidden, finish, finish_learns = _before_projection(model, inputs, targets)
-    step = _chunk_size(model, hidden)
+    step = _chunk_size(hidden)
     if _is_one_product(head, hidden) and not (finish_learns or any(p.requires_grad for p in head.parameters())):
         each = -_in_chunks(head, hidden, targets["ids"], finish, step, "none")
     else:
@@ -125,11 +126,11 @@ def _in_chunks(head: nn.Linear, hidden: Tensor, ids: Tensor, finish: Finish, ste
     return _Chunked.apply(*arguments)  # type: ignore[no-any-return, no-untyped-call]
 
 
-def _chunk_size(model: Any, hidden: Tensor) -> int:
+def _chunk_size(hidden: Tensor) -> int:
     """A chunk's logits are at most a quarter of the size of the output layer's weights."""
     size = hidden.shape[1] // 4
-    if tiles := vars(model).get("runs_in_tiles"):
-        size = min(size, max(len(hidden) // tiles, _LEAST_TILE))
+    if running().micro.tiled:
+        size = min(size, max(len(hidden) // MOST_TILES, _LEAST_TILE))
     return max(size, 16)
 
 

@@ -15,6 +15,7 @@ from samestep.data.sources.source import Source, Sources
 from samestep.text_files import replace_file
 from samestep.trainer.checkpoint.disk import writing
 from samestep.trainer.checks.hardware import time_collectives
+from samestep.trainer.checks.splitting import CannotSplit
 from samestep.trainer.logs import tables
 from samestep.trainer.logs.terminal import table
 from samestep.trainer.memory import usage
@@ -146,6 +147,11 @@ class PlanManager:
             if error.finer:
                 self._restart(error.finer, error.cause, "smaller micro-batches")
             self._step_down(plan, error.cause)
+        except CannotSplit as refusal:
+            self._planner.may_split = False
+            if self._planner.estimate(plan := self._planner.plan(self.limit, self._host_room)).is_hopeless(self.limit):
+                raise
+            self._restart(plan, f"This model cannot be split, since {refusal.cause}.", str(plan))
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

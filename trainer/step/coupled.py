@@ -51,7 +51,7 @@ class _Gathered:
 
     parts: list[Part]
     terms: int
-    busy: int  # how many ranks have rows
+    busy: int  # on how many ranks the first pass counts
 
     def index(self, places: Ints, output: Tensor) -> Tensor:
         """Where a micro-batch's entries of an output stand among those of the whole step."""
@@ -84,32 +84,36 @@ class Coupling:
         known = []
         if self._gathered is None:
             parts = [(micro, infer(micro, partial(outputs, micro))) for micro in passes[1:]]
-            known = [part for micro, part in parts if not micro.filler]
-        terms = sum(micro.terms for micro in passes if not micro.filler)
-        return [partial(self._first, passes[0], known, terms), *(partial(self._later, each) for each in passes[1:])]
+            known = [part for micro, part in parts if micro.reports]
+        terms = sum(micro.terms for micro in passes if micro.reports)
+        first = partial(self._first, passes[0], known, terms, not all(micro.filler for micro in passes))
+        return [first, *(partial(self._later, each) for each in passes[1:])]
 
-    def _first(self, micro: Pass, known: list[Part], terms: int, model: nn.Module, batch: Any) -> Sums:
+    def _first(self, micro: Pass, known: list[Part], terms: int, has_later: bool, model: nn.Module, batch: Any) -> Sums:
         sums, outputs = self._loss.forward(model, batch, len(micro.rows))
         self._end_forward()
         own, layout = flattened(outputs)
         if self._gathered is None:
-            first = [] if micro.filler else [Part.of(outputs, micro.places, micro.group)]
-            self._gathered = self._gather(first + known, terms)
+            first = [Part.of(outputs, micro.places, micro.group)] if micro.reports else []
+            self._gathered = self._gather(first + known, terms, micro.reports)
         gathered = self._gathered
         leaves = tree_leaves(joined(gathered.parts, self._mesh.device))
         tensors = self._whole = [leaf.requires_grad_(leaf.is_floating_point()) for leaf in leaves]
         if not micro.filler:
             tensors = [_spliced(leaf, part, gathered, micro.places) for leaf, part in zip(leaves, own, strict=True)]
-        with self._buffers.changed_for_step(0 if micro.filler else 1 / gathered.busy):
+        with self._buffers.changed_for_step(micro.reports / gathered.busy):
             whole = whole_loss(self._loss.step_loss, model, tree_unflatten(tensors, layout), gathered.terms)
         # Each rank that has rows counts an equal part of the loss, so that its own parameters count once in all.
         counted = {name: value / gathered.busy for name, value in whole.items()}
+        if micro.filler and has_later:  # its own backward pass has no weight, and a split pass follows
+            floats = [leaf for leaf in leaves if leaf.requires_grad]
+            (counted["loss"] * self._weight * self._mesh.gradient_axis.size).backward(inputs=floats, retain_graph=True)
         return _added(named_sums(sums), counted, _linked(own, [None] * len(own)))
 
-    def _gather(self, own: list[Part], terms: int) -> _Gathered:
+    def _gather(self, own: list[Part], terms: int, is_busy: bool) -> _Gathered:
         self._mesh.activity.mark("the exchange of outputs")
-        by_rank, all_terms = zip(*self._mesh.gather((own, terms)), strict=True)
-        return _Gathered([part for parts in by_rank for part in parts], sum(all_terms), sum(map(bool, by_rank)))
+        by_rank, all_terms, busy = zip(*self._mesh.gather((own, terms, is_busy)), strict=True)
+        return _Gathered([part for parts in by_rank for part in parts], sum(all_terms), sum(busy))
 
     def _later(self, micro: Pass, model: nn.Module, batch: Any) -> Sums:
         gathered = self._gathered

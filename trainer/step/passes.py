@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from samestep.compat.attributes import replaced
 from samestep.data.generators import Generator, Purpose, held_by, keeping_rng_state
 from samestep.data.packing import sliced
 from samestep.data.passes import WHOLE_STEP, Pass, Traits
@@ -49,6 +51,11 @@ def under_way(draws: Draws, loss_factor: float = 1.0) -> Iterator[Draws]:
             yield draws
     finally:
         _running = before
+
+
+def traced(tiled: bool) -> contextlib.AbstractContextManager[None]:
+    """Run a pass on fake tensors, which draws nothing."""
+    return replaced(sys.modules[__name__], "_running", _running._replace(micro=replace(_NO_PASS, tiled=tiled)))
 
 
 @contextlib.contextmanager

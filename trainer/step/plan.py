@@ -30,7 +30,7 @@ class Plan:
     within_node: bool = False
     offload: bool = False
     recompute: bool = False  # activation checkpointing
-    tiles: bool = False  # feed-forward layers and norms take some of the tokens at a time
+    tiles: bool = False  # feed-forward layers, norms and masked attention take some of the tokens at a time
     offload_activations: bool = False  # the blocks' inputs wait on the host
     context_parallel: int = 1  # ranks over which a row that is over the budget is split
     splits_all: bool = False  # and every other one too
@@ -86,7 +86,8 @@ class Plan:
         budget = self.budget_for(source) if traits.is_cut_free else _UNLIMITED
         packs = self.packs and source.split != "test"  # generation takes padded rows
         ways = self.rows_alone, packs, packs and self.reuses_prefixes and not traits.is_random_by_row, self.unoptimised
-        limits = Limits(budget, groups, _OVERHEAD[mesh.device_type], self.uses_fsdp(mesh), *ways, traits, self.speeds)
+        limits = Limits(budget, groups, _OVERHEAD[mesh.device_type], self.uses_fsdp(mesh), *ways, traits)
+        limits = replace(limits, speeds=self.speeds, tiled=self.tiles)
         if not (packs and traits.is_keyable and self.may_split(source)):
             return limits
         longest = 0 if self.splits_all else self.budget_for(source)

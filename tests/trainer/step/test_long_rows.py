@@ -1,12 +1,16 @@
 """Tiles, long sliding windows and passes that are split over ranks, against plain PyTorch."""
 
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from samestep.compat.of_torch import TorchDispatchMode, is_fake, tree_leaves
 from samestep.configs import Refusal
 from samestep.data.cut import Limits, with_split
 from samestep.data.sources.examples import Examples
@@ -14,7 +18,7 @@ from samestep.trainer.models import attention, layout, windows
 from samestep.trainer.tasks.text.causal_lm import CausalLM
 from support.cases import assert_is_reference, vector
 from support.long_rows import too_small, train_noting_splits, with_a_long_row
-from support.ranks import evaluate, first_then_long, on_ranks, stop_at, train
+from support.ranks import evaluate, first_then_long, lines, on_ranks, stop_at, train
 
 
 @pytest.mark.parametrize(
@@ -84,7 +88,7 @@ def test_a_model_that_cannot_be_split_is_refused_only_if_a_row_needs_it():
     case = with_a_long_row(1100)
     assert len(train(case.config("run.dir=roomy"), 2, Regularised)) == 2
     with pytest.raises(Refusal, match="fit on no single rank.*a split changes its result.*data.max_length="):
-        train(case.config(too_small(case.config(), 2)), 2, Regularised)
+        train(case.config(too_small(case.config(), 2, short=2)), 2, Regularised)
 
 
 @pytest.mark.parametrize(("name", "said"), [("classification", "is for causal_lm"), ("answers", "does not divide")])
@@ -118,3 +122,68 @@ def test_a_mixture_of_experts_takes_padded_rows_in_tiles(monkeypatch, capfd):
     case = with_a_long_row(50, "mixtral", num_local_experts=4)
     assert_is_reference(case, train(case.config("memory.tiles=true")))
     assert "goes alone" not in capfd.readouterr().out
+
+
+class Widest(TorchDispatchMode):
+    """Notes the largest square that any tensor's last two dimensions hold."""
+
+    side = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        shapes = [
+            it.shape[-2:] for it in tree_leaves(result) if torch.is_tensor(it) and it.ndim > 1 and not is_fake(it)
+        ]
+        self.side = max([self.side, *map(min, shapes)])
+        return result
+
+
+@pytest.mark.parametrize(
+    ("family", "shape"),
+    first_then_long(
+        [
+            ("gemma2", {"sliding_window": 12, "head_dim": 8}),
+            ("mistral", {"sliding_window": 12}),
+            ("gpt_oss", {"sliding_window": 12, "head_dim": 8, "num_local_experts": 4}),
+        ]
+    ),
+)
+def test_in_tiles_rows_that_are_not_packed_get_no_mask_or_scores_of_their_length(monkeypatch, capfd, family, shape):
+    monkeypatch.setattr(CausalLM, "pack", None)
+    case = with_a_long_row(601, family, **shape)
+    with Widest() as widest:
+        reports = train(case.config("memory={tiles: true, recompute: true}"))
+    assert_is_reference(case, reports)
+    assert 256 <= widest.side < 300 and "goes alone" not in capfd.readouterr().out
+
+
+def test_dropout_is_the_same_in_tiles_of_queries(capfd):
+    case = with_a_long_row(41, "gemma2", sliding_window=12, head_dim=8, attention_dropout=0.2)
+    train(case.config("run.dir=straight", "data.eval=null"))
+    train(case.config("memory={tiles: true, recompute: true}", "data.eval=null"))
+    assert case.error(expected=case.load("straight/model")) < 1e-5
+    assert "to itself" not in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("ranks", "memory"),
+    first_then_long([(3, "shard: full, tiles: true"), (2, "shard: none"), (4, "shard: none, context_parallel: 2")]),
+)
+def test_a_balancing_loss_is_the_same_split_and_in_tiles(ranks, memory):
+    case = with_a_long_row(1501, "mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=2.0)
+    Path("few.jsonl").write_text("".join(Path("train.jsonl").read_text().splitlines(keepends=True)[2:6]))
+    settings = "data={train: few.jsonl, eval: null, shuffle: false}", "batch={size: 2, uneven: true}", "log.every=1"
+    config = case.config(*settings, f"memory={{{memory}}}")
+    limit = too_small(config, ranks) if "context" not in memory else "memory.limit=auto"
+    results = on_ranks(ranks, partial(train_noting_splits, case.config(*settings, f"memory={{{memory}}}", limit)))
+    assert 1 in set().union(*(split for _, split in results))
+    model, words = case.initial(), transformers.AutoTokenizer.from_pretrained("model")
+    optimizer, texts = torch.optim.SGD(model.parameters(), config.optim.lr), [row["text"] for row in lines("few.jsonl")]
+    for pair, record in zip((texts[:2], texts[2:]), lines("run/metrics.jsonl"), strict=True):
+        inputs = words.pad({"input_ids": [[*ids, 1] for ids in words(pair).input_ids]}, return_tensors="pt")
+        output = model(**inputs, labels=inputs.input_ids.where(inputs.attention_mask == 1, -100))
+        output.loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert record["train/balancing_loss"] == pytest.approx(output.aux_loss.item(), rel=1e-5)
+    assert case.error(expected=model) < 1e-5

@@ -121,9 +121,7 @@ SPLIT = [("causal_lm", family) for family in ("llama", "gpt2", "qwen3_moe", "gem
         if pair[0] == "causal_lm" and pair not in REFUSED
     ],
 )
-def test_split_over_ranks_and_in_tiles_a_family_is_exact_or_refused(task, family, untraced, record_property, request):
-    if family == "recurrent_gemma":
-        request.applymarker(pytest.mark.xfail(strict=True, reason="Its blocks fail when they are recomputed."))
+def test_split_over_ranks_and_in_tiles_a_family_is_exact_or_refused(task, family, untraced, record_property):
     job = JOBS[task](family)
     start = vector(expected := job.load("given"))
     job.step(expected)

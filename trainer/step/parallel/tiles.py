@@ -4,9 +4,10 @@ Each tile keeps only its input, and runs again in the backward pass. The check b
 model's own forward pass.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,42 +15,55 @@ from torch.utils.checkpoint import checkpoint
 
 from samestep.trainer.step.passes import running
 
-_MOST_TILES = 16  # sharded ranks add up the tiles' gradients in the run's precision
+T = TypeVar("T")
+MOST_TILES = 16  # sharded ranks add up the tiles' gradients in the run's precision
 _LEAST_VALUES = 2**19  # in a tile's input, if there are more than two
+_EXPERTS = ("experts", "shared_expert", "shared_experts")
 _FEED_FORWARDS = ("mlp", "feed_forward", "ffn", "block_sparse_moe")
 
 
-def tile(model: nn.Module, blocks: list[nn.Module]) -> None:
-    vars(model)["runs_in_tiles"] = _MOST_TILES  # a loss over tokens takes at least as many chunks
+def tile(blocks: list[nn.Module]) -> None:
     for layer in (layer for block in blocks for layer in tiled_layers(block)):
         layer.forward = partial(_in_tiles, layer.forward)
 
 
+def is_tiled() -> bool:
+    """Whether the pass under way runs in tiles. A survey of draws has to see each layer whole."""
+    micro = running().micro
+    is_keyed = micro.traits.is_cut_free and micro.traits.is_keyable and not (micro.watched and micro.step)
+    return micro.tiled and is_keyed and not micro.unoptimised
+
+
+def each_tile(run: Callable[..., T], tiled: Sequence[Tensor], size: int, *whole: Tensor) -> Iterator[T]:
+    """`run(start, *tiles, *whole)` for each tile. Tokens are in the last dimension but one.
+
+    A tensor that `run` closed over would stay until the backward pass, even in a block that is recomputed.
+    """
+    total, call = tiled[0].shape[-2], partial(checkpoint, run, use_reentrant=False) if torch.is_grad_enabled() else run
+    for start, *parts in zip(range(0, total, size), *(each.split(size, dim=-2) for each in tiled), strict=True):
+        with running().draws.on_tokens(start, parts[0].shape[-2], total):
+            yield call(start, *parts, *whole)
+
+
 def tiled_layers(block: nn.Module) -> Iterator[nn.Module]:
+    """A router takes all tokens at once, since a balancing loss reads its scores. Only its experts take tiles."""
     for name, child in block.named_children():
-        if name in _FEED_FORWARDS or type(child).__name__.endswith(("RMSNorm", "LayerNorm")):
+        if name in _FEED_FORWARDS and not isinstance(
+            getattr(child, "experts", None), nn.ModuleList | nn.ModuleDict | None
+        ):
+            yield from (part for own, part in child.named_children() if own in _EXPERTS)
+        elif name in _FEED_FORWARDS or type(child).__name__.endswith(("RMSNorm", "LayerNorm")):
             yield child
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
 def _in_tiles(forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-    """Even a short pass has two tiles, so that the checks see them. A survey of draws has to see the layer whole."""
-    micro, draws, _ = running()
-    states = arguments[0] if len(arguments) == 1 and not options else None
-    is_allowed = micro.traits.is_cut_free and micro.traits.is_keyable and not (micro.watched and micro.step)
-    if not (isinstance(states, Tensor) and states.ndim == 3 and is_allowed) or micro.unoptimised:
+    """Even a short pass has two tiles, so that the checks see them."""
+    tokens = {each.shape[:-1] if isinstance(each, Tensor) and each.ndim in (2, 3) else None for each in arguments}
+    if options or len(tokens) != 1 or None in tokens or not is_tiled():
         return forward(*arguments, **options)
-    count, outputs, start = min(max(states.numel() // _LEAST_VALUES, 2), _MOST_TILES), [], 0
-
-    def run(part: Tensor) -> Any:
-        return forward(part.contiguous())  # a mixture of experts takes a flat view
-
-    for part in states.chunk(count, dim=1):
-        with draws.on_tokens(start, part.shape[1], states.shape[1]):
-            outputs.append(checkpoint(run, part, use_reentrant=False) if torch.is_grad_enabled() else run(part))
-        start += part.shape[1]
+    size = math.ceil(arguments[0].shape[-2] / min(max(arguments[0].numel() // _LEAST_VALUES, 2), MOST_TILES))
+    outputs = list(each_tile(lambda _, *parts: forward(*(part.contiguous() for part in parts)), arguments, size))
     if isinstance(outputs[0], Tensor):
-        return torch.cat(outputs, dim=1)
-    return tuple(
-        torch.cat(parts, dim=parts[0].ndim - 2) for parts in zip(*outputs, strict=True)
-    )  # and a router's scores
+        return torch.cat(outputs, dim=-2)
+    return tuple(torch.cat(parts, dim=-2) for parts in zip(*outputs, strict=True))
