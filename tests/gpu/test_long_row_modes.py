@@ -57,13 +57,11 @@ MODES = {
 def sizes():
     for mode, length in itertools.product(MODES, (512, 2048, 8192)):
         marks = [pytest.mark.long if (mode, length) == ("all", 512) else pytest.mark.exhaustive]
-        if (mode, length) == ("4 bits", 512):
-            marks.append(pytest.mark.xfail(strict=True, reason="The plan is 12% too high."))
         yield pytest.param(mode, length, marks=marks)
 
 
 @pytest.mark.parametrize(("mode", "length"), list(sizes()))
-def test_the_plan_is_within_a_tenth_of_the_peak(stand_ins, mode, length):
+def test_the_plan_is_within_a_tenth_of_the_peak(stand_ins, mode, length, record_property):
     (count, memory, *more), shape = MODES[mode], {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 8}
     case = with_a_long_row(
         length, **shape, vocab_size=8192 if mode == "8 bits" else 260, num_attention_heads=2, num_key_value_heads=2
@@ -72,7 +70,7 @@ def test_the_plan_is_within_a_tenth_of_the_peak(stand_ins, mode, length):
     settings = "data={train: long.jsonl, eval: null}", "batch={size: 2, micro: 1}", "model.lora.rank=4"
     config = case.config("device=cuda", *settings, *more, f"memory={{{memory}}}")
     planned, peak, host, pinned = stand_ins.run(count, planned_and_measured, config, seconds=200)[0]
-    print(f"{mode} at {length}: planned {planned}, measured {peak}; host {host}, {pinned}")
+    record_property("bytes", {"planned": planned, "measured": peak, "host": host, "pinned": pinned})
     assert planned == pytest.approx(peak, rel=0.1)
 
 

@@ -178,6 +178,17 @@ def test_a_slow_phase_excuses_only_the_rank_that_the_others_wait_for():
     assert hangs(patient=1).startswith("Rank 0 is stuck")
 
 
+def test_a_pass_over_a_long_row_has_the_timeout_several_times():
+    mesh, found = Mesh(), []
+    mesh.activity.patience = 3
+    mesh.activity.mark("a pass")
+    Path("logs").mkdir()
+    began = time.monotonic()
+    with watching(mesh, Path(), 0.3, lambda message: found.append((time.monotonic() - began, message))):
+        wait_for(lambda: found, 15)
+    assert found[0][0] >= 0.9 and "nothing has moved for 0.9 s" in found[0][1]
+
+
 def test_ranks_that_wait_for_each_other_in_a_slow_phase_hang():
     def work(place):
         mesh, found = join(place, "cpu"), Path("found")

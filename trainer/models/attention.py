@@ -18,7 +18,7 @@ from transformers.masking_utils import sdpa_mask
 from samestep.compat import of_transformers
 from samestep.compat.of_torch import is_fake
 from samestep.data.batches import as_collated
-from samestep.data.packing import LONG, Packing
+from samestep.data.packing import Packing
 from samestep.data.sources.examples import Ints
 from samestep.trainer.models import query_tiles, varlen, windows
 from samestep.trainer.models.families import quirks
@@ -93,10 +93,10 @@ def _padded_mask(**asked: Any) -> Any:
 
 
 def _sees_no_padding(asked: dict[str, Any]) -> bool:
-    """Whether it is known that no real token does. The memory trace has no values, and its long rows no padding."""
+    """Whether no real token is known to. The memory trace has no values, and takes padding to be on the right."""
     given = asked["attention_mask"]
     if is_fake(given):
-        return bool(asked["q_length"] > LONG)
+        return bool(asked["batch_size"] == 1 or asked.get("allow_is_causal_skip", True))
     mask = given if given.is_cpu else _masks_on_host.get(id(asked.get("config")))
     if mask is None or not mask.shape == given.shape == (asked["batch_size"], asked["q_length"]):
         return False

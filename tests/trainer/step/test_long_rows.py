@@ -14,7 +14,7 @@ from samestep.compat.of_torch import TorchDispatchMode, is_fake, tree_leaves
 from samestep.configs import Refusal
 from samestep.data.cut import Limits, with_split
 from samestep.data.sources.examples import Examples
-from samestep.trainer.models import attention, layout, windows
+from samestep.trainer.models import layout, windows
 from samestep.trainer.tasks.text.causal_lm import CausalLM
 from support.cases import assert_is_reference, vector
 from support.long_rows import too_small, train_noting_splits, with_a_long_row
@@ -54,8 +54,7 @@ def test_every_pass_split_or_in_tiles_takes_the_reference_step(cases, name, rank
 
 @pytest.fixture
 def _short_is_long(monkeypatch):
-    for module in layout, attention:
-        monkeypatch.setattr(module, "LONG", 40)
+    monkeypatch.setattr(layout, "LONG", 40)
     monkeypatch.setattr(windows, "_LEAST_QUERIES", 8)
 
 

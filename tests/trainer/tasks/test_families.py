@@ -23,6 +23,7 @@ from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.module_state import Snapshot
 from samestep.trainer.tasks import create_task
+from samestep.trainer.tasks.text.causal_lm import CausalLM
 from support.cases import vector
 from support.families import PLAIN, REFUSED, TRIED, UNKEYED, config_of, has_dropout
 from support.jobs import JOBS
@@ -138,6 +139,25 @@ def test_split_over_ranks_and_in_tiles_a_family_is_exact_or_refused(task, family
         break
     assert (vector(job.load("run/model")) - vector(expected)).norm() < 1e-4 * (vector(expected) - start).norm()
     return record_property("split", True)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("task", "family"), [pair for pair in TRIED if pair[0] in ("causal_lm", "vision_lm") and pair not in REFUSED]
+)
+def test_tiles_cost_no_family_its_shortcuts(task, family, untraced, monkeypatch, capfd):
+    monkeypatch.setattr(CausalLM, "pack", None)
+    job = JOBS[task](family)
+    start = vector(expected := job.load("given"))
+    job.step(expected)
+    try:
+        train(load(job.settings(), ["data.eval=null", "memory.tiles=true"]))
+    except samestep.Refusal as refusal:
+        pytest.skip(str(refusal)) if "memory.tiles" in str(refusal) else pytest.fail(str(refusal))
+    assert (vector(job.load("run/model")) - vector(expected)).norm() < 1e-4 * (vector(expected) - start).norm()
+    if "goes alone" in (said := capfd.readouterr().out):
+        train(load(job.settings(), ["data.eval=null", "run.dir=whole"]))
+        assert "goes alone" in capfd.readouterr().out, next(line for line in said.splitlines() if "goes alone" in line)
 
 
 @contextlib.contextmanager
