@@ -227,6 +227,7 @@ def test_experts(family, way):
         == {is_grouped}
         == {family == "mixtral" and not way}
     )
+    assert set(map(of_transformers.routes_tokens, layers)) == {family == "mixtral"}
 
 
 def test_saving():

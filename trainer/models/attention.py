@@ -35,15 +35,21 @@ _masks_on_host: dict[int, Tensor] = {}  # of the calls that are under way, by th
 
 def choose_for_each_pass(model: nn.Module) -> None:
     """Generation, unless it is in tiles, and unoptimised passes keep the model's own function."""
-    for part in model.modules():
-        if not isinstance(part, transformers.PreTrainedModel):
-            continue
-        own = None if quirks(part.config).needs_own_attention else of_transformers.attention_of(part)
-        if own != "sdpa" or _has_convolution(part) or _has_linear_attention(part):
+    parts = [part for part in model.modules() if isinstance(part, transformers.PreTrainedModel)]
+    owns = {part: own for part in parts if (own := _own_attention(part))}
+    for part in parts:
+        if owns.get(part) != "sdpa" or _has_convolution(part) or _has_linear_attention(part):
             part.register_forward_pre_hook(_refuse_packed_rows, with_kwargs=True)
-        if own == "sdpa" or (own == "eager" and _eager_attention(part)):
-            part.register_forward_pre_hook(partial(_choose, own), with_kwargs=True)
+        if part in owns:  # it may make the masks of the models within it
+            within = {name: owns[inner] for name, inner in part.named_modules() if inner in owns}
+            part.register_forward_pre_hook(partial(_choose, within), with_kwargs=True)
             part.register_forward_hook(_forget_mask, always_call=True)
+
+
+def _own_attention(model: Any) -> str | None:
+    """The name of its function, if one of these can stand in for that."""
+    own = None if quirks(model.config).needs_own_attention else of_transformers.attention_of(model)
+    return own if own == "sdpa" or (own == "eager" and _eager_attention(model)) else None
 
 
 def _eager_attention(module: nn.Module) -> Any:
@@ -66,12 +72,16 @@ def _refuse_packed_rows(model: Any, _: Any, inputs: dict[str, Any]) -> None:
         raise ValueError("the model mixes tokens outside the attention that keeps packed rows apart")
 
 
-def _choose(own: str, model: Any, _: Any, inputs: dict[str, Any]) -> None:
+def _choose(owns: dict[str, str], model: Any, _: Any, inputs: dict[str, Any]) -> None:
     """The choice outlasts the call, because backward may run the blocks again."""
     # Evaluation, and a loss over the whole step, have passes without a graph.
     trains = model.training or torch.is_grad_enabled() or inputs.get("use_cache") is False
-    padded = _PADDED if own == "sdpa" and trains and not running().micro.unoptimised else own
-    of_transformers.set_attention(model, _PACKED if "packing" in inputs else _TILED[own] if is_tiled() else padded)
+    for name, own in reversed(owns.items()):  # its own last, since those within it may share its config
+        part = model.get_submodule(name)
+        chosen = _PADDED if own == "sdpa" and trains and not running().micro.unoptimised else own
+        if is_tiled() and not quirks(part.config).reads_its_mask:
+            chosen = _TILED[own]
+        of_transformers.set_attention(part, _PACKED if "packing" in inputs and not name else chosen)
     _forget_mask(model)
     masks = [given for key, given in inputs.items() if "mask" in key and given is not None]
     if len(masks) == 1 and masks[0] is inputs.get("attention_mask") and (mask := as_collated(masks[0])) is not None:

@@ -21,6 +21,7 @@ class Quirks:
     config_while_training: Mapping[str, Any] = field(default_factory=dict)
     has_expert_capacity: bool = False  # its experts drop the tokens of a pass that exceed it
     needs_own_attention: bool = False  # it computes something else under another name than transformers' own
+    reads_its_mask: bool = False  # outside its attention function too, so attention cannot go in tiles
     bypasses_out_proj: bool = False  # its kernels take that layer's weight, and so would skip an adapter
     pads_audio: bool = False  # a clip's output need not depend on its padding
     masks_padding: bool = False  # its SpecAugment would mask a clip's padding too
@@ -43,6 +44,7 @@ _TABLE: dict[str, dict[str, Any]] = {
     "recurrent_gemma": {"config_while_training": {"use_cache": False}},
     "nllb-moe": {"has_expert_capacity": True},
     "minimax_m3.*": {"needs_own_attention": True},
+    "deepseek_v4|doge|git|inkling2.*": {"reads_its_mask": True},
     "falcon_h1|falcon_mamba|mamba|mamba2|nemotron_h": {"bypasses_out_proj": True},
     "wav2vec2|hubert|wavlm|unispeech|unispeech-sat": {"pads_audio": True},
     "hubert": {"masks_padding": True},

@@ -22,6 +22,11 @@ def set_attention(model: Any, name: str) -> None:
     model.config._attn_implementation = {"": name}
 
 
+def routes_tokens(experts: Any) -> bool:
+    """Whether this layer of experts, adapted or not, takes tokens with their experts and weights, as most do."""
+    return experts is not None and any(hasattr(part, "is_transposed") for part in experts.modules())
+
+
 def groups_its_products(experts: Any) -> bool:
     """Whether this layer of experts may call `grouped_mm`. Others loop over their experts."""
     return hasattr(experts, "is_transposed") and experts.config._experts_implementation in ("grouped_mm", "auto")

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from samestep.compat import of_transformers
 from samestep.trainer.step.passes import running
 
 T = TypeVar("T")
@@ -48,9 +49,7 @@ def each_tile(run: Callable[..., T], tiled: Sequence[Tensor], size: int, *whole:
 def tiled_layers(block: nn.Module) -> Iterator[nn.Module]:
     """A router takes all tokens at once, since a balancing loss reads its scores. Only its experts take tiles."""
     for name, child in block.named_children():
-        if name in _FEED_FORWARDS and not isinstance(
-            getattr(child, "experts", None), nn.ModuleList | nn.ModuleDict | None
-        ):
+        if name in _FEED_FORWARDS and of_transformers.routes_tokens(getattr(child, "experts", None)):
             yield from (part for own, part in child.named_children() if own in _EXPERTS)
         elif name in _FEED_FORWARDS or type(child).__name__.endswith(("RMSNorm", "LayerNorm")):
             yield child
@@ -64,6 +63,11 @@ def _in_tiles(forward: Callable[..., Any], *arguments: Any, **options: Any) -> A
         return forward(*arguments, **options)
     size = math.ceil(arguments[0].shape[-2] / min(max(arguments[0].numel() // _LEAST_VALUES, 2), MOST_TILES))
     outputs = list(each_tile(lambda _, *parts: forward(*(part.contiguous() for part in parts)), arguments, size))
-    if isinstance(outputs[0], Tensor):
-        return torch.cat(outputs, dim=-2)
-    return tuple(torch.cat(parts, dim=-2) for parts in zip(*outputs, strict=True))
+
+    def joined(parts: Sequence[Tensor]) -> Tensor:
+        """A mixture of experts may have flattened the rows."""
+        if parts[0].ndim < arguments[0].ndim:
+            return torch.cat([part.unflatten(0, (len(arguments[0]), -1)) for part in parts], dim=1).flatten(0, 1)
+        return torch.cat(list(parts), dim=-2)
+
+    return joined(outputs) if isinstance(outputs[0], Tensor) else tuple(map(joined, zip(*outputs, strict=True)))
