@@ -29,8 +29,15 @@ def file_of(module: Any) -> str | None:
 
 def is_installed(module: dict[str, Any]) -> bool:
     """Whether the module with these globals came with Python or with an installer, and so is no file of a project."""
-    name, file = (str(module.get(key)) for key in ("__name__", "__file__"))
-    return "-packages" in file or name.partition(".")[0] in sys.stdlib_module_names
+    return _is_installed(str(module.get("__name__")), str(module.get("__file__")))
+
+
+@functools.cache
+def _is_installed(name: str, file: str) -> bool:
+    return (
+        bool({"site-packages", "dist-packages"} & {*Path(file).parts})
+        or name.partition(".")[0] in sys.stdlib_module_names
+    )
 
 
 def modules_in(folders: Collection[Path]) -> dict[str, Path]:

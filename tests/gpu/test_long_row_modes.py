@@ -1,6 +1,7 @@
 """Long rows on a GPU: the same step with block inputs on the host, and a plan that can be believed."""
 
 import itertools
+import json
 from pathlib import Path
 
 import pytest
@@ -129,3 +130,4 @@ def test_a_split_goes_before_offload_unless_the_model_cannot_be_split(stand_ins)
     assert "cannot be split" in stand_ins.run(2, plan_or_restart, config, Regularised)[0]
     plan = stand_ins.run(2, plan_or_restart, config, Regularised)[0]
     assert "offload true" in plan and "context_parallel" not in plan
+    assert json.loads(Path("run/logs/plan-train.json").read_text())["may_split"] is False  # so no later plan goes back

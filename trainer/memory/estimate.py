@@ -275,7 +275,7 @@ class Estimator:
         worst = source.worst.longest(limits.groups, limits.budget)
         if not pack or not plan.may_split(source) or (worst.padded <= limits.budget and not plan.splits_all):
             if pack and source.split != "test" and worst.lengths.max() > LONG:  # where a mask would count
-                packed = self._of_pass(source, plan, worst, Slice(0, 1))
+                packed = self._of_pass(source, plan, worst.take([0] * len(worst.terms)), Slice(0, 1))  # a full budget
                 if not packed.is_rough:
                     return packed
             return self._of_pass(source, plan, worst, None)

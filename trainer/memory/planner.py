@@ -126,7 +126,9 @@ class Planner(Estimator):
         return plan.shards(self.mesh) > self.mesh.per_node
 
     def for_sources(self, sources: Sources) -> "Planner":
-        return Planner(self.task, sources, self.mesh, lambda: self._model)
+        other = Planner(self.task, sources, self.mesh, lambda: self._model)
+        other.may_split = self.may_split
+        return other
 
     def least(self, plan: Plan) -> int:
         """The peak with one group at a time."""

@@ -79,7 +79,7 @@ def _trace(task: Any, model: nn.Module, dtypes: Dtypes, batch: Any, setting: Set
             for block in blocks if setting.on_host else ():
                 block.register_forward_pre_hook(lambda _, given: inputs.extend(each.nbytes for each in given[:1]))
             if setting.tiled:
-                tile(blocks)
+                tile(blocks, task.capabilities.balances_experts())
             if recomputed:
                 recompute(blocks, setting.on_host)
             for parameter in model.parameters():

@@ -25,7 +25,8 @@ def attention(
 
     `attend` takes a tile's query, key, value and mask. Dropout counts keys from the first, so then none is left out.
     """
-    length, width = query.shape[2], key.shape[2]
+    length, width, dtypes = query.shape[2], key.shape[2], (key.dtype, value.dtype)
+    key, value = key.float(), value.float()  # in which the tiles' gradients add up
     before, after = (length == width and not drops and pattern.window(width, pattern.is_causal)) or (-1, -1)
 
     def of_tile(start: int, own: Tensor, key: Tensor, value: Tensor) -> Any:
@@ -33,7 +34,9 @@ def attention(
         first, last = start - before if before >= 0 else 0, queries.stop + after if after >= 0 else width
         keys = range(max(first, 0), min(last, width))
         seen = slice(keys.start, keys.stop)
-        return attend(own, key[:, :, seen], value[:, :, seen], pattern.part(queries, keys))[0]
+        return attend(own, key[:, :, seen].to(dtypes[0]), value[:, :, seen].to(dtypes[1]), pattern.part(queries, keys))[
+            0
+        ]
 
     size = min(math.ceil(length / 2), _QUERIES)  # even a short row has two tiles, so that the checks see them
     if is_fake(query) and length > size:  # the memory trace needs only the last, which has the most keys

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 _FOLDER, _ADAPTER_KEYS = "for-export", "adapter_keys.json"
+_PROMPT = "prompt_embeddings"  # peft's key
 
 
 def save(model: Any, base: Path) -> None:
@@ -25,8 +26,12 @@ def save(model: Any, base: Path) -> None:
         config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else kind)
         own = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
         keys = peft.get_peft_model_state_dict(model, model.state_dict(keep_vars=True), model.active_adapter)
-        names = {key: own.get(id(tensor)) for key, tensor in keys.items()}  # a learnt prompt is computed
-        (base / _ADAPTER_KEYS).write_text(json.dumps(names))
+        prompt = f"prompt_encoder.{model.active_adapter}."
+        names = {key: prompt if key == _PROMPT else own.get(id(tensor)) for key, tensor in keys.items()}
+        if all(names.values()):
+            (base / _ADAPTER_KEYS).write_text(json.dumps(names))
+        else:  # SHiRA and a few others compute what they save
+            shutil.rmtree(folder)
     elif "PreTrainedModel" in kinds and hasattr(model, "can_generate"):
         config = copy.deepcopy(model.config)
         config.architectures = [type(model).__name__]
@@ -43,16 +48,19 @@ def export(base: Path, tensors: dict[str, Tensor], dtype: str, folder: Path) -> 
         config.write_text(json.dumps(json.loads(config.read_bytes()) | {"dtype": dtype}, indent=2))
     if (base / _ADAPTER_KEYS).exists():
         keys = json.loads((base / _ADAPTER_KEYS).read_bytes())
-        adapter = {key: tensors[name].clone() if name else _prompt(folder, tensors) for key, name in keys.items()}
+        adapter = {
+            key: _prompt(folder, tensors, name) if key == _PROMPT else tensors[name].clone()
+            for key, name in keys.items()
+        }
         save_file(adapter, folder / "adapter_model.safetensors", {"format": "pt"})
 
 
-def _prompt(folder: Path, tensors: dict[str, Tensor]) -> Tensor:
+def _prompt(folder: Path, tensors: dict[str, Tensor], prefix: str) -> Tensor:
     """What the encoder of prompt tuning, prefix tuning or p-tuning makes. peft saves that in place of the encoder."""
     import peft
 
     config = peft.PeftConfig.from_pretrained(str(folder))
-    own = {name.split(".", 2)[2]: each for name, each in tensors.items() if name.startswith("prompt_encoder.")}
+    own = {name.removeprefix(prefix): each for name, each in tensors.items() if name.startswith(prefix)}
     if not any(name.startswith(("mlp_head.", "transform.")) for name in own):
         return own["embedding.weight"].clone()
     config.inference_mode = False

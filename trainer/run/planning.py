@@ -58,7 +58,8 @@ class PlanManager:
         usage.enforce(config.memory, mesh.device)
         self._longest = 0  # tokens
         self._memory_rows: list[list[str]] | None = None  # if the plan is a new one
-        self.first = mesh.broadcast((self._recall(stored) or self._choose()) if mesh.leads else Plan())
+        first = (self._recall(stored) or self._choose()) if mesh.leads else Plan()
+        self.first, self._planner.may_split = mesh.broadcast((first, self._planner.may_split))
         if mesh.leads:
             log.info(table(tables.geometry_rows(config, sources, mesh, self.first)))
 
@@ -82,6 +83,7 @@ class PlanManager:
         # A checkpoint settles the model, whose key changes with the release and with where the config is read from.
         settled = {"model": self.task.model_key()} if stored else {}
         for record in (record for record in records if record["layout"] | settled == self.layout()):
+            self._planner.may_split = record.get("may_split", True)
             budgets = {name: record[name] for name in _BUDGETS}
             budgets["depth"] = Depth(record.get("depth", Depth.GRADIENTS))
             plan = replace(self._planner.base_plan, **record["setting"], **budgets)
@@ -92,7 +94,7 @@ class PlanManager:
         return None
 
     def record(self, plan: Plan) -> dict[str, Any]:
-        budgets = {name: getattr(plan, name) for name in _BUDGETS}
+        budgets = {name: getattr(plan, name) for name in _BUDGETS} | {"may_split": self._planner.may_split}
         return {"layout": self.layout(), "setting": plan.placement, "limit": self.limit} | budgets
 
     def describe(self, plan: Plan) -> dict[str, Any]:
@@ -149,7 +151,8 @@ class PlanManager:
             self._step_down(plan, error.cause)
         except CannotSplit as refusal:
             self._planner.may_split = False
-            if self._planner.estimate(plan := self._planner.plan(self.limit, self._host_room)).is_hopeless(self.limit):
+            estimate = self._planner.estimate(plan := self._planner.plan(self.limit, self._host_room))
+            if estimate.is_hopeless(self.limit) or estimate.host_tensors > self._host_room:
                 raise
             self._restart(plan, f"This model cannot be split, since {refusal.cause}.", str(plan))
         except (RuntimeError, MemoryError) as error:

@@ -178,7 +178,7 @@ def _spread(plans: PlanManager, build: Callable[[], nn.Module], stack: contextli
             pretrained = held.source.files.root.weight_paths() if held else []
             base.write(task.config.run.folder, weights.frozen(model), pretrained, task.save_assets)
         if plan.tiles:
-            tile(task.blocks(model))
+            tile(task.blocks(model), task.capabilities.balances_experts())
         if task.config.run.compile and training:
             compile_each(task.blocks(model) or [model])
         if plan.recompute:

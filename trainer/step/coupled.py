@@ -73,6 +73,7 @@ class Coupling:
         self._loss, self._mesh, self._weight, self._buffers = loss, mesh, weight, buffers
         self._end_forward = end_forward
         self._gathered: _Gathered | None = None
+        self._of_split: dict[bytes, Part] = {}  # by their places. A rank that begins again cannot repeat them alone
         self._whole: list[Tensor] = []  # each output of the step. The first backward pass fills its `.grad`
 
     def losses(self, passes: list[Pass], infer: Callable[[Pass, Callable[[Any, Any], Part]], Part]) -> list[Loss]:
@@ -81,10 +82,14 @@ class Coupling:
         def outputs(micro: Pass, model: nn.Module, batch: Any) -> Part:
             return Part.of(self._loss.forward(model, batch, len(micro.rows))[1], micro.places, micro.group)
 
-        known = []
+        known: list[Part] = []
         if self._gathered is None:
-            parts = [(micro, infer(micro, partial(outputs, micro))) for micro in passes[1:]]
-            known = [part for micro, part in parts if micro.reports]
+            for micro in passes[1:]:
+                part = self._of_split.get(micro.places.tobytes()) if micro.slice else None
+                part = part or infer(micro, partial(outputs, micro))
+                if micro.slice:
+                    self._of_split[micro.places.tobytes()] = part
+                known += [part] * micro.reports
         terms = sum(micro.terms for micro in passes if micro.reports)
         first = partial(self._first, passes[0], known, terms, not all(micro.filler for micro in passes))
         return [first, *(partial(self._later, each) for each in passes[1:])]

@@ -403,6 +403,7 @@ def test_a_learnt_prompt_is_exported_as_peft_saves_it(kind, options):
     ids = torch.randint(260, (12, 5), generator=torch.Generator().manual_seed(0))
     config = kind(task_type="CAUSAL_LM", num_virtual_tokens=3, **options)
     model = peft.get_peft_model(auto.from_pretrained(folder), config)
+    model.add_adapter("idle", kind(task_type="CAUSAL_LM", num_virtual_tokens=3, **options))
     loop, optimizer = started(model, ids)
     for step in loop:
         step.backward(lambda model, batch: model(input_ids=batch, labels=batch).loss * len(batch))

@@ -10,11 +10,14 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from samestep.compat.attributes import replaced
 from samestep.compat.of_torch import TorchDispatchMode, is_fake, tree_leaves
 from samestep.configs import Refusal
 from samestep.data.cut import Limits, with_split
 from samestep.data.sources.examples import Examples
 from samestep.trainer.models import layout, windows
+from samestep.trainer.run import commands
+from samestep.trainer.step.coupled import Coupling
 from samestep.trainer.tasks.text.causal_lm import CausalLM
 from support.cases import assert_is_reference, vector
 from support.long_rows import too_small, train_noting_splits, with_a_long_row
@@ -165,11 +168,19 @@ def test_dropout_is_the_same_in_tiles_of_queries(capfd):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "memory"),
-    first_then_long([(3, "shard: full, tiles: true"), (2, "shard: none"), (4, "shard: none, context_parallel: 2")]),
+    ("ranks", "memory", "family"),
+    first_then_long(
+        [
+            (3, "shard: full, tiles: true", "mixtral"),
+            (2, "shard: none, tiles: true", "jetmoe"),
+            (4, "shard: none, context_parallel: 2", "mixtral"),
+        ]
+    ),
 )
-def test_a_balancing_loss_is_the_same_split_and_in_tiles(ranks, memory):
-    case = with_a_long_row(1501, "mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=2.0)
+def test_a_balancing_loss_is_the_same_split_and_in_tiles(ranks, memory, family):
+    case = with_a_long_row(
+        1501, family, num_local_experts=4, output_router_logits=True, router_aux_loss_coef=2.0, kv_channels=8
+    )
     Path("few.jsonl").write_text("".join(Path("train.jsonl").read_text().splitlines(keepends=True)[2:6]))
     settings = "data={train: few.jsonl, eval: null, shuffle: false}", "batch={size: 2, uneven: true}", "log.every=1"
     config = case.config(*settings, f"memory={{{memory}}}")
@@ -186,3 +197,27 @@ def test_a_balancing_loss_is_the_same_split_and_in_tiles(ranks, memory):
         optimizer.zero_grad()
         assert record["train/balancing_loss"] == pytest.approx(output.aux_loss.item(), rel=1e-5)
     assert case.error(expected=model) < 1e-5
+
+
+def failing_once_in_a_first_pass(config, place):
+    first, failed = Coupling._first, []
+
+    def failing(self, micro, *arguments):
+        if place.leads and len(micro.rows) > 1 and not failed:
+            failed.append(micro)
+            raise torch.OutOfMemoryError("injected")
+        return first(self, micro, *arguments)
+
+    with replaced(Coupling, "_first", failing):
+        list(commands.train(config, place))
+    return len(failed)
+
+
+@pytest.mark.long
+def test_a_rank_that_runs_out_under_a_balancing_loss_does_not_repeat_a_split_pass_alone():
+    case = with_a_long_row(1501, "mixtral", num_local_experts=4, output_router_logits=True)
+    settings = "data.eval=null", "memory.shard=none"
+    train(case.config(*settings, "run.dir=straight"))
+    config = case.config(*settings, too_small(case.config(*settings), 2))
+    assert on_ranks(2, partial(failing_once_in_a_first_pass, config)) == [1, 0]
+    assert case.error(expected=case.load("straight/model")) < 1e-5

@@ -23,9 +23,11 @@ _EXPERTS = ("experts", "shared_expert", "shared_experts")
 _FEED_FORWARDS = ("mlp", "feed_forward", "ffn", "block_sparse_moe")
 
 
-def tile(blocks: list[nn.Module]) -> None:
+def tile(blocks: list[nn.Module], is_balanced: bool) -> None:
+    """A balancing loss reads each router's scores, so then no router takes tiles."""
     for layer in (layer for block in blocks for layer in tiled_layers(block)):
-        layer.forward = partial(_in_tiles, layer.forward)
+        if not (is_balanced and any(type(part).__name__.endswith(("Router", "Gating")) for part in layer.modules())):
+            layer.forward = partial(_in_tiles, layer.forward)
 
 
 def is_tiled() -> bool:
@@ -47,7 +49,7 @@ def each_tile(run: Callable[..., T], tiled: Sequence[Tensor], size: int, *whole:
 
 
 def tiled_layers(block: nn.Module) -> Iterator[nn.Module]:
-    """A router takes all tokens at once, since a balancing loss reads its scores. Only its experts take tiles."""
+    """Of a mixture of experts, only the experts where that can be."""
     for name, child in block.named_children():
         if name in _FEED_FORWARDS and of_transformers.routes_tokens(getattr(child, "experts", None)):
             yield from (part for own, part in child.named_children() if own in _EXPERTS)
