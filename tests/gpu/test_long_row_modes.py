@@ -47,6 +47,7 @@ def planned_and_measured(config, place):
 
 MODES = {
     "tiles": (1, "recompute: true, tiles: true"),
+    "scores": (1, "recompute: true, tiles: true"),
     "host": (1, ALL),
     "split": (2, "recompute: true, context_parallel: 2"),
     "all": (2, f"{ALL}, context_parallel: 2, shard: full"),
@@ -65,7 +66,13 @@ def sizes():
 def test_the_plan_is_within_a_tenth_of_the_peak(stand_ins, mode, length, record_property):
     (count, memory, *more), shape = MODES[mode], {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 8}
     case = with_a_long_row(
-        length, **shape, vocab_size=8192 if mode == "8 bits" else 260, num_attention_heads=2, num_key_value_heads=2
+        length,
+        "gemma2" if mode == "scores" else "llama",
+        head_dim=64,
+        **shape,
+        vocab_size=8192 if mode == "8 bits" else 260,
+        num_attention_heads=2,
+        num_key_value_heads=2,
     )
     Path("long.jsonl").write_text("".join(Path("train.jsonl").read_text().splitlines(keepends=True)[3:4] * 2))
     settings = "data={train: long.jsonl, eval: null}", "batch={size: 2, micro: 1}", "model.lora.rank=4"

@@ -1,6 +1,7 @@
 """For a job that fits no plan: what would make it fit."""
 
 import bisect
+import contextlib
 import copy
 import dataclasses
 import itertools
@@ -9,12 +10,13 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
+from samestep.configs.errors import Refusal
 from samestep.configs.script import applies
 from samestep.data.passes import Traits
 from samestep.data.sources.dataset import DatasetSource
 from samestep.data.sources.source import Source
 from samestep.data.sources.stretch import stretched
-from samestep.trainer.memory.planner import Planner
+from samestep.trainer.memory.planner import LONG_ROW, Planner
 from samestep.trainer.step.batch_norm import CHOICES
 from samestep.trainer.tasks.table import TableTask
 from samestep.wording import show_bytes
@@ -64,7 +66,9 @@ def advice(planner: Planner, limit: int, traits: Traits | None = None) -> str:
         ways.append("frozen weights in 4 bits (model.frozen_dtype=nf4), which changes the result")
     room = limit - (estimate.peak - estimate.state)
     ranks = math.ceil(estimate.state * plan.shards(planner.mesh) / room) if room > 0 else 0
-    if ranks > planner.mesh.ranks:
+    if splitting := _ranks_that_split(planner, limit):
+        ways.append(f"{splitting} GPUs, over which the longest rows are split")
+    elif ranks > planner.mesh.ranks:
         ways.append(f"{ranks} or more GPUs, with memory.shard=full")
     asked = dataclasses.asdict(config.memory)
     if fixed := [f"memory.{name}" for name, value in asked.items() if value != "auto"]:
@@ -72,6 +76,17 @@ def advice(planner: Planner, limit: int, traits: Traits | None = None) -> str:
     if planner.mesh.on_gpu:
         ways.append("--cpu, which is slow but has all of the host's memory")
     return "\n  - ".join(["What would help:", *ways])
+
+
+def _ranks_that_split(planner: Planner, room: int) -> int | None:
+    """The fewest ranks, up to eight times as many, on which a plan with a split fits."""
+    sources, mesh = {source.name: source for source in (planner.train, planner.evaluated) if source}, planner.mesh
+    for ranks in (mesh.ranks * times for times in (2, 4, 8)):
+        other = planner.for_sources(sources, replace(mesh, ranks=ranks, per_node=max(min(ranks, 8), mesh.per_node)))
+        with contextlib.suppress(Refusal):
+            if any(other.least(plan) <= room for plan in other.candidates() if plan.context_parallel == ranks):
+                return ranks
+    return None
 
 
 def _fitting_limits(planner: Planner, room: int) -> str | None:
@@ -89,8 +104,12 @@ def _fitting_limits(planner: Planner, room: int) -> str | None:
         other = planner.for_sources(found)
         return all(other.least(plan) > room for plan in other.candidates())
 
-    lengths = [length for length in _ROUND if length < max(inputs, targets)]
-    if not (count := bisect.bisect(lengths, False, key=is_too_long)):
+    # A long row has more ways to fit than a short one, so each kind has a search of its own.
+    for is_long in True, False:
+        lengths = [each for each in _ROUND if each < max(inputs, targets) and (each > LONG_ROW) == is_long]
+        if count := bisect.bisect(lengths, False, key=is_too_long):
+            break
+    else:
         return None
     length = lengths[count - 1]
     if not _cut_to(task, sources[0], length, length):

@@ -9,6 +9,7 @@ from typing import Any
 from samestep.configs import Refusal
 from samestep.data.sources.source import Source, Sources
 from samestep.trainer.memory.estimate import Estimator
+from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.plan import Plan
 from samestep.wording import counted
 
@@ -18,7 +19,7 @@ _BUSY = {"cuda": 2048, "cpu": 512}
 _AMPLE = {"cuda": 65_536, "cpu": 3072}
 _ACROSS_NODES = 4  # times as many, where each pass sends the weights between nodes
 _BUSY_ROWS = 8  # for a task that gives no lengths
-_LONG_ROW = 1024  # tokens. For shorter ones, tiles, the host and a split would save little
+LONG_ROW = 1024  # tokens. For shorter ones, tiles, the host and a split would save little
 
 
 class Planner(Estimator):
@@ -88,7 +89,7 @@ class Planner(Estimator):
     def _for_long_rows(self, recompute: bool) -> Iterator[dict[str, Any]]:
         """What may be added to a placement."""
         task, mesh, asked = self.task, self.mesh, self.task.config.memory
-        is_long = max(_tokens(self.train, 1), _tokens(self.evaluated, 1)) >= _LONG_ROW
+        is_long = max(_tokens(self.train, 1), _tokens(self.evaluated, 1)) >= LONG_ROW
         can_tile = task.has_plain_path and self.anatomy.has_tiled_layers
         if asked.tiles is True and not can_tile:
             raise Refusal(
@@ -107,7 +108,7 @@ class Planner(Estimator):
         """Over how many ranks a pass may be split."""
         task, ranks, asked = self.task, self.mesh.ranks, self.task.config.memory.context_parallel
         is_apart = task.one_at_a_time or task.config.batch.together
-        can_split = task.splits_rows and task.capabilities.pack and not is_apart
+        can_split = task.splits_rows and task.capabilities.pack and self.anatomy.may_pack and not is_apart
         if asked == "auto":
             return [
                 width
@@ -116,7 +117,8 @@ class Planner(Estimator):
             ]
         if asked > 1 and not can_split:
             raise Refusal(
-                "memory.context_parallel is for causal_lm and preference, with rows that are packed. Leave it at auto."
+                "memory.context_parallel is for causal_lm and preference, with a model whose rows can be packed. "
+                "Leave it at auto."
             )
         if ranks % asked and self.train:
             raise Refusal(f"memory.context_parallel is {asked}, which does not divide {counted(ranks, 'rank')}.")
@@ -125,8 +127,8 @@ class Planner(Estimator):
     def _spans_nodes(self, plan: Plan) -> bool:
         return plan.shards(self.mesh) > self.mesh.per_node
 
-    def for_sources(self, sources: Sources) -> "Planner":
-        other = Planner(self.task, sources, self.mesh, lambda: self._model)
+    def for_sources(self, sources: Sources, mesh: Mesh | None = None) -> "Planner":
+        other = Planner(self.task, sources, mesh or self.mesh, lambda: self._model)
         other.may_split = self.may_split
         return other
 

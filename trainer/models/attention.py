@@ -40,6 +40,8 @@ def choose_for_each_pass(model: nn.Module) -> None:
     for part in parts:
         if owns.get(part) != "sdpa" or _has_convolution(part) or _has_linear_attention(part):
             part.register_forward_pre_hook(_refuse_packed_rows, with_kwargs=True)
+            if part in (model, getattr(model, "base_model", None)):
+                vars(model)["refuses_packed_rows"] = True  # for the memory plan
         if part in owns:  # it may make the masks of the models within it
             within = {name: owns[inner] for name, inner in part.named_modules() if inner in owns}
             part.register_forward_pre_hook(partial(_choose, within), with_kwargs=True)

@@ -72,6 +72,8 @@ class PlanManager:
             raise Refusal(f"{tables.memory_table(planner, plan, limit)}\n{fault}")
         amounts = show_bytes(estimate.peak), show_bytes(limit)
         log.info("Memory: about %s per rank of %s, with %s", *amounts, tables.describe(plan, planner))
+        if not estimate.fits(limit):
+            log.warning("That is over the limit, but the estimate may be too high, so the run tries it.")
         self._memory_rows = tables.memory_rows(estimate, limit)
         return plan
 

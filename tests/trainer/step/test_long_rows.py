@@ -15,6 +15,7 @@ from samestep.compat.of_torch import TorchDispatchMode, is_fake, tree_leaves
 from samestep.configs import Refusal
 from samestep.data.cut import Limits, with_split
 from samestep.data.sources.examples import Examples
+from samestep.launch.check import check
 from samestep.trainer.models import layout, windows
 from samestep.trainer.run import commands
 from samestep.trainer.step.coupled import Coupling
@@ -221,3 +222,14 @@ def test_a_rank_that_runs_out_under_a_balancing_loss_does_not_repeat_a_split_pas
     config = case.config(*settings, too_small(case.config(*settings), 2))
     assert on_ranks(2, partial(failing_once_in_a_first_pass, config)) == [1, 0]
     assert case.error(expected=case.load("straight/model")) < 1e-5
+
+
+@pytest.mark.long
+def test_the_advice_knows_which_models_can_be_split():
+    case = with_a_long_row(1501)
+    assert (
+        "2 GPUs, over which" in check(case.config(too_small(case.config(), 1, short=8)), 1, 1, shown=False)["problem"]
+    )
+    case = with_a_long_row(1501, "gemma2", head_dim=8)
+    facts = check(case.config(too_small(case.config(), 2)), 2, 1, shown=False)
+    assert facts["setting"]["context_parallel"] == 1 and "split" not in facts["problem"].replace("split_long", "")
