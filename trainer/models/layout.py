@@ -94,7 +94,8 @@ class Layout:
         return _parted(states, self._keys, self._of_keys)
 
     def joined(self, outputs: list[Tensor]) -> Tensor:
-        whole = torch.cat([output.flatten(0, 1) for output in outputs])
+        parts = [output.flatten(0, 1) for output in outputs]
+        whole = torch.cat(parts) if parts[1:] else parts[0]
         return whole if self._back is None else whole.index_select(0, self._back)
 
     def _places(self, positions: list[Ints]) -> Ints:
@@ -138,5 +139,6 @@ def _positions(starts: Ints, ends: Ints) -> Ints:
 
 
 def _parted(states: Tensor, index: Tensor | None, positions: list[Ints]) -> list[Tensor]:
-    parts = taken(states, index).split([at.size for at in positions])
+    states = taken(states, index)
+    parts = states.split([at.size for at in positions]) if positions[1:] else [states]  # whose gradient needs no copy
     return [part.unflatten(0, at.shape).transpose(1, 2) for part, at in zip(parts, positions, strict=True)]

@@ -39,7 +39,9 @@ def attention(
         ]
 
     size = min(math.ceil(length / 2), _QUERIES)  # even a short row has two tiles, so that the checks see them
-    if is_fake(query) and length > size:  # the memory trace needs only the last, which has the most keys
-        (last,) = each_tile(lambda _, *given: of_tile(length - size, *given), [query[:, :, -size:]], size, key, value)
-        return torch.cat([last.new_empty(len(last), length - size, *last.shape[2:]), last], dim=1)
+    if is_fake(query) and (skipped := length - 2 * size) > 0:  # a memory trace needs only those with the most keys
+        last = list(
+            each_tile(lambda at, *given: of_tile(skipped + at, *given), [query[:, :, skipped:]], size, key, value)
+        )
+        return torch.cat([last[0].new_empty(len(query), skipped, *last[0].shape[2:]), *last], dim=1)
     return torch.cat(list(each_tile(of_tile, [query], size, key, value)), dim=1)
