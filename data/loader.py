@@ -135,7 +135,7 @@ class Loader:
                 slice=Slice(self.rank % width, width) if is_split else None,
                 unoptimised=limits.unoptimised,
                 filler=filler,
-                watched=not source.training and not index,  # no check has seen what evaluating draws
+                watched=not (source.training or source.generates or index),  # no check has seen what evaluating draws
                 tokens=-(-tokens // width),
                 terms=int(sum(terms)),
             )

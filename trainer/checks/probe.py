@@ -42,7 +42,7 @@ from samestep.trainer.tasks.model import objective_of
 log = logging.getLogger(__name__)
 
 _ROUNDING = 4 * torch.finfo(torch.float32).eps
-_FEWEST_TOKENS, _MOST_TOKENS = 24, 128  # in a row
+_FEWEST_TOKENS, _MOST_TOKENS = 24, 48  # in a row
 
 
 class Row(NamedTuple):

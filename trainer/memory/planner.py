@@ -18,6 +18,7 @@ from samestep.wording import counted
 _BUSY = {"cuda": 2048, "cpu": 512}
 _AMPLE = {"cuda": 65_536, "cpu": 3072}
 _ACROSS_NODES = 4  # times as many, where each pass sends the weights between nodes
+_GENERATING = 8  # times as many, since a generated token's pass has only one of each row
 _BUSY_ROWS = 8  # for a task that gives no lengths
 LONG_ROW = 1024  # tokens. For shorter ones, tiles, the host and a split would save little
 
@@ -164,7 +165,8 @@ class Planner(Estimator):
         """How many of the longest groups a micro-batch has any use for."""
         share = math.ceil(source.most_rows // source.group / self.mesh.data_axis.size)
         # Under a loss over the whole step, every micro-batch but one goes forward twice.
-        ample = _AMPLE[self.mesh.device_type] * (2 if source.is_coupled else 1) // max(_tokens(source, 1), 1)
+        times = 2 if source.is_coupled else _GENERATING if source.generates else 1
+        ample = _AMPLE[self.mesh.device_type] * times // max(_tokens(source, 1), 1)
         return max(min(share, len(source.known.shapes), plan.limits(source, self.mesh).groups, ample), 1)
 
     def _keeps_busy(self, plan: Plan) -> bool:

@@ -4,11 +4,14 @@ import copy
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 
 from samestep.compat import of_transformers
+from samestep.trainer.models import decoding
 from samestep.trainer.models.files import Pretrained
+from samestep.trainer.step.passes import running
 
 _FILE = "generation_config.json"
 _LEAST_ROOM = 128  # tokens, for a generated answer
@@ -49,10 +52,24 @@ class Generation:
         return [row[: next((at for at, token in enumerate(row) if token in ends), len(row))] for row in rows]
 
     def first_logits(self, model: Any, inputs: dict[str, Any]) -> list[Tensor]:
-        """The logits of two new tokens, summed over the rows."""
+        """The logits of two new tokens, summed over the rows.
+
+        Each row comes twice, and the copy ends after one token. So the checks see rows leave the batch.
+        """
+        rows, found = len(inputs["input_ids"]), list[Tensor]()
+
+        def note(_: Tensor, scores: Tensor) -> Tensor:
+            found.append(scores[-rows:].nan_to_num(0, 0, 0).sum(dim=0))
+            return scores
+
+        def ends_copies(ids: Tensor, *_: Any, **__: Any) -> Tensor:
+            return torch.arange(len(ids), device=ids.device) < len(ids) - rows
+
+        copies = 2 if _takes_shortcuts(model, inputs) and inputs.keys() <= {"input_ids", "attention_mask"} else 1
+        twice = {name: torch.cat([each, each]) if copies > 1 else each for name, each in inputs.items()}
         lengths = {"min_new_tokens": 2, "max_new_tokens": 2, "num_beams": 1}
-        output = self._run(model, **inputs, **lengths, output_logits=True, return_dict_in_generate=True)
-        return [logits.sum(dim=0) for logits in output.logits]
+        self._run(model, **twice, **lengths, logits_processor=[note], stopping_criteria=[ends_copies])
+        return found
 
     def _run(self, model: Any, **arguments: Any) -> Any:
         settings = model.generation_config = copy.deepcopy(self.settings)
@@ -60,10 +77,18 @@ class Generation:
         # A repetition penalty would count the padding, and so depend on a row's neighbours.
         for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"):
             setattr(settings, name, None)
+        if arguments["num_beams"] == 1 and _takes_shortcuts(model, arguments):
+            arguments["custom_generate"] = decoding.greedy
         return model.generate(**arguments, num_return_sequences=1, use_cache=True)
 
     def save(self, folder: Path) -> None:
         self.settings.to_json_file(folder / _FILE)
+
+
+def _takes_shortcuts(model: Any, arguments: dict[str, Any]) -> bool:
+    """Sharded ranks have to make the same calls, and Whisper and a few others have a `generate` of their own."""
+    is_usual = type(model).generate is transformers.GenerationMixin.generate and "input_ids" in arguments
+    return is_usual and not running().micro.unoptimised and not any(hasattr(it, "reshard") for it in model.modules())
 
 
 def generation_bytes(config: Any, rows: int, tokens: int, beams: int) -> int:

@@ -82,4 +82,5 @@ class OwnMetrics:
                     raise Refusal(f"The metrics need a prediction for each eval row, but {row.place} {outcome}")
                 encoded.append(outcome[0])
         examples = [task.load_example(lambda at: encoded[at].fields, at, "test") for at in range(len(encoded))]
-        return _Measured(examples, "test", source.batch_size, seed=source.seed, sizes=[each.size for each in encoded])
+        sizes = [each.size for each in encoded]
+        return _Measured(examples, "test", source.batch_size, seed=source.seed, generates=source.generates, sizes=sizes)

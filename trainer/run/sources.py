@@ -39,6 +39,7 @@ log = logging.getLogger(__name__)
 
 
 ALL_SPLITS: tuple[Split, ...] = ("train", "eval", "test")
+_GENERATED = 64  # rows at a time on each rank, at least. Each new token reads all weights, however few the rows are
 _COMPARED = 32  # rows
 _MOST_UNKNOWN = 0.2  # of the tokens. One such token may stand for a whole sentence
 
@@ -192,7 +193,10 @@ def source_of(task: Task, split: Split, mesh: Mesh | None = None) -> Source | No
         "shuffle": data.shuffle,
         "seed": config.seed,
         "is_coupled": task.capabilities.has_step_loss,
+        "generates": split != "train" and bool(task.generation_bytes(1, 1, split)),
     }
+    if split == "test" and common["generates"] and not config.batch.eval_size:
+        common["batch_size"] *= -(-_GENERATED * (mesh.ranks if mesh else 1) // common["batch_size"])
     peers = Peers(mesh.rank, mesh.ranks, mesh.gather, mesh.send_out) if mesh and mesh.host_group else Peers()
     if split == "train" and (sampler := task.capabilities.sampler) is not None:
         if most or isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):

@@ -11,6 +11,7 @@ from samestep.trainer.step.mesh import Mesh
 
 # What one more pass costs, in tokens: a GPU wants few and full micro-batches, a CPU takes many.
 _OVERHEAD = {"cuda": 1024, "cpu": 32}
+_NEW_TOKENS = 32  # of a usual answer. Each is a pass of its own
 _UNLIMITED = 2**62
 _FOR_LONG_ROWS = "tiles", "offload_activations", "context_parallel"
 _PLACEMENT = "shard", "within_node", "offload", "recompute", *_FOR_LONG_ROWS
@@ -86,7 +87,8 @@ class Plan:
         budget = self.budget_for(source) if traits.is_cut_free else _UNLIMITED
         packs = self.packs and source.split != "test"  # generation takes padded rows
         ways = self.rows_alone, packs, packs and self.reuses_prefixes and not traits.is_random_by_row, self.unoptimised
-        limits = Limits(budget, groups, _OVERHEAD[mesh.device_type], self.uses_fsdp(mesh), *ways, traits)
+        overhead = _OVERHEAD[mesh.device_type] * (_NEW_TOKENS if source.generates else 1)
+        limits = Limits(budget, groups, overhead, self.uses_fsdp(mesh), *ways, traits)
         limits = replace(limits, speeds=self.speeds, tiled=self.tiles)
         if not (packs and traits.is_keyable and self.may_split(source)):
             return limits

@@ -1,6 +1,7 @@
 """transformers' private names. It is slow to import, so this module does not import it."""
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -53,6 +54,18 @@ def save_all_weights(model: Any) -> None:
 def forget_quantisation(model: Any) -> None:
     model.hf_quantizer.remove_quantization_config(model)
     vars(model).pop("is_loaded_in_4bit", None)
+
+
+def cache_argument(model: Any) -> str:
+    """The name under which generation passes its cache, which depends on transformers' version."""
+    return (
+        "cache" if "cache" in inspect.signature(model.prepare_inputs_for_generation).parameters else "past_key_values"
+    )
+
+
+def after_a_token(model: Any, outputs: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of generation, with their masks and positions one token longer."""
+    return dict(model._update_model_kwargs_for_generation(outputs, given, model.config.is_encoder_decoder))
 
 
 def mark_as_edited(generation_config: Any) -> None:
