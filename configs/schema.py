@@ -182,7 +182,10 @@ class Batch:
         None, "In place of `batch.size`: most tokens or frames per optimizer step, without padding.", low=1
     )
     eval_size: int | None = option(
-        None, "Rows per batch of eval and test. Default: `batch.size`.", low=1, role=MEMORY | SCRIPT
+        None,
+        "Rows per batch of eval and test. Default: `batch.size`, or more to generate.",
+        low=1,
+        role=MEMORY | SCRIPT,
     )
     micro: int | Auto = option(
         "auto", "Most rows in one forward pass. Accumulation follows from it.", low=1, role=MEMORY | SCRIPT

@@ -77,6 +77,19 @@ def test_trees_and_fake_tensors(caplog):
     assert of_torch.fake_tensor_log is inspect.getmodule(of_torch.FakeTensorMode).log
 
 
+def test_the_arguments_of_generation():
+    model, seen = transformers.AutoModelForCausalLM.from_config(config_of("causal_lm", "llama")), {}
+    ids, mask = torch.ones(2, 3, dtype=torch.int64), torch.tensor([[0, 1, 1], [1, 1, 1]])
+
+    def decode(model, input_ids, logits_processor, stopping_criteria, generation_config, **given):
+        seen.update(given)
+
+    model.generate(input_ids=ids, attention_mask=mask, max_new_tokens=1, custom_generate=decode)
+    assert isinstance(seen[of_transformers.cache_argument(model)], transformers.DynamicCache)
+    after = of_transformers.after_a_token(model, model(**model.prepare_inputs_for_generation(ids, **seen)), seen)
+    assert after["attention_mask"].tolist() == [[0, 1, 1, 1], [1, 1, 1, 1]]
+
+
 def test_layers_and_their_parameters():
     assert isinstance(nn.SyncBatchNorm(1), of_torch.BatchNorm)
     assert isinstance(nn.ConvTranspose2d(1, 1, 1), of_torch.Convolution)

@@ -22,16 +22,19 @@ from samestep.trainer.tasks.model import objective_of
 _PROBES = 8
 
 
-def try_worst(task: Task, stepper: Stepper, loaders: dict[str, Loader], layout: Any, limit: int) -> None:
+def try_worst(
+    task: Task, stepper: Stepper, loaders: dict[str, Loader], layout: Any, limit: int, is_roomy: bool
+) -> None:
     """Leaves no trace: gradients and buffers are put back, and each real pass seeds its own generators.
 
-    `layout` is all that the plan depends on, and `limit` the memory of a rank.
+    `layout` is all that the plan depends on, and `limit` the memory of a rank. If a CPU `is_roomy`, only the two
+    longest groups are tried: a full pass takes as long as a step there, and a step can be cut finer if it has to be.
     """
     mark, plan, train = _mark(task, stepper, loaders, layout, limit), stepper.plan, loaders["train"]
     if all(stepper.mesh.gather(mark is not None and mark.exists())):
         return
     with leaving_no_trace(task, stepper.strategy):
-        _until_it_fits(task, stepper, train)
+        _until_it_fits(task, stepper, train, is_roomy)
         if stepper.strategy.lockstep and not task.model_key() and plan.traits.is_cut_free:
             # A user's model may skip blocks for some rows, which the sharded modes have to refuse.
             for group in np.unique(np.linspace(0, len(train.source.known.shapes) - 1, _PROBES).astype(np.int64)):
@@ -39,7 +42,7 @@ def try_worst(task: Task, stepper: Stepper, loaders: dict[str, Loader], layout: 
                 _try(task, stepper, train, train.load(one, plan.limits(train.source, stepper.mesh))[0])
         for loader in (loader for loader in loaders.values() if loader.source.split == "eval"):
             with in_eval_mode(stepper.model):
-                _until_it_fits(task, stepper, loader)
+                _until_it_fits(task, stepper, loader, is_roomy)
     if mark and stepper.plan == plan:
         with contextlib.suppress(OSError):
             mark.touch()
@@ -55,7 +58,7 @@ def _mark(task: Task, stepper: Stepper, loaders: dict[str, Loader], layout: Any,
     return cache.root() / f"{key}.tried"
 
 
-def _until_it_fits(task: Task, stepper: Stepper, loader: Loader) -> None:
+def _until_it_fits(task: Task, stepper: Stepper, loader: Loader, is_roomy: bool) -> None:
     source, budget = loader.source, stepper.plan.budget_for(loader.source)
     limits = replace(stepper.plan, reuses_prefixes=False).limits(source, stepper.mesh)
     if (is_split := limits.splits(source.worst)).any():
@@ -74,9 +77,10 @@ def _until_it_fits(task: Task, stepper: Stepper, loader: Loader) -> None:
                 stepper.backward_pass(source, micro, objective_of(task), weight=0.0, last=False)
             _try(task, stepper, loader, micro)
         return
+    is_brief = is_roomy and not stepper.mesh.on_gpu and limits.traits.is_cut_free
     while True:
         try:
-            _try(task, stepper, loader, worst_micro(stepper, loader, budget))
+            _try(task, stepper, loader, worst_micro(stepper, loader, budget, is_brief))
             break
         except OutOfMemory as error:
             if error.finer is None or not error.in_place:
@@ -92,11 +96,11 @@ def _try(task: Task, stepper: Stepper, loader: Loader, micro: Pass) -> None:
         stepper.infer_pass(loader.source, micro, partial(try_evaluating, task))
 
 
-def worst_micro(stepper: Stepper, loader: Loader, budget: int) -> Pass:
+def worst_micro(stepper: Stepper, loader: Loader, budget: int, is_brief: bool = False) -> Pass:
     limits = replace(stepper.plan.with_budget(loader.source, budget), reuses_prefixes=False).limits(
         loader.source, stepper.mesh
     )
     worst = loader.source.worst
     if (is_split := stepper.plan.limits(loader.source, stepper.mesh).splits(worst)).any():
         worst = worst.take(np.flatnonzero(~is_split))
-    return loader.load(worst.longest(limits.groups, limits.budget), limits)[0]
+    return loader.load(worst.longest(min(limits.groups, 2) if is_brief else limits.groups, limits.budget), limits)[0]

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import torch
@@ -336,6 +337,6 @@ class Estimator:
         """`compute()`, cached on disk if the task can say what its model is, so that a second start traces nothing."""
         if key not in self._known:
             model = self.task.model_key()
-            whole = [model, torch.__version__, self._frozen_dtype, not self.train, key]
+            whole = [model, version("samestep"), torch.__version__, self._frozen_dtype, not self.train, key]
             self._known[key] = cache.remember(whole, compute) if model else compute()
         return self._known[key]

@@ -57,9 +57,12 @@ class PlanManager:
         self._host_room = min(mesh.gather(usage.host_room()))
         usage.enforce(config.memory, mesh.device)
         self._longest = 0  # tokens
+        self.is_roomy = False  # a new plan's estimate is traced, and at most half of the limit
         self._memory_rows: list[list[str]] | None = None  # if the plan is a new one
         first = (self._recall(stored) or self._choose()) if mesh.leads else Plan()
-        self.first, self._planner.may_split = mesh.broadcast((first, self._planner.may_split))
+        self.first, self._planner.may_split, self.is_roomy = mesh.broadcast(
+            (first, self._planner.may_split, self.is_roomy)
+        )
         if mesh.leads:
             log.info(table(tables.geometry_rows(config, sources, mesh, self.first)))
 
@@ -72,6 +75,7 @@ class PlanManager:
             raise Refusal(f"{tables.memory_table(planner, plan, limit)}\n{fault}")
         amounts = show_bytes(estimate.peak), show_bytes(limit)
         log.info("Memory: about %s per rank of %s, with %s", *amounts, tables.describe(plan, planner))
+        self.is_roomy = not estimate.rough and estimate.fits(limit // 2)
         if not estimate.fits(limit):
             log.warning("That is over the limit, but the estimate may be too high, so the run tries it.")
         self._memory_rows = tables.memory_rows(estimate, limit)

@@ -143,7 +143,9 @@ class Trainer:
     def begin(self) -> None:
         """Try the worst micro-batches, and record the start."""
         if not self.is_finished:
-            try_worst(self.task, self.stepper, self.loaders, self._plans.layout(), self._plans.limit)
+            try_worst(
+                self.task, self.stepper, self.loaders, self._plans.layout(), self._plans.limit, self._plans.is_roomy
+            )
             if self.config.eval.metrics:
                 self._try_metrics()
             if self.mesh.leads:

@@ -1,0 +1,41 @@
+"""Greedy decoding with its shortcuts, against `generate` on each row alone."""
+
+import pytest
+import torch
+import transformers
+
+from samestep.data.batches import padded_inputs
+from samestep.trainer.models import decoding
+from support import tiny
+
+SHAPE = tiny.LAYERS | {"vocab_size": 12, "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.5}
+MODELS = {
+    "llama": SHAPE,
+    "mistral": SHAPE | {"sliding_window": 5},
+    "gpt2": {"vocab_size": 12, "n_layer": 2, "n_embd": 16, "n_head": 2, "initializer_range": 0.5},
+    "t5": {"vocab_size": 12, "num_layers": 2, "d_model": 16, "d_kv": 4, "d_ff": 16, "decoder_start_token_id": 0},
+}
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_answers_are_those_of_generate_with_less_work(family, monkeypatch):
+    monkeypatch.setattr(decoding, "_ROOM", 3)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **MODELS[family], pad_token_id=0, bos_token_id=1, eos_token_id=1)
+    is_pair, work = config.is_encoder_decoder, []
+    model = (transformers.AutoModelForSeq2SeqLM if is_pair else transformers.AutoModelForCausalLM).from_config(config)
+    for matrix in (parameter for parameter in model.eval().parameters() if parameter.ndim > 1 and is_pair):
+        torch.nn.init.normal_(matrix, std=0.8)
+    prompts = [[*range(2, 11), *torch.randint(2, 12, (1 + row % 5,)).tolist()] for row in range(20)]
+    settings = {"max_new_tokens": 10, "do_sample": False, "eos_token_id": [1, 3]}
+    alone = [
+        model.generate(torch.tensor([ids]), **settings)[0, 1 if is_pair else len(ids) :].tolist() for ids in prompts
+    ]
+
+    inputs = padded_inputs(prompts, 0, left=not is_pair)
+    model.get_decoder().get_input_embeddings().register_forward_hook(lambda _, given, __: work.append(given[0].shape))
+    found = model.generate(**inputs, **settings, custom_generate=decoding.greedy)
+    answers = found[:, 1 if is_pair else inputs["input_ids"].shape[1] :].tolist()
+    assert [row[: len(own)] for row, own in zip(answers, alone, strict=True)] == alone
+    assert len(set(map(len, alone))) > 1 and work[-1][0] < len(prompts)
+    assert is_pair or work[:2] == [(1, 9), (20, 5)]
