@@ -19,6 +19,7 @@ from typing import Any
 from samestep.text_files import replace_file
 
 COPY = "SAMESTEP_CODE_COPY"
+_PACKAGES = {*sys.stdlib_module_names, "samestep"}  # installed wherever they lie
 
 
 def file_of(module: Any) -> str | None:
@@ -34,10 +35,7 @@ def is_installed(module: dict[str, Any]) -> bool:
 
 @functools.cache
 def _is_installed(name: str, file: str) -> bool:
-    return (
-        bool({"site-packages", "dist-packages"} & {*Path(file).parts})
-        or name.partition(".")[0] in sys.stdlib_module_names
-    )
+    return bool({"site-packages", "dist-packages"} & {*Path(file).parts}) or name.partition(".")[0] in _PACKAGES
 
 
 def modules_in(folders: Collection[Path]) -> dict[str, Path]:

@@ -20,7 +20,9 @@ from samestep.trainer.checkpoint import base, manifest, state, weights
 from samestep.trainer.checkpoint.changes import refuse_unless_accepted
 from samestep.trainer.checks import agreement
 from samestep.trainer.checks.schedule import Checks
+from samestep.trainer.logs import phases
 from samestep.trainer.logs.logger import RunLogger
+from samestep.trainer.logs.phases import phase
 from samestep.trainer.logs.status import Heartbeat
 from samestep.trainer.models.hub_kernels import without_hub_kernels
 from samestep.trainer.run.evaluate import Evaluator
@@ -85,7 +87,8 @@ def set_up(
     exported: Path | None = None,
 ) -> Setup:
     """The weights are the `checkpoint`'s, the `exported` ones, or else the task's. Closing `stack` ends the loaders."""
-    plans = PlanManager(task, sources, mesh, stored_plan)
+    with phase("planning memory"):
+        plans = PlanManager(task, sources, mesh, stored_plan)
     mesh.activity.patience = max(1, *(each.worst.longest(1).padded // _TOKENS_IN_TIME for each in sources.values()))
     used = {name: source for name, source in sources.items() if name != "test" or "train" not in sources}
 
@@ -98,7 +101,7 @@ def set_up(
     # Workers keep a copy of the memory that they were forked with, so they start before the weights are loaded.
     # Some tasks' `model` sets attributes that `collate` needs, so there they start before the optimizer only.
     loaders = start_loaders() if task.model_key() else None
-    with plans.recovering():
+    with plans.recovering(), phase("loading the model"):
         fresh = partial(build_model, task, mesh.device, plans.first.uses_fsdp(mesh))
         build = partial(load_model, task, exported) if exported else fresh
         strategy = _spread(plans, build, stack, is_new=not checkpoint)
@@ -127,7 +130,9 @@ def inferring(
             weights.load_average(setup.stepper.model, checkpoint)
         if step and task.capabilities.has_state_dict:
             _restore_task(task, step)
-        setup.stepper.plan = setup.checks.first(next(iter(sources.values())))
+        with phase("checking the model"):
+            setup.stepper.plan = setup.checks.first(next(iter(sources.values())))
+        phases.report()
         logger = stack.enter_context(RunLogger(task.config, mesh.leads))
         yield Evaluator(task, setup.stepper, logger, stop), setup.loaders
         setup.plans.past_checks(setup.stepper.plan)
@@ -207,7 +212,9 @@ def prepare(task: Task, splits: Sequence[Split], mesh: Mesh) -> Sources:
     """Make sure that the run's folder is free, fetch what the task needs, and open the same sources on all ranks."""
     if fault := mesh.broadcast(mesh.leads and overwritten(task.config.run.folder, splits[0])):
         raise Refusal(fault)
-    fetch(task, splits, mesh)
-    sources = preflight(task, mesh, splits)
-    agreement.check_data(task, sources, mesh)
+    with phase("fetching files"):
+        fetch(task, splits, mesh)
+    with phase("preparing data"):
+        sources = preflight(task, mesh, splits)
+        agreement.check_data(task, sources, mesh)
     return sources

@@ -29,8 +29,10 @@ from samestep.trainer.checks import hardware
 from samestep.trainer.checks.best_metric import check_best
 from samestep.trainer.checks.memory_trial import try_worst
 from samestep.trainer.export.model import export_run
+from samestep.trainer.logs import phases
 from samestep.trainer.logs.data_report import preview, show_stream, truncated_rows
 from samestep.trainer.logs.logger import RunLogger
+from samestep.trainer.logs.phases import phase
 from samestep.trainer.logs.records import MetricsFile
 from samestep.trainer.logs.starts import record_start
 from samestep.trainer.logs.status import Heartbeat
@@ -131,6 +133,7 @@ class Trainer:
         self.state[name] = holder
         state.restore(holder, name, self.start.checkpoint, like)
 
+    @phase("checking the model")
     def check(self) -> None:
         """Try on the model in hand what the run will rely on. That has more room before the optimizer has its state."""
         trained = sum(parameter.numel() for parameter in self.stepper.strategy.trained.values())
@@ -148,9 +151,10 @@ class Trainer:
             )
             if self.config.eval.metrics:
                 self._try_metrics()
+            seconds = phases.report()
             if self.mesh.leads:
                 rows = preview(self.task, self.loaders["train"].source, _PREVIEWED)
-                facts = self._plans.describe(self.stepper.plan) | {"preview": rows}
+                facts = self._plans.describe(self.stepper.plan) | {"preview": rows, "seconds": seconds}
                 record_start(self.config, self.progress.step, facts)
         self.heartbeat.begin()
         self._show_status()

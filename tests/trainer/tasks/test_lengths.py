@@ -145,4 +145,4 @@ def test_the_checks_cut_long_rows_short(cases, name, untraced, monkeypatch):
     monkeypatch.setenv("SAMESTEP_CACHE", "cache")
     monkeypatch.setattr(Probe, "_collated", noted)
     train(job(cases, name, rows, "model.config.max_position_embeddings=512" if name != "t5" else "seed=0"))
-    assert 36 < max(widths) <= 129
+    assert 36 < max(widths) <= 49
