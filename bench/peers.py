@@ -1,9 +1,8 @@
-"""One rank of a peer: the Hugging Face Trainer, Lightning, or a bare DDP loop. speed.py starts it under torchrun.
+"""One rank of a peer: the Hugging Face Trainer, or a bare DDP loop. speed.py starts it.
 
 A peer gets its rows already encoded and a fused optimizer.
 """
 
-import itertools
 import json
 import math
 import os
@@ -72,8 +71,6 @@ class Peer:
         return model
 
     def collate(self, rows: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
-        if self.spec.get("packed"):
-            return dict(transformers.DataCollatorWithFlattening(return_tensors="pt")(rows))
         inputs, labels = ([torch.as_tensor(row[name]) for row in rows] for name in (self.input, "labels"))
         batch = {self.input: pad_sequence(inputs, batch_first=True)}
         batch["labels"] = pad_sequence(labels, True, -100) if labels[0].ndim else torch.stack(labels)
@@ -86,17 +83,7 @@ class Peer:
         rows, first = self.staged["rows"], 0 if self.workload.head_only else self.workload.batch
         if self.spec["order"] == "group_by_length":
             return [*rows[:first], *sorted(rows[first:], key=self.length, reverse=True)]
-        return self._dealt(rows) if self.spec["order"] == "dealt" else list(rows)
-
-    def _dealt(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Each step is sorted by length, and its micro-batches are dealt back and forth to even out the ranks."""
-        micro, dealt = self.spec["micro"], []
-        for start in range(0, len(rows), self.workload.batch):
-            step = sorted(rows[start : start + self.workload.batch], key=self.length, reverse=True)
-            for turn, rank in itertools.product(range(self.accumulation), range(self.ranks)):
-                at = (turn * self.ranks + (self.ranks - 1 - rank if turn % 2 else rank)) * micro
-                dealt += step[at : at + micro]
-        return dealt
+        return list(rows)
 
     def own_share(self) -> list[dict[str, torch.Tensor]]:
         """This rank's micro-batches."""
@@ -181,49 +168,6 @@ def optimizer_of(model: Any) -> torch.optim.Optimizer:
     return torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 5e-5, weight_decay=0, fused=True)
 
 
-def lightning(peer: Peer) -> None:
-    import lightning as pl
-
-    model, workload = peer.create_model(), peer.workload
-
-    class Module(pl.LightningModule):  # type: ignore[misc]
-        def __init__(self) -> None:
-            super().__init__()
-            self.model = model
-
-        def training_step(self, batch: Any) -> Any:
-            return self.model(**batch).loss
-
-        def configure_optimizers(self) -> Any:
-            return optimizer_of(self.model)
-
-        def configure_gradient_clipping(self, *_: Any, **__: Any) -> None:
-            torch.nn.utils.clip_grad_norm_(self.parameters(), 1.0)
-
-        def on_train_start(self) -> None:
-            peer.start_clock()
-
-        def on_train_batch_end(self, outputs: Any, batch: Any, index: int) -> None:
-            if (index + 1) % peer.accumulation == 0:
-                peer.tick()
-
-    pl.Trainer(
-        accelerator=peer.spec["device"],
-        devices=peer.ranks,
-        strategy="ddp_find_unused_parameters_true" if workload.task == "ctc" else "ddp",
-        precision="bf16-mixed" if peer.cuda else "32-true",
-        max_epochs=workload.epochs,
-        accumulate_grad_batches=peer.accumulation,
-        use_distributed_sampler=False,
-        callbacks=[pl.pytorch.callbacks.ModelCheckpoint(peer.folder / "run", every_n_epochs=workload.epochs)],
-        logger=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    ).fit(Module(), torch.utils.data.DataLoader(peer.own_share(), batch_size=None))  # type: ignore[arg-type]
-    if peer.rank == 0:
-        model.save_pretrained(peer.folder / "run")
-
-
 def bare(peer: Peer) -> None:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"])) if peer.cuda else torch.device("cpu")
     dist.init_process_group("nccl" if peer.cuda else "gloo", device_id=device if peer.cuda else None)
@@ -244,9 +188,9 @@ def bare(peer: Peer) -> None:
 def main(*kinds: Callable[[Peer], None]) -> None:
     transformers.set_seed(0)  # TRL's cache of the reference's log-probabilities goes by all weights, LoRA's too
     folder, spec = Path(sys.argv[1]), json.loads(sys.argv[2])
-    peer = Peer(WORKLOADS[spec["workload"]], folder, spec, int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    peer = Peer(WORKLOADS[spec["workload"]], folder, spec, int(os.getenv("RANK", 0)), int(os.getenv("WORLD_SIZE", 1)))
     {kind.__name__: kind for kind in kinds}[spec["peer"]](peer)
 
 
 if __name__ == "__main__":
-    main(trainer, lightning, bare)
+    main(trainer, bare)

@@ -1,6 +1,5 @@
-"""One rank of a peer that is made for its task: TRL or sentence-transformers. speed.py starts it under torchrun."""
+"""One rank of a peer that is made for its task: TRL or sentence-transformers. speed.py starts it."""
 
-import itertools
 from typing import Any
 
 import datasets
@@ -27,22 +26,8 @@ def _with_trl(kind: Any, peer: Peer, settings: Any, dataset: Any) -> None:
 def sft(peer: Peer) -> None:
     import trl
 
-    rows, arguments = peer.ordered_rows(), trainer_arguments(peer)
-    if peer.spec.get("packed"):
-        rows, arguments["gradient_accumulation_steps"] = _packed(peer, rows)
-    settings = trl.SFTConfig(**arguments, max_length=None, dataset_kwargs={"skip_prepare_dataset": True})
-    _with_trl(trl.SFTTrainer, peer, settings, _dataset(rows))
-
-
-def _packed(peer: Peer, rows: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], int]:
-    """TRL's packing of the timed rows, and the passes with which a step has about as many tokens as before."""
-    import trl
-
-    batch, rows_at_once = peer.workload.batch, peer.ranks * peer.spec["micro"]
-    blocks = trl.pack_dataset(_dataset(rows[batch:]), peer.workload.max_length, "bfd").to_list()
-    passes = max(round(len(blocks) / (len(rows) // batch - 1) / rows_at_once), 1)
-    first = itertools.islice(itertools.cycle(rows[:batch]), passes * rows_at_once)
-    return [row | {"seq_lengths": [peer.length(row)]} for row in first] + blocks, passes
+    settings = trl.SFTConfig(**trainer_arguments(peer), max_length=None, dataset_kwargs={"skip_prepare_dataset": True})
+    _with_trl(trl.SFTTrainer, peer, settings, _dataset(peer.ordered_rows()))
 
 
 def dpo(peer: Peer) -> None:
@@ -56,7 +41,6 @@ def dpo(peer: Peer) -> None:
 
 
 def sentence_transformers(peer: Peer) -> None:
-    """With `tokens`, the cached loss, in passes of that many. Without, the plain loss in one pass."""
     import sentence_transformers as library
     from sentence_transformers.sentence_transformer import losses
 
@@ -66,12 +50,7 @@ def sentence_transformers(peer: Peer) -> None:
 
     model = library.SentenceTransformer(peer.workload.model, device=peer.spec["device"])
     model.transformers_model.pooler.requires_grad_(False)
-    if tokens := peer.spec.get("tokens"):
-        loss = losses.CachedMultipleNegativesRankingLoss(
-            model, mini_batch_num_tokens=tokens, gather_across_devices=True
-        )
-    else:
-        loss = losses.MultipleNegativesRankingLoss(model, gather_across_devices=True)
+    loss = losses.MultipleNegativesRankingLoss(model)
     settings = library.SentenceTransformerTrainingArguments(**trainer_arguments(peer))
     train_and_save(InGivenOrder(model, settings, _dataset(peer.ordered_rows()), loss=loss, callbacks=[Ticks(peer)]))
 

@@ -85,12 +85,32 @@ WORKLOADS = {
     "equal-length": replace(_POSTS, max_length=128, equal=True),
     "equal-micro": replace(_DOLLY, batch=6, equal=True),
 }
+MAIN = list(WORKLOADS)[:8]
+#: The fastest peer on a CPU, with its order of rows and its rows in a pass. The manual says what else was tried.
+BEST_PEERS: dict[str, dict[str, Any]] = {
+    name: {"peer": peer, "order": order, "micro": micro}
+    for name, peer, order, micro in [
+        ("classification", "trainer", "group_by_length", 2),
+        ("instructions", "trainer", "group_by_length", 2),
+        ("summaries", "trainer", "group_by_length", 4),
+        ("speech", "trainer", "group_by_length", 1),
+        ("lora", "trainer", "group_by_length", 2),
+        ("lora-prompt", "sft", "group_by_length", 1),
+        ("dpo", "dpo", "group_by_length", 1),
+        ("embeddings", "sentence_transformers", "sequential", 32),
+        ("speech-head", "trainer", "batch_rebalance", 1),
+        ("equal-length", "bare", "sequential", 16),
+        ("equal-micro", "trainer", "sequential", 3),
+    ]
+}
 
 
-def stage(workload: Workload, data: Path, steps: int, folder: Path) -> dict[str, Any]:
+def stage(
+    workload: Workload, data: Path, steps: int, folder: Path, seed: int = 0, warm_up: bool = True
+) -> dict[str, Any]:
     """Write the rows that all contenders train on, as a table for samestep and encoded for its peers.
 
-    The first step holds the shortest rows and is not timed. Returns the timed steps' amount of work.
+    To `warm_up`, a first step has the shortest rows, and is not timed. Returns the timed steps' amount of work.
     """
     import torch
 
@@ -106,8 +126,8 @@ def stage(workload: Workload, data: Path, steps: int, folder: Path) -> dict[str,
     lengths, is_full = sizes[:, 0] + sizes[:, 2], sizes[:, [0, 2]].max(axis=1) >= workload.max_length - 1
     is_used = is_full if workload.equal else ~is_full | (workload.task != "preference")  # TRL truncates in another way
     pool = np.flatnonzero(is_used).tolist()
-    timed = random.Random(0).sample(pool, min(steps, len(pool) // workload.batch) * workload.batch)
-    first = [] if workload.head_only else sorted(pool, key=lambda row: lengths[row])[: workload.batch]
+    timed = random.Random(seed).sample(pool, min(steps, len(pool) // workload.batch) * workload.batch)
+    first = [] if workload.head_only or not warm_up else sorted(pool, key=lambda row: lengths[row])[: workload.batch]
     with (folder / "train.jsonl").open("w") as staged:
         for row in (rows[at] for at in first + timed):
             audio = {"audio": str(row.path(row.text("audio")))} if workload.task == "ctc" else {}

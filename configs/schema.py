@@ -242,7 +242,9 @@ class Run:
     )
     epochs: int = option(3, "Passes over the training rows.", low=1)
     steps: int | None = option(None, "Optimizer steps. Wins over `run.epochs`.", low=1)
-    compile: bool = option(False, "Run the model's blocks through `torch.compile`. It changes rounding.")
+    compile: bool | Literal["auto"] = option(
+        "auto", "Run the model's blocks through `torch.compile`. `auto` does so in a long run, if the gradient stays."
+    )
     randomness: Literal["by_example", "by_pass"] = option(
         "by_example", "`by_pass` takes torch's own generators and fused dropout, so cuts agree only statistically."
     )

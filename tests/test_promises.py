@@ -85,7 +85,9 @@ def test_all_that_the_released_manual_shows_is_still_offered():
     listed, now = (HERE / "public.txt").read_bytes(), set(offered())
     assert hashlib.sha256(listed).hexdigest()[:16] == "8c8af084dcf8e91b"
     changed = [line for line in listed.decode().splitlines() if not is_kept(line, now)]
-    defaults = ["key data.max_length = 512", "key data.max_target_length = 128"]  # as the changelog says
+    # The changelog has these.
+    defaults = ["key data.max_length = 512", "key data.max_target_length = 128", "key run.compile = False"]
+
     assert changed == [*defaults, "task causal_lm options.split_long = False"]
 
 

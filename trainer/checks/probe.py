@@ -32,7 +32,7 @@ from samestep.trainer.step.out_of_memory import is_out_of_memory, name_the_pass
 from samestep.trainer.step.parallel import Strategy, local
 from samestep.trainer.step.passes import Collator, under_way
 from samestep.trainer.step.plan import Depth, Plan
-from samestep.trainer.step.precision import autocast
+from samestep.trainer.step.precision import MIXED, autocast
 from samestep.trainer.step.randomness.draws import Draws
 from samestep.trainer.step.randomness.survey import needs_doubling, surveyed
 from samestep.trainer.step.stepper import Stepper
@@ -61,6 +61,8 @@ class Way(NamedTuple):
     share: float = 0.0
     muted: bool = False
     slice: Slice | None = None
+    precision: str = "fp32"
+    compiled: bool = False
 
 
 class Comparison(NamedTuple):
@@ -246,12 +248,8 @@ class Probe:
 
     def signature(self, groups: list[Group], plan: Plan) -> Tensor:
         """The loss of one pass in the plan's precision, and then the norm of each parameter's gradient."""
-
-        def loss(model: nn.Module, batch: Any) -> Any:
-            with autocast(self.mesh.device, plan.precision):
-                return self._loss(model, batch)
-
-        value = self._backward(groups, 1.0, unoptimised=plan.unoptimised, of=loss)
+        with self.going(Way(precision=plan.precision)):
+            value = self._backward(groups, 1.0, unoptimised=plan.unoptimised)
         return torch.stack([value.float(), *(gradient.norm() for gradient in self.strategy.gradients())]).cpu()
 
     def rounding_noise(self, groups: list[Group]) -> float:
@@ -387,12 +385,20 @@ class Probe:
         self.draws = [of_collate, Draws(micro, self._drawers, self.mesh.device)]
 
         def forward(model: nn.Module) -> Any:
-            result = method(model, batch)
+            with (
+                autocast(self.mesh.device, self.way.precision)
+                if self.way.precision in MIXED
+                else contextlib.nullcontext()
+            ):
+                result = method(model, batch)
             buffers.count(fraction)
             return result
 
         try:
-            with torch.compiler.set_stance("force_eager"), under_way(self.draws[1]), self._norms:
+            with under_way(self.draws[1]), contextlib.ExitStack() as stack:
+                if not self.way.compiled:  # whose graphs are to be those of a step
+                    stack.enter_context(torch.compiler.set_stance("force_eager"))
+                    stack.enter_context(self._norms)
                 batch = to_device(micro.batch, self.mesh.device)
                 return run(forward)
         except Exception as error:

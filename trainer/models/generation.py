@@ -86,8 +86,9 @@ class Generation:
 
 
 def _takes_shortcuts(model: Any, arguments: dict[str, Any]) -> bool:
-    """Sharded ranks have to make the same calls, and Whisper and a few others have a `generate` of their own."""
+    """Sharded ranks have to make the same calls. A few models have a `generate` of their own, as Whisper does."""
     is_usual = type(model).generate is transformers.GenerationMixin.generate and "input_ids" in arguments
+    is_usual |= arguments.get("force_unique_generate_call", False)  # with which Whisper's calls the usual one, once
     return is_usual and not running().micro.unoptimised and not any(hasattr(it, "reshard") for it in model.modules())
 
 

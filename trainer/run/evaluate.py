@@ -23,6 +23,7 @@ from samestep.data.sources.source import Source
 from samestep.trainer.checks.schedule import Checks, for_evaluating
 from samestep.trainer.logs.logger import RunLogger
 from samestep.trainer.logs.predictions import write_predictions_file
+from samestep.trainer.models.decoding import encoding_once
 from samestep.trainer.run.own_metrics import OwnMetrics
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.coupled import whole_loss
@@ -101,7 +102,10 @@ class Evaluator:
 
         def evaluate(model: Any, batch: Any) -> _Evaluated:
             needs_own = self.task.capabilities.predicts_in_eval or source.is_coupled or not replaces_loss
-            value, guesses = self.task.evaluate(model, batch) if needs_own else (None, None)
+            # A built-in task's loss and its generation have the same inputs.
+            is_shared = source.generates and self.task.capabilities.is_self_contained
+            with encoding_once(model) if is_shared else contextlib.nullcontext():
+                value, guesses = self.task.evaluate(model, batch) if needs_own else (None, None)
             if source.is_coupled:
                 return _Evaluated({}, on_host(value), _as_lists(guesses))
             value = self.task.loss(model, batch) if replaces_loss else value

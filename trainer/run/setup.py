@@ -18,7 +18,7 @@ from samestep.data.privacy import origins_of
 from samestep.data.sources.source import Source, Sources
 from samestep.trainer.checkpoint import base, manifest, state, weights
 from samestep.trainer.checkpoint.changes import refuse_unless_accepted
-from samestep.trainer.checks import agreement
+from samestep.trainer.checks import agreement, compiling
 from samestep.trainer.checks.schedule import Checks
 from samestep.trainer.logs import phases
 from samestep.trainer.logs.logger import RunLogger
@@ -35,7 +35,8 @@ from samestep.trainer.step import devices
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.module_state import broadcast_buffers
 from samestep.trainer.step.parallel import Strategy
-from samestep.trainer.step.parallel.blocks import compile_each, recompute
+from samestep.trainer.step.parallel.blocks import recompute
+from samestep.trainer.step.parallel.compiled import Compiled
 from samestep.trainer.step.parallel.replicated import Replicated
 from samestep.trainer.step.parallel.tiles import tile
 from samestep.trainer.step.passes import Collator
@@ -75,6 +76,7 @@ class Setup:
     stepper: Stepper
     loaders: dict[str, Loader]
     checks: Checks
+    compiled: Compiled
 
 
 def set_up(
@@ -85,6 +87,7 @@ def set_up(
     checkpoint: Path | None = None,
     stored_plan: dict[str, Any] | None = None,
     exported: Path | None = None,
+    steps: int = 0,
 ) -> Setup:
     """The weights are the `checkpoint`'s, the `exported` ones, or else the task's. Closing `stack` ends the loaders."""
     with phase("planning memory"):
@@ -104,12 +107,22 @@ def set_up(
     with plans.recovering(), phase("loading the model"):
         fresh = partial(build_model, task, mesh.device, plans.first.uses_fsdp(mesh))
         build = partial(load_model, task, exported) if exported else fresh
-        strategy = _spread(plans, build, stack, is_new=not checkpoint)
+        compiled = Compiled(is_optional=task.config.run.compile == "auto")
+        strategy = _spread(plans, build, stack, partial(_compile, compiled, plans, steps), is_new=not checkpoint)
         if checkpoint:
             weights.load_model(strategy.model, checkpoint)
         broadcast_buffers(strategy.model, mesh)
     stepper = Stepper(strategy, mesh, plans.first, plans.lowered)
-    return Setup(task, plans, stepper, loaders or start_loaders(), Checks(task, stepper))
+    return Setup(task, plans, stepper, loaders or start_loaders(), Checks(task, stepper), compiled)
+
+
+def _compile(compiled: Compiled, plans: PlanManager, steps: int, model: nn.Module) -> None:
+    task, train = plans.task, plans.sources.get("train")
+    if train is None or not task.config.run.compile:
+        return
+    tokens = steps * train.usual_groups * train.usual_cost
+    if not compiled.is_optional or compiling.may_repay(task, model, plans.first, plans.mesh, tokens):
+        compiled.wrap(task.blocks(model) or [model])
 
 
 @contextlib.contextmanager
@@ -168,7 +181,13 @@ def _worker_count(config: Config, mesh: Mesh) -> int:
     return max(1, min(threads - 1, 4)) if mesh.on_gpu else int(threads >= 4)
 
 
-def _spread(plans: PlanManager, build: Callable[[], nn.Module], stack: contextlib.ExitStack, is_new: bool) -> Strategy:
+def _spread(
+    plans: PlanManager,
+    build: Callable[[], nn.Module],
+    stack: contextlib.ExitStack,
+    compile: Callable[[nn.Module], None],
+    is_new: bool,
+) -> Strategy:
     """The model over the ranks. If it `is_new`, they make sure that they have built the same one."""
     task, mesh, plan, training = plans.task, plans.mesh, plans.first, "train" in plans.sources
     held = task.capabilities.pretrained
@@ -184,8 +203,7 @@ def _spread(plans: PlanManager, build: Callable[[], nn.Module], stack: contextli
             base.write(task.config.run.folder, weights.frozen(model), pretrained, task.save_assets)
         if plan.tiles:
             tile(task.blocks(model), task.capabilities.balances_experts())
-        if task.config.run.compile and training:
-            compile_each(task.blocks(model) or [model])
+        compile(model)
         if plan.recompute:
             recompute(task.blocks(model), plan.offload_activations)
         return model if training else model.requires_grad_(False).eval()
@@ -193,7 +211,10 @@ def _spread(plans: PlanManager, build: Callable[[], nn.Module], stack: contextli
     if not plan.uses_fsdp(mesh):
         # DDP gives all ranks the weights of rank 0, so a model may be built from an unseeded generator.
         agreement.check_weights(summary(model := load()), mesh, again=lambda: summary(build()))
-        return Replicated(model, mesh, plan, values)
+        replicated = Replicated(model, mesh, plan, values)
+        if task.capabilities.is_self_contained and not mesh.on_gpu:  # a user's loss may ask for the gradient itself
+            replicated.add_embeddings_by_rows()
+        return replicated
     from samestep.trainer.step.parallel.sharded import Sharded, device_mesh  # FSDP is slow to import
 
     grid = stack.enter_context(device_mesh(mesh, plan))

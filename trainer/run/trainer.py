@@ -27,6 +27,7 @@ from samestep.trainer.checkpoint.state import OptimizerState
 from samestep.trainer.checkpoint.store import Store
 from samestep.trainer.checks import hardware
 from samestep.trainer.checks.best_metric import check_best
+from samestep.trainer.checks.compiling import switch_on_if_exact
 from samestep.trainer.checks.memory_trial import try_worst
 from samestep.trainer.export.model import export_run
 from samestep.trainer.logs import phases
@@ -80,7 +81,8 @@ class Trainer:
         self.task, self.mesh, self.start, self.progress, self._stop = task, mesh, start, start.progress, stop
         self.steps: int = start.identity["steps"]
         self.heartbeat = heartbeat
-        setup = set_up(task, sources, mesh, stack, start.checkpoint, start.stored.get("plan"))
+        setup = set_up(task, sources, mesh, stack, start.checkpoint, start.stored.get("plan"), steps=self.steps)
+        self._compiled = setup.compiled
         self._plans, self.stepper, self.loaders, self.checks = setup.plans, setup.stepper, setup.loaders, setup.checks
         self.stepper.loss_scale, self.model = self.progress.scale, self.stepper.model
         self._in_base = self._frozen = weights.frozen_names(self.model)  # the second follows the script
@@ -146,9 +148,11 @@ class Trainer:
     def begin(self) -> None:
         """Try the worst micro-batches, and record the start."""
         if not self.is_finished:
-            try_worst(
-                self.task, self.stepper, self.loaders, self._plans.layout(), self._plans.limit, self._plans.is_roomy
-            )
+            with phase("checking the model"):
+                switch_on_if_exact(self._compiled, self.task, self.stepper, self.loaders["train"].source)
+            with phase("trying the longest rows"):
+                plans = self._plans
+                try_worst(self.task, self.stepper, self.loaders, plans.layout(), plans.limit, plans.is_roomy)
             if self.config.eval.metrics:
                 self._try_metrics()
             seconds = phases.report()

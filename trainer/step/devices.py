@@ -154,7 +154,7 @@ def fused(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     compiled = functools.cache(lambda: torch.compile(function, dynamic=True))
 
     def call(first: torch.Tensor, *others: Any) -> torch.Tensor:
-        if not compiles(first.device):
+        if first.device.type != "cuda" or not compiles(first.device):
             return function(first, *others)
         with of_torch.with_graphs(64):  # each number of dimensions and each dtype takes a graph
             return compiled()(first, *others)
@@ -164,9 +164,7 @@ def fused(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
 
 @functools.cache
 def compiles(device: torch.device) -> bool:
-    """That takes Triton, a C compiler and a card that is not too old. Trying is the only way to know of all three."""
-    if device.type != "cuda":
-        return False
+    """That takes a C compiler and, for a GPU, Triton and a card that is not too old. Only trying tells."""
     try:
         with torch.compiler.set_stance("default"):
             torch.compile(lambda values: values * 2 + 1)(torch.ones(2, device=device))

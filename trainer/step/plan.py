@@ -10,7 +10,7 @@ from samestep.data.sources.source import Source
 from samestep.trainer.step.mesh import Mesh
 
 # What one more pass costs, in tokens: a GPU wants few and full micro-batches, a CPU takes many.
-_OVERHEAD = {"cuda": 1024, "cpu": 32}
+_OVERHEAD = {"cuda": 1024, "cpu": 64}
 _NEW_TOKENS = 32  # of a usual answer. Each is a pass of its own
 _UNLIMITED = 2**62
 _FOR_LONG_ROWS = "tiles", "offload_activations", "context_parallel"

@@ -99,6 +99,16 @@ def with_graphs(count: int) -> Any:
     return torch._dynamo.config.patch(recompile_limit=count)
 
 
+def eager_on_failure(is_allowed: bool) -> Any:
+    """A context in which a function that fails to compile may run as it is."""
+    return torch._dynamo.config.patch(suppress_errors=is_allowed)
+
+
+def keep_order_of_graphs() -> None:
+    """Where two graphs take the same inputs, a block that runs again has to get the one that it got before."""
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined, unused-ignore]
+
+
 def keep_out_of_graphs(function: Callable[..., Any]) -> None:
     torch._dynamo.disallow_in_graph(function)
 

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from samestep.compat import of_torch
 from samestep.trainer.step.parallel.host_inputs import HostInputs
 from samestep.trainer.step.passes import running
 
@@ -76,20 +75,3 @@ def _with_buffers(block: nn.Module, values: dict[str, torch.Tensor]) -> Iterator
             stack.callback(setattr, module := block.get_submodule(path), own, block.get_buffer(name))
             setattr(module, own, value.clone())
         yield
-
-
-def compile_each(blocks: list[nn.Module]) -> None:
-    """Like blocks share one graph, and it takes any shape. Evaluation is not compiled: generating would recompile."""
-    options: Any = {"fallback_random": True}  # or what is not keyed would differ from a pass without a graph
-    # torch would compile these without asking the mode that keys them.
-    for function in torch.rand_like, torch.randn_like, torch.randint_like, torch.normal:
-        of_torch.keep_out_of_graphs(function)
-    for block in blocks:
-        compiled = torch.compile(block.forward, dynamic=True, options=options)
-        block.forward = partial(_when_training, block, compiled, block.forward)
-
-
-def _when_training(
-    block: nn.Module, compiled: Callable[..., Any], plain: Callable[..., Any], *arguments: Any, **options: Any
-) -> Any:
-    return (compiled if block.training or torch.is_grad_enabled() else plain)(*arguments, **options)
