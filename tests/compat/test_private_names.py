@@ -4,6 +4,7 @@ import ast
 import copy
 import inspect
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -286,6 +287,41 @@ def test_layerdrop_under_fsdp():
         assert is_fsdp_managed_module(stack)
         of_transformers.allow_layerdrop(stack)
         assert not is_fsdp_managed_module(stack)
+
+
+def test_a_graph_that_fails_to_compile_may_run_as_it_is():
+    def failing(*_):
+        raise ValueError("no compiler")
+
+    with of_torch.eager_on_failure(True):
+        assert torch.compile(lambda x: x + 1, backend=failing)(torch.ones(())) == 2
+    with of_torch.eager_on_failure(False), pytest.raises(Exception, match="no compiler"):
+        torch.compile(lambda x: x + 2, backend=failing)(torch.ones(()))
+
+
+def test_inputs_that_two_graphs_take_keep_to_the_first():
+    graphs, used = [], []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return lambda *inputs: used.append(graphs.index(graph)) or graph(*inputs)
+
+    of_torch.keep_order_of_graphs()
+    compiled = torch.compile(lambda x: x * 3, backend=backend)
+    for size in 2, 3, 2:
+        compiled(torch.ones(size))
+    assert used == [0, 1, 0]
+
+
+def test_peft_does_without_bitsandbytes(monkeypatch):
+    import peft
+
+    from samestep.compat import of_peft
+
+    monkeypatch.delitem(sys.modules, "bitsandbytes", raising=False)
+    with of_peft.without_importing_bitsandbytes():
+        peft.get_peft_model(nn.Sequential(nn.Linear(3, 3)), peft.LoraConfig(r=2, target_modules=["0"]))
+    assert "bitsandbytes" not in sys.modules
 
 
 def test_peft():

@@ -162,7 +162,8 @@ def _attend_packed(
 def _of_whole_rows(
     module: nn.Module, heads: Heads, packing: Packing, pattern: Pattern, window: Window | None, first: int, options: Any
 ) -> Tensor:
-    """`first` is the number of the first of these heads."""
+    """`first` is the number of the first of these heads. With `first_queries`, only rows' first outputs are right."""
+    only_firsts = options.pop("first_queries", False) and not pattern.is_causal
     if window and not options.get("dropout") and varlen.serves(heads.query, heads.value, window):
         return varlen.attention(*heads, pattern.once(varlen.rows_of, packing), window, options.get("scaling"))
 
@@ -171,6 +172,9 @@ def _of_whole_rows(
             return sdpa_attention_forward(module, query, key, value, mask, **options)[0]  # type: ignore[no-any-return]
 
     def attend(rows: Ints, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        if only_firsts and (mask is not None or pattern.needs_no_mask(key.shape[2])):
+            output = call(rows, query[:, :, :1], key, value, None if mask is None else mask[:, :, :1])
+            return output.expand(-1, query.shape[2], -1, -1)
         if window and mask is None and not pattern.needs_no_mask(key.shape[2]):
             return windows.in_blocks(partial(call, rows), query, key, value, window)
         return call(rows, query, key, value, mask)

@@ -4,9 +4,6 @@ A prefix that all prompts have is computed once, rows leave the batch when they 
 written in place. transformers still prepares the inputs, the logits processors and the stopping criteria.
 """
 
-import copy
-import functools
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -14,9 +11,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
 from samestep.compat import of_transformers
-from samestep.compat.attributes import replaced
 from samestep.data.packing import common_length
-from samestep.trainer.step.passes import running
 
 _ROOM = 64  # tokens by which a layer's keys and values grow at a time
 _LEAVING = 8  # rows leave once one in so many has ended, since that copies the cache
@@ -72,21 +67,6 @@ def greedy(
         is_going &= ~stopping_criteria(input_ids, None)
     ended |= dict(zip(rows.tolist(), input_ids, strict=True))
     return torch.nn.utils.rnn.pad_sequence([ended[row] for row in sorted(ended)], True, padding)
-
-
-def encoding_once(model: Any) -> AbstractContextManager[None]:
-    """Run code that gives the model's encoder, if it has one, the same inputs each time. Only the first computes."""
-    if not model.config.is_encoder_decoder or running().micro.unoptimised:
-        return nullcontext()
-    encoder, outputs = model.get_encoder(), list[Any]()
-    forward = encoder.forward
-
-    @functools.wraps(forward)  # `generate` reads its signature
-    def once(*inputs: Any, **options: Any) -> Any:
-        outputs[:] = outputs or [forward(*inputs, **options)]
-        return copy.copy(outputs[0])
-
-    return replaced(encoder, "forward", once)
 
 
 def _is_plain(cache: Any) -> bool:

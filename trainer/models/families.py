@@ -36,7 +36,7 @@ _TABLE: dict[str, dict[str, Any]] = {
         "positions_after_padding": True
     },
     "prophetnet": {"looks_ahead": 1},
-    "bert|roberta|xlm-roberta|camembert|electra": {"classifies_from": "first"},
+    "bert|roberta|xlm-roberta|camembert|electra|distilbert": {"classifies_from": "first"},
     "xlnet": {"classifies_from": "last"},
     # In eval mode it rescales its weights, which a checkpoint would then hold, and overwrites its state in place.
     "rwkv": {"config_while_training": {"rescale_every": 0, "use_cache": False}},

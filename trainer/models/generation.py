@@ -89,7 +89,11 @@ def _takes_shortcuts(model: Any, arguments: dict[str, Any]) -> bool:
     """Sharded ranks have to make the same calls. A few models have a `generate` of their own, as Whisper does."""
     is_usual = type(model).generate is transformers.GenerationMixin.generate and "input_ids" in arguments
     is_usual |= arguments.get("force_unique_generate_call", False)  # with which Whisper's calls the usual one, once
-    return is_usual and not running().micro.unoptimised and not any(hasattr(it, "reshard") for it in model.modules())
+    return is_usual and not running().micro.unoptimised and not is_sharded(model)
+
+
+def is_sharded(model: Any) -> bool:
+    return any(hasattr(module, "reshard") for module in model.modules())
 
 
 def generation_bytes(config: Any, rows: int, tokens: int, beams: int) -> int:

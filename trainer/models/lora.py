@@ -35,7 +35,8 @@ def attach(model: Any, settings: Lora, whole: list[str], stored: Collection[str]
 
     For a run that has begun, the names of its `stored` parameters decide which layers have adapters.
     """
-    peft = _library()
+    import peft
+
     from samestep.compat import of_peft
 
     assert settings.rank is not None
@@ -60,7 +61,7 @@ def attach(model: Any, settings: Lora, whole: list[str], stored: Collection[str]
         target_parameters=experts or None,
         fan_in_fan_out=not experts and all(isinstance(model.get_submodule(name), Conv1D) for name in layers),
     )
-    with _seeming_fp32(model), warnings.catch_warnings():
+    with _seeming_fp32(model), of_peft.without_importing_bitsandbytes(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # a config may say so of layers that are not tied
         vars(model)["peft_wrapper"] = peft.get_peft_model(model, config)  # not as a submodule: that would be a cycle
     if experts and settings.dropout:

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ from samestep.data.sources.source import Source
 from samestep.trainer.checks.schedule import Checks, for_evaluating
 from samestep.trainer.logs.logger import RunLogger
 from samestep.trainer.logs.predictions import write_predictions_file
-from samestep.trainer.models.decoding import encoding_once
+from samestep.trainer.models.encoding import encoding_once
 from samestep.trainer.run.own_metrics import OwnMetrics
 from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.coupled import whole_loss
@@ -102,10 +103,7 @@ class Evaluator:
 
         def evaluate(model: Any, batch: Any) -> _Evaluated:
             needs_own = self.task.capabilities.predicts_in_eval or source.is_coupled or not replaces_loss
-            # A built-in task's loss and its generation have the same inputs.
-            is_shared = source.generates and self.task.capabilities.is_self_contained
-            with encoding_once(model) if is_shared else contextlib.nullcontext():
-                value, guesses = self.task.evaluate(model, batch) if needs_own else (None, None)
+            value, guesses = self.task.evaluate(model, batch) if needs_own else (None, None)
             if source.is_coupled:
                 return _Evaluated({}, on_host(value), _as_lists(guesses))
             value = self.task.loss(model, batch) if replaces_loss else value
@@ -167,6 +165,8 @@ class Evaluator:
     def _results(self, loader: Loader, function: Callable[[Any, Any], T]) -> Iterator[list[tuple[list[int], int, T]]]:
         """The rows, the loss terms and the output of all ranks' micro-batches, for each global batch."""
         stepper, source, batches = self.stepper, loader.source, loader.source.steps_per_epoch or 0
+        if source.generates and self.task.capabilities.is_self_contained:  # whose loss has the inputs of its generation
+            function = partial(_encoding_once, function)
         with in_eval_mode(stepper.model):
             for share in self.logger.track(source.name, stepper.shares(loader, {}, range(batches)), batches):
                 while True:
@@ -179,6 +179,11 @@ class Evaluator:
                 if flags["stop"]:
                     raise Stopped(f"Stopped before the {source.split} rows were done.")
                 yield results
+
+
+def _encoding_once(function: Callable[[Any, Any], T], model: Any, batch: Any) -> T:
+    with encoding_once(model):
+        return function(model, batch)
 
 
 def _floats(sums: dict[str, Tensor]) -> dict[str, float]:

@@ -39,7 +39,7 @@ log = logging.getLogger(__name__)
 
 
 ALL_SPLITS: tuple[Split, ...] = ("train", "eval", "test")
-_GENERATED = 64  # rows at a time on each rank, at least. Each new token reads all weights, however few the rows are
+_GENERATED = 256  # rows at a time on each rank, at least. Each new token reads all weights, however few the rows are
 _COMPARED = 32  # rows
 _MOST_UNKNOWN = 0.2  # of the tokens. One such token may stand for a whole sentence
 

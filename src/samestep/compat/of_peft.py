@@ -1,5 +1,8 @@
 """The fields of peft's layers. Importing this imports peft."""
 
+import contextlib
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch.nn.functional as F
@@ -65,6 +68,15 @@ def take_shortcuts(model: nn.Module) -> None:
     for layer in model.modules():
         if own := kinds.get(type(layer)):
             layer.__class__ = own
+
+
+@contextlib.contextmanager
+def without_importing_bitsandbytes() -> Iterator[None]:
+    """peft would, to look for its layers. That takes most of a second, and may download a kernel."""
+    with contextlib.ExitStack() as stack:
+        for name in () if "bitsandbytes" in sys.modules else ("is_bnb_available", "is_bnb_4bit_available"):
+            stack.enter_context(replaced(lora.model, name, lambda: False))
+        yield
 
 
 def set_dropout(layer: Any, rate: float) -> None:

@@ -1,6 +1,7 @@
 """Each speed-up gives what the plain way gives."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from samestep.trainer.memory.trace import Tracker
 from samestep.trainer.models.token_loss import IGNORE, token_log_probs, token_loss, token_targets
-from support.cases import vector
+from samestep.trainer.step.passes import running
+from support import tiny
+from support.cases import assert_is_reference, vector
 from support.faults import Faulty
 from support.ranks import first_then_long, lines, train
 from support.toy import Speaker, Toy, distance, toy
@@ -132,3 +135,29 @@ def test_the_profile_and_the_waits_are_written():
     assert sum(event.get("name", "").startswith("ProfilerStep") for event in events) == 3
     record = lines("run/metrics.jsonl")[3]
     assert 0 < record["train/data_wait"] < record["train/data_wait"] + record["train/rank_wait"] < 1
+
+
+def test_a_start_records_its_phases():
+    train(toy("run.steps=1"), 1, Toy)
+    seconds = lines("run/starts.jsonl")[0]["seconds"]
+    assert {"preparing data", "planning memory", "loading the model", "checking the model"} < seconds.keys()
+
+
+@pytest.mark.parametrize("family", ["bert", "distilbert"])
+def test_a_classifiers_last_layer_works_on_first_tokens_only(cases, family, untraced):
+    sizes = {"hidden_dim": 48, "dropout": 0.0, "attention_dropout": 0.0, "seq_classif_dropout": 0.0}
+    case, lengths = cases["classification"], []
+    if family == "distilbert":
+        config = transformers.DistilBertConfig(
+            **tiny.IDS | tiny.LAYERS | sizes, id2label=case.initial().config.id2label
+        )
+        kind, words = transformers.AutoModelForSequenceClassification, tiny.tokenizer("<s> $A </s>")
+        case = replace(case, settings=case.settings | {"model": {"name": tiny.save("given", kind, config, words)}})
+
+    def note(module, inputs, output):
+        if getattr(module, "in_features", 0) == 48 and running().micro.packed:
+            lengths.append(output.shape[1])
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        assert_is_reference(case, train(case.config()))
+    assert set(lengths[1::2]) == {1} and min(lengths[::2]) > 1

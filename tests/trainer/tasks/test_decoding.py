@@ -1,12 +1,18 @@
 """Greedy decoding with its shortcuts, against `generate` on each row alone."""
 
+import functools
+
 import pytest
 import torch
 import transformers
+from transformers.models.t5.modeling_t5 import T5Stack
+from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from samestep.data.batches import padded_inputs
 from samestep.trainer.models import decoding
+from samestep.trainer.step.passes import running
 from support import tiny
+from support.ranks import evaluate, train
 
 SHAPE = tiny.LAYERS | {"vocab_size": 12, "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.5}
 MODELS = {
@@ -39,3 +45,26 @@ def test_answers_are_those_of_generate_with_less_work(family, monkeypatch):
     assert [row[: len(own)] for row, own in zip(answers, alone, strict=True)] == alone
     assert len(set(map(len, alone))) > 1 and work[-1][0] < len(prompts)
     assert is_pair or work[:2] == [(1, 9), (20, 5)]
+
+
+@pytest.mark.parametrize("name", ["t5", "whisper"])
+def test_an_evaluation_encodes_each_input_once_and_little_padding(cases, name, untraced, monkeypatch):
+    case, shapes = cases[name], []
+    train(case.config("data.eval=null", "run.steps=1"))
+
+    kind = T5Stack if name == "t5" else WhisperEncoder
+    forward = kind.forward
+
+    @functools.wraps(forward)
+    def noted(module, *inputs, **options):
+        output = forward(module, *inputs, **options)
+        if not getattr(module, "is_decoder", False) and len(running().micro.rows) == len(case.eval):
+            shapes.append(output.last_hidden_state.shape)
+        return output
+
+    monkeypatch.setattr(kind, "forward", noted)
+    metrics = evaluate(case.config("run.steps=1", "batch.eval_size=64"))
+    model = case.load("run/model").eval()
+    assert metrics["loss"] == pytest.approx(case.mean_loss(model, case.eval).item(), rel=1e-5)
+    assert sum(shape[0] for shape in shapes) == len(case.eval)
+    assert name == "whisper" or len({shape[1] for shape in shapes}) > 1

@@ -20,7 +20,7 @@ from samestep.trainer.step.precision import MIXED, hold
 
 # Whether a step uses every parameter cannot be known in advance.
 warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
-_VOCABULARY = 4096  # rows. A smaller table, as of positions, is looked up more often than it has rows
+_VOCABULARY = 128  # rows. A smaller table, as of relative positions, is looked up far more often than it has rows
 
 
 class Replicated(Strategy):

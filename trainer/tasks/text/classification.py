@@ -26,15 +26,16 @@ class Classification(Classifier):
     def model(self) -> nn.Module:
         model: Any = super().model()
         if kit.quirks(self.model_config).classifies_from == "first":
-            self._keep_first_tokens(model.base_model.encoder.layer[-1].attention)
+            self._keep_first_tokens(model.base_model)
         return model  # type: ignore[no-any-return]
 
-    def _keep_first_tokens(self, attention: Any) -> None:
-        """After the last attention no token sees another, so the rest of that layer serves one token of each row."""
-        given: dict[str, Any] = {}
+    def _keep_first_tokens(self, backbone: Any) -> None:
+        """No token sees another after the last attention, so from its queries on, one token of each row is enough."""
+        layer, given = (getattr(backbone, "encoder", None) or backbone.transformer).layer[-1], dict[str, Any]()
 
-        def note(_: Any, __: Any, options: dict[str, Any]) -> None:
+        def note(_: Any, inputs: tuple[Tensor, ...], options: dict[str, Any]) -> Any:
             given["packing"] = options.get("packing")
+            return inputs, options | ({"first_queries": True} if given["packing"] else {})
 
         def firsts(_: Any, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
             packing = given.pop("packing")
@@ -42,8 +43,8 @@ class Classification(Classifier):
                 return inputs
             return tuple(packing.firsts(states) if packing else states[:, :1] for states in inputs)
 
-        attention.register_forward_pre_hook(note, with_kwargs=True)
-        attention.output.register_forward_pre_hook(firsts)
+        layer.attention.register_forward_pre_hook(note, with_kwargs=True)
+        (getattr(layer.attention, "output", None) or layer.sa_layer_norm).register_forward_pre_hook(firsts)
 
     def encode(self, rows: list[Row], split: Split) -> list[list[Encoded]]:
         columns = self.config.data.inputs
