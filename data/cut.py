@@ -21,6 +21,7 @@ Piece = tuple[int, int]  # start and end in the sorted step
 
 _EDGES = 96  # places at which a run may end; more would save under 2% of padding
 _ROUNDS = 6
+_REFILLS = 8  # rows for each slot. A pass ends with slots that are empty, so it should be long
 _FILLER: Ints = np.zeros(0, dtype=np.int64)
 
 
@@ -37,6 +38,7 @@ class Limits:
     traits: Traits = Traits()
     speeds: tuple[float, ...] = ()  # of each rank, if they differ. A slower one gets less
     tiled: bool = False
+    refills: bool = False  # the budget is for the rows that generate at a time, and more wait for their slots
     context_parallel: int = 1  # ranks over which a pass of long groups is split
     longest_whole: int = 0  # tokens of a group that is not split, if any are
 
@@ -71,7 +73,8 @@ def cut(examples: Examples, ranks: int, limits: Limits) -> list[list[Ints]]:
     if limits.packs and len(examples.rows):
         shares = packed_cut(examples, limits.speeds_of(ranks), limits.budget, limits.groups, limits.reuses_prefixes)
     else:
-        shares = _sorted_cut(examples.shapes, ranks, limits)
+        budget = limits.budget * (_REFILLS if limits.refills else 1)
+        shares = _sorted_cut(examples.shapes, ranks, replace(limits, budget=budget))
     passes = max(map(len, shares)) if limits.lockstep else 1
     return [_at_least(share, passes) for share in shares]
 

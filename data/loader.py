@@ -120,6 +120,8 @@ class Loader:
         width = limits.context_parallel if is_split else 1
         source, ungrouped, passes = self.source, replace(examples, group=1, places=examples.placed), []
         tokens = packed_tokens(examples, limits.reuses_prefixes) if limits.packs else examples.padded
+        has_waiting = limits.refills and tokens > limits.budget and len(examples.rows) > 1
+        slots = max(len(examples.rows) * limits.budget // tokens, 1) if has_waiting else None
         for part in [ungrouped.take([at]) for at in range(len(examples.rows))] if limits.apart else [examples]:
             loaded = source.load_all(part)
             terms = [Size(*source.size(each)).terms for each in loaded] if source.size else part.terms
@@ -136,7 +138,8 @@ class Loader:
                 unoptimised=limits.unoptimised,
                 filler=filler,
                 watched=not (source.training or source.generates or index),  # no check has seen what evaluating draws
-                tokens=-(-tokens // width),
+                slots=slots,
+                tokens=limits.budget if slots else -(-tokens // width),
                 terms=int(sum(terms)),
             )
             micro = self.collate(micro, loaded, float(limits.reuses_prefixes))

@@ -83,6 +83,7 @@ class Pass:
     packed: bool = False  # its rows are laid end to end
     tiled: bool = False  # its token-wise layers, and attention that has a mask, take some tokens at a time
     slice: Slice | None = None  # of those tokens, if the pass is split over several ranks
+    slots: int | None = None  # of its rows, so many generate at a time
     unoptimised: bool = False  # it goes through the model's own forward pass, without a task's shortcuts
     filler: bool = False  # real examples that only keep this rank in step with the others
     watched: bool = False  # its draws are intercepted, even if its traits know of none

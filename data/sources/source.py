@@ -80,6 +80,7 @@ class Source(ABC):
     is_coupled: bool = False  # an example's loss depends on the others of its batch
     tokens: int | None = None  # the budget of a step
     generates: bool = False  # a pass over its rows generates tokens
+    refills: bool = False  # and a row that has ended gives its slot to the next
     set_name: str | None = None  # of one among several eval sets
     ends_step_with_epoch: ClassVar[bool] = True
 

@@ -1,20 +1,29 @@
 """Greedy decoding that gives `generate`'s tokens with less work. It is `generate`'s `custom_generate`.
 
-A prefix that all prompts have is computed once, rows leave the batch when they have ended, and keys and values are
-written in place. transformers still prepares the inputs, the logits processors and the stopping criteria.
+A prefix that all prompts have is computed once, and keys and values are written in place. A row that has ended gives
+its slot to one that waits, or else leaves the batch. transformers still prepares the inputs, the logits processors and
+the stopping criteria.
 """
 
+import copy
+from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
 from samestep.compat import of_transformers
 from samestep.data.packing import common_length
+from samestep.trainer.models.families import max_positions
+from samestep.trainer.step.devices import sent
+from samestep.trainer.step.passes import running
 
 _ROOM = 64  # tokens by which a layer's keys and values grow at a time
-_LEAVING = 8  # rows leave once one in so many has ended, since that copies the cache
+_LEAVING = 8  # rows leave once one in so many has ended, since that takes a pass for the new ones, or copies the cache
+_BY_COLUMN = "attention_mask", "position_ids"
 _BY_ROW = {"attention_mask", "position_ids", "decoder_attention_mask", "decoder_position_ids", "encoder_outputs"}
 
 
@@ -40,32 +49,102 @@ class _InPlace(DynamicLayer):  # type: ignore[misc]
         return self.keys, self.values
 
 
+class _Batch:
+    """Rows that go through the model together. They are padded on the left, so that all end in the same column."""
+
+    def __init__(self, model: Any, rows: Tensor, ids: Tensor, given: dict[str, Any], known: int = 0) -> None:
+        """`given` are the model's further inputs, whose cache has the first `known` columns."""
+        self.model, self.rows, self.ids, self.given, self._known = model, rows, ids, given, known
+        self.is_going = torch.ones_like(rows, dtype=torch.bool)
+        self._starts, self._is_first = np.zeros(len(rows), dtype=np.int64), True  # the columns before each prompt
+
+    def add_token(self, process: Callable[..., Tensor], has_ended: Callable[..., Tensor], padding: int) -> None:
+        new = None if self._is_first and not self._known else self.ids.shape[1] - self._known
+        inputs = self.model.prepare_inputs_for_generation(
+            self.ids, next_sequence_length=new, is_first_iteration=self._is_first, **self.given
+        )
+        outputs, self._known, self._is_first = self.model(**inputs, return_dict=True), self.ids.shape[1], False
+        self.given = of_transformers.after_a_token(self.model, outputs, self.given)
+        self.ids, starts = F.pad(self.ids, (0, 1)), np.unique(self._starts).tolist()
+        for start in starts:  # processors and criteria count a row's tokens by its width
+            own = sent(np.flatnonzero(self._starts == start), self.ids.device) if starts[1:] else slice(None)
+            scores = process(self.ids[own, start:-1], outputs.logits[own, -1].to(torch.float32, copy=True))
+            self.ids[own, -1] = scores.argmax(dim=-1).where(self.is_going[own], padding)
+            self.is_going[own] &= ~has_ended(self.ids[own, start:], None)
+
+    def ended(self, most: int) -> dict[int, Tensor]:
+        """The tokens of each row that has ended, up to `most`."""
+        slots = (~self.is_going).nonzero()[:, 0].tolist()
+        return {int(self.rows[slot]): self.ids[slot, self._starts[slot] :][:most].clone() for slot in slots}
+
+    def drop_ended(self) -> None:
+        kept = self.is_going.nonzero()[:, 0]
+        self.rows, self.ids, self.is_going = self.rows[kept], self.ids[kept], self.is_going[kept]
+        self._starts, self.given = self._starts[kept.cpu().numpy()], _of_rows(self.given, kept)
+        self._cache.reorder_cache(kept)
+
+    def refill(self, new: "_Batch") -> None:
+        """Put rows that have their first token into the slots of some that have ended."""
+        slots, start = (~self.is_going).nonzero()[: len(new.rows), 0], self.ids.shape[1] - new.ids.shape[1]
+        self.rows[slots], self.is_going[slots], self._starts[slots.cpu().numpy()] = new.rows, new.is_going, start
+        for own, theirs in zip(self._by_column(), new._by_column(), strict=True):
+            own[slots] = F.pad(theirs, (start, 0))
+        for own, theirs in zip(self._cache.layers, new._cache.layers, strict=True):
+            own.keys[slots, :, start:], own.values[slots, :, start:] = theirs.keys, theirs.values
+
+    def trim(self) -> None:
+        """Drop the columns before the oldest row."""
+        if (unused := int(self._starts.min())) >= _ROOM:
+            self.ids, *others = (each[:, unused:] for each in self._by_column())
+            self.given |= dict(zip(_BY_COLUMN, others, strict=True))
+            self._starts, self._known = self._starts - unused, self._known - unused
+            for layer in self._cache.layers:
+                layer.keys, layer.values = layer.keys[:, :, unused:], layer.values[:, :, unused:]
+
+    def _by_column(self) -> list[Tensor]:
+        return [self.ids, *(self.given[name] for name in _BY_COLUMN)]
+
+    @property
+    def _cache(self) -> Any:
+        return self.given[of_transformers.cache_argument(self.model)]
+
+
 def greedy(
     model: Any, input_ids: Tensor, logits_processor: Any, stopping_criteria: Any, generation_config: Any, **given: Any
 ) -> Tensor:
     """The prompts with their answers, padded. A model with other state than keys and values keeps all rows."""
-    cache, known = given.get(name := of_transformers.cache_argument(model)), 0
-    if is_plain := _is_plain(cache) and all(key in {*_BY_ROW, name} or _is_constant(given[key]) for key in given):
-        own: Any = getattr(cache, "self_attention_cache", cache)
-        own.layers = [_InPlace() if type(layer) is DynamicLayer else layer for layer in own.layers]
-        known = 0 if model.config.is_encoder_decoder else _fill_with_prefix(model, input_ids, given, name)
-    padding, rows = generation_config.pad_token_id, torch.arange(len(input_ids), device=input_ids.device)
-    ended, is_going, is_first = dict[int, Tensor](), torch.ones_like(rows, dtype=torch.bool), True
-    while going := int(is_going.sum()):
-        if is_plain and _LEAVING * (len(rows) - going) >= len(rows):
-            ended |= dict(zip(rows[~is_going].tolist(), input_ids[~is_going], strict=True))
-            kept = is_going.nonzero()[:, 0]
-            rows, input_ids, is_going, given = rows[kept], input_ids[kept], is_going[kept], _of_rows(given, kept, name)
-        new = None if is_first and not known else input_ids.shape[1] - known
-        inputs = model.prepare_inputs_for_generation(
-            input_ids, next_sequence_length=new, is_first_iteration=is_first, **given
-        )
-        outputs, known, is_first = model(**inputs, return_dict=True), input_ids.shape[1], False
-        given = of_transformers.after_a_token(model, outputs, given)
-        scores = logits_processor(input_ids, outputs.logits[:, -1].to(torch.float32, copy=True))
-        input_ids = torch.cat([input_ids, scores.argmax(dim=-1).where(is_going, padding)[:, None]], dim=1)
-        is_going &= ~stopping_criteria(input_ids, None)
-    ended |= dict(zip(rows.tolist(), input_ids, strict=True))
+    cache, padding = given.get(name := of_transformers.cache_argument(model)), generation_config.pad_token_id
+    is_plain = _is_plain(cache) and all(key in {*_BY_ROW, name} or _is_constant(given[key]) for key in given)
+    if is_decoder := is_plain and not model.config.is_encoder_decoder:
+        given["attention_mask"] = _or_ones(given.get("attention_mask"), input_ids)
+    prefix = _shared_prefix(model, input_ids, given["attention_mask"], name) if is_decoder else DynamicCache()
+    refills = is_decoder and not any(given[name].is_sliding) and getattr(given.get("position_ids"), "ndim", 0) == 2
+    # A row that has ended may wait for as many tokens again, and some models' masks end with their positions.
+    refills &= 2 * generation_config.max_length + _ROOM <= max_positions(model.config, "decoder")
+    waiting, ended = torch.arange(len(input_ids), device=input_ids.device), dict[int, Tensor]()
+
+    def begun(count: int) -> _Batch:
+        nonlocal waiting
+        rows, waiting = waiting[:count], waiting[count:]
+        own = given if len(rows) == len(input_ids) else _of_rows(given, rows) | {name: copy.deepcopy(cache)}
+        if is_plain:
+            _write_in_place(own[name], prefix, own.get("attention_mask"))
+        batch = _Batch(model, rows, input_ids[rows], own, prefix.get_seq_length())
+        batch.add_token(logits_processor, stopping_criteria, padding)
+        return batch
+
+    while len(waiting):
+        batch = begun(running().micro.slots or len(waiting))
+        while going := int(batch.is_going.sum()):
+            if is_plain and _LEAVING * (free := len(batch.rows) - going) >= len(batch.rows):
+                ended |= batch.ended(generation_config.max_length)
+                if refills and len(waiting):
+                    batch.refill(begun(free))
+                else:
+                    batch.drop_ended()
+                batch.trim()
+            batch.add_token(logits_processor, stopping_criteria, padding)
+        ended |= batch.ended(generation_config.max_length)
     return torch.nn.utils.rnn.pad_sequence([ended[row] for row in sorted(ended)], True, padding)
 
 
@@ -79,30 +158,36 @@ def _is_constant(value: Any) -> bool:
     return isinstance(value, int | None)
 
 
-def _of_rows(given: dict[str, Any], kept: Tensor, cache: str) -> dict[str, Any]:
+def _or_ones(mask: Tensor | None, ids: Tensor) -> Tensor:
+    return torch.ones_like(ids) if mask is None else mask
+
+
+def _of_rows(given: dict[str, Any], kept: Tensor) -> dict[str, Any]:
     def taken(value: Any) -> Any:
         if isinstance(value, dict):  # the encoder's outputs
             return type(value)(**{key: taken(each) for key, each in value.items()})
         return value[..., kept, :] if torch.is_tensor(value) and not value.is_floating_point() else value[kept]
 
-    given[cache].reorder_cache(kept)
     return given | {key: taken(given[key]) for key in _BY_ROW if given.get(key) is not None}
 
 
-def _fill_with_prefix(model: Any, ids: Tensor, given: dict[str, Any], name: str) -> int:
-    """Give the cache its first columns, and return how many. The rows are padded on the left.
+def _shared_prefix(model: Any, ids: Tensor, mask: Tensor, name: str) -> Any:
+    """The cache of the tokens that all rows begin with, after their padding."""
+    pads, prefix = (mask == 0).sum(dim=1).tolist(), DynamicCache()
+    rows = [row[pad:] for row, pad in zip(ids.cpu().numpy(), pads, strict=True)]
+    if len(rows) > 1 and (count := min(common_length(rows[0], row[:-1]) for row in rows)):
+        model.base_model(input_ids=ids[:1, pads[0] :][:, :count], use_cache=True, **{name: prefix})
+    return prefix
+
+
+def _write_in_place(cache: Any, prefix: Any, mask: Any) -> None:
+    """Make an empty cache one that grows in place, and give it as many columns as the prefix has.
 
     A row with padding has less of the prefix in those columns. It computes the rest where the others have their own.
     """
-    mask = given["attention_mask"] if given.get("attention_mask") is not None else torch.ones_like(ids)
-    pads = (mask == 0).sum(dim=1)
-    rows = [row[pad:] for row, pad in zip(ids.cpu().numpy(), pads.tolist(), strict=True)]
-    count = min(common_length(rows[0], row[:-1]) for row in rows)
-    if len(rows) < 2 or not count:
-        return 0
-    prefix = ids[:1, int(pads[0]) :][:, :count]
-    model.base_model(input_ids=prefix, use_cache=True, **{name: (alone := DynamicCache())})
-    at = (torch.arange(count, device=ids.device) - pads[:, None]).clamp(min=0)
-    for number, layer in enumerate(alone.layers):
-        given[name].update(*(states[0][:, at].transpose(0, 1) for states in (layer.keys, layer.values)), number)
-    return count
+    own = getattr(cache, "self_attention_cache", cache)
+    own.layers = [_InPlace() if type(layer) is DynamicLayer else layer for layer in own.layers]
+    if count := prefix.get_seq_length():
+        at = (torch.arange(count, device=mask.device) - (mask == 0).sum(dim=1, keepdim=True)).clamp(min=0)
+        for number, layer in enumerate(prefix.layers):
+            cache.update(*(states[0][:, at].transpose(0, 1) for states in (layer.keys, layer.values)), number)

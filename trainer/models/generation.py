@@ -46,6 +46,10 @@ class Generation:
 
     def new_tokens(self, model: Any, inputs: dict[str, Any], most: int, **more: Any) -> list[list[int]]:
         """Each row's, up to its first end token."""
+        slots = running().micro.slots
+        if slots and slots < len(inputs["input_ids"]) and not (self._beams == 1 and _takes_shortcuts(model, inputs)):
+            parts = zip(*(each.split(slots) for each in inputs.values()), strict=True)
+            return [row for part in parts for row in self.new_tokens(model, dict(zip(inputs, part, strict=True)), most)]
         output = self._run(model, **inputs, max_new_tokens=most, num_beams=self._beams, **more)
         start, ends = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1], set(self.stop_tokens)
         rows = output[:, start:].tolist()

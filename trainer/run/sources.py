@@ -194,6 +194,7 @@ def source_of(task: Task, split: Split, mesh: Mesh | None = None) -> Source | No
         "seed": config.seed,
         "is_coupled": task.capabilities.has_step_loss,
         "generates": split != "train" and bool(task.generation_bytes(1, 1, split)),
+        "refills": split == "test" and task.refills_slots and task.capabilities.is_self_contained,
     }
     if split == "test" and common["generates"] and not config.batch.eval_size:
         common["batch_size"] *= -(-_GENERATED * (mesh.ranks if mesh else 1) // common["batch_size"])

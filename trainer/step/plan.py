@@ -88,8 +88,9 @@ class Plan:
         packs = self.packs and source.split != "test"  # generation takes padded rows
         ways = self.rows_alone, packs, packs and self.reuses_prefixes and not traits.is_random_by_row, self.unoptimised
         overhead = _OVERHEAD[mesh.device_type] * (_NEW_TOKENS if source.generates else 1)
+        is_usual = traits.is_cut_free and not (traits.axes or self.unoptimised or self.uses_fsdp(mesh))
         limits = Limits(budget, groups, overhead, self.uses_fsdp(mesh), *ways, traits)
-        limits = replace(limits, speeds=self.speeds, tiled=self.tiles)
+        limits = replace(limits, speeds=self.speeds, tiled=self.tiles, refills=source.refills and is_usual)
         if not (packs and traits.is_keyable and self.may_split(source)):
             return limits
         longest = 0 if self.splits_all else self.budget_for(source)

@@ -39,6 +39,8 @@ class Task:
     has_plain_path: bool = False
     #: Whether a packed pass may be split over ranks. Its loss has to come from `token_loss` or `token_log_probs`.
     splits_rows: bool = False
+    #: Whether `predict` only generates, from tokens alone. It may then get more rows than fit at a time.
+    refills_slots: bool = False
     #: Whether `model.frozen_dtype: auto` may hold frozen weights in half precision. Not if the task updates them.
     narrows_frozen: bool = False
     #: The model's activations do not fit into fp16, so `precision: auto` takes fp32 on a GPU that lacks bf16.

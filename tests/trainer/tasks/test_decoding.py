@@ -1,6 +1,7 @@
 """Greedy decoding with its shortcuts, against `generate` on each row alone."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,10 +10,12 @@ from transformers.models.t5.modeling_t5 import T5Stack
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
 from samestep.data.batches import padded_inputs
+from samestep.trainer.memory import planner
 from samestep.trainer.models import decoding
+from samestep.trainer.step import passes
 from samestep.trainer.step.passes import running
 from support import tiny
-from support.ranks import evaluate, train
+from support.ranks import evaluate, predict, train
 
 SHAPE = tiny.LAYERS | {"vocab_size": 12, "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.5}
 MODELS = {
@@ -23,8 +26,10 @@ MODELS = {
 }
 
 
+@pytest.mark.parametrize("slots", [None, 4, 9])
 @pytest.mark.parametrize("family", MODELS)
-def test_answers_are_those_of_generate_with_less_work(family, monkeypatch):
+def test_answers_are_those_of_generate_with_less_work(family, slots, monkeypatch):
+    monkeypatch.setattr(passes, "_running", running()._replace(micro=replace(running().micro, slots=slots)))
     monkeypatch.setattr(decoding, "_ROOM", 3)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **MODELS[family], pad_token_id=0, bos_token_id=1, eos_token_id=1)
@@ -33,7 +38,7 @@ def test_answers_are_those_of_generate_with_less_work(family, monkeypatch):
     for matrix in (parameter for parameter in model.eval().parameters() if parameter.ndim > 1 and is_pair):
         torch.nn.init.normal_(matrix, std=0.8)
     prompts = [[*range(2, 11), *torch.randint(2, 12, (1 + row % 5,)).tolist()] for row in range(20)]
-    settings = {"max_new_tokens": 10, "do_sample": False, "eos_token_id": [1, 3]}
+    settings = {"max_new_tokens": 10, "do_sample": False, "eos_token_id": [1, 3], "min_new_tokens": 2}
     alone = [
         model.generate(torch.tensor([ids]), **settings)[0, 1 if is_pair else len(ids) :].tolist() for ids in prompts
     ]
@@ -44,7 +49,21 @@ def test_answers_are_those_of_generate_with_less_work(family, monkeypatch):
     answers = found[:, 1 if is_pair else inputs["input_ids"].shape[1] :].tolist()
     assert [row[: len(own)] for row, own in zip(answers, alone, strict=True)] == alone
     assert len(set(map(len, alone))) > 1 and work[-1][0] < len(prompts)
-    assert is_pair or work[:2] == [(1, 9), (20, 5)]
+    assert is_pair or work[:2] == [(1, 9), (slots or 20, 5)]
+    assert max(rows for rows, _ in work) == (slots or 20)
+    is_refilled = sum(length == 5 for _, length in work) > -(-20 // (slots or 20))
+    assert is_refilled == (bool(slots) and family in ("llama", "gpt2"))
+
+
+@pytest.mark.parametrize(("ranks", "beams"), [(1, 1), (1, 2), pytest.param(2, 1, marks=pytest.mark.long)])
+def test_predictions_keep_the_files_order_when_rows_wait_for_slots(cases, ranks, beams, untraced, monkeypatch):
+    case, seen = cases["answers"], set()
+    config = case.config(f"eval.beams={beams}", "data.max_target_length=12")
+    wanted = predict(case.config(f"eval.beams={beams}", "data.max_target_length=12", "batch.micro=1", "run.dir=alone"))
+    monkeypatch.setitem(planner._AMPLE, "cpu", 30)
+    with torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: seen.add(running().micro.slots)):
+        assert predict(config, ranks) == wanted
+    assert ranks > 1 or seen - {None}
 
 
 @pytest.mark.parametrize("name", ["t5", "whisper"])

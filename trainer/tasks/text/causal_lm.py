@@ -47,7 +47,7 @@ class CausalLM(GenerativeTask):
     self_contained = True
     auto_class = transformers.AutoModelForCausalLM
     peft_task: str | None = "CAUSAL_LM"
-    has_plain_path = splits_rows = True
+    has_plain_path = splits_rows = refills_slots = True
     metric_names: tuple[str, ...] = ("perplexity",)
 
     @dataclass(frozen=True)

@@ -42,6 +42,7 @@ class Part(NamedTuple):
 
 class ImageLM(CausalLM):
     self_contained = True
+    refills_slots = False
     rows_at_once = 64
     config_keys = ("image_token_offset",)
 
