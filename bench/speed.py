@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("data", type=lambda text: Path(text).absolute())
     parser.add_argument("overrides", nargs="*", help="of samestep's config")
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument("--steps", type=int, help="timed steps (default: 10, and 5 for speech)")
+    parser.add_argument("--steps", type=int, help="timed steps (default: 5, and 3 for speech)")
     parser.add_argument("--seed", type=int, default=0, help="chooses the rows")
     args, leads = parser.parse_intermixed_args(), {}
     quieten_libraries()

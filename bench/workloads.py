@@ -35,7 +35,7 @@ class Workload:
     @property
     def steps(self) -> int:
         """That are timed on a CPU, in each epoch."""
-        return 5 if self.task == "ctc" else 10
+        return 3 if self.task == "ctc" else 5
 
     @property
     def epochs(self) -> int:

@@ -4,6 +4,7 @@ The names in `__all__`, and those of `samestep.tasks`, are the whole public inte
 torch is slow to import.
 """
 
+import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
@@ -32,4 +33,10 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("samestep.tasks")
     if name not in _HOMES:
         raise AttributeError(f"module 'samestep' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"samestep.{_HOMES[name]}"), name)
+    collects = gc.isenabled()
+    gc.disable()  # importing torch and transformers makes a million objects that all stay
+    try:
+        return getattr(importlib.import_module(f"samestep.{_HOMES[name]}"), name)
+    finally:
+        if collects:
+            gc.enable()
