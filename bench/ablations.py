@@ -1,21 +1,14 @@
-"""What each speed-up gives on the CPU: the same steps with it and without it.
+"""What each speed-up gives on the CPU: the same work with it and without it, in turns. "nothing" shows the error.
 
 Usage: python bench/ablations.py DATA_FOLDER [--only SPEED_UP ...] [--on WORKLOAD ...]
-
-A shared machine's speed drifts by more than most of these gains. So the two runs take each step at the same time on the
-same core, where the drift slows both alike, and their CPU times are compared. "nothing" shows the error that is left.
 """
 
 import argparse
 import contextlib
-import multiprocessing
-import os
+import sys
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from threading import Barrier
 from typing import Any
 from unittest import mock
 
@@ -23,22 +16,26 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-import samestep
+from samestep.launch import cli
 from samestep.launch.process import quieten_libraries
 from samestep.trainer.models.families import Quirks
 from samestep.trainer.models.packed import end_to_end
 from samestep.trainer.step.plan import Plan
 
-from workloads import WORKLOADS, Workload, stage  # isort: skip
+from jobs import our_inference  # isort: skip
+from speed import our_run  # isort: skip
+from turns import Timed, in_turns  # isort: skip
+from workloads import WORKLOADS, stage  # isort: skip
 
-_SPAWN = multiprocessing.get_context("spawn")
+_STEPS, _ROWS, _PREDICTING = 3, 96, "predict "
 
 
 @dataclass(frozen=True)
 class Ablation:
-    workloads: tuple[str, ...]
+    workloads: tuple[str, ...]  # of speed.py, or "predict " and a job of jobs.py
     replaced: dict[str, Any] = field(default_factory=dict)  # by their names within samestep
     overrides: tuple[str, ...] = ()
+    common: tuple[str, ...] = ()  # overrides of both runs
 
 
 def _limited(**changes: bool) -> dict[str, Any]:
@@ -73,62 +70,58 @@ ABLATIONS = {
     "one projection for a frozen head": Ablation(
         ("dpo",), {"trainer.models.token_loss._is_one_product": lambda *_: False}
     ),
-    "LoRA's single addition": Ablation(("lora",), {"compat.of_peft.add_in_one_product": lambda _: None}),
+    "LoRA's single addition": Ablation(("lora",), {"compat.of_peft.take_shortcuts": lambda _: None}),
     "GELU as one kernel": Ablation(("instructions",), {"trainer.models.pretrained.NewGELUActivation": None}),
     "keyed dropout": Ablation(("classification", "summaries"), overrides=("run.randomness=by_pass",)),
+    "embeddings' gradients by rows": Ablation(
+        ("summaries",), {"trainer.step.parallel.replicated.Replicated.add_embeddings_by_rows": lambda _: None}
+    ),
+    "compiling": Ablation(("lora", "classification"), overrides=("run.compile=false",), common=("run.compile=true",)),
+    "refilling slots": Ablation(
+        ("predict answers",), {"data.cut._REFILLS": 1}, common=("data.max_target_length=192", "memory.limit=1.5GiB")
+    ),
+    "the encoder by length": Ablation(
+        ("predict summaries",), {"trainer.run.evaluate.encoding_once": lambda _: contextlib.nullcontext()}
+    ),
+    "our greedy loop": Ablation(
+        ("predict transcripts",), {"trainer.models.generation._takes_shortcuts": lambda *_: False}
+    ),
 }
 
 
-def cpu_seconds(speed_up: str, name: str, data: Path, folder: Path, together: Barrier) -> list[float]:
-    """Of each step but the first. A frozen encoder's cache is filled from the start, so there all of it counts."""
-    ablation = ABLATIONS[speed_up]
-    for target, value in ablation.replaced.items():
-        mock.patch(f"samestep.{target}", value).start()
-    workload, seconds = _one_share(name), []
-    words = [f"data.train={folder / 'train.jsonl'}", f"run.dir={folder / str(os.getpid())}", "device=cpu"]
-    words += ["data.shuffle=false", "data.workers=0", f"run.epochs={workload.epochs}", *ablation.overrides]
-    began = time.process_time()
-    with open(os.devnull, "w") as nowhere, contextlib.redirect_stdout(nowhere):
-        for _ in samestep.steps(workload.settings(data), *words):
-            seconds.append(time.process_time() - began)
-            together.wait()
-            began = time.process_time()
-    return seconds if workload.head_only else seconds[1:]
-
-
-def _one_share(name: str) -> Workload:
-    """What each of two ranks has to do."""
-    return replace(WORKLOADS[name], batch=WORKLOADS[name].batch // 2)
-
-
-def compare(speed_up: str, name: str, data: Path) -> str:
-    workload = _one_share(name)
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        os.environ["SAMESTEP_CACHE"] = str(folder / "cache")
-        stage(workload, data, workload.steps, folder)
-        together, runs = stack.enter_context(_SPAWN.Manager()).Barrier(2), []
-        for without in ("nothing", speed_up):
-            pool = stack.enter_context(ProcessPoolExecutor(1, _SPAWN))
-            runs.append(pool.submit(cpu_seconds, without, name, data, folder, together))
-            runs[-1].add_done_callback(lambda run: together.abort() if run.exception() else None)
-        on, off = (sum(run.result()) for run in runs)
-    return f"| {speed_up} | {name} | {off / on:.2f} |"
+def compare(speed_up: str, name: str, data: Path, root: Path) -> float:
+    """Each step but the first counts. A frozen encoder's cache is filled from the start, so there all of it does."""
+    ablation, runs, workload = ABLATIONS[speed_up], list[Timed](), WORKLOADS.get(name)
+    for without in "nothing", speed_up:
+        (folder := root / str(len(runs))).mkdir()
+        words = [*ablation.common, *ABLATIONS[without].overrides]
+        if workload:
+            steps = stage(workload, data, _STEPS, folder)["steps"] + (not workload.head_only)
+            run = our_run(name, data, folder, *words)
+        else:
+            run = our_inference(name.removeprefix(_PREDICTING), data, folder, _ROWS, *words)
+        runs.append(replace(run, command=[sys.executable, __file__, "--without", without, *run.command[3:]]))
+    in_turns(*runs, steps=steps if workload else float("inf"))
+    on, off = (run.steps[-1] - run.steps[0] * (not workload.head_only) if workload else run.seconds for run in runs)
+    return off / on
 
 
 def main() -> None:
+    if sys.argv[1:2] == ["--without"]:  # as one of the two runs
+        for target, value in ABLATIONS[sys.argv[2]].replaced.items():
+            mock.patch(f"samestep.{target}", value).start()
+        cli.main(sys.argv[3:])
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=lambda text: Path(text).absolute())
     parser.add_argument("--only", nargs="+", choices=list(ABLATIONS), default=list(ABLATIONS))
-    parser.add_argument("--on", nargs="+", choices=list(WORKLOADS), help="default: where it should gain most")
+    parser.add_argument("--on", nargs="+", help="default: where it should gain most")
     args = parser.parse_args()
     quieten_libraries()
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    os.environ["OMP_NUM_THREADS"] = "1"
     print("| Speed-up | Workload | Gain |\n| --- | --- | --- |")
     for speed_up in args.only:
         for name in args.on or ABLATIONS[speed_up].workloads:
-            print(compare(speed_up, name, args.data), flush=True)
+            with tempfile.TemporaryDirectory() as folder:
+                print(f"| {speed_up} | {name} | {compare(speed_up, name, args.data, Path(folder)):.2f} |", flush=True)
 
 
 if __name__ == "__main__":

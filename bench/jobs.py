@@ -59,28 +59,31 @@ def _inference(job: str, data: Path, count: int) -> tuple[str, str, list[dict[st
     if job == "transcripts":
         rows = _table(data / "librispeech/train.csv")[:count]
         return "speech_seq2seq", "openai/whisper-tiny", [{"text": str(data / "librispeech" / r["audio"])} for r in rows]
-    rows = _table(data / "stackexchange-en/train.csv")[: 8 * count]
+    rows = _table(data / "stackexchange-en/train.csv")[: 4 * count]
     labelled = [{"text": row["text"], "label": ("NEGATIVE", "POSITIVE")[at % 2]} for at, row in enumerate(rows)]
     return "classification", "distilbert/distilbert-base-uncased-finetuned-sst-2-english", labelled
 
 
-def inference(job: str, data: Path, folder: Path, count: int) -> Iterator[Row]:
+def our_inference(job: str, data: Path, folder: Path, count: int, *overrides: str) -> Timed:
+    """It writes the rows into the folder."""
     task, model, rows = _inference(job, data, count)
     (path := folder / "rows.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
-    command, split = ("eval", "eval") if task == "classification" else ("predict", "test")
-    config: dict[str, Any] = {"task": task, "model": {"name": model}, "run": {"dir": str(folder / "ours")}}
-    config["data"] = {split: str(path), "input": "text"} | (
-        {"max_target_length": _NEW_TOKENS} if split == "test" else {}
-    )
-    config["options"] = {"language": "en"} if job == "transcripts" else {}
+    files = {"eval": str(path)} if task == "classification" else {"test": str(path), "max_target_length": _NEW_TOKENS}
+    config = {"task": task, "model": {"name": model}, "data": files | {"input": "text"}}
+    config |= {"options": {"language": "en"} if job == "transcripts" else {}, "run": {"dir": str(folder / "ours")}}
     (folder / "ours.yaml").write_text(json.dumps(config))
-    ours = Timed([sys.executable, "-m", "samestep", command, str(folder / "ours.yaml"), "--cpu"])
-    ours.environment["SAMESTEP_CACHE"] = str(folder / "cache")
+    words = ["eval" if "eval" in files else "predict", str(folder / "ours.yaml"), "--cpu", *overrides]
+    return Timed([sys.executable, "-m", "samestep", *words], {"SAMESTEP_CACHE": str(folder / "cache")})
+
+
+def inference(job: str, data: Path, folder: Path, count: int) -> Iterator[Row]:
+    task, model, rows = _inference(job, data, count)
+    ours, path = our_inference(job, data, folder, count), folder / "rows.jsonl"
     peer = Path(__file__).with_name("inference_peers.py")
     theirs = Timed([sys.executable, str(peer), task, model, str(path), str(_NEW_TOKENS)])
     in_turns(ours, theirs)
     wanted = json.loads(path.with_suffix(".json").read_text())
-    if split == "eval":
+    if task == "classification":
         remark = f"the loss differs by {abs(_table(folder / 'ours/metrics.jsonl')[-1]['eval/loss'] / wanted - 1):.0e}"
     else:
         found = [row["prediction"].strip() for row in _table(folder / "ours/predictions.jsonl")]
@@ -99,7 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=lambda text: Path(text).absolute())
     parser.add_argument("--only", nargs="+", choices=list(JOBS), default=list(JOBS))
-    parser.add_argument("--rows", type=int, default=96, help="that generate. A classifier gets 8 times as many")
+    parser.add_argument("--rows", type=int, default=96, help="that generate. A classifier gets 4 times as many")
     args = parser.parse_args()
     quieten_libraries()
     print("| Job | samestep, s | The peer, s | Lead | Remark |\n" + "|---" * 5 + "|")

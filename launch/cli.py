@@ -182,7 +182,7 @@ def _run(args: argparse.Namespace, words: list[str]) -> int:
         return start(args.command, config, args.gpus, words, script)
     if torchrun_mesh():
         raise Refusal("--debug runs in one process. Start it without torchrun.")
-    quieten_libraries()
+    import_quickly("samestep.launch.debug", *libraries_of(config))
     from samestep.launch.debug import debug, debug_script
 
     if script:
