@@ -34,6 +34,7 @@ def switch_on_if_exact(compiled: Compiled, task: Task, stepper: Stepper, source:
     """All ranks call it, after the other checks."""
     plan, mesh = stepper.plan, stepper.mesh
     is_plain = not (plan.unoptimised or plan.rows_alone or plan.traits.batch_norm or plan.traits.moves_buffers)
+    is_plain &= not plan.traits.is_random  # each draw breaks the graph, which leaves too little to fuse
     if not (compiled.is_optional and compiled.has_blocks and is_plain) or not all(
         mesh.gather(devices.compiles(mesh.device))
     ):
