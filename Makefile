@@ -60,9 +60,10 @@ test-slurm: $(READY) ## Test against a real SLURM and a real sshd on this machin
 	@# In namespaces of its own, so that no daemon, signal or mount outlasts or leaves the tests.
 	unshare --pid --fork --kill-child --mount-proc --uts sh -c 'mount -t tmpfs none /run && $(BIN)/python -m pytest -m slurm; exit $$?'
 
-bench: $(READY) ## Time samestep and its peers on DATA=folder; ARGS=--quick takes minutes
+bench: $(READY) ## Time samestep and its peers on DATA=folder; ARGS="--only lora" takes minutes
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	$(BIN)/python bench/speed.py "$(DATA)" $(ARGS)
+	$(if $(ARGS),,$(BIN)/python bench/jobs.py "$(DATA)" && $(BIN)/python bench/commands.py "$(DATA)")
 
 bench-gpu: ## Time samestep and the Trainer on one GPU, with no network and no data
 	$(AS_IS) bench/gpu.py $(ARGS)

@@ -22,6 +22,12 @@ from workloads import WORKLOADS, stage  # isort: skip
 
 Row = tuple[str, float, float, str]  # the job, samestep's seconds, the peer's, and a remark
 _NEW_TOKENS = 64
+_PEERS_BATCHES = {
+    "answers": (16, 48),
+    "summaries": (16, 32),
+    "transcripts": (16,),
+    "evaluation": (8,),
+}  # the best counts
 
 
 def first_step(name: str, data: Path, folder: Path, _: int) -> Iterator[Row]:
@@ -80,15 +86,17 @@ def inference(job: str, data: Path, folder: Path, count: int) -> Iterator[Row]:
     task, model, rows = _inference(job, data, count)
     ours, path = our_inference(job, data, folder, count), folder / "rows.jsonl"
     peer = Path(__file__).with_name("inference_peers.py")
-    theirs = Timed([sys.executable, str(peer), task, model, str(path), str(_NEW_TOKENS)])
-    in_turns(ours, theirs)
+    line = [sys.executable, str(peer), task, model, str(path), str(_NEW_TOKENS)]
+    theirs = {batch: Timed([*line, str(batch)]) for batch in _PEERS_BATCHES[job]}
+    in_turns(ours, *theirs.values())
+    best = min(theirs, key=lambda batch: theirs[batch].seconds)
     wanted = json.loads(path.with_suffix(".json").read_text())
     if task == "classification":
         remark = f"the loss differs by {abs(_table(folder / 'ours/metrics.jsonl')[-1]['eval/loss'] / wanted - 1):.0e}"
     else:
         found = [row["prediction"].strip() for row in _table(folder / "ours/predictions.jsonl")]
         remark = f"{sum(own == other.strip() for own, other in zip(found, wanted, strict=True))} are the same"
-    yield f"{job}, {len(rows)} rows", ours.seconds, theirs.seconds, remark
+    yield f"{job}, {len(rows)} rows", ours.seconds, theirs[best].seconds, f"batches of {best}; {remark}"
 
 
 JOBS: dict[str, Callable[[Path, Path, int], Iterator[Row]]] = {

@@ -30,6 +30,7 @@ def our_run(name: str, data: Path, folder: Path, *overrides: str) -> Timed:
     (folder / "ours.yaml").write_text(json.dumps(WORKLOADS[name].settings(data)))
     words = [str(folder / "ours.yaml"), f"data.train={folder / 'train.jsonl'}", f"run.dir={folder / 'ours'}"]
     words += ["device=cpu", "data.shuffle=false", "log.every=1", f"run.epochs={WORKLOADS[name].epochs}", *overrides]
+    words += ["checkpoint.every=1000000"]  # or it would save by the clock, which runs in the other's turns too
     return Timed([sys.executable, "-m", "samestep", "train", *words], {"SAMESTEP_CACHE": str(folder / "cache")})
 
 

@@ -44,8 +44,7 @@ def debug(config: Config, gpus: int) -> None:
         # A loss scale overflows on purpose.
         anomalies = torch.autograd.set_detect_anomaly(True, base_plan(task, mesh).precision != "fp16")
         with at_work(config, mesh, StopRequest()), anomalies, collecting_warnings([]) as warnings:
-            # The second run only resumes. With nothing to evaluate, it checks nothing again.
-            if _final_sums(task, sources, mesh) != _final_sums(task, {"train": sources["train"]}, mesh):
+            if _final_sums(task, sources, mesh) != _final_sums(task, sources, mesh):  # the second run only resumes
                 raise Failure("The checkpoint did not load as it was saved.")
         if warnings:
             log.warning("Debug ran to its end, but see the warnings above.")

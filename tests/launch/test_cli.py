@@ -68,7 +68,7 @@ def test_debug_rehearses_in_this_process_and_leaves_nothing(cases, capsys, monke
 
     seen, loss = [], Classification.loss
     monkeypatch.setattr(Classification, "loss", lambda *a: seen.append(torch.is_anomaly_enabled()) or loss(*a))
-    file = cases["classification"].file("wandb.mode=offline", "data.workers=2")
+    file = cases["classification"].file("wandb.mode=offline", "data.workers=2", "eval.best=loss")
     assert run_main("train", file, "--gpus", "4", "--debug") == 0
     output = capsys.readouterr().out
     assert all(part in output for part in ("4 cpu ranks", "step 3/3", "eval at step 3", "Resuming", "Debug passed"))

@@ -4,7 +4,9 @@ import logging
 
 from torch import nn
 
+from samestep.compat.attributes import replaced
 from samestep.data.sources.source import Source
+from samestep.trainer.checks.diagnosis import TOLERANCE
 from samestep.trainer.checks.examination import choose_groups
 from samestep.trainer.checks.probe import Probe, Way, leaving_no_trace
 from samestep.trainer.checks.schedule import if_it_fits
@@ -20,7 +22,6 @@ log = logging.getLogger(__name__)
 
 # Weights times tokens, on one rank. It is not a time, so that every start of a run decides alike.
 _LONG_ENOUGH = {"cuda": 2e16, "cpu": 1e14}
-_TOLERANCE = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 1e-2, "bf16": 5e-2}  # relative. Fused kernels round less often
 
 
 def may_repay(task: Task, model: nn.Module, plan: Plan, mesh: Mesh, tokens: float) -> bool:
@@ -40,19 +41,26 @@ def switch_on_if_exact(compiled: Compiled, task: Task, stepper: Stepper, source:
     ):
         return
     log.info("Compiling the model's blocks, which a run of this length repays.")
-    probe, compiled.is_on = Probe(task, stepper, source, plan.traits), True
+    probe, plain = Probe(task, stepper, source, plan.traits), Way(packed=plan.packs)
 
-    def is_exact() -> bool:
+    def error_of(way: Way) -> float:
+        """Of the gradient in the run's precision, relative to the one in fp32."""
         groups = probe.loaded(choose_groups(source, 3))
-        with leaving_no_trace(task, stepper.strategy), probe.attempting("compiling"):
-            with probe.going(way := Way(packed=plan.packs, precision=plan.precision)):
+        with leaving_no_trace(task, stepper.strategy):
+            with devices.exact_arithmetic(), stepper.strategy.in_fp32(), probe.going(plain):
                 probe.add_gradient(groups, 1.0)
             norm = probe.norm()
-            with probe.going(way._replace(compiled=True)):
+            with probe.going(way._replace(precision=plan.precision)):
                 probe.add_gradient(groups, -1.0)
-            return probe.norm() < _TOLERANCE[plan.precision] * norm
+            return probe.norm() / norm
+
+    def is_exact() -> bool:
+        with replaced(compiled, "is_optional", False), probe.attempting("compiling"):
+            rounding = 0 if plan.precision == "fp32" else error_of(plain)
+            return error_of(plain._replace(compiled=True)) <= TOLERANCE + 2 * rounding
         return False
 
+    compiled.is_on = True
     compiled.is_on = all(mesh.gather(if_it_fits(stepper, Depth.GRADIENTS, is_exact)))
     if not compiled.is_on:
-        log.info("The compiled blocks do not give the same gradient, so the run goes without them.")
+        log.info("That failed, or changed the gradient, so the run goes without.")

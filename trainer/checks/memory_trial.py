@@ -28,7 +28,7 @@ def try_worst(
     """Leaves no trace: gradients and buffers are put back, and each real pass seeds its own generators.
 
     `layout` is all that the plan depends on, and `limit` the memory of a rank. On a CPU a full pass takes as long as
-    a step. If it `is_roomy`, step 1 is the trial, and only a user's code is tried, on the two longest groups.
+    a step. If it `is_roomy`, step 1 is the trial, and only a user's code and generation get the two longest groups.
     """
     mark, plan, train = _mark(task, stepper, loaders, layout, limit), stepper.plan, loaders["train"]
     if all(stepper.mesh.gather(mark is not None and mark.exists())):
@@ -78,7 +78,9 @@ def _until_it_fits(task: Task, stepper: Stepper, loader: Loader, is_roomy: bool)
             _try(task, stepper, loader, micro)
         return
     is_brief = is_roomy and not stepper.mesh.on_gpu and limits.traits.is_cut_free
-    while not (is_brief and task.capabilities.is_self_contained and task.has_plain_path):
+    if is_brief and task.capabilities.is_self_contained and task.has_plain_path and not source.generates:
+        return
+    while True:
         try:
             _try(task, stepper, loader, worst_micro(stepper, loader, budget, is_brief))
             break

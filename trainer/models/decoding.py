@@ -17,11 +17,13 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 from samestep.compat import of_transformers
 from samestep.data.packing import common_length
-from samestep.trainer.models.families import max_positions
+from samestep.data.sources.examples import Ints
+from samestep.trainer.models.families import steady_positions
 from samestep.trainer.step.devices import sent
 from samestep.trainer.step.passes import running
 
-_ROOM = 64  # tokens by which a layer's keys and values grow at a time
+ROOM = 32  # tokens by which a layer's keys and values grow at a time, and by which they shrink
+BEGINNING = 4  # at most one in so many slots is refilled at a time, since the new rows begin in a cache of their own
 _LEAVING = 8  # rows leave once one in so many has ended, since that takes a pass for the new ones, or copies the cache
 _BY_COLUMN = "attention_mask", "position_ids"
 _BY_ROW = {"attention_mask", "position_ids", "decoder_attention_mask", "decoder_position_ids", "encoder_outputs"}
@@ -40,7 +42,7 @@ class _InPlace(DynamicLayer):  # type: ignore[misc]
         start, new = self.get_seq_length(), (key_states, value_states)
         end = start + key_states.shape[2]
         if not self._held or end > self._held[0].shape[2] or self.keys.data_ptr() != self._held[0].data_ptr():
-            self._held = tuple(each.new_empty(*each.shape[:2], end + _ROOM, each.shape[3]) for each in new)
+            self._held = tuple(each.new_empty(*each.shape[:2], end + ROOM, each.shape[3]) for each in new)
             for held, old in zip(self._held, (self.keys, self.values), strict=True):
                 held[:, :, :start] = old if start else 0
         for held, each in zip(self._held, new, strict=True):
@@ -48,14 +50,21 @@ class _InPlace(DynamicLayer):  # type: ignore[misc]
         self.keys, self.values = (held[:, :, :end] for held in self._held)
         return self.keys, self.values
 
+    def reorder_cache(self, rows: Tensor) -> None:
+        super().reorder_cache(rows)
+        self._held = ()
+
 
 class _Batch:
-    """Rows that go through the model together. They are padded on the left, so that all end in the same column."""
+    """Rows that go through the model together. They are padded on the left, so that all end in the same column.
 
-    def __init__(self, model: Any, rows: Tensor, ids: Tensor, given: dict[str, Any], known: int = 0) -> None:
+    So a row that comes later is, to the model, one with more padding, which the check before the run has tried.
+    """
+
+    def __init__(self, model: Any, rows: Ints, ids: Tensor, given: dict[str, Any], known: int = 0) -> None:
         """`given` are the model's further inputs, whose cache has the first `known` columns."""
         self.model, self.rows, self.ids, self.given, self._known = model, rows, ids, given, known
-        self.is_going = torch.ones_like(rows, dtype=torch.bool)
+        self.is_going = ids.new_ones(len(rows), dtype=torch.bool)
         self._starts, self._is_first = np.zeros(len(rows), dtype=np.int64), True  # the columns before each prompt
 
     def add_token(self, process: Callable[..., Tensor], has_ended: Callable[..., Tensor], padding: int) -> None:
@@ -72,21 +81,26 @@ class _Batch:
             self.ids[own, -1] = scores.argmax(dim=-1).where(self.is_going[own], padding)
             self.is_going[own] &= ~has_ended(self.ids[own, start:], None)
 
-    def ended(self, most: int) -> dict[int, Tensor]:
-        """The tokens of each row that has ended, up to `most`."""
-        slots = (~self.is_going).nonzero()[:, 0].tolist()
-        return {int(self.rows[slot]): self.ids[slot, self._starts[slot] :][:most].clone() for slot in slots}
+    def take_ended(self, ended: dict[int, Tensor]) -> int:
+        """Add the tokens of the rows that have just ended, and return how many go on."""
+        is_going = self.is_going.cpu().numpy()
+        for slot, row in zip(np.flatnonzero(~is_going), self.rows[~is_going], strict=True):
+            if row not in ended:
+                ended[row] = self.ids[slot, self._starts[slot] :].clone()
+        self._starts[~is_going] = self._starts.max()  # so that they keep no columns
+        return int(is_going.sum())
 
     def drop_ended(self) -> None:
         kept = self.is_going.nonzero()[:, 0]
-        self.rows, self.ids, self.is_going = self.rows[kept], self.ids[kept], self.is_going[kept]
-        self._starts, self.given = self._starts[kept.cpu().numpy()], _of_rows(self.given, kept)
+        self.ids, self.is_going, self.given = self.ids[kept], self.is_going[kept], _of_rows(self.given, kept)
+        self.rows, self._starts = (each[kept.cpu().numpy()] for each in (self.rows, self._starts))
         self._cache.reorder_cache(kept)
 
     def refill(self, new: "_Batch") -> None:
         """Put rows that have their first token into the slots of some that have ended."""
         slots, start = (~self.is_going).nonzero()[: len(new.rows), 0], self.ids.shape[1] - new.ids.shape[1]
-        self.rows[slots], self.is_going[slots], self._starts[slots.cpu().numpy()] = new.rows, new.is_going, start
+        on_host = slots.cpu().numpy()
+        self.rows[on_host], self._starts[on_host], self.is_going[slots] = new.rows, start, new.is_going
         for own, theirs in zip(self._by_column(), new._by_column(), strict=True):
             own[slots] = F.pad(theirs, (start, 0))
         for own, theirs in zip(self._cache.layers, new._cache.layers, strict=True):
@@ -94,7 +108,7 @@ class _Batch:
 
     def trim(self) -> None:
         """Drop the columns before the oldest row."""
-        if (unused := int(self._starts.min())) >= _ROOM:
+        if (unused := int(self._starts.min())) >= ROOM:
             self.ids, *others = (each[:, unused:] for each in self._by_column())
             self.given |= dict(zip(_BY_COLUMN, others, strict=True))
             self._starts, self._known = self._starts - unused, self._known - unused
@@ -117,34 +131,37 @@ def greedy(
     is_plain = _is_plain(cache) and all(key in {*_BY_ROW, name} or _is_constant(given[key]) for key in given)
     if is_decoder := is_plain and not model.config.is_encoder_decoder:
         given["attention_mask"] = _or_ones(given.get("attention_mask"), input_ids)
-    prefix = _shared_prefix(model, input_ids, given["attention_mask"], name) if is_decoder else DynamicCache()
-    refills = is_decoder and not any(given[name].is_sliding) and getattr(given.get("position_ids"), "ndim", 0) == 2
-    # A row that has ended may wait for as many tokens again, and some models' masks end with their positions.
-    refills &= 2 * generation_config.max_length + _ROOM <= max_positions(model.config, "decoder")
-    waiting, ended = torch.arange(len(input_ids), device=input_ids.device), dict[int, Tensor]()
+    # A row that has ended may wait for as many tokens again, and what some models do goes by the number of columns.
+    room = steady_positions(model.config) - generation_config.max_length
+    prefix = _shared_prefix(model, input_ids, given, name) if is_decoder and room >= 0 else DynamicCache()
+    refills = is_decoder and not any(given[name].is_sliding) and room >= generation_config.max_length + ROOM
+    refills &= getattr(given.get("position_ids"), "ndim", 0) == 2
+    waiting, ended = np.arange(len(input_ids)), dict[int, Tensor]()
 
     def begun(count: int) -> _Batch:
         nonlocal waiting
-        rows, waiting = waiting[:count], waiting[count:]
-        own = given if len(rows) == len(input_ids) else _of_rows(given, rows) | {name: copy.deepcopy(cache)}
+        (rows, waiting), own = np.split(waiting, [count]), given
+        if len(rows) < len(input_ids):
+            own = _of_rows(given, sent(rows, input_ids.device)) | {name: copy.deepcopy(cache)}
         if is_plain:
             _write_in_place(own[name], prefix, own.get("attention_mask"))
-        batch = _Batch(model, rows, input_ids[rows], own, prefix.get_seq_length())
+        batch = _Batch(model, rows, input_ids[rows[0] : rows[-1] + 1], own, prefix.get_seq_length())
         batch.add_token(logits_processor, stopping_criteria, padding)
+        batch.take_ended(ended)
         return batch
 
-    while len(waiting):
-        batch = begun(running().micro.slots or len(waiting))
-        while going := int(batch.is_going.sum()):
+    def finish(batch: _Batch) -> None:
+        while going := batch.take_ended(ended):
             if is_plain and _LEAVING * (free := len(batch.rows) - going) >= len(batch.rows):
-                ended |= batch.ended(generation_config.max_length)
                 if refills and len(waiting):
-                    batch.refill(begun(free))
+                    batch.refill(begun(min(free, -(-len(batch.rows) // BEGINNING))))
                 else:
                     batch.drop_ended()
-                batch.trim()
+            batch.trim()
             batch.add_token(logits_processor, stopping_criteria, padding)
-        ended |= batch.ended(generation_config.max_length)
+
+    while len(waiting):
+        finish(begun(running().micro.slots or len(waiting)))
     return torch.nn.utils.rnn.pad_sequence([ended[row] for row in sorted(ended)], True, padding)
 
 
@@ -166,17 +183,21 @@ def _of_rows(given: dict[str, Any], kept: Tensor) -> dict[str, Any]:
     def taken(value: Any) -> Any:
         if isinstance(value, dict):  # the encoder's outputs
             return type(value)(**{key: taken(each) for key, each in value.items()})
+        if isinstance(value, tuple):
+            return tuple(map(taken, value))
         return value[..., kept, :] if torch.is_tensor(value) and not value.is_floating_point() else value[kept]
 
     return given | {key: taken(given[key]) for key in _BY_ROW if given.get(key) is not None}
 
 
-def _shared_prefix(model: Any, ids: Tensor, mask: Tensor, name: str) -> Any:
+def _shared_prefix(model: Any, ids: Tensor, given: dict[str, Any], name: str) -> Any:
     """The cache of the tokens that all rows begin with, after their padding."""
-    pads, prefix = (mask == 0).sum(dim=1).tolist(), DynamicCache()
+    pads, prefix = (given["attention_mask"] == 0).sum(dim=1).tolist(), DynamicCache()
     rows = [row[pad:] for row, pad in zip(ids.cpu().numpy(), pads, strict=True)]
     if len(rows) > 1 and (count := min(common_length(rows[0], row[:-1]) for row in rows)):
-        model.base_model(input_ids=ids[:1, pads[0] :][:, :count], use_cache=True, **{name: prefix})
+        inputs = {"input_ids": ids, "position_ids": given.get("position_ids")}
+        first = {key: each[..., :1, pads[0] : pads[0] + count] for key, each in inputs.items() if each is not None}
+        model.base_model(**first, use_cache=True, **{name: prefix})
     return prefix
 
 

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from samestep.compat.attributes import replaced
-from samestep.trainer.models.generation import is_sharded
+from samestep.trainer.step import devices
 from samestep.trainer.step.passes import running
 
-_ALIKE = 1.1  # times as long as another row, and still in one call with it
+_ALIKE, _ALIKE_ON_GPU = 1.1, 2  # times as long as another row, and still in one call with it
 
 
 def encoding_once(model: Any) -> contextlib.AbstractContextManager[None]:
@@ -35,21 +34,28 @@ def encoding_once(model: Any) -> contextlib.AbstractContextManager[None]:
     return replaced(encoder, "forward", once)
 
 
+def is_sharded(model: Any) -> bool:
+    """Its ranks have to make the same calls."""
+    return any(hasattr(module, "reshard") for module in model.modules())
+
+
 def _has_only_tokens(inputs: dict[str, Any]) -> bool:
     return {name for name, each in inputs.items() if torch.is_tensor(each)} == {"input_ids", "attention_mask"}
 
 
 def _by_length(forward: Callable[..., Any], input_ids: Any, attention_mask: Any, **options: Any) -> Any:
-    """A call for each run of rows of like length. None if the output has more than a state for each token.
+    """A call for each set of rows of like length. None if the output has more than a state for each token.
 
     Generating takes many rows at once, which would pad them far more than the encoder has any use for.
     """
-    lengths, states = attention_mask.sum(dim=1).cpu().numpy(), []
-    kinds = (np.log(lengths.max() / lengths.clip(min=1)) / np.log(_ALIKE)).astype(int)
-    for rows in np.split(np.arange(len(lengths)), np.flatnonzero(np.diff(kinds)) + 1):
-        part = slice(rows[0], rows[-1] + 1), slice(width := int(lengths[rows].max()))
-        output = forward(input_ids=input_ids[part], attention_mask=attention_mask[part], **options)
-        if len(output) > 1 or output.last_hidden_state.shape[1] != width:
+    lengths = attention_mask.sum(dim=1).cpu().numpy()
+    alike = _ALIKE_ON_GPU if devices.is_gpu(input_ids.device) else _ALIKE
+    kinds, whole = (np.log(lengths.max() / lengths.clip(min=1)) / np.log(alike)).astype(int), None
+    for kind in np.unique(kinds):
+        rows, width = devices.sent(np.flatnonzero(kinds == kind), input_ids.device), int(lengths[kinds == kind].max())
+        output = forward(input_ids=input_ids[rows, :width], attention_mask=attention_mask[rows, :width], **options)
+        if len(output) > 1 or (states := output.last_hidden_state).shape[1] != width:
             return None
-        states.append(F.pad(output.last_hidden_state, (0, 0, 0, input_ids.shape[1] - width)))
-    return type(output)(last_hidden_state=torch.cat(states))
+        whole = states.new_zeros(*input_ids.shape, states.shape[2]) if whole is None else whole
+        whole[rows, :width] = states
+    return type(output)(last_hidden_state=whole)

@@ -83,6 +83,13 @@ def max_positions(config: Any, side: Literal["encoder", "decoder"]) -> int:
     return stated if stated > 0 else UNLIMITED
 
 
+def steady_positions(config: Any) -> int:
+    """The most tokens with which a decoder treats each as it would in a shorter pass. LongRoPE then changes all."""
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else UNLIMITED
+    return min(int(switch), max_positions(config, "decoder"))
+
+
 def unnumbered(config: Any) -> int | None:
     """The padding token of a model that numbers its positions from after it."""
     config = config.get_text_config()

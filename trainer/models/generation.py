@@ -10,6 +10,7 @@ from torch import Tensor
 
 from samestep.compat import of_transformers
 from samestep.trainer.models import decoding
+from samestep.trainer.models.encoding import encoding_once, is_sharded
 from samestep.trainer.models.files import Pretrained
 from samestep.trainer.step.passes import running
 
@@ -49,7 +50,8 @@ class Generation:
         slots = running().micro.slots
         if slots and slots < len(inputs["input_ids"]) and not (self._beams == 1 and _takes_shortcuts(model, inputs)):
             parts = zip(*(each.split(slots) for each in inputs.values()), strict=True)
-            return [row for part in parts for row in self.new_tokens(model, dict(zip(inputs, part, strict=True)), most)]
+            batches = (dict(zip(inputs, part, strict=True)) for part in parts)
+            return [row for batch in batches for row in self.new_tokens(model, batch, most, **more)]
         output = self._run(model, **inputs, max_new_tokens=most, num_beams=self._beams, **more)
         start, ends = 1 if model.config.is_encoder_decoder else inputs["input_ids"].shape[1], set(self.stop_tokens)
         rows = output[:, start:].tolist()
@@ -72,7 +74,8 @@ class Generation:
         copies = 2 if _takes_shortcuts(model, inputs) and inputs.keys() <= {"input_ids", "attention_mask"} else 1
         twice = {name: torch.cat([each, each]) if copies > 1 else each for name, each in inputs.items()}
         lengths = {"min_new_tokens": 2, "max_new_tokens": 2, "num_beams": 1}
-        self._run(model, **twice, **lengths, logits_processor=[note], stopping_criteria=[ends_copies])
+        with encoding_once(model):
+            self._run(model, **twice, **lengths, logits_processor=[note], stopping_criteria=[ends_copies])
         return found
 
     def _run(self, model: Any, **arguments: Any) -> Any:
@@ -96,14 +99,10 @@ def _takes_shortcuts(model: Any, arguments: dict[str, Any]) -> bool:
     return is_usual and not running().micro.unoptimised and not is_sharded(model)
 
 
-def is_sharded(model: Any) -> bool:
-    return any(hasattr(module, "reshard") for module in model.modules())
-
-
 def generation_bytes(config: Any, rows: int, tokens: int, beams: int) -> int:
-    """Keys and values, which a beam search copies as it reorders them, and a few rows of scores."""
+    """Keys and values, and a few rows of scores. A beam search copies the first, and greedy decoding keeps room."""
     config = config.get_text_config(decoder=True)
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     width = heads * (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
-    cached = 2 * config.num_hidden_layers * width * tokens
-    return int(4 * rows * beams * (cached * min(beams, 2) + 4 * config.vocab_size))
+    columns = 2 * tokens if beams > 1 else (tokens + 2 * decoding.ROOM) * (1 + 1 / decoding.BEGINNING)
+    return int(4 * rows * beams * (2 * config.num_hidden_layers * width * columns + 4 * config.vocab_size))

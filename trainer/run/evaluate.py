@@ -27,6 +27,7 @@ from samestep.trainer.logs.predictions import write_predictions_file
 from samestep.trainer.models.encoding import encoding_once
 from samestep.trainer.run.own_metrics import OwnMetrics
 from samestep.trainer.run.signals import StopRequest
+from samestep.trainer.run.sources import use_of
 from samestep.trainer.step.coupled import whole_loss
 from samestep.trainer.step.loss import TERMS, Outputs, Part, joined, named_sums, on_host
 from samestep.trainer.step.mesh import T
@@ -90,7 +91,8 @@ class Evaluator:
         return mesh.broadcast(metrics), predictions
 
     def _own(self, source: Source) -> OwnMetrics:
-        return self._own_metrics.setdefault((source.name, source.count), OwnMetrics(self.task, source))
+        own = OwnMetrics(self.task, source, use_of(self.task, "test", self.stepper.mesh))
+        return self._own_metrics.setdefault((source.name, source.count), own)
 
     def _loader(self, source: Source) -> Loader:
         """One that has no workers, and so needs no stopping."""

@@ -42,6 +42,7 @@ class OwnMetrics:
 
     task: Any
     source: Source
+    use_as_test: dict[str, Any]  # the fields of a source of test rows
 
     def computed(self, predictions: list[Any], taken: Mapping[str, float]) -> dict[str, float]:
         """`taken` are the metrics that the task gives itself."""
@@ -83,4 +84,4 @@ class OwnMetrics:
                 encoded.append(outcome[0])
         examples = [task.load_example(lambda at: encoded[at].fields, at, "test") for at in range(len(encoded))]
         sizes = [each.size for each in encoded]
-        return _Measured(examples, "test", source.batch_size, seed=source.seed, generates=source.generates, sizes=sizes)
+        return _Measured(examples, seed=source.seed, sizes=sizes, **self.use_as_test)

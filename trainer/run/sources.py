@@ -39,7 +39,6 @@ log = logging.getLogger(__name__)
 
 
 ALL_SPLITS: tuple[Split, ...] = ("train", "eval", "test")
-_GENERATED = 256  # rows at a time on each rank, at least. Each new token reads all weights, however few the rows are
 _COMPARED = 32  # rows
 _MOST_UNKNOWN = 0.2  # of the tokens. One such token may stand for a whole sentence
 
@@ -86,8 +85,7 @@ def open_sources(task: Task, mesh: Mesh, splits: Sequence[Split]) -> Sources:
         if not isinstance(whole, DatasetSource):
             raise Refusal("data.holdout needs a dataset with __len__ and __getitem__. Give eval rows of their own.")
         found["train"], held = whole.hold_out(config.data.holdout)
-        held = replace(held, split="eval", batch_size=config.batch.size_of("eval"), tokens=None)
-        found["eval"] = held.first(config.data.max_rows.eval)
+        found["eval"] = replace(held, **use_of(task, "eval", mesh)).first(config.data.max_rows.eval)
     opened = (each for split in splits for each in ([found[split]] if split in found else _sets_of(task, split, mesh)))
     sources: Sources = {source.name: source for source in opened if source is not None}
     has_eval = any(source.split == "eval" for source in sources.values())
@@ -171,6 +169,17 @@ def recall_data(task: Task, splits: Sequence[Split], trained_on: Fingerprint) ->
     return None
 
 
+def use_of(task: Task, split: Split, mesh: Mesh | None) -> dict[str, Any]:
+    """The fields of a source that follow from what its rows are for."""
+    batch, rows = task.config.batch, task.config.batch.size_of(split)
+    generates = split != "train" and bool(task.generation_bytes(1, 1, split))
+    if split == "test" and not batch.eval_size:
+        rows *= max(-(-task.generated_rows * (mesh.ranks if mesh else 1) // rows), 1)
+    refills = split == "test" and task.refills_slots and task.capabilities.is_self_contained
+    tokens = batch.tokens if split == "train" else None
+    return {"split": split, "batch_size": rows, "tokens": tokens, "generates": generates, "refills": refills}
+
+
 def source_of(task: Task, split: Split, mesh: Mesh | None = None) -> Source | None:
     """The source of a split's rows, if there is such a split.
 
@@ -184,20 +193,13 @@ def source_of(task: Task, split: Split, mesh: Mesh | None = None) -> Source | No
         way = hints(config).collate
         raise Refusal(f"samestep makes the batches itself. Give it the DataLoader's dataset, and {way}.")
     common: dict[str, Any] = {
-        "split": split,
-        "batch_size": config.batch.size_of(split),
-        "tokens": config.batch.tokens if split == "train" else None,
         "group": max(config.batch.group, task.group),
         "size": task.size if task.capabilities.has_size else None,
         "length_unit": task.length_unit,
         "shuffle": data.shuffle,
         "seed": config.seed,
         "is_coupled": task.capabilities.has_step_loss,
-        "generates": split != "train" and bool(task.generation_bytes(1, 1, split)),
-        "refills": split == "test" and task.refills_slots and task.capabilities.is_self_contained,
-    }
-    if split == "test" and common["generates"] and not config.batch.eval_size:
-        common["batch_size"] *= -(-_GENERATED * (mesh.ranks if mesh else 1) // common["batch_size"])
+    } | use_of(task, split, mesh)
     peers = Peers(mesh.rank, mesh.ranks, mesh.gather, mesh.send_out) if mesh and mesh.host_group else Peers()
     if split == "train" and (sampler := task.capabilities.sampler) is not None:
         if most or isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):

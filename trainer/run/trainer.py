@@ -141,7 +141,7 @@ class Trainer:
         trained = sum(parameter.numel() for parameter in self.stepper.strategy.trained.values())
         total = weight_count(self.model)
         log.info(f"Training {trained:,} of {total:,} parameters ({trained / total:.1%})")
-        if not self.is_finished or self._eval_loaders:
+        if not self.is_finished or (self._eval_loaders and self.progress.eval_step < self.progress.step):
             self.stepper.plan = self.checks.first(self.loaders["train"].source, learnt=self._learnt())
             hardware.check_cards(self.task, self.stepper, self.loaders["train"].source)
 

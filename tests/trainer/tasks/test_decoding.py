@@ -1,6 +1,7 @@
 """Greedy decoding with its shortcuts, against `generate` on each row alone."""
 
 import functools
+import weakref
 from dataclasses import replace
 
 import pytest
@@ -12,15 +13,22 @@ from transformers.models.whisper.modeling_whisper import WhisperEncoder
 from samestep.data.batches import padded_inputs
 from samestep.trainer.memory import planner
 from samestep.trainer.models import decoding
+from samestep.trainer.models.generation import generation_bytes
+from samestep.trainer.run.sources import open_sources
 from samestep.trainer.step import passes
+from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.passes import running
+from samestep.trainer.tasks import create_task
 from support import tiny
 from support.ranks import evaluate, predict, train
 
 SHAPE = tiny.LAYERS | {"vocab_size": 12, "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.5}
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
 MODELS = {
     "llama": SHAPE,
     "mistral": SHAPE | {"sliding_window": 5},
+    "phi3": SHAPE
+    | {"original_max_position_embeddings": 26, "max_position_embeddings": 99, "rope_parameters": LONG_ROPE},
     "gpt2": {"vocab_size": 12, "n_layer": 2, "n_embd": 16, "n_head": 2, "initializer_range": 0.5},
     "t5": {"vocab_size": 12, "num_layers": 2, "d_model": 16, "d_kv": 4, "d_ff": 16, "decoder_start_token_id": 0},
 }
@@ -30,7 +38,7 @@ MODELS = {
 @pytest.mark.parametrize("family", MODELS)
 def test_answers_are_those_of_generate_with_less_work(family, slots, monkeypatch):
     monkeypatch.setattr(passes, "_running", running()._replace(micro=replace(running().micro, slots=slots)))
-    monkeypatch.setattr(decoding, "_ROOM", 3)
+    monkeypatch.setattr(decoding, "ROOM", 3)
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **MODELS[family], pad_token_id=0, bos_token_id=1, eos_token_id=1)
     is_pair, work = config.is_encoder_decoder, []
@@ -87,3 +95,30 @@ def test_an_evaluation_encodes_each_input_once_and_little_padding(cases, name, u
     assert metrics["loss"] == pytest.approx(case.mean_loss(model, case.eval).item(), rel=1e-5)
     assert sum(shape[0] for shape in shapes) == len(case.eval)
     assert name == "whisper" or len({shape[1] for shape in shapes}) > 1
+
+
+def test_rows_that_are_held_out_generate_as_other_eval_rows_do(cases):
+    sources = open_sources(
+        create_task(cases["t5"].config("data.eval=null", "data.holdout=0.2")), Mesh(), ["train", "eval"]
+    )
+    assert [source.generates for source in sources.values()] == [False, True]
+
+
+@pytest.mark.parametrize(("length", "new", "slots"), [(200, 16, 8), (30, 100, 8), (30, 16, None)])
+def test_keys_and_values_stay_within_their_estimate(length, new, slots, monkeypatch):
+    monkeypatch.setattr(passes, "_running", running()._replace(micro=replace(running().micro, slots=slots)))
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(**SHAPE | {"vocab_size": 40}, pad_token_id=0, eos_token_id=1)
+    layers, peaks, update = weakref.WeakSet(), [], decoding._InPlace.update
+
+    def noted(layer, *given, **options):
+        layers.add(layer)
+        result = update(layer, *given, **options)
+        held = {each.untyped_storage() for it in layers for each in (it.keys, it.values, *it._held)}
+        peaks.append(sum(each.nbytes() for each in held))
+        return result
+
+    monkeypatch.setattr(decoding._InPlace, "update", noted)
+    ids = torch.randint(2, 40, (48, length))
+    transformers.LlamaForCausalLM(config).eval().generate(ids, max_new_tokens=new, custom_generate=decoding.greedy)
+    assert max(peaks) <= generation_bytes(config, slots or 48, length + new, 1)

@@ -25,6 +25,7 @@ _FRAMES = 50  # a second, as Whisper's encoder has them
 
 class SpeechSeq2Seq(Listening, EncoderDecoder):
     self_contained = True
+    generated_rows = 32
     auto_class = transformers.AutoModelForSpeechSeq2Seq
     metric_names = ("wer", "cer")
     freezes_batch_norm = True

@@ -48,6 +48,7 @@ class CausalLM(GenerativeTask):
     auto_class = transformers.AutoModelForCausalLM
     peft_task: str | None = "CAUSAL_LM"
     has_plain_path = splits_rows = refills_slots = True
+    generated_rows = 512
     metric_names: tuple[str, ...] = ("perplexity",)
 
     @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class _Pair(NamedTuple):
 
 class Seq2Seq(EncoderDecoder):
     self_contained = True
+    generated_rows = 256
     auto_class = transformers.AutoModelForSeq2SeqLM
     peft_task = "SEQ_2_SEQ_LM"
     metric_names = ("rouge1", "rouge2", "rougeL", "bleu", "chrf")

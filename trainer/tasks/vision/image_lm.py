@@ -42,7 +42,7 @@ class Part(NamedTuple):
 
 class ImageLM(CausalLM):
     self_contained = True
-    refills_slots = False
+    refills_slots, generated_rows = False, 0
     rows_at_once = 64
     config_keys = ("image_token_offset",)
 

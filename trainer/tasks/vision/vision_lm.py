@@ -22,7 +22,7 @@ _IMAGE_FILE = re.compile(r"\.(jpe?g|png|webp|gif|bmp|tiff?)('\])?$", re.IGNORECA
 
 class VisionLM(CausalLM):
     self_contained = True
-    refills_slots = False
+    refills_slots, generated_rows = False, 0
     auto_class = transformers.AutoModelForImageTextToText
     peft_task = None
     takes_last_token = True  # the processor makes the batch
