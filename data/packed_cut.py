@@ -86,6 +86,12 @@ def packed_tokens(examples: Examples, reuses_prefixes: bool) -> int:
     return math.ceil(Costs(examples, reuses_prefixes).of(list(range(len(examples.terms)))))
 
 
+def usual_prefix(examples: Examples) -> float:
+    """The tokens that a group saves, on average, by sharing a pass with all the others."""
+    costs, rows = Costs(examples, reuses_prefixes=True), list(range(len(examples.terms)))
+    return (sum(costs.of([row]) for row in rows) - costs.of(rows)) / len(rows)
+
+
 def packed_cut(
     examples: Examples, speeds: Sequence[float], budget: int, groups: int, reuses_prefixes: bool
 ) -> list[list[Ints]]:

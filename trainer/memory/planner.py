@@ -6,7 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from samestep.configs import Refusal
+from samestep.data.packed_cut import usual_prefix
 from samestep.data.sources.source import Source, Sources
 from samestep.trainer.memory.estimate import Estimator
 from samestep.trainer.step.mesh import Mesh
@@ -17,6 +20,8 @@ from samestep.wording import counted
 # no faster, and only takes more memory.
 _BUSY = {"cuda": 2048, "cpu": 512}
 _AMPLE = {"cuda": 65_536, "cpu": 3072}
+# A CPU is faster with passes that stay near its cache, unless each pass has work to repeat, such as a long prefix.
+_CACHED, _LONG_PREFIX = 1024, 100
 _ACROSS_NODES = 4  # times as many, where each pass sends the weights between nodes
 _GENERATING = 8  # times as many, since a generated token's pass has only one of each row
 _BUSY_ROWS = 8  # for a task that gives no lengths
@@ -166,7 +171,11 @@ class Planner(Estimator):
         share = math.ceil(source.most_rows // source.group / self.mesh.data_axis.size)
         # Under a loss over the whole step, every micro-batch but one goes forward twice.
         times = 2 if source.is_coupled else _GENERATING if source.generates else 1
-        ample = _AMPLE[self.mesh.device_type] * times // max(_tokens(source, 1), 1)
+        tokens = _AMPLE[self.mesh.device_type] * times
+        if not (self.mesh.on_gpu or times > 1 or plan.micro or plan.uses_fsdp(self.mesh)):
+            some = source.known.take(np.unique(np.linspace(0, len(source.known.terms) - 1, 16).astype(int)))
+            tokens = _CACHED if usual_prefix(some) < _LONG_PREFIX else tokens
+        ample = tokens // max(_tokens(source, 1), 1)
         return max(min(share, len(source.known.shapes), plan.limits(source, self.mesh).groups, ample), 1)
 
     def _keeps_busy(self, plan: Plan) -> bool:
