@@ -174,7 +174,7 @@ class Planner(Estimator):
         tokens = _AMPLE[self.mesh.device_type] * times
         if not (self.mesh.on_gpu or times > 1 or plan.micro or plan.uses_fsdp(self.mesh)):
             some = source.known.take(np.unique(np.linspace(0, len(source.known.terms) - 1, 16).astype(int)))
-            tokens = _CACHED if usual_prefix(some) < _LONG_PREFIX else tokens
+            tokens = _CACHED + _tokens(source, 1) // 2 if usual_prefix(some) < _LONG_PREFIX else tokens  # to round
         ample = tokens // max(_tokens(source, 1), 1)
         return max(min(share, len(source.known.shapes), plan.limits(source, self.mesh).groups, ample), 1)
 
