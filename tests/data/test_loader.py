@@ -53,6 +53,7 @@ class Heavy(Toy):
         return super().loss(model, batch) + model.ballast[0] * batch["offset"] * len(batch["x"])
 
 
+@pytest.mark.long
 def test_workers_keep_no_copy_of_the_optimizer_and_end_with_the_run():
     def mebibytes_of_workers(place):
         reports = commands.train(toy("data.workers=1", "run.steps=4", "eval.every=2"), place, Heavy)

@@ -76,8 +76,7 @@ def points():
             for draw in range(0 if is_empty else count):
                 is_in_ci = not draw and (mode == "full" or (mode in ("ddp", "offload") and phase in ("checks", "step")))
                 is_in_ci |= not draw and mode in ("llama host", "llama split") and phase == "step"
-                is_usual = is_in_ci and (mode, phase) == ("full", "checks")
-                marks = [] if is_usual else [pytest.mark.long if is_in_ci else pytest.mark.exhaustive]
+                marks = pytest.mark.long if is_in_ci else pytest.mark.exhaustive
                 yield pytest.param(mode, phase, 100 * at + draw, marks=marks)
 
 

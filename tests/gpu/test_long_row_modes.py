@@ -18,6 +18,7 @@ from support.ranks import first_then_long, lines, train
 ALL = "recompute: true, tiles: true, offload_activations: true"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("count", "memory"), first_then_long([(2, f"{ALL}, context_parallel: 2, shard: full"), (1, ALL)])
 )

@@ -12,6 +12,7 @@ def device_of_model():
     return run_script(AFTER)["loop"].device.type
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("ranks", "memory", "precision"),
     first_then_long(

@@ -29,7 +29,7 @@ def grid():
             yield pytest.param(task, mode, precision, marks=pytest.mark.exhaustive)
         else:
             yield pytest.param(
-                task, mode, precision, marks=[] if m == (t + 2) % 4 and t in (1, 2, 3, 4, 6) else [pytest.mark.long]
+                task, mode, precision, marks=[] if m == (t + 2) % 4 and t in (1, 2, 3, 4) else [pytest.mark.long]
             )
 
 

@@ -36,6 +36,7 @@ def test_a_loop_whose_rank_is_killed_is_restarted_and_ends_as_the_original():
     assert_exported("runs/mine", run_script(BEFORE)["model"])
 
 
+@pytest.mark.long
 def test_a_plain_torchrun_script_runs_with_its_neighbours_and_its_files_are_closed():
     Path("code").mkdir()
     script("VALUE = 3", "code/data.py")

@@ -87,6 +87,7 @@ def test_torchrun_is_not_told_of_a_term_and_a_second_ctrl_c_stops_at_once():
         assert launch.end() == 130
 
 
+@pytest.mark.long
 def test_a_bug_is_shown_once_with_its_rank_and_rows_and_is_not_retried():
     result = cli("train", toy_file("options={fault: raise, always: true}"), "--gpus", 2)
     output = result.stdout + result.stderr

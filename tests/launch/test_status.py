@@ -66,6 +66,7 @@ def test_a_finished_run_stays_so_when_a_resume_is_refused_and_a_failed_one_recov
     assert (now("other").state, now("other").reason) == ("finished", None)
 
 
+@pytest.mark.long
 def test_a_live_run_is_told_from_a_killed_one_and_stops_on_request():
     Path("hold").touch()
     command = [*SAMESTEP, "train", toy_file("options.paused_by=hold", "run.steps=1000")]

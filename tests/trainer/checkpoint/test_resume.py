@@ -163,6 +163,7 @@ def test_a_users_data_set_is_compared_too():
         train(toy(), 1, Shifted)
 
 
+@pytest.mark.long
 def test_two_runs_cannot_share_a_folder():
     first = commands.train(toy(), Mesh(), Toy)
     next(first)

@@ -175,6 +175,7 @@ class Counting(Script):
 SCRIPTS = [Adversarial, Unfreezing, FrozenLate, Sampled, Counting]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("first", "second"),
     first_then_long(

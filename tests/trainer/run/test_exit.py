@@ -63,6 +63,7 @@ def test_an_iterator_that_is_still_held_is_closed_quietly_and_wandb_has_every_re
     assert history(file) == untimed("run/metrics.jsonl")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("ranks", first_then_long([2, 1]))
 def test_a_refusal_is_shown_as_its_message_alone(ranks):
     result = run(REFUSED, ranks)

@@ -69,6 +69,7 @@ def test_in_fp32_it_does_not_matter_in_which_dtype_a_checkpoint_was_saved(cases,
     torch.testing.assert_close(half, full, rtol=0, atol=0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("ranks", "memory"), first_then_long([(2, "{shard: full, recompute: true}"), (1, "{}")]))
 def test_weights_that_are_held_in_bf16_can_compute_in_fp32(cases, ranks, memory, capfd, monkeypatch):
     monkeypatch.setattr("samestep.trainer.step.precision._SLICE", 2048)  # the embeddings go by slices

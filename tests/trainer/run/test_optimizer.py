@@ -90,6 +90,7 @@ def test_betas_eps_momentum_and_factors_by_pattern_across_a_resume(settings, kin
     assert_exported("run", model)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("first", "second"), first_then_long([("none", "full"), ("optimizer", "none")]))
 def test_the_moving_average_is_scored_resumed_and_exported(first, second):
     settings = "optim={name: sgd, lr: 0.2, schedule: constant, ema: 0.8}", "eval.at_start=true"

@@ -106,6 +106,7 @@ def test_it_ends_as_the_original(ranks, memory):
     assert_exported("runs/mine", run_script(BEFORE)["model"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("first", "second"), first_then_long([("full", "none"), ("none", "optimizer")]))
 def test_killed_on_two_ranks_it_resumes_on_three(first, second):
     dying = (

@@ -98,6 +98,7 @@ def test_a_mixture_in_tokens_takes_the_plain_steps(mixture, ranks, more):
     assert record["data/big-*.jsonl/rows"] == pytest.approx(3 * small, abs=3)
 
 
+@pytest.mark.long
 def test_killed_in_mid_epoch_on_two_ranks_it_resumes_on_three(mixture):
     case, settings, rows = mixture
     config = case.config(*settings, "checkpoint.every=2")
@@ -127,6 +128,7 @@ def test_a_file_that_changed_is_refused_and_one_that_moved_is_not(mixture):
     assert train(case.config(*settings, "data.train=[big-*.jsonl, moved.csv]"))[0].step == 3
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("ranks", "workers"), first_then_long([(2, 1), (1, 0)]))
 def test_a_bad_row_in_mid_run_ends_it_after_a_save_and_can_be_skipped(mixture, ranks, workers, capfd):
     case, _, rows = mixture

@@ -44,12 +44,12 @@ def stored():
 
 @pytest.mark.parametrize(("name", "read"), [("tensorboard", of_tensorboard), ("mlflow", of_mlflow)])
 def test_a_resume_continues_the_same_curves_with_each_step_once(name, read):
-    config = toy(f"log.trackers=[{name}]", "checkpoint.every=4", "options={fault: raise, rank: 0, call: 30}")
+    config = toy(f"log.trackers=[{name}]", "checkpoint.every=4", "options={fault: raise, rank: 0, call: 26}")
     with pytest.raises(ValueError, match="a bug"):
         train(config, 1, Previewed)
     assert lines("run/metrics.jsonl")[-1]["step"] % 4  # so some steps are taken again
     assert b"a private row" not in stored()
-    train(toy(f"log.trackers=[{name}]", "log.samples=true", "options={fault: raise, rank: 0, call: 30}"), 1, Previewed)
+    train(toy(f"log.trackers=[{name}]", "log.samples=true", "options={fault: raise, rank: 0, call: 26}"), 1, Previewed)
     for key in "train/loss", "eval/accuracy":
         wanted = [
             (record["step"], pytest.approx(record[key])) for record in lines("run/metrics.jsonl") if key in record

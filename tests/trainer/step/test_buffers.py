@@ -31,7 +31,8 @@ pytestmark = pytest.mark.usefixtures("untraced")
         (1, "seed=0"),
         (3, "memory.recompute=true"),  # in the last step, two ranks have one row and the third has none
         (2, "memory.shard=full"),
-        *(pytest.param(ranks, "batch.uneven=true", marks=pytest.mark.long) for ranks in (2, 3, 5)),
+        *(pytest.param(ranks, "batch.uneven=true", marks=pytest.mark.exhaustive) for ranks in (2, 3)),
+        pytest.param(5, "batch.uneven=true", marks=pytest.mark.long),
         pytest.param(3, "memory={shard: full, recompute: true}", marks=pytest.mark.long),
         pytest.param(3, "memory={shard: optimizer, offload: true}", marks=pytest.mark.long),
         pytest.param(2, "run.compile=true", marks=pytest.mark.long),

@@ -49,6 +49,7 @@ class Timed(Toy):
 SETTINGS = "options={rows: 240, dropout: 0.2}", "batch.size=24", "run.steps=20", "optim.name=sgd", "log.every=100"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("shard", ["none", "full"])
 def test_a_rank_at_half_speed_is_named_and_gets_a_third_of_the_rows(monkeypatch, shard):
     monkeypatch.setattr(pace, "_LEAST_SECONDS", 0.2)

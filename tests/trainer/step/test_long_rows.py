@@ -36,6 +36,7 @@ def test_only_the_row_that_no_rank_can_hold_is_split_and_the_step_is_the_same(ra
     assert_is_reference(case, results[0][0])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "ranks", "memory"),
     first_then_long(
@@ -70,6 +71,7 @@ def test_a_long_row_under_a_window_has_no_mask_of_its_length(monkeypatch):
     assert 0 < max(lengths) <= 40
 
 
+@pytest.mark.long
 def test_dropout_is_the_same_split_in_tiles_and_in_blocks_and_a_resume_may_change_the_split(request):
     case = with_a_long_row(101, "mistral", sliding_window=12, attention_dropout=0.2, num_attention_heads=6, head_dim=8)
     settings = "model.lora={rank: 2, dropout: 0.3}", "run.steps=3", "batch.size=12", "data.eval=null"

@@ -30,7 +30,7 @@ SGD = "optim={name: sgd, lr: 0.2}"
 def grid():
     """In CI each of TASKS meets each mode, and each mode each number of ranks. `make test-all` takes the product."""
     for task, mode, ranks in itertools.product(MORE_TASKS, MODES, [1, 2, 3]):
-        in_ci = (mode, ranks) in [("optimizer", 2), ("everything", 3)]
+        in_ci = (mode, ranks) == [("optimizer", 2), ("everything", 3)][MORE_TASKS.index(task) % 2]
         yield pytest.param(task, mode, ranks, marks=pytest.mark.long if in_ci else pytest.mark.exhaustive)
     for t, task in enumerate(TASKS):
         for m, mode in enumerate(MODES):
@@ -46,6 +46,7 @@ def test_every_mode_takes_the_reference_step(cases, name, mode, ranks):
     assert_is_reference(case, train(case.config(MODES[mode], f"batch.micro={3 * case.group}"), ranks))
 
 
+@pytest.mark.long
 def test_sharding_within_nodes_clips_by_the_true_norm():
     expected = train(toy(SGD, "optim.clip=0.05", "run.dir=one"), 1, Toy)
     reports = train(toy(SGD, "optim.clip=0.05", "memory={shard: full, within_node: true}"), 4, Toy, per_node=2)
@@ -116,6 +117,7 @@ def test_a_dropped_layer_counts_for_nothing_when_sharded(cases, name, key):
     assert case.error("full/model") > 0.01
 
 
+@pytest.mark.long
 def test_ranks_load_in_turn_and_keep_only_their_part(monkeypatch):
     create, inner = setup.build_model, config_loop.train
 

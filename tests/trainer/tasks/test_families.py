@@ -84,11 +84,11 @@ def test_a_model_that_sees_later_tokens_is_refused(task, family, changes, way, u
         samestep.train(job.settings())
 
 
-def marks_of(pair, half):
-    """In CI, each of the two sweeps takes a `half` of the families, 0 or 1."""
+def marks_of(pair, third):
+    """In CI, each of the two sweeps takes another `third` of the families."""
     if pair in USUAL:
         return []
-    is_swept = pair[0] in IN_FULL and TRIED.index(pair) % 2 == half
+    is_swept = pair[0] in IN_FULL and TRIED.index(pair) % 3 == third
     return pytest.mark.long if is_swept or pair in SAMPLED + COMMON else pytest.mark.exhaustive
 
 

@@ -90,6 +90,7 @@ def test_a_run_of_release_0_2_resumes_from_a_config_that_names_no_limits(untrace
     assert create_task(config_of_run(load("run/config.yaml", ["run.dir=new"]))).config.data.ignore == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", first_then_long(["plain_text", "t5"]))
 def test_a_row_that_fits_no_plan_is_refused_with_a_limit_that_fits(cases, name):
     row = {"text": TEXTS[2], "translation": {"en": TEXTS[2], "ro": TEXTS[2]}}

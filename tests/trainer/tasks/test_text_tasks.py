@@ -52,6 +52,7 @@ def test_fewer_eval_rows_than_ranks_are_scored_exactly(cases):
     assert (scores["count"], scores["perplexity"]) == (3, pytest.approx(expected.exp().item(), rel=1e-5))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("labels", "mapping"),
     [
