@@ -74,7 +74,7 @@ ABLATIONS = {
     "GELU as one kernel": Ablation(("instructions",), {"trainer.models.pretrained.NewGELUActivation": None}),
     "keyed dropout": Ablation(("classification", "summaries"), overrides=("run.randomness=by_pass",)),
     "embeddings' gradients by rows": Ablation(
-        ("summaries",), {"trainer.step.parallel.replicated.Replicated.add_embeddings_by_rows": lambda _: None}
+        ("summaries",), {"trainer.run.setup.add_gradients_by_rows": lambda _: None}
     ),
     "compiling": Ablation(("lora", "classification"), overrides=("run.compile=false",), common=("run.compile=true",)),
     "refilling slots": Ablation(

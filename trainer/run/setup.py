@@ -37,6 +37,7 @@ from samestep.trainer.step.module_state import broadcast_buffers
 from samestep.trainer.step.parallel import Strategy
 from samestep.trainer.step.parallel.blocks import recompute
 from samestep.trainer.step.parallel.compiled import Compiled
+from samestep.trainer.step.parallel.embeddings import add_gradients_by_rows
 from samestep.trainer.step.parallel.replicated import Replicated
 from samestep.trainer.step.parallel.tiles import tile
 from samestep.trainer.step.passes import Collator
@@ -213,7 +214,7 @@ def _spread(
         agreement.check_weights(summary(model := load()), mesh, again=lambda: summary(build()))
         replicated = Replicated(model, mesh, plan, values)
         if task.capabilities.is_self_contained and not mesh.on_gpu:  # a user's loss may ask for the gradient itself
-            replicated.add_embeddings_by_rows()
+            add_gradients_by_rows(model)
         return replicated
     from samestep.trainer.step.parallel.sharded import Sharded, device_mesh  # FSDP is slow to import
 

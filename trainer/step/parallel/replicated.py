@@ -20,7 +20,6 @@ from samestep.trainer.step.precision import MIXED, hold
 
 # Whether a step uses every parameter cannot be known in advance.
 warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
-_VOCABULARY = 128  # rows. A smaller table, as of relative positions, is looked up far more often than it has rows
 
 
 class Replicated(Strategy):
@@ -45,15 +44,6 @@ class Replicated(Strategy):
         self._bucket_views: dict[nn.Parameter, Tensor | None] = {}
         if mesh.gradient_axis.size > 1 and self.trained:
             self._wrap()
-
-    def add_embeddings_by_rows(self) -> None:
-        """Each use of an embedding would make a gradient of the whole vocabulary, nearly all of it zeros.
-
-        A sparse one is added to the dense `grad` that every pass finds. A GPU would add its rows in no fixed order.
-        """
-        for module in self.model.modules():
-            if type(module) is nn.Embedding and not module.scale_grad_by_freq:
-                module.sparse = module.weight.requires_grad and module.num_embeddings >= _VOCABULARY
 
     def follow_freezing(self) -> None:
         count = len(self.trained)
