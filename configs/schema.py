@@ -243,7 +243,7 @@ class Run:
     epochs: int = option(3, "Passes over the training rows.", low=1)
     steps: int | None = option(None, "Optimizer steps. Wins over `run.epochs`.", low=1)
     compile: bool | Literal["auto"] = option(
-        "auto", "Run the model's blocks through `torch.compile`. `auto` does so in a long run, if the gradient stays."
+        "auto", "Run the model's blocks through `torch.compile`. `auto` [decides by the run](geometry.md#compiling)."
     )
     randomness: Literal["by_example", "by_pass"] = option(
         "by_example", "`by_pass` takes torch's own generators and fused dropout, so cuts agree only statistically."

@@ -14,6 +14,7 @@ from samestep.launch.mailbox import INTERRUPTED, Mailbox, Outcome
 from samestep.launch.process import die_with_parent, import_quickly, libraries_of
 from samestep.launch.script import Script, pass_on_stop
 from samestep.trainer.logs import status
+from samestep.trainer.logs.phases import phase
 from samestep.trainer.logs.terminal import say
 from samestep.trainer.run import failures
 from samestep.trainer.run.signals import StopRequest
@@ -107,7 +108,8 @@ def leave(outcome: Outcome, place: Mesh) -> NoReturn:
 
 
 def _run(command: str, config: Config, place: Mesh, stop: StopRequest) -> None:
-    import_quickly("samestep.trainer.run.commands", *libraries_of(config))
+    with phase("importing libraries"):
+        import_quickly("samestep.trainer.run.commands", *libraries_of(config))
     from samestep.trainer.run import commands
 
     if command == "train":

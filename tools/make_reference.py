@@ -5,6 +5,7 @@ Usage: python tools/make_reference.py
 
 import dataclasses
 import itertools
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,8 @@ def table(head: list[str], rows: Iterable[Iterable[str]]) -> str:
 def settings_table(settings: Iterable[tuple[str, Any, dataclasses.Field[Any]]]) -> str:
     def row(key: str, kind: Any, field: dataclasses.Field[Any]) -> list[str]:
         default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        shown = yaml_text.write([default]).removeprefix("- ").strip()
+        is_list = isinstance(default, list | tuple)
+        shown = json.dumps(default) if is_list else yaml_text.write([default]).removeprefix("- ").strip()
         return [f"`{key}`", describe(kind), f"`{shown}`", field.metadata["meaning"]]
 
     return table(["Key", "Takes", "Default", "Meaning"], itertools.starmap(row, settings))

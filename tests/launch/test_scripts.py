@@ -1,5 +1,6 @@
 """Users' scripts under the real launcher."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -124,7 +125,9 @@ def test_debug_and_anyones_torchrun_and_plain_python():
     result = cli("train", script(AFTER + "    breakpoint()\n"), "--debug", input="p step.number * 111\nc\nc\nc\n")
     assert (result.returncode, "111" in result.stdout, "Done at step 3" in result.stdout) == (0, True, True)
     assert not Path("runs").exists()
-    subprocess.run([*torchrun(2), script(AFTER)], check=True, timeout=200)
+    loud = {name: value for name, value in os.environ.items() if name != "TORCH_CPP_LOG_LEVEL"}
+    result = subprocess.run([*torchrun(2), script(AFTER)], env=loud, check=True, capture_output=True, timeout=200)
+    assert b"find_unused_parameters" not in result.stdout + result.stderr
     assert_exported("runs/mine", run_script(BEFORE)["model"])
     other = script(AFTER.replace("batch_size=24", "batch_size=12"))
     result = subprocess.run([sys.executable, other], capture_output=True, text=True, timeout=200)

@@ -36,9 +36,7 @@ def switch_on_if_exact(compiled: Compiled, task: Task, stepper: Stepper, source:
     plan, mesh = stepper.plan, stepper.mesh
     is_plain = not (plan.unoptimised or plan.rows_alone or plan.traits.batch_norm or plan.traits.moves_buffers)
     is_plain &= not plan.traits.is_random  # each draw breaks the graph, which leaves too little to fuse
-    if not (compiled.is_optional and compiled.has_blocks and is_plain) or not all(
-        mesh.gather(devices.compiles(mesh.device))
-    ):
+    if not is_plain or not all(mesh.gather(devices.compiles(mesh.device))):
         return
     log.info("Compiling the model's blocks, which a run of this length repays.")
     probe, plain = Probe(task, stepper, source, plan.traits), Way(packed=plan.packs)

@@ -1,6 +1,7 @@
 """The one set-up of training, evaluation and prediction: from a task to its model on the device, and its loaders."""
 
 import contextlib
+import logging
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -44,6 +45,8 @@ from samestep.trainer.step.passes import Collator
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task, load_model
 from samestep.trainer.tasks.model import build_model
+
+log = logging.getLogger(__name__)
 
 # Seconds. After a collective, gloo's thread enters Python to free its tensors. Python 3.11 may deadlock in a process
 # that is forked just then.
@@ -124,6 +127,8 @@ def _compile(compiled: Compiled, plans: PlanManager, steps: int, model: nn.Modul
     tokens = steps * train.usual_groups * train.usual_cost
     if not compiled.is_optional or compiling.may_repay(task, model, plans.first, plans.mesh, tokens):
         compiled.wrap(task.blocks(model) or [model])
+    if compiled.is_on:
+        log.info("The model's blocks are compiled in their first passes, which takes a while.")
 
 
 @contextlib.contextmanager

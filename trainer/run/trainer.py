@@ -148,8 +148,9 @@ class Trainer:
     def begin(self) -> None:
         """Try the worst micro-batches, and record the start."""
         if not self.is_finished:
-            with phase("checking the model"):
-                switch_on_if_exact(self._compiled, self.task, self.stepper, self.loaders["train"].source)
+            if self._compiled.is_optional and self._compiled.has_blocks:
+                with phase("compiling"):
+                    switch_on_if_exact(self._compiled, self.task, self.stepper, self.loaders["train"].source)
             with phase("trying the longest rows"):
                 plans = self._plans
                 try_worst(self.task, self.stepper, self.loaders, plans.layout(), plans.limit, plans.is_roomy)

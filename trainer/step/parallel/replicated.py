@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import warnings
 import weakref
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -17,9 +16,6 @@ from samestep.trainer.step.mesh import Mesh, T
 from samestep.trainer.step.parallel import Caller, Strategy, nodes
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.precision import MIXED, hold
-
-# Whether a step uses every parameter cannot be known in advance.
-warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
 
 
 class Replicated(Strategy):
@@ -58,6 +54,8 @@ class Replicated(Strategy):
         for parameter in self.trained.values():
             # DDP moves a gradient that exists into its buckets, so there are never two copies.
             parameter.requires_grad_(True).grad = parameter.new_zeros(()).expand_as(parameter)
+        # Whether a step uses every parameter cannot be known in advance. If one does, DDP warns past Python's filters.
+        self._caller.unused = nn.Parameter(next(iter(self.trained.values())).new_zeros(1))
         self._caller = DistributedDataParallel(
             self._caller, find_unused_parameters=True, gradient_as_bucket_view=True, **of_torch.without_buffer_sync()
         )
