@@ -44,7 +44,7 @@ def figures(kind: str, way: str, folder: Path) -> Iterator[float | None]:
     def run(command: str, *words: str, steps: int = _STEPS, until: float = float("inf")) -> Timed | None:
         job, settings = str(_OWN if kind == "Loop" else folder / "job.yaml"), _SETTINGS | {"run": {"steps": steps}}
         words += tuple(f"{part}.{key}={value}" for part, keys in settings.items() for key, value in keys.items())
-        if (kind == "Loop" and command in ("eval", "predict")) or (way == "Python" and "--debug" in words):
+        if (kind == "Loop" and command in ("check", "eval", "predict")) or (way == "Python" and "--debug" in words):
             return None
         if way == "CLI":
             line = ["-m", "samestep", command, *([str(folder / "run")] if command == "export" else [job, *words])]

@@ -102,7 +102,10 @@ def _takes_shortcuts(model: Any, arguments: dict[str, Any]) -> bool:
 def generation_bytes(config: Any, rows: int, tokens: int, beams: int) -> int:
     """Keys and values, and a few rows of scores. A beam search copies the first, and greedy decoding keeps room."""
     config = config.get_text_config(decoder=True)
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    width = heads * (getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
     columns = 2 * tokens if beams > 1 else (tokens + 2 * decoding.ROOM) * (1 + 1 / decoding.BEGINNING)
+    if heads := getattr(config, "num_attention_heads", None):
+        head = getattr(config, "head_dim", None) or config.hidden_size // heads
+        width = head * (getattr(config, "num_key_value_heads", None) or heads)
+    else:  # a recurrent model's state does not grow
+        width, columns = config.hidden_size, 2 * getattr(config, "state_size", 4)
     return int(4 * rows * beams * (2 * config.num_hidden_layers * width * columns + 4 * config.vocab_size))

@@ -10,6 +10,7 @@ import transformers
 from transformers.models.t5.modeling_t5 import T5Stack
 from transformers.models.whisper.modeling_whisper import WhisperEncoder
 
+from samestep.configs.load import load
 from samestep.data.batches import padded_inputs
 from samestep.trainer.memory import planner
 from samestep.trainer.models import decoding
@@ -122,3 +123,15 @@ def test_keys_and_values_stay_within_their_estimate(length, new, slots, monkeypa
     ids = torch.randint(2, 40, (48, length))
     transformers.LlamaForCausalLM(config).eval().generate(ids, max_new_tokens=new, custom_generate=decoding.greedy)
     assert max(peaks) <= generation_bytes(config, slots or 48, length + new, 1)
+
+
+def test_a_model_without_attention_predicts(untraced):
+    config = transformers.MambaConfig(**tiny.IDS, hidden_size=16, num_hidden_layers=2, initializer_range=0.5)
+    kind, texts = transformers.AutoModelForCausalLM, tiny.sentences(3, 0)
+    model = kind.from_pretrained(name := tiny.save("given", kind, config, tiny.tokenizer()))
+    words = transformers.AutoTokenizer.from_pretrained(name)
+    data = {"test": tiny.write_table("t.csv", [{"text": text} for text in texts]), "max_target_length": 4}
+    wanted = []
+    for ids in (words(f"{text}\n", return_tensors="pt").input_ids for text in texts):
+        wanted.append(words.decode(model.generate(ids, max_new_tokens=4)[0, ids.shape[1] :], skip_special_tokens=True))
+    assert predict(load({"task": "causal_lm", "model": {"name": name}, "data": data, "run": {"dir": "run"}})) == wanted
