@@ -76,6 +76,12 @@ ABLATIONS = {
     "embeddings' gradients by rows": Ablation(
         ("summaries",), {"trainer.run.setup.add_gradients_by_rows": lambda _: None}
     ),
+    "the same with 250,000 tokens": Ablation(
+        ("classification",),
+        {"trainer.run.setup.add_gradients_by_rows": lambda _: None},
+        common=("model.name=sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",),
+    ),
+    "passes near the cache": Ablation(("classification", "lora"), {"trainer.memory.planner._CACHED": 3072}),
     "compiling": Ablation(("lora", "classification"), overrides=("run.compile=false",), common=("run.compile=true",)),
     "refilling slots": Ablation(
         ("predict answers",), {"data.cut._REFILLS": 1}, common=("data.max_target_length=192", "memory.limit=1.5GiB")
