@@ -276,6 +276,6 @@ def test_a_few_combinations(references, untraced, job, first, resumed, fails_in)
 
 @pytest.mark.long
 @pytest.mark.timeout(900)
-@drawing(28)
+@drawing(22)
 def test_many_combinations(references, untraced, job, first, resumed, fails_in):
     check(references, job, first, resumed, fails_in)

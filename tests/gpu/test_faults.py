@@ -74,7 +74,7 @@ def points():
             is_on_host = "offload" in mode and phase in ("loading", "saving and export", "elsewhere")
             is_empty = is_on_host or (model, phase) == ("answers", "elsewhere")  # its SGD has no state
             for draw in range(0 if is_empty else count):
-                is_in_ci = not draw and (mode == "full" or (mode in ("ddp", "offload") and phase in ("checks", "step")))
+                is_in_ci = not draw and (mode == "full" or (mode in ("ddp", "offload") and phase == "step"))
                 is_in_ci |= not draw and mode in ("llama host", "llama split") and phase == "step"
                 marks = pytest.mark.long if is_in_ci else pytest.mark.exhaustive
                 yield pytest.param(mode, phase, 100 * at + draw, marks=marks)

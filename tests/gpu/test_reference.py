@@ -22,10 +22,10 @@ MODES = {
 
 
 def grid():
-    """`make test` takes each mode and precision, CI each task in two modes, and `make test-all` the whole product."""
+    """`make test` takes each mode and precision, CI each task in one mode or two, and `make test-all` the whole product."""
     precisions = ["fp32", *NEAR]
     for (t, task), (m, mode), precision in itertools.product(enumerate(TASKS), enumerate(MODES), precisions):
-        if precision != precisions[(t + m) % 3] or (t + m) % 2:
+        if precision != precisions[(t + m) % 3] or (m != (t + 2) % 4 and (m != t % 4 or t % 2)):
             yield pytest.param(task, mode, precision, marks=pytest.mark.exhaustive)
         else:
             yield pytest.param(

@@ -15,6 +15,13 @@ from samestep.trainer.models.files import Pretrained
 from samestep.trainer.step.passes import running
 
 _FILE = "generation_config.json"
+# Settings whose logits processors hold something for each row, so that none may leave, and the values that are off.
+_BY_ROW = {
+    "encoder_no_repeat_ngram_size": (None, 0),
+    "encoder_repetition_penalty": (None, 1),
+    "guidance_scale": (None, 1),
+    "watermarking_config": (None,),
+}
 _LEAST_ROOM = 128  # tokens, for a generated answer
 
 
@@ -48,7 +55,11 @@ class Generation:
     def new_tokens(self, model: Any, inputs: dict[str, Any], most: int, **more: Any) -> list[list[int]]:
         """Each row's, up to its first end token."""
         slots = running().micro.slots
-        if slots and slots < len(inputs["input_ids"]) and not (self._beams == 1 and _takes_shortcuts(model, inputs)):
+        if (
+            slots
+            and slots < len(inputs["input_ids"])
+            and not (self._beams == 1 and _takes_shortcuts(model, self.settings, inputs))
+        ):
             parts = zip(*(each.split(slots) for each in inputs.values()), strict=True)
             batches = (dict(zip(inputs, part, strict=True)) for part in parts)
             return [row for batch in batches for row in self.new_tokens(model, batch, most, **more)]
@@ -71,7 +82,11 @@ class Generation:
         def ends_copies(ids: Tensor, *_: Any, **__: Any) -> Tensor:
             return torch.arange(len(ids), device=ids.device) < len(ids) - rows
 
-        copies = 2 if _takes_shortcuts(model, inputs) and inputs.keys() <= {"input_ids", "attention_mask"} else 1
+        copies = (
+            2
+            if _takes_shortcuts(model, self.settings, inputs) and inputs.keys() <= {"input_ids", "attention_mask"}
+            else 1
+        )
         twice = {name: torch.cat([each, each]) if copies > 1 else each for name, each in inputs.items()}
         lengths = {"min_new_tokens": 2, "max_new_tokens": 2, "num_beams": 1}
         with encoding_once(model):
@@ -84,7 +99,7 @@ class Generation:
         # A repetition penalty would count the padding, and so depend on a row's neighbours.
         for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"):
             setattr(settings, name, None)
-        if arguments["num_beams"] == 1 and _takes_shortcuts(model, arguments):
+        if arguments["num_beams"] == 1 and _takes_shortcuts(model, self.settings, arguments):
             arguments["custom_generate"] = decoding.greedy
         return model.generate(**arguments, num_return_sequences=1, use_cache=True)
 
@@ -92,10 +107,11 @@ class Generation:
         self.settings.to_json_file(folder / _FILE)
 
 
-def _takes_shortcuts(model: Any, arguments: dict[str, Any]) -> bool:
+def _takes_shortcuts(model: Any, settings: Any, arguments: dict[str, Any]) -> bool:
     """Sharded ranks have to make the same calls. A few models have a `generate` of their own, as Whisper does."""
     is_usual = type(model).generate is transformers.GenerationMixin.generate and "input_ids" in arguments
     is_usual |= arguments.get("force_unique_generate_call", False)  # with which Whisper's calls the usual one, once
+    is_usual &= all(getattr(settings, name, None) in off for name, off in _BY_ROW.items())
     return is_usual and not running().micro.unoptimised and not is_sharded(model)
 
 

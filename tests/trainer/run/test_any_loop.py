@@ -175,18 +175,15 @@ class Counting(Script):
 SCRIPTS = [Adversarial, Unfreezing, FrozenLate, Sampled, Counting]
 
 
-@pytest.mark.long
 @pytest.mark.parametrize(
     ("first", "second"),
-    first_then_long(
-        [
-            ((2, "none"), (3, "full")),
-            ((3, "full"), (2, "none")),
-            ((1, "none"), (2, "optimizer")),
-            ((2, "optimizer"), (1, "none")),
-            ((3, "none"), (3, "none")),
-        ]
-    ),
+    [
+        pytest.param((2, "none"), (3, "full"), marks=pytest.mark.long),
+        pytest.param((3, "full"), (2, "none"), marks=pytest.mark.long),
+        pytest.param((1, "none"), (2, "optimizer"), marks=pytest.mark.long),
+        pytest.param((2, "optimizer"), (1, "none"), marks=pytest.mark.exhaustive),
+        pytest.param((3, "none"), (3, "none"), marks=pytest.mark.exhaustive),
+    ],
 )
 def test_each_ends_as_in_plain_pytorch_although_it_resumes_on_other_ranks(first, second):
     for (ranks, shard), pause in (first, PAUSE), (second, None):
