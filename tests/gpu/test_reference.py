@@ -22,7 +22,7 @@ MODES = {
 
 
 def grid():
-    """`make test` takes each mode and precision, CI each task in one mode or two, and `make test-all` the whole product."""
+    """`make test` takes each mode and precision, CI each task in a mode or two, and `make test-all` the product."""
     precisions = ["fp32", *NEAR]
     for (t, task), (m, mode), precision in itertools.product(enumerate(TASKS), enumerate(MODES), precisions):
         if precision != precisions[(t + m) % 3] or (m != (t + 2) % 4 and (m != t % 4 or t % 2)):
