@@ -187,6 +187,11 @@ class Estimator:
     def anatomy(self) -> Anatomy:
         return Anatomy(*self._remembered(cache.key_of(Anatomy._fields, self._exchanged), self._dissect))
 
+    @property
+    def may_pack(self) -> bool:
+        """Whether the task and the model allow packed rows, as far as is known before the checks."""
+        return self.task.capabilities.pack is not None and self.anatomy.may_pack
+
     @cached_property
     def base_plan(self) -> Plan:
         """The parts of a plan that do not depend on memory, with what the model's layers say of batch norm.
@@ -277,7 +282,7 @@ class Estimator:
         limits, pack = plan.limits(source, self.mesh), self.task.capabilities.pack
         worst = source.worst.longest(limits.groups, limits.budget)
         if not pack or not plan.may_split(source) or (worst.padded <= limits.budget and not plan.splits_all):
-            if pack and self.anatomy.may_pack and source.split != "test" and worst.lengths.max() > LONG:
+            if self.may_pack and source.split != "test" and worst.lengths.max() > LONG:
                 packed = self._of_pass(source, plan, worst.take([0] * len(worst.terms)), Slice(0, 1))  # a full budget
                 if not packed.is_rough:
                     return packed

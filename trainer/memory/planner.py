@@ -114,7 +114,7 @@ class Planner(Estimator):
         """Over how many ranks a pass may be split."""
         task, ranks, asked = self.task, self.mesh.ranks, self.task.config.memory.context_parallel
         is_apart = task.one_at_a_time or task.config.batch.together
-        can_split = task.splits_rows and task.capabilities.pack and self.anatomy.may_pack and not is_apart
+        can_split = task.splits_rows and self.may_pack and not is_apart
         if asked == "auto":
             return [
                 width
@@ -172,8 +172,8 @@ class Planner(Estimator):
         # Under a loss over the whole step, every micro-batch but one goes forward twice.
         times = 2 if source.is_coupled else _GENERATING if source.generates else 1
         tokens = _AMPLE[self.mesh.device_type] * times
-        packs = self.task.capabilities.pack and self.anatomy.may_pack  # padded rows are cut finely as it is
-        if packs and not (self.mesh.on_gpu or times > 1 or plan.micro or plan.uses_fsdp(self.mesh)):
+        # Padded rows are cut finely as it is.
+        if self.may_pack and not (self.mesh.on_gpu or times > 1 or plan.micro or plan.uses_fsdp(self.mesh)):
             some = source.known.take(np.unique(np.linspace(0, len(source.known.terms) - 1, 16).astype(int)))
             tokens = _CACHED + _tokens(source, 1) // 2 if usual_prefix(some) < _LONG_PREFIX else tokens  # to round
         ample = tokens // max(_tokens(source, 1), 1)

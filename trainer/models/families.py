@@ -83,11 +83,15 @@ def max_positions(config: Any, side: Literal["encoder", "decoder"]) -> int:
     return stated if stated > 0 else UNLIMITED
 
 
-def steady_positions(config: Any) -> int:
-    """The most tokens with which a decoder treats each as it would in a shorter pass. LongRoPE then changes all."""
+def rope_switch(config: Any) -> int:
+    """The most tokens in a pass before LongRoPE changes its frequencies, for all of them."""
     rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
-    switch = rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else UNLIMITED
-    return min(int(switch), max_positions(config, "decoder"))
+    return int(rope["original_max_position_embeddings"]) if rope.get("rope_type") == "longrope" else UNLIMITED
+
+
+def steady_positions(config: Any) -> int:
+    """The most tokens with which a decoder treats each as it would in a shorter pass."""
+    return min(rope_switch(config), max_positions(config, "decoder"))
 
 
 def unnumbered(config: Any) -> int | None:

@@ -52,9 +52,8 @@ class HuggingFaceTask(TableTask):
     @property
     def one_at_a_time(self) -> bool:  # type: ignore[override]
         """LongRoPE changes its frequencies for a whole pass when one row of it is long."""
-        rope = getattr(self.pretrained_config.get_text_config(), "rope_parameters", None) or {}
         longest = min(self._longest_row or self.max_length, self.max_length)
-        return rope.get("rope_type") == "longrope" and longest > rope["original_max_position_embeddings"]
+        return longest > families.rope_switch(self.pretrained_config)
 
     def configure(self, config: Any) -> None:
         """Fit the model's config to the data. Not called for a config that a run has saved."""
