@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.nn.functional as F
@@ -22,15 +23,20 @@ from torch import nn
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import samestep
-from samestep.configs.errors import Restart
+from samestep.configs.errors import Restart, Stopped
 from samestep.configs.load import load
+from samestep.trainer.checkpoint import manifest
+from samestep.trainer.models import nf4
+from samestep.trainer.run import commands
+from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step import stepper
 from samestep.trainer.step.passes import running
 from samestep.trainer.tasks import create_model, create_task
 from support import tiny
 from support.cases import next_token_loss
+from support.four_bits import in_4_bits
 from support.masks import recorded, replayed
-from support.ranks import lines, stop_at, train
+from support.ranks import lines, on_ranks, train
 from support.toy import is_planned
 
 STEPS, RATE = 3, 0.05
@@ -57,15 +63,17 @@ MEMORY = [
 ]
 
 
-class Text:
+class Objective:
+    task, tolerance = None, 1e-5
+
+    def optimizer(self, model):
+        return torch.optim.SGD(model.parameters(), RATE)
+
+
+class Text(Objective):
     """It is trained on each row's text. A recorded pass is one row, which the number at its start tells."""
 
-    sources, task, auto, changes = (
-        TABLES,
-        None,
-        transformers.AutoModelForCausalLM,
-        {"attn_pdrop": 0.1, "resid_pdrop": 0.1},
-    )
+    sources, auto, changes = TABLES, transformers.AutoModelForCausalLM, {"attn_pdrop": 0.1, "resid_pdrop": 0.1}
     make = staticmethod(tiny.gpt2)
 
     def __init__(self):
@@ -92,6 +100,44 @@ class Text:
             with replayed(masks):
                 sums.append(next_token_loss(model, self.ids(batch), 1))
         return sum(loss for loss, _ in sums) / sum(terms for _, terms in sums)
+
+
+class FourBits(Text):
+    """LoRA, on weights that transformers has rounded to 4 bits."""
+
+    def __init__(self):
+        super().__init__()
+        self.settings["model"] |= {"frozen_dtype": "nf4", "lora": {"rank": 2, "dropout": 0, "merge": False}}
+        with contextlib.chdir(tempfile.mkdtemp(dir=Path.cwd())):
+            train(config(self, "table", "optim.lr=0", "run.steps=1"))
+            self.first_adapter = Path("run/model").absolute()
+
+    def initial(self):
+        return self.adapted(self.first_adapter).train()
+
+    def trained(self):
+        return self.adapted("run/model")
+
+    def adapted(self, adapter):
+        base = self.auto.from_pretrained(self.folder, attn_implementation="eager", **in_4_bits())
+        return peft.PeftModel.from_pretrained(base, adapter, is_trainable=True)
+
+
+class EightBits(Text):
+    """Its rows are whole blocks, so bitsandbytes' own optimizer is the reference."""
+
+    make = staticmethod(functools.partial(tiny.gpt2, width=256))
+    tolerance = 1e-3  # rounding may tip a moment into the next code. AdamW's update is ten times as far
+
+    def __init__(self):
+        super().__init__()
+        self.settings["optim"] = {"name": "adamw8bit", "lr": 1e-3, "eps": 1e-3, "weight_decay": 0}
+
+    def optimizer(self, model):
+        nf4.library()
+        from bitsandbytes.optim import AdamW8bit
+
+        return AdamW8bit(model.parameters(), lr=1e-3, eps=1e-3, weight_decay=0)
 
 
 class Balanced(Text):
@@ -145,7 +191,7 @@ class OwnTask(samestep.Task):
         return (model(batch) - batch).square().sum()
 
 
-class Normed:
+class Normed(Objective):
     """A user's task with batch norm. The recorded pass is the whole step."""
 
     sources, task, settings = DATASETS, OwnTask, {}
@@ -163,19 +209,20 @@ class Normed:
             return (model(batch) - batch).square().sum() / len(batch)
 
 
-OBJECTIVES = [Text, Balanced, Contrastive, Normed]
+OBJECTIVES = [Text, Balanced, Contrastive, Normed, FourBits, EightBits]
 
 
 def config(objective, source, *overrides):
     usual = {
         "device": "cpu",
         "batch": {"size": 6, "uneven": True},
-        "optim": {"name": "sgd", "lr": RATE, "clip": None, "schedule": "constant"},
+        "optim": {"name": "sgd", "lr": RATE},
         "run": {"dir": "run", "steps": STEPS},
         "checkpoint": {"every": 1},
         "wandb": {"mode": "disabled"},
     }
-    return load(usual | objective.settings, [*objective.sources[source], *overrides])
+    steady = "optim={clip: null, schedule: constant}"
+    return load(usual | objective.settings, [steady, *objective.sources[source], *overrides])
 
 
 def state(model):
@@ -197,10 +244,11 @@ def references(tmp_path_factory):
         with contextlib.chdir(tempfile.mkdtemp(dir=root)), recorded() as steps:
             train(config(objective, source, f"batch.micro={'auto' if kind is Normed else 1}"), 1, objective.task)
         start = state(model := objective.initial())
+        optimizer = objective.optimizer(model)
         for step in range(1, STEPS + 1):
             model.zero_grad()
             objective.loss(model, [each for _, each in sorted(steps[step].items())]).backward()
-            torch.optim.SGD(model.parameters(), RATE).step()
+            optimizer.step()
         return objective, start, state(model)
 
     return root, reference
@@ -213,12 +261,23 @@ class Start:
     micro: object
     log_every: int
     as_for_long_rows: bool
+    on_cards: bool
 
     def config(self, objective, source):
-        micro = "auto" if isinstance(objective, Normed) else self.micro
-        is_split = self.as_for_long_rows and type(objective) is Text
-        memory = self.memory + f", tiles: true, context_parallel: {self.ranks}" * is_split
-        return config(objective, source, f"memory={{{memory}}}", f"batch.micro={micro}", f"log.every={self.log_every}")
+        micro, memory = "auto" if isinstance(objective, Normed) else self.micro, [f"memory={{{self.memory}}}"]
+        if self.as_for_long_rows and type(objective) in (Text, FourBits, EightBits):
+            memory.append(f"memory={{tiles: true, context_parallel: {self.ranks}}}")
+        if self.as_for_long_rows and self.on_cards:
+            memory.append("memory={recompute: true, offload_activations: true}")
+        device = "device=cuda" if self.on_cards else "device=cpu"
+        others = f"batch.micro={micro}", f"log.every={self.log_every}", device, "precision=fp32"
+        return config(objective, source, *memory, *others)
+
+    def run(self, cards, objective, source, stops=False, fails_in=None):
+        arguments = self.config(objective, source), objective.task, stops, fails_in
+        if self.on_cards:
+            return cards.run(self.ranks, on_one_rank, *arguments)
+        return on_ranks(self.ranks, functools.partial(on_one_rank, *arguments))
 
 
 STARTS = st.builds(
@@ -228,6 +287,7 @@ STARTS = st.builds(
     st.sampled_from(["auto", 1, 2]),
     st.sampled_from([1, 2, 100]),
     st.sampled_from([True, True, False]),
+    st.sampled_from([False, False, True]),
 )
 JOBS = st.sampled_from([(kind, source) for kind in OBJECTIVES for source in kind.sources])
 
@@ -247,19 +307,28 @@ def running_out_in(step):
     return mock.patch.object(stepper, "named_sums", failing)
 
 
-def check(references, job, first, resumed, fails_in):
+def on_one_rank(config, task, stops, fails_in, place):
+    """`stops` after step 1."""
+    if stops:
+        Path("stop").touch()
+    with running_out_in(fails_in), pytest.raises(Stopped) if stops else contextlib.nullcontext():
+        list(commands.train(config, place, task, StopRequest([Path("stop")] if stops else [])))
+
+
+def check(references, cards, job, first, resumed, fails_in):
     root, reference = references
-    objective, start, expected = reference(*job)
+    (objective, start, expected), source = reference(*job), job[1]
     with contextlib.chdir(folder := tempfile.mkdtemp(dir=root)):
         if resumed:
-            stop_at(1, first.config(objective, job[1]), first.ranks, objective.task, first=True)
+            first.run(cards, objective, source, stops=True)
+            assert manifest.saved_steps(Path("run")) == [1]
         last = resumed or first
-        with running_out_in(fails_in), contextlib.suppress(Restart):
-            train(last.config(objective, job[1]), last.ranks, objective.task)
+        with contextlib.suppress(Restart):
+            last.run(cards, objective, source, fails_in=fails_in)
         if not Path("run/model").exists():  # as the launcher would
-            train(last.config(objective, job[1]), last.ranks, objective.task)
+            last.run(cards, objective, source)
         assert lines("run/metrics.jsonl")[-1]["step"] == STEPS
-        assert torch.dist(state(objective.trained()), expected) < 1e-5 * torch.dist(expected, start)
+        assert torch.dist(state(objective.trained()), expected) < objective.tolerance * torch.dist(expected, start)
     shutil.rmtree(folder)
 
 
@@ -270,12 +339,26 @@ def drawing(count):
 
 
 @drawing(5)
-def test_a_few_combinations(references, untraced, job, first, resumed, fails_in):
-    check(references, job, first, resumed, fails_in)
+def test_a_few_combinations(references, gpus, untraced, job, first, resumed, fails_in):
+    check(references, gpus, job, first, resumed, fails_in)
 
 
 @pytest.mark.long
 @pytest.mark.timeout(900)
 @drawing(22)
-def test_many_combinations(references, untraced, job, first, resumed, fails_in):
-    check(references, job, first, resumed, fails_in)
+def test_many_combinations(references, gpus, untraced, job, first, resumed, fails_in):
+    check(references, gpus, job, first, resumed, fails_in)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(2400)
+@drawing(150)
+def test_very_many_combinations(references, gpus, untraced, job, first, resumed, fails_in):
+    check(references, gpus, job, first, resumed, fails_in)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", [FourBits, EightBits])
+def test_all_that_saves_memory_at_once(references, gpus, untraced, kind):
+    first, resumed = (Start(ranks, "shard: full", "auto", 1, True, True) for ranks in (3, 2))
+    check(references, gpus, (kind, "stream"), first, resumed, 2)

@@ -13,11 +13,12 @@ import torch
 from samestep.configs.errors import Refusal, Restart
 from samestep.trainer.checks import schedule
 from samestep.trainer.run import commands
+from support.long_rows import with_a_long_row
 from support.toy import toy, weights
 
 COMMON = "device=cuda", "precision=fp32", "run.steps=2", "checkpoint.every=1", "eval.every=1", "data.workers=0"
 TOY = "task=support.toy:Toy", "options={dropout: 0.1, rows: 12}", "batch={size: 6, micro: 2}"
-#: The model, the ranks, their setting, and how many points each phase gets.
+#: The model, the ranks, their settings, and how many points each phase gets.
 MODES = {
     "ddp": ("toy", 2, "memory.shard=none", 6),
     "optimizer": ("toy", 2, "memory.shard=optimizer", 5),
@@ -30,6 +31,8 @@ MODES = {
     "llama offload": ("answers", 1, "memory.offload=true", 2),
     "llama host": ("answers", 1, "memory={recompute: true, tiles: true, offload_activations: true}", 2),
     "llama split": ("answers", 2, "memory={shard: none, context_parallel: 2}", 1),
+    "4 bits": ("answers", 2, "memory.shard=full; model={frozen_dtype: nf4, lora: {rank: 2}}", 2),
+    "8 bits": ("wide", 2, "memory.shard=full; optim={name: adamw8bit, lr: 0.001, eps: 0.001}", 2),
 }
 #: Each by a function that is on the stack. The first that is there counts, and the last is there always.
 PHASES = {
@@ -75,7 +78,7 @@ def points():
             is_empty = is_on_host or (model, phase) == ("answers", "elsewhere")  # its SGD has no state
             for draw in range(0 if is_empty else count):
                 is_in_ci = not draw and (mode == "full" or (mode in ("ddp", "offload") and phase == "step"))
-                is_in_ci |= not draw and mode in ("llama host", "llama split") and phase == "step"
+                is_in_ci |= not draw and mode in ("llama host", "llama split", "4 bits", "8 bits") and phase == "step"
                 marks = pytest.mark.long if is_in_ci else pytest.mark.exhaustive
                 yield pytest.param(mode, phase, 100 * at + draw, marks=marks)
 
@@ -86,7 +89,8 @@ def test_a_failed_allocation_changes_no_weight(stand_ins, cases, undisturbed, mo
     if model == "toy":
         config = toy(*COMMON, *TOY, "optim={name: sgd, lr: 0.2, momentum: 0.9}", setting)
     else:
-        config = cases[model].config(*COMMON, "batch.size=4", setting)
+        case = with_a_long_row(20, intermediate_size=300) if model == "wide" else cases[model]
+        config = case.config(*COMMON, "batch.size=4", *setting.split("; "))
     if mode not in undisturbed:
         straight = replace(config, run=replace(config.run, dir="straight"))
         undisturbed[mode] = stand_ins.run(ranks, disturbed, straight, 0, 0), weights("straight")

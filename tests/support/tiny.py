@@ -85,10 +85,10 @@ def with_own_code(folder):
     return folder
 
 
-def gpt2(folder):
+def gpt2(folder, width=32):
     config = transformers.GPT2Config(
         **IDS,
-        n_embd=32,
+        n_embd=width,
         n_layer=2,
         n_head=2,
         resid_pdrop=0,

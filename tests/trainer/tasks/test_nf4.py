@@ -7,13 +7,12 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file
 from torch.utils.data import DistributedSampler
 
 from samestep.configs.errors import Refusal
 from samestep.launch.check import check
-from samestep.trainer.models import nf4
+from support import four_bits
 from support.cases import BATCH
 from support.ranks import evaluate, first_then_long, run_main, stop_at, train
 
@@ -24,10 +23,7 @@ NF4 = "model.frozen_dtype=nf4"
 
 
 def in_4_bits(case, double=True, **more):
-    nf4.library()  # a plain import would ask the hub for a kernel, on some processors
-    settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": double} | more
-    quantisation = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.float32, **settings)
-    return case.load(case.settings["model"]["name"], quantization_config=quantisation, device_map={"": "cpu"})
+    return case.load(case.settings["model"]["name"], **four_bits.in_4_bits(double, **more))
 
 
 def adapter(folder="run/model"):
