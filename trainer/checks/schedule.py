@@ -181,7 +181,7 @@ class Checks:
         # Rows of one length show nothing about padding, and even ones nothing about odd ones.
         shapes = groups.shapes // source.group
         padded = {(int(side), int(shapes[row, side] % 2)) for row, side in np.argwhere(shapes < shapes.max(axis=0))}
-        ways = self._stepper.plan.tiles, self._stepper.plan.context_parallel > 1
+        ways = self._stepper.plan.recompute, self._stepper.plan.tiles, self._stepper.plan.context_parallel > 1
         settings = settings_with(PASS, config), source.split, source.group, len(shapes), ways
         libraries = [version(name) for name in ("samestep", "torch", "transformers")]
         questions = [field.name for kind in (CheckResult, Traits) for field in dataclasses.fields(kind)]

@@ -3,14 +3,16 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 from samestep.configs.errors import Refusal
-from samestep.trainer.run import commands, config_loop, setup
+from samestep.trainer.memory.estimate import Estimator
+from samestep.trainer.run import commands, config_loop
 from samestep.trainer.step.parallel import local
 from support.cases import assert_is_reference, vector
 from support.ranks import first_then_long, on_ranks, predict, train
-from support.toy import Net, Toy, distance, toy
+from support.toy import Net, Toy, distance, toy, weights
 
 pytestmark = pytest.mark.usefixtures("untraced")
 
@@ -119,7 +121,7 @@ def test_a_dropped_layer_counts_for_nothing_when_sharded(cases, name, key):
 
 @pytest.mark.long
 def test_ranks_load_in_turn_and_keep_only_their_part(monkeypatch):
-    create, inner = setup.build_model, config_loop.train
+    create, inner = Estimator.built, config_loop.train
 
     def counted(*arguments):
         Path("loading").touch(exist_ok=False)
@@ -133,7 +135,7 @@ def test_ranks_load_in_turn_and_keep_only_their_part(monkeypatch):
         list(commands.train(toy("memory.shard=full"), place, Toy))
         return sum(local(parameter).numel() for parameter in runs[0].model.parameters())
 
-    monkeypatch.setattr(setup, "build_model", counted)
+    monkeypatch.setattr(Estimator, "built", counted)
     counts, whole = on_ranks(3, held), sum(parameter.numel() for parameter in Net(0).parameters())
     assert sum(counts) == whole
     assert max(counts) < 0.4 * whole
@@ -199,3 +201,40 @@ def test_within_nodes_a_block_may_run_twice_and_have_an_unused_parameter():
     config = toy(SGD, "memory={shard: full, within_node: true}", "batch.micro=1", "run.steps=2")
     reports = train(config, 4, Twice, per_node=2)
     assert [r.grad_norm for r in reports] == pytest.approx([r.grad_norm for r in expected], rel=1e-5)
+
+
+class Remembering(nn.Sequential):
+    def forward(self, states, cache):
+        states = super().forward(states)
+        return states if cache is None else cache.update(*[states[:, None, None]] * 2, self.slot)[0].mean(dim=(1, 2))
+
+
+class WithCache(Toy):
+    slots = 0, 1
+
+    def model(self):
+        blocks = nn.ModuleList(Remembering(nn.Linear(7, 7), nn.Tanh()) for _ in self.slots)
+        for block, slot in zip(blocks, self.slots, strict=True):
+            block.slot = slot
+        return blocks
+
+    def loss(self, model, batch):
+        states, cache = batch["x"], transformers.DynamicCache()
+        for block in model:
+            states = block(states, cache=cache)
+        return (states - 1).square().sum()
+
+    def predict(self, model, batch):
+        return batch["y"]
+
+
+class SharingItsCache(WithCache):
+    slots = 0, 0
+
+
+def test_blocks_that_read_each_others_cache_are_not_recomputed():
+    for folder, recompute in ("plain", "false"), ("run", "true"):
+        train(toy(SGD, f"memory.recompute={recompute}", f"run={{dir: {folder}, steps: 2}}"), task=WithCache)
+    torch.testing.assert_close(weights(), weights("plain"))
+    with pytest.raises(Refusal, match="through its cache.*memory.recompute=false"):
+        train(toy("memory.recompute=true", "run.dir=shared"), task=SharingItsCache)

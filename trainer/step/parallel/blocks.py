@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from samestep.trainer.step.parallel.host_inputs import HostInputs
 from samestep.trainer.step.passes import running
 
-_CACHES = "cache", "past_key_values", "layer_past"
+_WITHHELD = "went_without_its_cache"
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -45,14 +45,24 @@ def recompute(blocks: list[nn.Module], on_host: bool = False) -> None:
         block.forward = partial(_checkpointed, block, block.forward, host)
 
 
+def has_withheld_a_cache(model: nn.Module) -> bool:
+    """Whether a recomputed block was given a cache of keys and values, which it gets only in a pass without a graph."""
+    return any(_WITHHELD in vars(module) for module in model.modules())
+
+
+def _is_cache(value: Any) -> bool:
+    return hasattr(value, "get_seq_length")
+
+
 def _checkpointed(
     block: nn.Module, forward: Callable[..., Any], host: HostInputs | None, /, *arguments: Any, **options: Any
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*arguments, **options)
-    # A cache of keys and values would be filled twice.
-    options |= {name: None for name in _CACHES if hasattr(options.get(name), "update")}
-    arguments = tuple(None if hasattr(each, "get_seq_length") else each for each in arguments)
+    if any(map(_is_cache, (*arguments, *options.values()))):  # it would be filled twice
+        vars(block)[_WITHHELD] = True
+        options = {name: None if _is_cache(each) else each for name, each in options.items()}
+        arguments = tuple(None if _is_cache(each) else each for each in arguments)
     # torch restores the random state and autocast only for devices that it finds among the positional arguments.
     tensors = [options, list(itertools.islice(block.parameters(), 1))]
     buffers = dict(block.named_buffers()) if running().micro.traits.moves_buffers else {}
