@@ -68,7 +68,7 @@ REFUSED = {(task, family) for task, family in PAIRS if task.endswith("seq2seq") 
 REFUSED |= {("causal_lm", "cpmant")}  # it sees later tokens
 #: These are not exact with padding or a shortcut, and so take the plain path. No other family may.
 PLAIN = {
-    "causal_lm": {"dory", "kolibri1_1", "prophetnet", "xlnet"},
+    "causal_lm": {"kolibri1_1", "prophetnet", "xlnet"},
     "token_classification": {"canine", "convbert", "fnet", "funnel", "ibert", "nystromformer", "yoso"},
     "masked_lm": {"convbert", "fnet", "funnel", "ibert", "mobilebert", "nystromformer", "perceiver", "yoso"},
     "embedding": {"convbert", "fnet", "ibert", "nystromformer", "yoso"},
@@ -121,6 +121,7 @@ _OWN = {
     "granitemoehybrid": _MAMBA2 | {"layer_types": ["mamba", "attention"]},
     "falcon_h1": _MAMBA2 | {"mamba_d_ssm": 64},
     "mamba2": {"num_heads": 4},
+    "dory": {"num_hidden_layers": 3, "n_input_layers": 1, "n_output_layers": 1, "layer_types": None},
     "funnel": {"block_sizes": [2, 2], "architectures": ["FunnelBaseModel"]},
     "gpt_neo": {"attention_types": [[["global", "local"], 1]]},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},

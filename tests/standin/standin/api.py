@@ -134,5 +134,5 @@ class Stream:
     synchronize = staticmethod(card.wait)
 
 
-current_stream = Stream
+current_stream = torch.accelerator.current_stream = Stream
 stream = device = contextlib.nullcontext

@@ -57,7 +57,8 @@ def on_host(tensor):
         return tensor
     storage = tensor.untyped_storage()
     host = storage.block.host if storage.nbytes() else torch.UntypedStorage(0)
-    return _point(torch.empty(0, dtype=tensor.dtype, device="cpu"), host, tensor)
+    twin = _point(torch.empty(0, dtype=tensor.dtype, device="cpu"), host, tensor)
+    return twin.conj() if tensor.is_conj() else twin
 
 
 def _resize(storage, size):

@@ -259,9 +259,8 @@ NO_LORA_IN_BF16 = {"deberta", "xmod", "ibert", "phi4_multimodal", "squeezebert"}
 @pytest.mark.parametrize(
     ("task", "family"), [p for p in TRIED if p[0] in IN_FULL and p[1] not in NO_LORA_IN_BF16 and p not in REFUSED]
 )
-def test_with_frozen_weights_in_bf16(task, family, capsys, monkeypatch):
+def test_with_frozen_weights_in_bf16(task, family, capsys, untraced):
     """The checks before step 1 compute with them in fp32, and the step in bf16."""
-    monkeypatch.setattr("samestep.trainer.memory.estimate.trace", lambda *_: (0, False))
     job = JOBS[task](family)
     job.lr, loss = 0.1, job.loss(job.load("given")).item()
     report = next(samestep.steps(job.settings(lora={"rank": 2}), "precision=bf16", "data.eval=null"))
