@@ -28,7 +28,7 @@ from samestep.trainer.step.parallel.replicated import Replicated
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.rendezvous import choose_device
 from samestep.trainer.step.stepper import Stepper
-from samestep.trainer.tasks import Task, create_model
+from samestep.trainer.tasks import create_model
 
 log = logging.getLogger(__name__)
 
@@ -94,7 +94,7 @@ def check(
         if fault := host_shortfall(estimate, plan, room):
             facts |= {"fits": False, "problem": fault, "close_call": False}
         if verified:
-            facts["verified"] = _verify(task, sources["train"], plan.budget)
+            facts["verified"] = _verify(planner, sources["train"], plan.budget)
         return facts
 
 
@@ -104,9 +104,9 @@ def download(config: Config) -> None:
         task_of_run(config).fetch_files(ALL_SPLITS)
 
 
-def _verify(task: Task, source: Source, budget: int) -> float | None:
+def _verify(planner: Planner, source: Source, budget: int) -> float | None:
     """The checks of step 1, on the CPU. The relative difference of two cuts' gradients, if there are two."""
-    try_export(task)
+    try_export(task := planner.task, planner)
     model, mesh, plan = create_model(task), Mesh(), Plan(budget=budget)
     if task.restored_from and (found := newest_whole(task.config.run.folder, mesh)):
         weights.load_model(model, found[0])

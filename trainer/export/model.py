@@ -17,7 +17,7 @@ from samestep.trainer.checkpoint.manifest import newest_manifest
 from samestep.trainer.checkpoint.progress import Progress
 from samestep.trainer.checkpoint.resume import damage, restored
 from samestep.trainer.export import card, directory
-from samestep.trainer.memory.trace import skeleton
+from samestep.trainer.memory.estimate import Estimator
 from samestep.trainer.memory.usage import host_room
 from samestep.trainer.models import script_files
 from samestep.trainer.step.mesh import Mesh
@@ -26,6 +26,8 @@ from samestep.trainer.tasks import Task
 from samestep.trainer.tasks.model import build_model, is_quantised, weight_count
 
 log = logging.getLogger(__name__)
+
+_QUICK = 2**27  # bytes of weights
 
 
 def export_run(config: Config, mesh: Mesh, progress: Progress, write: Callable[[Path, Path], None]) -> int:
@@ -94,17 +96,17 @@ def _write(checkpoint: Path, folder: Path, fill: Callable[[Path], None], dtype: 
     directory.write(folder, fill_with_card, facts)
 
 
-def try_export(task: Task, within: Path | None = None) -> None:
+def try_export(task: Task, estimator: Estimator, within: Path | None = None) -> None:
     """Export the untrained model into a scratch folder, so that what would fail at the end fails now."""
     with disk.writing(within or Path(tempfile.gettempdir())), _scratch(within) as scratch:
         try:
             (assets := Path(scratch, "assets")).mkdir()
             task.save_assets(assets)
-            if _needs_trial(task):
+            if _needs_trial(task, estimator):
                 level = logging.INFO if task.capabilities.has_export else logging.DEBUG
                 log.log(level, "Trying the export on the untrained model.")
                 (folder := Path(scratch, "model")).mkdir()
-                task.export(convert(task, build_model(task), Path(scratch)), folder)
+                task.export(convert(task, estimator.built(), Path(scratch)), folder)
         except Exception as error:
             error.add_note("This was a trial of the export, before step 1.")
             raise
@@ -114,13 +116,11 @@ def _scratch(within: Path | None) -> "tempfile.TemporaryDirectory[str]":
     return tempfile.TemporaryDirectory(".partial", ".export-", within, ignore_cleanup_errors=True)
 
 
-def _needs_trial(task: Task) -> bool:
+def _needs_trial(task: Task, estimator: Estimator) -> bool:
     if task.capabilities.is_self_contained and task.model_key() and not task.config.model.remote_code:
         return False  # the weights of transformers' own models do export, as the tests show for each family
-    if task.capabilities.has_export:
-        return True
     # The default export rarely fails, and is only worth a trial if that is quick.
-    return sum(parameter.nbytes for parameter in skeleton(lambda: build_model(task)).parameters()) < 2**27
+    return task.capabilities.has_export or estimator.anatomy.weights < _QUICK
 
 
 def is_current_export(run: Path, note: dict[str, Any], steps: list[int]) -> bool:

@@ -17,13 +17,14 @@ from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source, Sources
 from samestep.trainer.memory.trace import Setting, Traced, skeleton, trace, trace_step_loss
 from samestep.trainer.step.batch_norm import batch_norms
+from samestep.trainer.step.devices import CPU
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.parallel.host_inputs import pinned_bytes
 from samestep.trainer.step.parallel.tiles import tiled_layers
 from samestep.trainer.step.plan import Plan
 from samestep.trainer.step.precision import MIXED, choose_precision, held_dtypes, packed_parts
 from samestep.trainer.tasks import Task
-from samestep.trainer.tasks.model import build_model
+from samestep.trainer.tasks.model import build_model, has_4_bits
 
 # Allowances on a GPU. They are usual figures, and were not measured for this project.
 CONTEXT = 600 * 2**20
@@ -133,6 +134,7 @@ class Estimator:
         self.train = sources.get("train")
         self.evaluated = max(sets, key=lambda source: source.worst.longest(1).padded, default=sources.get("test"))
         self._known: dict[Any, Any] = {}
+        self._is_spare = False  # the skeleton has its weights
         plan = base_plan(task, mesh)
         self._frozen_dtype, self._exchanged = plan.frozen_dtype, MIXED.get(plan.precision)
 
@@ -208,7 +210,19 @@ class Estimator:
     @cached_property
     def _model(self) -> nn.Module:
         """The model's skeleton, as it is built. Its real weights, if it has any, are left alone."""
-        return skeleton(self._build)
+        before, model = dict(vars(self.task)), skeleton(self._build)
+        # What `model()` has left on the task, such as a teacher, may keep fake tensors from the trace.
+        is_apart = all(name in before and before[name] is value for name, value in vars(self.task).items())
+        self._is_spare = is_apart and not any(p.is_meta for p in model.parameters()) and not has_4_bits(self.task)
+        return model
+
+    def built(self, device: torch.device = CPU, is_sharded: bool = False) -> nn.Module:
+        """A model with its weights, as `build_model` gives it. A skeleton that had to be built for real serves once."""
+        if not self._is_spare:
+            return build_model(self.task, device, is_sharded)
+        self._is_spare = False
+        vars(self).pop("_dtypes", None)
+        return vars(self).pop("_model")  # type: ignore[no-any-return]
 
     def _dissect(self) -> Anatomy:
         model, blocks = self._model, self.task.blocks(self._model)

@@ -151,23 +151,28 @@ class Planner(Estimator):
     def _filled(self, plan: Plan, limit: int | None) -> Plan:
         """The plan with the largest budgets that fit."""
         smallest = plan = self.smallest(plan)
-        sources = [source for source in (self.train, self.evaluated) if source and self.estimate(plan).fits(limit)]
+        sources = list(filter(None, (self.train, self.evaluated)))
         for source in sources:
-            plan = plan.with_budget(source, self._most_tokens(source, smallest, limit))
+            plan = plan.with_budget(source, max(self._useful_tokens(source, smallest), smallest.budget_for(source)))
+        if self.estimate(plan).fits(limit):  # the usual case, with one trace for each source
+            return plan
+        if not self.estimate(smallest).fits(limit):
+            return smallest
+        for source in sources:
+            plan = plan.with_budget(source, self._most_tokens(source, smallest, plan.budget_for(source), limit))
         return plan
 
-    def _most_tokens(self, source: Source, smallest: Plan, limit: int | None) -> int:
+    def _most_tokens(self, source: Source, smallest: Plan, budget: int, limit: int | None) -> int:
         """Memory grows about in line with the tokens, so a few estimates find the budget. Each may take a trace."""
         fewest, least = smallest.budget_for(source), self.least(smallest)
-        budget = max(_tokens(source, self._useful_groups(source, smallest)), fewest)
         while limit and (peak := self.estimate(smallest.with_budget(source, budget)).peak) > limit:
             budget = fewest + (budget - fewest) * (limit - least) // (peak - least)
             if smallest.context_parallel == 1:  # whole rows
                 budget = source.worst.longest(len(source.worst.terms), budget).padded
         return budget
 
-    def _useful_groups(self, source: Source, plan: Plan) -> int:
-        """How many of the longest groups a micro-batch has any use for."""
+    def _useful_tokens(self, source: Source, plan: Plan) -> int:
+        """Those of as many of the longest groups as a micro-batch has any use for."""
         share = math.ceil(source.most_rows // source.group / self.mesh.data_axis.size)
         # Under a loss over the whole step, every micro-batch but one goes forward twice.
         times = 2 if source.is_coupled else _GENERATING if source.generates else 1
@@ -177,14 +182,15 @@ class Planner(Estimator):
             some = source.known.take(np.unique(np.linspace(0, len(source.known.terms) - 1, 16).astype(int)))
             tokens = _CACHED + _tokens(source, 1) // 2 if usual_prefix(some) < _LONG_PREFIX else tokens  # to round
         ample = tokens // max(_tokens(source, 1), 1)
-        return max(min(share, len(source.known.shapes), plan.limits(source, self.mesh).groups, ample), 1)
+        groups = min(share, len(source.known.shapes), plan.limits(source, self.mesh).groups, ample)
+        return _tokens(source, max(groups, 1))
 
     def _keeps_busy(self, plan: Plan) -> bool:
         if self.train is None or not plan.traits.is_cut_free:
             return True
         enough = _BUSY[self.mesh.device_type] if self.train.known.lengths.max() > 1 else _BUSY_ROWS
         enough *= _ACROSS_NODES if self._spans_nodes(plan) else 1
-        return plan.budget >= min(enough, _tokens(self.train, self._useful_groups(self.train, plan)))
+        return plan.budget >= min(enough, self._useful_tokens(self.train, plan))
 
 
 def _choices(value: Any, automatic: list[Any]) -> list[Any]:

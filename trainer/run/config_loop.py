@@ -6,7 +6,7 @@ from functools import partial
 
 from samestep.data.sources.source import Sources
 from samestep.trainer.checkpoint import resume
-from samestep.trainer.export.model import export, try_export
+from samestep.trainer.export.model import export
 from samestep.trainer.logs.status import Heartbeat
 from samestep.trainer.logs.step_metrics import Report
 from samestep.trainer.run.optim import Optimizer
@@ -43,8 +43,6 @@ def training(
 ) -> Iterator[tuple[Trainer, Optimizer]]:
     """A trainer and an optimizer that are ready for the next step."""
     start = resume.find_start(task, sources, mesh)
-    if mesh.leads and not start.checkpoint:
-        try_export(task, task.config.run.folder)
     sources = with_precomputed(task, sources, mesh, stop)
     with contextlib.ExitStack() as stack:
         trainer = Trainer(task, sources, mesh, start, stop, heartbeat or Heartbeat(task.config, None, []), stack)

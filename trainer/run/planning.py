@@ -45,10 +45,10 @@ class PlanManager:
 
     def __init__(self, task: Task, sources: Sources, mesh: Mesh, stored: dict[str, Any] | None) -> None:
         config = task.config
-        self.task, self.sources, self.mesh, self._planner = task, sources, mesh, Planner(task, sources, mesh)
+        self.task, self.sources, self.mesh, self.planner = task, sources, mesh, Planner(task, sources, mesh)
         self._file = config.run.folder / "logs" / f"plan-{next(iter(sources.values())).split}.json"
         try:
-            has_norms = mesh.on_gpu and mesh.broadcast(mesh.leads and self._planner.anatomy.norms_in_training)
+            has_norms = mesh.on_gpu and mesh.broadcast(mesh.leads and self.planner.anatomy.norms_in_training)
             time_collectives(mesh, has_norms)
         except RuntimeError as error:
             fault = f"Rank {mesh.rank} ran out of memory before it had loaded anything. See what else is using its GPU."
@@ -60,14 +60,14 @@ class PlanManager:
         self.is_roomy = False  # a new plan's estimate is traced, and at most half of the limit
         self._memory_rows: list[list[str]] | None = None  # if the plan is a new one
         first = (self._recall(stored) or self._choose()) if mesh.leads else Plan()
-        self.first, self._planner.may_split, self.is_roomy = mesh.broadcast(
-            (first, self._planner.may_split, self.is_roomy)
+        self.first, self.planner.may_split, self.is_roomy = mesh.broadcast(
+            (first, self.planner.may_split, self.is_roomy)
         )
         if mesh.leads:
             log.info(table(tables.geometry_rows(config, sources, mesh, self.first)))
 
     def _choose(self) -> Plan:
-        planner, limit = self._planner, self.limit
+        planner, limit = self.planner, self.limit
         estimate = planner.estimate(plan := planner.plan(limit, self._host_room))
         if estimate.is_hopeless(limit):
             raise Refusal(f"{tables.memory_table(planner, plan, limit)}\n{tables.shortfall(planner, plan, limit)}")
@@ -89,18 +89,18 @@ class PlanManager:
         # A checkpoint settles the model, whose key changes with the release and with where the config is read from.
         settled = {"model": self.task.model_key()} if stored else {}
         for record in (record for record in records if record["layout"] | settled == self.layout()):
-            self._planner.may_split = record.get("may_split", True)
+            self.planner.may_split = record.get("may_split", True)
             budgets = {name: record[name] for name in _BUDGETS}
             budgets["depth"] = Depth(record.get("depth", Depth.GRADIENTS))
-            plan = replace(self._planner.base_plan, **record["setting"], **budgets)
-            if self.limit < _SHRUNK * record["limit"] and not self._planner.estimate(plan).fits(self.limit):
+            plan = replace(self.planner.base_plan, **record["setting"], **budgets)
+            if self.limit < _SHRUNK * record["limit"] and not self.planner.estimate(plan).fits(self.limit):
                 continue  # as when another job has taken a part of the card
-            log.info("Memory: as before, with %s", tables.describe(plan, self._planner))
+            log.info("Memory: as before, with %s", tables.describe(plan, self.planner))
             return plan
         return None
 
     def record(self, plan: Plan) -> dict[str, Any]:
-        budgets = {name: getattr(plan, name) for name in _BUDGETS} | {"may_split": self._planner.may_split}
+        budgets = {name: getattr(plan, name) for name in _BUDGETS} | {"may_split": self.planner.may_split}
         return {"layout": self.layout(), "setting": plan.placement, "limit": self.limit} | budgets
 
     def describe(self, plan: Plan) -> dict[str, Any]:
@@ -109,7 +109,7 @@ class PlanManager:
         return {
             "job": tables.title(config),
             "hardware": tables.hardware(self.mesh, plan.precision),
-            "plan": tables.describe(plan, self._planner),
+            "plan": tables.describe(plan, self.planner),
             "geometry": tables.geometry_rows(config, self.sources, self.mesh, plan),
             "memory": self._memory_rows,
         }
@@ -122,10 +122,10 @@ class PlanManager:
             return None
         rows, size = source.load_all(longest), Size(*longest.sizes.max(axis=0).tolist())
         alone = DatasetSource(rows, "train", len(rows), size=lambda _: size, is_coupled=source.is_coupled)
-        planner, self._longest = self._planner.for_sources({"train": alone}), longest.padded
+        planner, self._longest = self.planner.for_sources({"train": alone}), longest.padded
         if not self.mesh.broadcast(self.mesh.leads and planner.estimate(plan).is_hopeless(self.limit)):
             return None
-        self._planner = planner
+        self.planner = planner
         cause = f"The row {source.names(longest.rows)} is longer than those that were planned for."
         return OutOfMemory(cause, finer=None, in_place=False)
 
@@ -156,8 +156,8 @@ class PlanManager:
                 self._restart(error.finer, error.cause, "smaller micro-batches")
             self._step_down(plan, error.cause)
         except CannotSplit as refusal:
-            self._planner.may_split = False
-            estimate = self._planner.estimate(plan := self._planner.plan(self.limit, self._host_room))
+            self.planner.may_split = False
+            estimate = self.planner.estimate(plan := self.planner.plan(self.limit, self._host_room))
             if estimate.is_hopeless(self.limit) or estimate.host_tensors > self._host_room:
                 raise
             self._restart(plan, f"This model cannot be split, since {refusal.cause}.", str(plan))
@@ -168,7 +168,7 @@ class PlanManager:
             self._step_down(stepper.plan if stepper else self.first, cause)
 
     def _step_down(self, failed: Plan, cause: str) -> NoReturn:
-        planner, now = self._planner, self._planner.least(failed)
+        planner, now = self.planner, self.planner.least(failed)
         for plan in (replace(failed, **each.placement, depth=Depth.GRADIENTS) for each in planner.candidates()):
             smallest = planner.smallest(plan)
             if (estimate := planner.estimate(smallest)).peak < now and estimate.host_tensors <= self._host_room:

@@ -21,6 +21,7 @@ from samestep.trainer.checkpoint import base, manifest, state, weights
 from samestep.trainer.checkpoint.changes import refuse_unless_accepted
 from samestep.trainer.checks import agreement, compiling
 from samestep.trainer.checks.schedule import Checks
+from samestep.trainer.export.model import try_export
 from samestep.trainer.logs import phases
 from samestep.trainer.logs.logger import RunLogger
 from samestep.trainer.logs.phases import phase
@@ -44,7 +45,6 @@ from samestep.trainer.step.parallel.tiles import tile
 from samestep.trainer.step.passes import Collator
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task, load_model
-from samestep.trainer.tasks.model import build_model
 
 log = logging.getLogger(__name__)
 
@@ -96,6 +96,8 @@ def set_up(
     """The weights are the `checkpoint`'s, the `exported` ones, or else the task's. Closing `stack` ends the loaders."""
     with phase("planning memory"):
         plans = PlanManager(task, sources, mesh, stored_plan)
+    if mesh.leads and "train" in sources and not checkpoint and task.capabilities.given_model is None:
+        try_export(task, plans.planner, task.config.run.folder)
     mesh.activity.patience = max(1, *(each.worst.longest(1).padded // _TOKENS_IN_TIME for each in sources.values()))
     used = {name: source for name, source in sources.items() if name != "test" or "train" not in sources}
 
@@ -109,7 +111,7 @@ def set_up(
     # Some tasks' `model` sets attributes that `collate` needs, so there they start before the optimizer only.
     loaders = start_loaders() if task.model_key() else None
     with plans.recovering(), phase("loading the model"):
-        fresh = partial(build_model, task, mesh.device, plans.first.uses_fsdp(mesh))
+        fresh = partial(plans.planner.built, mesh.device, plans.first.uses_fsdp(mesh))
         build = partial(load_model, task, exported) if exported else fresh
         compiled = Compiled(is_optional=task.config.run.compile == "auto")
         strategy = _spread(plans, build, stack, partial(_compile, compiled, plans, steps), is_new=not checkpoint)
