@@ -3,6 +3,8 @@
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
+from torch import nn
+
 from samestep.configs import Refusal
 from samestep.data.passes import WHOLE_STEP, Traits
 from samestep.data.sources.source import Source
@@ -108,11 +110,13 @@ def named_mean(name: str) -> Refusal:
     return Refusal(f"The loss function returns {name!r} as a mean, which would be logged wrongly. Return its sum.")
 
 
-def check_adapters(unreached: list[str], trained: Collection[str]) -> None:
+def check_adapters(model: nn.Module, unreached: list[str], trained: Collection[str]) -> None:
     """Some models use a layer's weight without calling the layer, and so never run its adapter."""
 
     def layers(names: Iterable[str]) -> set[str]:
-        return {name.partition(".lora_A.")[0].rpartition(".")[2] for name in names if ".lora_A." in name}
+        paths = (name.partition(".lora_A.")[0] for name in names if ".lora_A." in name)
+        # An adapter on experts wraps one parameter of theirs.
+        return {getattr(model.get_submodule(path), "parameter_name", path.rpartition(".")[2]) for path in paths}
 
     working = layers(set(trained) - set(unreached))
     if idle := sorted(layers(unreached) - working):

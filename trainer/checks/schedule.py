@@ -152,7 +152,7 @@ class Checks:
     def _accept(self, result: CheckResult, source: Source) -> Plan:
         plan, note = remedied(self._stepper.plan, result, self._task, source, self._stepper.mesh)
         if self._task.config.model.lora.rank and not self._task.restored_from:
-            check_adapters(result.unreached, self._stepper.strategy.trained)
+            check_adapters(self._stepper.model, result.unreached, self._stepper.strategy.trained)
         check_split(self._task, self._stepper, plan, source, self._chosen)
         self.result = result
         if self._unreached is None:
