@@ -78,6 +78,8 @@ PLAIN = {
 }
 #: With their own dropout, these draw something that cannot be keyed, and so each row has a pass to itself.
 UNKEYED = {"big_bird", "bigbird_pegasus", "nllb-moe", "switch_transformers", "xlnet"}
+#: These have no layer that LoRA adapts.
+NO_LORA = {"ibert", "phi4_multimodal", "squeezebert"}
 VOCABULARY = 272  # the byte tokenizer's 260, and room for the tokens that stand for images and audio
 
 _RATES = r".*(dropout|pdrop|layerdrop|drop_path|jitter|drop_rate).*|mask_(time|feature)_prob|drop_connect_rate"

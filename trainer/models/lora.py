@@ -173,9 +173,15 @@ def _is_adapted(layer: nn.Module) -> bool:
 
 def merged(adapted: Any) -> Any:
     """The base model of a peft model, with the adapters added to its weights."""
+    was_tied = getattr(adapted.get_base_model().config, "tie_word_embeddings", False)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "All adapters are already merged")
-        return adapted.merge_and_unload()
+        warnings.filterwarnings("ignore", "All adapters are already merged|Input and output embeddings are no longer")
+        model = adapted.merge_and_unload()
+    # peft unties a head that is not the input embeddings. T5Gemma's is its decoder's, and would be lost on saving.
+    head = getattr(model.get_output_embeddings(), "weight", None)
+    if was_tied and sum(_has(module, head) for module in model.modules()) > 1:
+        model.config.tie_word_embeddings = True
+    return model
 
 
 def save_adapter(model: Any, task_type: str | None, base: dict[str, Any], folder: Path) -> None:
@@ -183,8 +189,11 @@ def save_adapter(model: Any, task_type: str | None, base: dict[str, Any], folder
     peft = _library()
     tensors = peft.get_peft_model_state_dict(model.peft_wrapper, save_embedding_layers=False)
     whole = _trained_in_full(model)
-    for name in whole:
-        tensors |= model.get_submodule(name).state_dict(prefix=f"base_model.model.{name}.")
+    for name, module in model.named_modules():
+        if name.endswith(tuple(whole)):  # as peft matches them, so a tower's `head` goes with the model's
+            nf4.dequantise(module)
+            held = module.state_dict(prefix=f"base_model.model.{name}.")
+            tensors |= {key.replace(".base_layer", ""): tensor for key, tensor in held.items()}
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "adapter_model.safetensors")
     config = model.peft_wrapper.peft_config["default"]
     config.base_model_name_or_path, config.revision = base["name"], base["revision"]
@@ -205,13 +214,24 @@ def _trained_in_full(module: nn.Module, prefix: str = "") -> list[str]:
 def with_adapter(model: Any, folder: Path) -> Any:
     """A peft model. A head of another size than the model's is left out."""
     peft = _library()
-    saved = {name.replace(".base_layer", "") for name in peft.load_peft_weights(str(folder), "cpu")}
+    stored = peft.load_peft_weights(str(folder), "cpu")
+    saved = {name.replace(".base_layer", "") for name in stored}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if f"base_model.model.{name}" in saved:  # it trained in full, and must not be rounded
             parameter.data = parameter.float()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*tie_word_embeddings")  # the adapter holds both tied layers, alike
-        return peft.PeftModel.from_pretrained(model, folder, ignore_mismatched_sizes=True, torch_device="cpu")
+        adapted = peft.PeftModel.from_pretrained(model, folder, ignore_mismatched_sizes=True, torch_device="cpu")
+    # peft renames the keys as it would an old checkpoint's. In some families, such as Laguna, that loses layers.
+    for name, parameter in adapted.named_parameters():
+        if ".lora_" in name and (factor := stored.get(name.replace(".default", ""))) is not None:
+            if factor.shape != parameter.shape:
+                raise Refusal(
+                    f"The adapter has {name} in the shape {list(factor.shape)}, and peft makes that "
+                    f"{list(parameter.shape)} for this model. Export its run with model.lora.merge=true, and name that."
+                )
+            parameter.data = factor.to(parameter)
+    return adapted
 
 
 def carry_on(adapted: Any, settings: Lora, whole: list[str]) -> Any:

@@ -55,8 +55,9 @@ def _blocks_the_host(name, tensors, arguments, options):
 def _compute(operator, arguments, options):
     if operator is torch.ops.aten.histc.default:  # which takes whole numbers only on a card
         return operator(arguments[0].float(), *arguments[1:], **options).to(arguments[0].dtype)
-    if operator._opname.startswith("bitwise_") and operator._overloadname == "Tensor":  # a number arrives unwrapped
-        return operator(*map(torch.as_tensor, arguments), **options)
+    if operator._overloadname == "Tensor" and not torch._C._should_allow_numbers_as_tensors(operator._opname):
+        wanted = (isinstance(each.type, torch.TensorType) for each in operator._schema.arguments)
+        arguments = [torch.as_tensor(each) if next(wanted) else each for each in arguments]  # numbers arrive unwrapped
     if operator in _PRODUCTS or operator._opname == "addmm_":
         card.products[operator._opname, arguments[-1].dtype] += 1
     if operator not in _PRODUCTS or {tensor.dtype for tensor in arguments} not in ({torch.bfloat16}, {torch.float16}):

@@ -25,7 +25,7 @@ from samestep.trainer.step.module_state import Snapshot
 from samestep.trainer.tasks import create_task
 from samestep.trainer.tasks.text.causal_lm import CausalLM
 from support.cases import vector
-from support.families import PLAIN, REFUSED, TRIED, UNKEYED, config_of, has_dropout
+from support.families import NO_LORA, PLAIN, REFUSED, TRIED, UNKEYED, config_of, has_dropout
 from support.jobs import JOBS
 from support.ranks import train
 
@@ -251,8 +251,15 @@ def test_with_lora(task, family, untraced):
     assert job.loss(loaded).item() == pytest.approx(loss, rel=1e-4)
 
 
-# With frozen weights in fp32 too: the first two fail under autocast, and the others have no layer that LoRA adapts.
-NO_LORA_IN_BF16 = {"deberta", "xmod", "ibert", "phi4_multimodal", "squeezebert"}
+def test_an_adapter_is_loaded_whole_where_peft_would_lose_a_part(untraced):
+    job = JOBS["causal_lm"]("laguna")
+    job.lr, lora = 1, {"rank": 2, "targets": ["up_proj"]}
+    loss = job.loss(job.load(samestep.train(job.settings(lora=lora), "run.dir=merged", "data.eval=null"))).item()
+    adapter = samestep.train(job.settings(lora=lora | {"merge": False}), "data.eval=null")
+    assert samestep.evaluate(job.settings(name=str(adapter)), "run.dir=new")["loss"] == pytest.approx(loss, rel=1e-6)
+
+
+NO_LORA_IN_BF16 = NO_LORA | {"deberta", "xmod"}  # which fail under autocast, with frozen weights in fp32 too
 
 
 @pytest.mark.exhaustive
