@@ -81,6 +81,7 @@ class Source(ABC):
     tokens: int | None = None  # the budget of a step
     generates: bool = False  # a pass over its rows generates tokens
     refills: bool = False  # and a row that has ended gives its slot to the next
+    may_pack: bool = True  # its passes, if the model allows that
     set_name: str | None = None  # of one among several eval sets
     ends_step_with_epoch: ClassVar[bool] = True
 

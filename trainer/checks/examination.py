@@ -177,7 +177,7 @@ def _of_packing(probe: Probe, groups: list[Group]) -> CheckResult | None:
     Many families let one row leak into the next.
     """
     task, traits = probe.task, probe.traits
-    if not task.capabilities.pack or probe.source.split == "test" or (len(groups) < 2 and not probe.has_to_pack):
+    if not task.capabilities.pack or not probe.source.may_pack or (len(groups) < 2 and not probe.has_to_pack):
         return None
     if traits.batch_norm or not traits.is_keyable or probe.depth < Depth.GRADIENTS:
         return None

@@ -110,6 +110,7 @@ class Anatomy(NamedTuple):
     in_8_bits: int  # adamw8bit's
     blocks: int
     has_tiled_layers: bool
+    is_encoder_decoder: bool
     may_pack: bool  # as far as is known before the checks
     block: int  # the largest, gathered
     block_trained: int
@@ -260,6 +261,7 @@ class Estimator:
             ),
             blocks=len(blocks),
             has_tiled_layers=any(any(True for _ in tiled_layers(block)) for block in blocks),
+            is_encoder_decoder=bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False)),
             may_pack=not vars(model).get("refuses_packed_rows"),
             block=max((gathered(block.parameters()) for block in blocks), default=0),
             block_trained=max((held(p for p in block.parameters() if p.requires_grad) for block in blocks), default=0),
@@ -296,7 +298,7 @@ class Estimator:
         limits, pack = plan.limits(source, self.mesh), self.task.capabilities.pack
         worst = source.worst.longest(limits.groups, limits.budget)
         if not pack or not plan.may_split(source) or (worst.padded <= limits.budget and not plan.splits_all):
-            if self.may_pack and source.split != "test" and worst.lengths.max() > LONG:
+            if self.may_pack and source.may_pack and worst.lengths.max() > LONG:
                 packed = self._of_pass(source, plan, worst.take([0] * len(worst.terms)), Slice(0, 1))  # a full budget
                 if not packed.is_rough:
                     return packed

@@ -180,7 +180,8 @@ class Planner(Estimator):
         # Padded rows are cut finely as it is.
         if self.may_pack and not (self.mesh.on_gpu or times > 1 or plan.micro or plan.uses_fsdp(self.mesh)):
             some = source.known.take(np.unique(np.linspace(0, len(source.known.terms) - 1, 16).astype(int)))
-            tokens = _CACHED + _tokens(source, 1) // 2 if usual_prefix(some) < _LONG_PREFIX else tokens  # to round
+            cached = _CACHED * (1 + self.anatomy.is_encoder_decoder)  # a decoder's products are thin
+            tokens = cached + _tokens(source, 1) // 2 if usual_prefix(some) < _LONG_PREFIX else tokens  # to round
         ample = tokens // max(_tokens(source, 1), 1)
         groups = min(share, len(source.known.shapes), plan.limits(source, self.mesh).groups, ample)
         return _tokens(source, max(groups, 1))

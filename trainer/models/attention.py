@@ -20,7 +20,7 @@ from samestep.compat.of_torch import is_fake
 from samestep.data.batches import as_collated
 from samestep.data.packing import Packing
 from samestep.data.sources.examples import Ints
-from samestep.trainer.models import query_tiles, varlen, windows
+from samestep.trainer.models import packed_t5, query_tiles, varlen, windows
 from samestep.trainer.models.families import quirks
 from samestep.trainer.models.layout import Layout, Pattern, Window
 from samestep.trainer.step import context, devices
@@ -37,8 +37,10 @@ def choose_for_each_pass(model: nn.Module) -> None:
     """Generation, unless it is in tiles, and unoptimised passes keep the model's own function."""
     parts = [part for part in model.modules() if isinstance(part, transformers.PreTrainedModel)]
     owns = {part: own for part in parts if (own := _own_attention(part))}
+    is_t5 = packed_t5.allow_packing(model)
     for part in parts:
-        if owns.get(part) != "sdpa" or _has_convolution(part) or _has_linear_attention(part):
+        is_other_pair = getattr(part.config, "is_encoder_decoder", False) and not is_t5
+        if owns.get(part) != "sdpa" or _has_convolution(part) or _has_linear_attention(part) or is_other_pair:
             part.register_forward_pre_hook(_refuse_packed_rows, with_kwargs=True)
             if part in (model, getattr(model, "base_model", None)):
                 vars(model)["refuses_packed_rows"] = True  # for the memory plan
@@ -164,24 +166,33 @@ def _of_whole_rows(
 ) -> Tensor:
     """`first` is the number of the first of these heads. With `first_queries`, only rows' first outputs are right."""
     only_firsts = options.pop("first_queries", False) and not pattern.is_causal
-    if window and not options.get("dropout") and varlen.serves(heads.query, heads.value, window):
+    bias = options.pop("position_bias") if "attended" in options else None  # see packed_t5.py
+    attended = options.pop("attended", packing)
+    if window and not options.get("dropout") and bias is None and varlen.serves(heads.query, heads.value, window):
         return varlen.attention(*heads, pattern.once(varlen.rows_of, packing), window, options.get("scaling"))
 
-    def call(rows: Ints, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *starts: int) -> Tensor:
+    def call(
+        rows: Ints, bias: Tensor | None, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *starts: int
+    ) -> Tensor:
         with running().draws.attending(rows, first, *starts):
-            return sdpa_attention_forward(module, query, key, value, mask, **options)[0]  # type: ignore[no-any-return]
+            biased = options if bias is None else options | {"position_bias": bias}
+            return sdpa_attention_forward(module, query, key, value, mask, **biased)[0]  # type: ignore[no-any-return]
 
-    def attend(rows: Ints, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+    def attend(
+        rows: Ints, bias: Tensor | None, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+    ) -> Tensor:
         if only_firsts and (mask is not None or pattern.needs_no_mask(key.shape[2])):
-            output = call(rows, query[:, :, :1], key, value, None if mask is None else mask[:, :, :1])
+            output = call(rows, bias, query[:, :, :1], key, value, None if mask is None else mask[:, :, :1])
             return output.expand(-1, query.shape[2], -1, -1)
         if window and mask is None and not pattern.needs_no_mask(key.shape[2]):
-            return windows.in_blocks(partial(call, rows), query, key, value, window)
-        return call(rows, query, key, value, mask)
+            return windows.in_blocks(partial(call, rows, bias), query, key, value, window)
+        return call(rows, bias, query, key, value, mask)
 
-    layout = pattern.once(Layout, packing, pattern, bool(options.get("dropout")), bool(window))
+    layout = pattern.once(Layout, packing, attended, pattern, bool(options.get("dropout")), bool(window))
     parts = layout.queries(heads.query), layout.keys(heads.key), layout.keys(heads.value)
-    return layout.joined(list(map(attend, layout.rows, *parts, layout.masks)))
+    is_biased = bias is not None and attended is packing  # the layers share it, and so the gradient of its corners
+    biases = pattern.once(layout.biases, bias) if is_biased else [None] * len(layout.rows)
+    return layout.joined(list(map(attend, layout.rows, biases, *parts, layout.masks)))
 
 
 transformers.AttentionInterface.register(_PADDED, sdpa_attention_forward)

@@ -27,7 +27,10 @@ def end_to_end(model: Any, inputs: dict[str, Any]) -> dict[str, Any]:
     # Llama 4 scales attention by a token's index in the row, but only from 8,192 on, which no check would reach.
     if getattr(model.config.get_text_config(), "attn_temperature_tuning", False):
         raise ValueError("the model does not go by the positions that it is given")
-    packed = {name: packing.pack(inputs[name]) for name in _BY_TOKEN if inputs.get(name) is not None}
+    of_inputs = inputs.get("encoder_packing", packing)
+    packed = {name: of_inputs.pack(inputs[name]) for name in _BY_TOKEN if inputs.get(name) is not None}
+    if of_inputs is not packing:
+        return inputs | packed | {"decoder_input_ids": packing.pack(inputs["decoder_input_ids"])}
     return inputs | packed | {"position_ids": packing.own(packing.positions)[None]}
 
 

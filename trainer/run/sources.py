@@ -177,7 +177,9 @@ def use_of(task: Task, split: Split, mesh: Mesh | None) -> dict[str, Any]:
         rows *= max(-(-task.generated_rows * (mesh.ranks if mesh else 1) // rows), 1)
     refills = split == "test" and task.refills_slots and task.capabilities.is_self_contained
     tokens = batch.tokens if split == "train" else None
-    return {"split": split, "batch_size": rows, "tokens": tokens, "generates": generates, "refills": refills}
+    may_pack = split == "train" or (split == "eval" and task.packs_eval_rows)  # generation takes padded rows
+    ways = {"generates": generates, "refills": refills, "may_pack": may_pack}
+    return {"split": split, "batch_size": rows, "tokens": tokens} | ways
 
 
 def source_of(task: Task, split: Split, mesh: Mesh | None = None) -> Source | None:

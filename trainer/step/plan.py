@@ -85,7 +85,7 @@ class Plan:
         else:
             groups = min((self.micro or source.most_rows) // source.group, most)
         budget = self.budget_for(source) if traits.is_cut_free else _UNLIMITED
-        packs = self.packs and source.split != "test"  # generation takes padded rows
+        packs = self.packs and source.may_pack
         ways = self.rows_alone, packs, packs and self.reuses_prefixes and not traits.is_random_by_row, self.unoptimised
         overhead = _OVERHEAD[mesh.device_type] * (_NEW_TOKENS if source.generates else 1)
         is_usual = traits.is_cut_free and not (traits.axes or self.unoptimised or self.uses_fsdp(mesh))

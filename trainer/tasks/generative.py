@@ -11,7 +11,7 @@ from samestep.configs import Split
 from samestep.data.readers.row import Row
 from samestep.data.sources.prepared import Prepared
 from samestep.data.sources.stream import StreamedTable
-from samestep.trainer.models import families
+from samestep.trainer.models import families, packed_t5
 from samestep.trainer.models.generation import Generation, generation_bytes
 from samestep.trainer.tasks.hugging_face import HuggingFaceTask
 
@@ -67,6 +67,10 @@ class GenerativeTask(HuggingFaceTask):
     def generate(self, model: Any, inputs: dict[str, Any], most: int, **more: Any) -> list[list[int]]:
         """Each row's new tokens, up to its first end token."""
         return self._generation.new_tokens(model, inputs, most, **more)
+
+    def packed_with_targets(self, inputs: dict[str, Any], is_target: Tensor) -> dict[str, Any]:
+        """`packed` for T5's encoder and decoder. The decoder's rows end with at least one column of padding."""
+        return packed_t5.with_packings(inputs, is_target.sum(dim=1), is_target.shape[1])
 
     def generation_bytes(self, rows: int, length: int, split: Split) -> int:
         if split == "eval" and not self.capabilities.predicts_in_eval:

@@ -43,6 +43,8 @@ class Task:
     refills_slots: bool = False
     #: The least test rows that a rank loads at a time. Each new token reads all weights, however few the rows are.
     generated_rows: int = 0
+    #: False if `evaluate` generates, which takes padded rows.
+    packs_eval_rows: bool = True
     #: Whether `model.frozen_dtype: auto` may hold frozen weights in half precision. Not if the task updates them.
     narrows_frozen: bool = False
     #: The model's activations do not fit into fp16, so `precision: auto` takes fp32 on a GPU that lacks bf16.

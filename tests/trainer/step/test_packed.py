@@ -10,7 +10,10 @@ import samestep
 from samestep.configs.load import load
 from samestep.trainer.tasks.text.causal_lm import CausalLM
 from samestep.trainer.tasks.text.embedding import Embedding
+from samestep.trainer.tasks.text.seq2seq import Seq2Seq
+from support.cases import vector
 from support.families import PLAIN, TRIED
+from support.jobs import JOBS
 from support.prefixed import POSITIONS, error_of_one_step, prefixed
 from support.ranks import first_then_long, lines, train
 from support.toy import is_planned
@@ -155,3 +158,27 @@ def test_both_passes_of_an_embedding_draw_the_same_dropout(family, dropout, sett
     twice = seen[False].keys() & seen[True].keys()
     assert len(twice) > 1
     torch.testing.assert_close(*({rows: each[rows] for rows in twice} for each in seen.values()))
+
+
+T5_RUNS = first_then_long([("t5", 1, "shard: none"), ("mt5", 2, "shard: full, recompute: true")])
+T5_TEXTS = [("red", "a cat"), ("green", "dog")], [("a dog runs " * 9, "far"), ("go", "on " * 3)]
+
+
+@pytest.mark.parametrize(("family", "ranks", "memory"), T5_RUNS)
+@pytest.mark.parametrize("texts", T5_TEXTS)
+def test_t5_draws_the_same_masks_when_packed(family, ranks, memory, texts, monkeypatch, capfd):
+    """The first rows have as many tokens for the encoder as for the decoder."""
+    monkeypatch.setattr(JOBS["seq2seq"], "texts", texts * 2)
+    job = JOBS["seq2seq"](family, dropout=True)
+    job.lr, start = 0.1, vector(job.load("given"))
+    train(load(job.settings(), ["batch.micro=1", "run.dir=alone"]))
+    monkeypatch.setenv("SAMESTEP_CACHE", "cache")
+    with mock.patch.object(Seq2Seq, "pack", None):
+        train(load(job.settings(), ["run.dir=padded"]))
+    assert capfd.readouterr().out.count(PACKED) == 1
+    monkeypatch.setenv("SAMESTEP_CACHE", "another")
+    train(load(job.settings(), [f"memory={{{memory}}}"]), ranks)
+    assert PACKED in capfd.readouterr().out
+    padded = vector(job.load("padded/model"))
+    for folder in "run", "alone":
+        assert torch.dist(vector(job.load(f"{folder}/model")), padded) < 1e-5 * torch.dist(padded, start)

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
 from samestep import tasks as kit
 from samestep.tasks import Encoded, Row, Size, Split, option
 from samestep.trainer.tasks.text import overlap as text_scores
+from samestep.trainer.tasks.text.causal_lm import IGNORE
 from samestep.trainer.tasks.text.encoder_decoder import EncoderDecoder
 from samestep.trainer.tasks.text.languages import (
     Languages,
@@ -37,7 +39,7 @@ class _Pair(NamedTuple):
 
 class Seq2Seq(EncoderDecoder):
     self_contained = True
-    generated_rows = 256
+    generated_rows, packs_eval_rows = 256, False
     auto_class = transformers.AutoModelForSeq2SeqLM
     peft_task = "SEQ_2_SEQ_LM"
     metric_names = ("rouge1", "rouge2", "rougeL", "bleu", "chrf")
@@ -148,6 +150,13 @@ class Seq2Seq(EncoderDecoder):
     def collate(self, examples: list[Any]) -> Any:
         inputs = kit.padded_inputs([example["ids"] for example in examples], self.tokenizer.pad_token_id)
         return *self.batch_of(inputs, examples), self._language_starts(examples)
+
+    def pack(self, examples: list[Any], share: float) -> Any:
+        if share:
+            raise ValueError("an encoder's rows cannot share a prefix")
+        inputs, labels, _, starts = self.collate(examples)
+        labels = F.pad(labels, (0, 1), value=IGNORE)
+        return self.packed_with_targets(inputs, labels != IGNORE), labels, kit.token_targets(labels), starts
 
     def _language_starts(self, examples: list[Any]) -> dict[str, Any]:
         """The arguments with which each row's generation starts in its own language."""
