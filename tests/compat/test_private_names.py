@@ -19,8 +19,10 @@ from samestep.compat.attributes import replaced
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.parallel.sharded import device_mesh
 from samestep.trainer.step.plan import Plan
+from samestep.trainer.step.rendezvous import join
 from support import tiny
 from support.families import config_of
+from support.ranks import on_ranks
 
 ROOT = Path(__file__).parents[2]
 SOURCE = [path for folder in ("configs", "data", "launch", "trainer") for path in (ROOT / folder).rglob("*.py")]
@@ -171,6 +173,20 @@ def test_what_differs_between_versions():
     assert of_torch.varlen_takes_groups() == ("enable_gqa" in varlen_attn.__doc__)
     limits = re.search(r"(?s)Grouped Query Attention.*?Constraints", nn.functional.scaled_dot_product_attention.__doc__)
     assert of_torch.efficient_attention_takes_groups() == ("efficient" in limits[0].lower())
+
+
+def test_ddp_sends_no_parameter_that_is_hidden_from_it():
+    def weights(place):
+        join(place, "cpu")
+        layer = nn.Linear(1, 1)
+        for parameter in layer.parameters():
+            nn.init.constant_(parameter, place.rank)
+        layer.bias.requires_grad_(False)
+        of_torch.hide_from_ddp(layer, ["bias"])
+        nn.parallel.DistributedDataParallel(layer)
+        return layer.weight.item(), layer.bias.item()
+
+    assert on_ranks(2, weights) == [(0, 0), (0, 1)]
 
 
 def test_fsdp():

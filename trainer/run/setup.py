@@ -45,6 +45,7 @@ from samestep.trainer.step.parallel.tiles import tile
 from samestep.trainer.step.passes import Collator
 from samestep.trainer.step.stepper import Stepper
 from samestep.trainer.tasks import Task, load_model
+from samestep.trainer.tasks.model import has_4_bits
 
 log = logging.getLogger(__name__)
 
@@ -219,7 +220,8 @@ def _spread(
     if not plan.uses_fsdp(mesh):
         # DDP gives all ranks the weights of rank 0, so a model may be built from an unseeded generator.
         agreement.check_weights(summary(model := load()), mesh, again=lambda: summary(build()))
-        replicated = Replicated(model, mesh, plan, values)
+        is_fixed = bool(held) and task.capabilities.is_self_contained and not has_4_bits(task)
+        replicated = Replicated(model, mesh, plan, values, is_fixed)
         if task.capabilities.is_self_contained and not mesh.on_gpu:  # a user's loss may ask for the gradient itself
             add_gradients_by_rows(model)
         return replicated

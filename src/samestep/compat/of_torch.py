@@ -133,6 +133,11 @@ def without_buffer_sync() -> dict[str, Any]:
     return {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
 
 
+def hide_from_ddp(module: nn.Module, names: list[str]) -> None:
+    """DDP then neither sends these parameters to the other ranks nor exchanges their gradients."""
+    nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(module, names)
+
+
 @functools.cache
 def varlen_takes_groups() -> bool:
     """Whether several heads of queries may share their keys, as from torch 2.13 on."""

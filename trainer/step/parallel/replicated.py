@@ -26,8 +26,11 @@ class Replicated(Strategy):
 
     lockstep = False
 
-    def __init__(self, model: nn.Module, mesh: Mesh, plan: Plan, values: bool = True) -> None:
-        """Without `values`, the parameters are left for a checkpoint to fill."""
+    def __init__(self, model: nn.Module, mesh: Mesh, plan: Plan, values: bool = True, is_fixed: bool = False) -> None:
+        """Without `values`, the parameters are left for a checkpoint to fill.
+
+        If what is frozen `is_fixed`, every rank has read it from the same files, and it will never train.
+        """
         hold(model, plan.frozen_dtype, mesh.device, values).to(mesh.device)
         super().__init__(model, mesh, plan.precision in MIXED)
         self.copies, self.can_retry = mesh.gradient_axis.size, True
@@ -38,8 +41,11 @@ class Replicated(Strategy):
         for embedding in (module for module in model.modules() if isinstance(module, nn.Embedding)):
             embedding.sparse = False  # or DDP would expect a gradient that stays sparse
         self._bucket_views: dict[nn.Parameter, Tensor | None] = {}
+        if is_fixed:
+            named = self._caller.named_parameters(remove_duplicate=False)
+            of_torch.hide_from_ddp(self._caller, [name for name, parameter in named if not parameter.requires_grad])
         if mesh.gradient_axis.size > 1 and self.trained:
-            self._wrap()
+            self._wrap(sends_weights=values)
 
     def follow_freezing(self) -> None:
         count = len(self.trained)
@@ -47,18 +53,17 @@ class Replicated(Strategy):
         if self.copies > 1 and len(self.trained) > count:
             self._caller, self._exchanged = Caller(self.model), set()
             gc.collect()  # the old DDP takes its hooks with it
-            self._wrap()
+            self._wrap(sends_weights=True)
 
-    def _wrap(self) -> None:
+    def _wrap(self, sends_weights: bool) -> None:
         frozen = [parameter for parameter in self.trained.values() if not parameter.requires_grad]
         for parameter in self.trained.values():
             # DDP moves a gradient that exists into its buckets, so there are never two copies.
             parameter.requires_grad_(True).grad = parameter.new_zeros(()).expand_as(parameter)
         # Whether a step uses every parameter cannot be known in advance. If one does, DDP warns past Python's filters.
         self._caller.unused = nn.Parameter(next(iter(self.trained.values())).new_zeros(1))
-        self._caller = DistributedDataParallel(
-            self._caller, find_unused_parameters=True, gradient_as_bucket_view=True, **of_torch.without_buffer_sync()
-        )
+        options = {"find_unused_parameters": True, "gradient_as_bucket_view": True} | of_torch.without_buffer_sync()
+        self._caller = DistributedDataParallel(self._caller, init_sync=sends_weights, **options)
         # DDP's graphs share this weak reference. With no other holder, a collection amid a backward pass may clear it.
         self._reference = weakref.ref(self._caller)
         self._bucket_views = {parameter: parameter.grad for parameter in self.trained.values()}
