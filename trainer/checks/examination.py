@@ -18,7 +18,7 @@ from samestep.trainer.checks.diagnosis import FOLD, MEAN, TOLERANCE, agree, is_r
 from samestep.trainer.checks.probe import Comparison, Group, Probe, Way
 from samestep.trainer.step.module_state import in_eval_mode
 from samestep.trainer.step.out_of_memory import is_out_of_memory
-from samestep.trainer.step.parallel.blocks import has_withheld_a_cache
+from samestep.trainer.step.parallel.blocks import blocks_with_a_cache, without_caches
 from samestep.trainer.step.plan import Depth
 
 _OUTPUT_TOLERANCE = 2e-5
@@ -82,6 +82,13 @@ def few_at_a_time(examples: Examples, count: int = 3) -> Iterator[Examples]:
 
 
 def examine(probe: Probe, chosen: Examples) -> CheckResult:
+    result = _examine(probe, chosen)
+    if probe.source.training and blocks_with_a_cache(probe.strategy.model):
+        _refuse_if_it_reads_its_cache(probe, probe.smallest_parts(probe.loaded(chosen.take([0])))[0])
+    return result
+
+
+def _examine(probe: Probe, chosen: Examples) -> CheckResult:
     task, source = probe.task, probe.source
     if not source.training and (task.one_at_a_time or not task.has_plain_path):
         return CheckResult(probe.traits)
@@ -98,8 +105,6 @@ def examine(probe: Probe, chosen: Examples) -> CheckResult:
             groups = _finite_groups(probe, max(len(groups), 3))
             result = _of_training(probe, groups) if groups else None
         result = result or CheckResult(alone="No rows were found whose gradient is finite, so nothing was compared.")
-        if groups and has_withheld_a_cache(probe.strategy.model):
-            _refuse_if_it_reads_its_cache(probe, probe.smallest_parts(groups)[0])
         if result.unoptimised and not task.capabilities.is_self_contained:  # which would hide a wrong loss
             with probe.going(Way(muted=True)):
                 result = replace(result, fault=diagnosis.cause_among_copies(probe, groups[0]))
@@ -113,8 +118,10 @@ def examine(probe: Probe, chosen: Examples) -> CheckResult:
 
 
 def _refuse_if_it_reads_its_cache(probe: Probe, group: Group) -> None:
-    with probe.going(Way(muted=True)), probe.attempting("a single group"):
-        given, withheld = probe.sums(group, unoptimised=True)["loss"], probe.loss_with_graph(group)
+    with probe.steady(), probe.going(Way(muted=True)), probe.attempting("a single group"):
+        given = probe.sums(group, unoptimised=True)["loss"]
+        with without_caches(blocks_with_a_cache(probe.strategy.model)):
+            withheld = probe.sums(group, unoptimised=True)["loss"]
         if abs(given - withheld) > _OUTPUT_TOLERANCE * abs(given) + 1e-7:
             raise Refusal(
                 "This model's blocks pass keys and values to each other through its cache, so recomputing them "

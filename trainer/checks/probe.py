@@ -298,9 +298,6 @@ class Probe:
     def loss(self, *groups: Group) -> float:
         return self.sums(*groups)["loss"]
 
-    def loss_with_graph(self, group: Group) -> float:
-        return float(self._backward([group], 0.0, unoptimised=True))
-
     def join_outputs(self, groups: list[Group]) -> None:
         def part(micro: list[Group]) -> Part:
             outputs = self._pass(micro, False, self.task.outputs, self.strategy.infer)

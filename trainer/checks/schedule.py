@@ -221,7 +221,7 @@ def for_evaluating(
     """
     plan, mesh = stepper.plan, stepper.mesh
     probe = Probe(task, stepper, source, plan.eval_traits)
-    with probe.going(Way(packed=plan.packs)), probe.attempting("a survey"):
+    with probe.going(Way(packed=plan.packs and source.may_pack)), probe.attempting("a survey"):
         probe.survey(probe.loaded(next(few_at_a_time(examples))), function, alone=plan.rows_alone)
     traits = mesh.broadcast(probe.traits)
     is_proved = all(axis == "step" or plan.traits.axes.get(site) == axis for site, axis in traits.axes.items())

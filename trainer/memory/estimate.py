@@ -15,7 +15,7 @@ from samestep.data.packing import LONG, Slice, sliced
 from samestep.data.passes import Scope, Traits
 from samestep.data.sources.examples import Examples
 from samestep.data.sources.source import Source, Sources
-from samestep.trainer.memory.trace import Setting, Traced, skeleton, trace, trace_step_loss
+from samestep.trainer.memory.trace import Setting, Traced, has_fakes, skeleton, trace, trace_step_loss
 from samestep.trainer.step.batch_norm import batch_norms
 from samestep.trainer.step.devices import CPU
 from samestep.trainer.step.mesh import Mesh
@@ -135,7 +135,7 @@ class Estimator:
         self.train = sources.get("train")
         self.evaluated = max(sets, key=lambda source: source.worst.longest(1).padded, default=sources.get("test"))
         self._known: dict[Any, Any] = {}
-        self._is_spare = False  # the skeleton has its weights
+        self._may_train = False  # the skeleton, since it has its weights
         plan = base_plan(task, mesh)
         self._frozen_dtype, self._exchanged = plan.frozen_dtype, MIXED.get(plan.precision)
 
@@ -211,17 +211,21 @@ class Estimator:
     @cached_property
     def _model(self) -> nn.Module:
         """The model's skeleton, as it is built. Its real weights, if it has any, are left alone."""
-        before, model = dict(vars(self.task)), skeleton(self._build)
+        before = dict(vars(self.task))
+        if (model := skeleton(self._build)) is not None:
+            return model
+        model = self._build()
         # What `model()` has left on the task, such as a teacher, may keep fake tensors from the trace.
-        is_apart = all(name in before and before[name] is value for name, value in vars(self.task).items())
-        self._is_spare = is_apart and not any(p.is_meta for p in model.parameters()) and not has_4_bits(self.task)
+        leaves_nothing = all(name in before and before[name] is value for name, value in vars(self.task).items())
+        is_traced_later = self.train is not None and self.train.is_sampled  # when a stream's rows grow
+        self._may_train = leaves_nothing and not is_traced_later and not has_4_bits(self.task)
         return model
 
     def built(self, device: torch.device = CPU, is_sharded: bool = False) -> nn.Module:
         """A model with its weights, as `build_model` gives it. A skeleton that had to be built for real serves once."""
-        if not self._is_spare:
+        if not self._may_train or has_fakes(self._model):
             return build_model(self.task, device, is_sharded)
-        self._is_spare = False
+        self._may_train = False
         vars(self).pop("_dtypes", None)
         return vars(self).pop("_model")  # type: ignore[no-any-return]
 

@@ -34,11 +34,17 @@ _DROPPING = (F.dropout, F.scaled_dot_product_attention)
 _IN_FP32 = (F.layer_norm, F.group_norm, F.softmax)  # under a GPU's autocast
 
 
-def skeleton(build: Callable[[], nn.Module]) -> nn.Module:
-    """The model without its weights, unless it can only be built for real."""
+def skeleton(build: Callable[[], nn.Module]) -> nn.Module | None:
+    """The model without its weights, or None if it can only be built for real."""
     with contextlib.suppress(Exception), _silenced(), torch.device("meta"):
         return build()
-    return build()
+    return None
+
+
+def has_fakes(model: nn.Module) -> bool:
+    """Whether a trace has left its mark on the real model, which its copy can reach through a hook's closure."""
+    held = [*(vars(module) for module in model.modules()), *(parameter.grad for parameter in model.parameters())]
+    return any(isinstance(leaf, Tensor) and of_torch.is_fake(leaf) for leaf in of_torch.tree_leaves(held))
 
 
 class Setting(NamedTuple):

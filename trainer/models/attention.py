@@ -39,8 +39,8 @@ def choose_for_each_pass(model: nn.Module) -> None:
     owns = {part: own for part in parts if (own := _own_attention(part))}
     is_t5 = packed_t5.allow_packing(model)
     for part in parts:
-        is_other_pair = getattr(part.config, "is_encoder_decoder", False) and not is_t5
-        if owns.get(part) != "sdpa" or _has_convolution(part) or _has_linear_attention(part) or is_other_pair:
+        has_unknown_decoder = getattr(part.config, "is_encoder_decoder", False) and not is_t5
+        if owns.get(part) != "sdpa" or _has_convolution(part) or _has_linear_attention(part) or has_unknown_decoder:
             part.register_forward_pre_hook(_refuse_packed_rows, with_kwargs=True)
             if part in (model, getattr(model, "base_model", None)):
                 vars(model)["refuses_packed_rows"] = True  # for the memory plan
@@ -171,28 +171,24 @@ def _of_whole_rows(
     if window and not options.get("dropout") and bias is None and varlen.serves(heads.query, heads.value, window):
         return varlen.attention(*heads, pattern.once(varlen.rows_of, packing), window, options.get("scaling"))
 
-    def call(
-        rows: Ints, bias: Tensor | None, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *starts: int
-    ) -> Tensor:
+    def call(rows: Ints, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *starts: int) -> Tensor:
         with running().draws.attending(rows, first, *starts):
-            biased = options if bias is None else options | {"position_bias": bias}
-            return sdpa_attention_forward(module, query, key, value, mask, **biased)[0]  # type: ignore[no-any-return]
+            return sdpa_attention_forward(module, query, key, value, mask, **options)[0]  # type: ignore[no-any-return]
 
-    def attend(
-        rows: Ints, bias: Tensor | None, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
-    ) -> Tensor:
+    def attend(rows: Ints, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         if only_firsts and (mask is not None or pattern.needs_no_mask(key.shape[2])):
-            output = call(rows, bias, query[:, :, :1], key, value, None if mask is None else mask[:, :, :1])
+            output = call(rows, query[:, :, :1], key, value, None if mask is None else mask[:, :, :1])
             return output.expand(-1, query.shape[2], -1, -1)
         if window and mask is None and not pattern.needs_no_mask(key.shape[2]):
-            return windows.in_blocks(partial(call, rows, bias), query, key, value, window)
-        return call(rows, bias, query, key, value, mask)
+            return windows.in_blocks(partial(call, rows), query, key, value, window)
+        return call(rows, query, key, value, mask)
 
     layout = pattern.once(Layout, packing, attended, pattern, bool(options.get("dropout")), bool(window))
     parts = layout.queries(heads.query), layout.keys(heads.key), layout.keys(heads.value)
-    is_biased = bias is not None and attended is packing  # the layers share it, and so the gradient of its corners
-    biases = pattern.once(layout.biases, bias) if is_biased else [None] * len(layout.rows)
-    return layout.joined(list(map(attend, layout.rows, biases, *parts, layout.masks)))
+    masks: Any = layout.masks
+    if bias is not None and attended is packing:  # the layers share the bias, and so these
+        masks = pattern.once(layout.biased_masks, bias.to(heads.query.dtype), pattern.is_causal)
+    return layout.joined(list(map(attend, layout.rows, *parts, masks)))
 
 
 transformers.AttentionInterface.register(_PADDED, sdpa_attention_forward)

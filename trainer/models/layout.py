@@ -69,20 +69,23 @@ class Layout:
     If the pattern is a window, a long row has a call to itself and no mask, and so has queries for its prefix too.
     """
 
-    def __init__(self, asking: Packing, packing: Packing, pattern: Pattern, has_dropout: bool, is_window: bool) -> None:
-        """The queries are those of `asking`, which is the keys' own `packing` but in cross-attention."""
-        self._device = packing.places.device
-        is_long = (packing.runs[:, 2] > LONG) & is_window
-        short = _calls(packing.runs[~is_long], math.inf if devices.is_gpu(self._device) else _SHORT * has_dropout)
-        self._calls = [*short, *(packing.runs[is_long] * [1, 0, 1])[:, None]]
+    def __init__(
+        self, of_queries: Packing, of_keys: Packing, pattern: Pattern, has_dropout: bool, is_window: bool
+    ) -> None:
+        """The two packings are the same, but in cross-attention."""
+        self._device = of_keys.places.device
+        is_long = (of_keys.runs[:, 2] > LONG) & is_window
+        short = _calls(of_keys.runs[~is_long], math.inf if devices.is_gpu(self._device) else _SHORT * has_dropout)
+        self._calls = [*short, *(of_keys.runs[is_long] * [1, 0, 1])[:, None]]
         self.rows = [runs[:, 0] for runs in self._calls]  # of each call
-        asked = self._calls if asking is packing else [asking.runs[rows] for rows in self.rows]
+        asked = self._calls if of_queries is of_keys else [of_queries.runs[rows] for rows in self.rows]
         self._of_queries = [_positions(runs[:, 1], runs[:, 2]) for runs in asked]
         self._of_keys = [_positions(0 * runs[:, 1], runs[:, 2]) for runs in self._calls]
-        queries, keys = self._places(asking, self._of_queries), self._places(packing, self._of_keys)
+        queries, keys = self._places(of_queries, self._of_queries), self._places(of_keys, self._of_keys)
         self._queries, self._keys = self._index(queries), self._index(keys)
         self._back = None if self._queries is None else self._index(np.unique(queries, return_index=True)[1], True)
-        longest = functools.cache(lambda: pattern.mask(int(np.maximum(packing.runs, asking.runs)[~is_long, 2].max())))
+        lengths = np.maximum(of_keys.runs, of_queries.runs)[~is_long, 2]
+        longest = functools.cache(lambda: pattern.mask(int(lengths.max())))
         self.masks = [
             None if at >= len(short) or _is_plain(runs, pattern) else self._mask(runs, queries, longest())
             for at, (runs, queries) in enumerate(zip(self._calls, self._of_queries, strict=True))
@@ -100,9 +103,15 @@ class Layout:
         whole = torch.cat(parts) if parts[1:] else parts[0]
         return whole if self._back is None else whole.index_select(0, self._back)
 
-    def biases(self, bias: Tensor) -> list[Tensor]:
-        """Each call's corner of a bias by position."""
-        return [bias[..., : at.shape[1], : at.shape[1]] for at in self._of_keys]
+    def biased_masks(self, bias: Tensor, is_causal: bool) -> list[Tensor]:
+        """Each call's mask, added to its corner of a bias by position. The sum saves nothing for the backward pass."""
+        found = []
+        for mask, width in zip(self.masks, (at.shape[1] for at in self._of_keys), strict=True):
+            if mask is None and is_causal:
+                mask = torch.ones(width, width, dtype=torch.bool, device=self._device).tril()
+            corner = bias[..., :width, :width].contiguous()
+            found.append(corner if mask is None else corner + mask.to(bias.dtype).log())
+        return found
 
     def _places(self, packing: Packing, positions: list[Ints]) -> Ints:
         places = packing.host_places

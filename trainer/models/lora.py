@@ -191,9 +191,11 @@ def save_adapter(model: Any, task_type: str | None, base: dict[str, Any], folder
     whole = _trained_in_full(model)
     for name, module in model.named_modules():
         if name.endswith(tuple(whole)):  # as peft matches them, so a tower's `head` goes with the model's
+            merge_each(nn.ModuleList([module]), lambda _: None)
             nf4.dequantise(module)
-            held = module.state_dict(prefix=f"base_model.model.{name}.")
-            tensors |= {key.replace(".base_layer", ""): tensor for key, tensor in held.items()}
+            held = module.state_dict(prefix=(prefix := f"base_model.model.{name}."))
+            tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(prefix)}
+            tensors |= {key.replace(".base_layer", ""): tensor for key, tensor in held.items() if ".lora_" not in key}
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "adapter_model.safetensors")
     config = model.peft_wrapper.peft_config["default"]
     config.base_model_name_or_path, config.revision = base["name"], base["revision"]

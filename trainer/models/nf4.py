@@ -89,8 +89,10 @@ class QuantisedLinear(Quantised, nn.Linear): ...  # type: ignore[override]
 class QuantisedConv1D(Quantised, Conv1D): ...  # type: ignore[misc]
 
 
-#: By the name of a layer's class. Other subclasses of Linear may compute something else.
-_PACKED = {"Linear": QuantisedLinear, "FalconLinear": QuantisedLinear, "Conv1D": QuantisedConv1D}
+def _packed_kind(layer: nn.Module) -> Any:
+    """None if it cannot be packed. Subclasses of Linear other than Falcon's may compute something else."""
+    is_linear = type(layer) is nn.Linear or type(layer).__name__ == "FalconLinear"
+    return QuantisedLinear if is_linear else QuantisedConv1D if type(layer) is Conv1D else None
 
 
 class _Product(torch.autograd.Function):
@@ -122,7 +124,7 @@ def quantise(model: nn.Module, device: torch.device, home: torch.device) -> None
     head = getattr(model, "get_output_embeddings", lambda: None)()
     delicate = of_transformers.layers_in_fp32(model)
     named = (layer for name, layer in model.named_modules() if delicate.isdisjoint(name.split(".")))
-    layers: list[Any] = [layer for layer in named if _can_be_packed(layer) and layer is not head]
+    layers: list[Any] = [layer for layer in named if _packed_kind(layer) and layer is not head]
     layers = [layer for layer in layers if not layer.weight.requires_grad and uses[id(layer.weight)] == 1]
     if not layers:
         raise Refusal(
@@ -132,10 +134,6 @@ def quantise(model: nn.Module, device: torch.device, home: torch.device) -> None
     for layer in layers:
         matrix = layer.weight.detach().T if isinstance(layer, Conv1D) else layer.weight.detach()
         _replace_weight(layer, _room_for(layer, True) if matrix.is_meta else _quantised(matrix.to(device), home))
-
-
-def _can_be_packed(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.Linear | Conv1D) and type(layer).__name__ in _PACKED
 
 
 def _quantised(matrix: Tensor, home: torch.device) -> Parts:
@@ -167,7 +165,7 @@ def _replace_weight(layer: Any, parts: Parts) -> None:
     """Give a layer its 4-bit parts in place, so that it keeps its name, its hooks and its adapter."""
     shape = of_torch.parameters_of(layer).pop("weight").shape
     layer.shape = tuple(shape[::-1] if isinstance(layer, Conv1D) else shape)
-    layer.__class__ = _PACKED[type(layer).__name__]
+    layer.__class__ = _packed_kind(layer)
     for name, part in parts.items():
         layer.register_parameter(name, nn.Parameter(part, requires_grad=False))
 

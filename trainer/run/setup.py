@@ -97,7 +97,8 @@ def set_up(
     """The weights are the `checkpoint`'s, the `exported` ones, or else the task's. Closing `stack` ends the loaders."""
     with phase("planning memory"):
         plans = PlanManager(task, sources, mesh, stored_plan)
-    if mesh.leads and "train" in sources and not checkpoint and task.capabilities.given_model is None:
+    is_script = task.capabilities.given_model is not None  # whose export needs no model
+    if mesh.leads and "train" in sources and not checkpoint and not is_script:
         try_export(task, plans.planner, task.config.run.folder)
     mesh.activity.patience = max(1, *(each.worst.longest(1).padded // _TOKENS_IN_TIME for each in sources.values()))
     used = {name: source for name, source in sources.items() if name != "test" or "train" not in sources}
@@ -220,8 +221,9 @@ def _spread(
     if not plan.uses_fsdp(mesh):
         # DDP gives all ranks the weights of rank 0, so a model may be built from an unseeded generator.
         agreement.check_weights(summary(model := load()), mesh, again=lambda: summary(build()))
-        is_fixed = bool(held) and task.capabilities.is_self_contained and not has_4_bits(task)
-        replicated = Replicated(model, mesh, plan, values, is_fixed)
+        # `train_only` may freeze new weights, and cards of different kinds may round to 4 bits differently.
+        are_as_stored = bool(held) and not (task.config.model.train_only or has_4_bits(task))
+        replicated = Replicated(model, mesh, plan, values, are_as_stored and task.capabilities.is_self_contained)
         if task.capabilities.is_self_contained and not mesh.on_gpu:  # a user's loss may ask for the gradient itself
             add_gradients_by_rows(model)
         return replicated

@@ -24,7 +24,7 @@ from samestep.trainer.tasks import create_task
 from samestep.trainer.tasks.model import create_model
 from support import tiny
 from support.ranks import first_then_long, run_main, train
-from support.toy import toy
+from support.toy import Toy, toy, weights
 
 GIB = 2**30
 
@@ -215,3 +215,27 @@ def test_an_earlier_runs_model_does_not_count_against_the_host():
     del model
     limit_of(toy().memory, Mesh(), torch.device("cpu"))
     assert earlier() is None
+
+
+@pytest.mark.parametrize(("reaches_it", "builds"), [(None, 1), ("by the task", 2), ("by a hook", 2)])
+def test_a_large_model_that_needs_its_weights_is_built_once_unless_a_trace_reaches_it(reaches_it, builds, monkeypatch):
+    monkeypatch.setattr("samestep.trainer.export.model._QUICK", 0)
+    built = []
+
+    class Traceable(Toy):
+        def loss(self, model, batch):
+            return model.head(model.first(batch["x"])).square().sum()
+
+    class Loaded(Traceable):
+        def model(self):
+            assert torch.get_default_device().type != "meta"  # as `from_pretrained` does
+            built.append(model := super().model())
+            if reaches_it == "by the task":
+                self.head = model.head
+            if reaches_it == "by a hook":
+                model.first.register_forward_hook(lambda _, __, output: output + 0 * model.rare(output))
+            return model
+
+    train(toy("optim.name=sgd", "run.steps=2"), 1, Loaded)
+    train(toy("optim.name=sgd", "run={steps: 2, dir: usual}"), 1, Traceable)
+    assert (len(built[:-1]), weights().equal(weights("usual"))) == (builds, True)  # the last is for the export

@@ -21,7 +21,7 @@ from samestep.trainer.run import commands
 from support import tiny
 from support.cases import assert_is_reference
 from support.ranks import lines, on_ranks, predict, train
-from support.toy import Net, Toy, is_planned, toy, weights
+from support.toy import Net, Toy, is_planned, toy
 
 
 class Sequences(samestep.Task):
@@ -340,24 +340,6 @@ def test_an_export_that_would_fail_fails_before_step_1():
     with pytest.raises(AttributeError, match="(?s)save_pretrained.*a trial of the export"):
         next(samestep.steps({"run": {"dir": "run"}}, task=Broken))
     assert not list(Path("run").glob("*.partial"))
-
-
-@pytest.mark.parametrize(("keeps_a_part", "builds"), [(False, 1), (True, 2)])
-def test_a_large_model_that_needs_its_weights_to_be_built_is_built_once(keeps_a_part, builds, monkeypatch):
-    monkeypatch.setattr("samestep.trainer.export.model._QUICK", 0)
-    built = []
-
-    class Loaded(Toy):
-        def model(self):
-            assert torch.get_default_device().type != "meta"  # as `from_pretrained` does
-            built.append(model := super().model())
-            if keeps_a_part:
-                self.head = model.head
-            return model
-
-    train(toy("run.steps=2"), 1, Loaded)
-    train(toy("run={steps: 2, dir: usual}"), 1, Toy)
-    assert (len(built[:-1]), weights().equal(weights("usual"))) == (builds, True)  # the last is for the export
 
 
 def on_two_nodes(config, task=None):

@@ -1,3 +1,4 @@
+import functools
 import itertools
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from samestep.configs.errors import Refusal
 from samestep.trainer.memory.estimate import Estimator
 from samestep.trainer.run import commands, config_loop
 from samestep.trainer.step.parallel import local
+from samestep.trainer.step.plan import Depth, Plan
 from support.cases import assert_is_reference, vector
 from support.ranks import first_then_long, on_ranks, predict, train
 from support.toy import Net, Toy, distance, toy, weights
@@ -232,9 +234,14 @@ class SharingItsCache(WithCache):
     slots = 0, 0
 
 
-def test_blocks_that_read_each_others_cache_are_not_recomputed():
+def test_recomputed_blocks_go_without_their_cache():
     for folder, recompute in ("plain", "false"), ("run", "true"):
         train(toy(SGD, f"memory.recompute={recompute}", f"run={{dir: {folder}, steps: 2}}"), task=WithCache)
     torch.testing.assert_close(weights(), weights("plain"))
+
+
+@pytest.mark.parametrize("depth", Depth)
+def test_blocks_that_read_each_others_cache_are_refused_however_little_memory_the_checks_have(depth, monkeypatch):
+    monkeypatch.setattr("samestep.trainer.memory.estimate.Plan", functools.partial(Plan, depth=depth))
     with pytest.raises(Refusal, match="through its cache.*memory.recompute=false"):
-        train(toy("memory.recompute=true", "run.dir=shared"), task=SharingItsCache)
+        train(toy("memory.recompute=true"), task=SharingItsCache)

@@ -10,6 +10,7 @@ import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from samestep.trainer.run.signals import StopRequest
 from samestep.trainer.step.mesh import Mesh
 from samestep.trainer.step.module_state import Snapshot
 from samestep.trainer.tasks import create_task
+from samestep.trainer.tasks.hugging_face import HuggingFaceTask
 from samestep.trainer.tasks.text.causal_lm import CausalLM
 from support.cases import vector
 from support.families import NO_LORA, PLAIN, REFUSED, TRIED, UNKEYED, config_of, has_dropout
@@ -281,3 +283,17 @@ def test_the_manual_has_the_counts_and_the_refused_families():
         pytest.skip("the manual's counts are for another version of transformers")
     assert re.search(rf"Of {len(TRIED)}\s.*?{len(TRIED) - len(REFUSED)}\s", page, re.S)
     assert all(f"`{family}`" in page for _, family in REFUSED)
+
+
+def test_an_adapter_on_a_layer_whose_name_ends_like_the_heads_is_exported_whole(untraced):
+    """peft takes `pre_classifier` for one of the modules that are saved in full."""
+    import peft
+
+    job = JOBS["classification"]("distilbert")
+    job.lr, lora = 10, {"rank": 2}
+    with mock.patch.object(HuggingFaceTask, "trained_in_full", lambda *_: ["classifier"]):
+        merged = samestep.train(job.settings(lora=lora), "run.dir=merged", "data.eval=null")
+        adapter = samestep.train(job.settings(lora=lora | {"merge": False}), "data.eval=null")
+    loaded = peft.PeftModel.from_pretrained(job.load("given"), adapter)
+    assert not job.load(merged).pre_classifier.weight.equal(job.load("given").pre_classifier.weight)
+    assert job.loss(loaded).item() == pytest.approx(job.loss(job.load(merged)).item(), rel=1e-6)

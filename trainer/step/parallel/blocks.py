@@ -11,10 +11,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from samestep.compat.attributes import replaced
 from samestep.trainer.step.parallel.host_inputs import HostInputs
 from samestep.trainer.step.passes import running
 
-_WITHHELD = "went_without_its_cache"
+_CACHES = "cache", "past_key_values", "layer_past"
+_KEEPS_CACHE = "keeps_its_cache"  # in a pass without a graph. A recomputed block has this once it was given a cache
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
@@ -45,24 +47,31 @@ def recompute(blocks: list[nn.Module], on_host: bool = False) -> None:
         block.forward = partial(_checkpointed, block, block.forward, host)
 
 
-def has_withheld_a_cache(model: nn.Module) -> bool:
-    """Whether a recomputed block was given a cache of keys and values, which it gets only in a pass without a graph."""
-    return any(_WITHHELD in vars(module) for module in model.modules())
+def blocks_with_a_cache(model: nn.Module) -> list[nn.Module]:
+    """The recomputed blocks that were given a cache of keys and values, which they get only without a graph."""
+    return [module for module in model.modules() if _KEEPS_CACHE in vars(module)]
 
 
-def _is_cache(value: Any) -> bool:
-    return hasattr(value, "get_seq_length")
+@contextlib.contextmanager
+def without_caches(blocks: list[nn.Module]) -> Iterator[None]:
+    """Run passes without a graph in which these blocks compute what they do with one."""
+    with contextlib.ExitStack() as stack:
+        for block in blocks:
+            stack.enter_context(replaced(block, _KEEPS_CACHE, False))
+        yield
 
 
 def _checkpointed(
     block: nn.Module, forward: Callable[..., Any], host: HostInputs | None, /, *arguments: Any, **options: Any
 ) -> Any:
+    caches = [options[name] for name in _CACHES if hasattr(options.get(name), "update")]
+    caches += [each for each in arguments if hasattr(each, "get_seq_length")]
+    # A block that runs twice would fill its cache twice.
+    if caches and (not vars(block).setdefault(_KEEPS_CACHE, True) or torch.is_grad_enabled()):
+        options = {name: None if id(each) in map(id, caches) else each for name, each in options.items()}
+        arguments = tuple(None if id(each) in map(id, caches) else each for each in arguments)
     if not torch.is_grad_enabled():
         return forward(*arguments, **options)
-    if any(map(_is_cache, (*arguments, *options.values()))):  # it would be filled twice
-        vars(block)[_WITHHELD] = True
-        options = {name: None if _is_cache(each) else each for name, each in options.items()}
-        arguments = tuple(None if _is_cache(each) else each for each in arguments)
     # torch restores the random state and autocast only for devices that it finds among the positional arguments.
     tensors = [options, list(itertools.islice(block.parameters(), 1))]
     buffers = dict(block.named_buffers()) if running().micro.traits.moves_buffers else {}

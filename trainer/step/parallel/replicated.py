@@ -26,10 +26,12 @@ class Replicated(Strategy):
 
     lockstep = False
 
-    def __init__(self, model: nn.Module, mesh: Mesh, plan: Plan, values: bool = True, is_fixed: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, mesh: Mesh, plan: Plan, values: bool = True, frozen_are_alike: bool = False
+    ) -> None:
         """Without `values`, the parameters are left for a checkpoint to fill.
 
-        If what is frozen `is_fixed`, every rank has read it from the same files, and it will never train.
+        If the `frozen_are_alike`, every rank has read those weights from the same files, and they will never train.
         """
         hold(model, plan.frozen_dtype, mesh.device, values).to(mesh.device)
         super().__init__(model, mesh, plan.precision in MIXED)
@@ -41,7 +43,7 @@ class Replicated(Strategy):
         for embedding in (module for module in model.modules() if isinstance(module, nn.Embedding)):
             embedding.sparse = False  # or DDP would expect a gradient that stays sparse
         self._bucket_views: dict[nn.Parameter, Tensor | None] = {}
-        if is_fixed:
+        if frozen_are_alike:
             named = self._caller.named_parameters(remove_duplicate=False)
             of_torch.hide_from_ddp(self._caller, [name for name, parameter in named if not parameter.requires_grad])
         if mesh.gradient_axis.size > 1 and self.trained:
@@ -62,8 +64,8 @@ class Replicated(Strategy):
             parameter.requires_grad_(True).grad = parameter.new_zeros(()).expand_as(parameter)
         # Whether a step uses every parameter cannot be known in advance. If one does, DDP warns past Python's filters.
         self._caller.unused = nn.Parameter(next(iter(self.trained.values())).new_zeros(1))
-        options = {"find_unused_parameters": True, "gradient_as_bucket_view": True} | of_torch.without_buffer_sync()
-        self._caller = DistributedDataParallel(self._caller, init_sync=sends_weights, **options)
+        options: Any = {"init_sync": sends_weights, "find_unused_parameters": True, "gradient_as_bucket_view": True}
+        self._caller = DistributedDataParallel(self._caller, **options, **of_torch.without_buffer_sync())
         # DDP's graphs share this weak reference. With no other holder, a collection amid a backward pass may clear it.
         self._reference = weakref.ref(self._caller)
         self._bucket_views = {parameter: parameter.grad for parameter in self.trained.values()}
