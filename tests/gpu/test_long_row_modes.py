@@ -5,15 +5,18 @@ import json
 from pathlib import Path
 
 import pytest
+import transformers
 
 from samestep.configs.errors import Restart
 from samestep.launch.check import check
 from samestep.trainer.run import commands
 from samestep.trainer.tasks.text.causal_lm import CausalLM
+from support import tiny
 from support.cases import assert_is_reference
 from support.gpu import NEAR
 from support.long_rows import with_a_long_row
 from support.ranks import first_then_long, lines, train
+from support.toy import toy
 
 ALL = "recompute: true, tiles: true, offload_activations: true"
 
@@ -81,6 +84,17 @@ def test_the_plan_is_within_a_tenth_of_the_peak(stand_ins, mode, length, record_
     planned, peak, host, pinned = stand_ins.run(count, planned_and_measured, config, seconds=200)[0]
     record_property("bytes", {"planned": planned, "measured": peak, "host": host, "pinned": pinned})
     assert planned == pytest.approx(peak, rel=0.1)
+
+
+@pytest.mark.long
+def test_packed_t5_keeps_within_its_plan_with_one_long_row_among_many_of_half_its_length(stand_ins):
+    shape = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 4, "num_heads": 4, "decoder_start_token_id": 0}
+    tiny.save("t5", transformers.AutoModelForSeq2SeqLM, transformers.T5Config(**tiny.IDS, **shape), tiny.tokenizer())
+    rows = tiny.write_table("rows.jsonl", [{"text": "a" * (260 if at % 8 else 500), "label": "bb"} for at in range(32)])
+    settings = "task=seq2seq", "model.name=t5", f"data.train={rows}", "batch.size=16", "run.steps=1", "device=cuda"
+    config = toy(*settings, "memory={recompute: true, limit: 700MiB}")
+    planned, peak, *_ = stand_ins.run(1, planned_and_measured, config)[0]
+    assert peak < planned
 
 
 def on_a_card_with_less_than_planned(config, share, place):

@@ -166,7 +166,7 @@ def _of_whole_rows(
 ) -> Tensor:
     """`first` is the number of the first of these heads. With `first_queries`, only rows' first outputs are right."""
     only_firsts = options.pop("first_queries", False) and not pattern.is_causal
-    bias = options.pop("position_bias") if "attended" in options else None  # see packed_t5.py
+    bias: Any = options.pop("position_bias") if "attended" in options else None  # see packed_t5.py
     attended = options.pop("attended", packing)
     if window and not options.get("dropout") and bias is None and varlen.serves(heads.query, heads.value, window):
         return varlen.attention(*heads, pattern.once(varlen.rows_of, packing), window, options.get("scaling"))
@@ -183,10 +183,11 @@ def _of_whole_rows(
             return windows.in_blocks(partial(call, rows), query, key, value, window)
         return call(rows, query, key, value, mask)
 
-    layout = pattern.once(Layout, packing, attended, pattern, bool(options.get("dropout")), bool(window))
+    has_bias = bias is not None and attended is packing
+    layout = pattern.once(Layout, packing, attended, pattern, bool(options.get("dropout")), bool(window), has_bias)
     parts = layout.queries(heads.query), layout.keys(heads.key), layout.keys(heads.value)
     masks: Any = layout.masks
-    if bias is not None and attended is packing:  # the layers share the bias, and so these
+    if has_bias:  # the layers share the bias, and so these
         masks = pattern.once(layout.biased_masks, bias.to(heads.query.dtype), pattern.is_causal)
     return layout.joined(list(map(attend, layout.rows, *parts, masks)))
 

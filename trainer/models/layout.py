@@ -19,6 +19,7 @@ from samestep.trainer.step.mesh import T
 
 Window = tuple[int, int]  # how many tokens a query sees before and after itself. -1 is all
 _SHORT = 64  # tokens. With dropout, a CPU too spends more on the call than on the arithmetic of such a row
+_ALIKE, _ALIKE_WITH_BIAS = 2, 1.25  # times as long, and in one call. A bias takes memory for each pair of padded tokens
 _ALWAYS = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
 
@@ -70,12 +71,21 @@ class Layout:
     """
 
     def __init__(
-        self, of_queries: Packing, of_keys: Packing, pattern: Pattern, has_dropout: bool, is_window: bool
+        self,
+        of_queries: Packing,
+        of_keys: Packing,
+        pattern: Pattern,
+        has_dropout: bool,
+        is_window: bool,
+        has_bias: bool,
     ) -> None:
         """The two packings are the same, but in cross-attention."""
         self._device = of_keys.places.device
         is_long = (of_keys.runs[:, 2] > LONG) & is_window
-        short = _calls(of_keys.runs[~is_long], math.inf if devices.is_gpu(self._device) else _SHORT * has_dropout)
+        if devices.is_gpu(self._device):
+            short = _calls(of_keys.runs[~is_long], math.inf, _ALIKE_WITH_BIAS if has_bias else _ALIKE)
+        else:
+            short = _calls(of_keys.runs[~is_long], _SHORT * has_dropout, _ALIKE)
         self._calls = [*short, *(of_keys.runs[is_long] * [1, 0, 1])[:, None]]
         self.rows = [runs[:, 0] for runs in self._calls]  # of each call
         asked = self._calls if of_queries is of_keys else [of_queries.runs[rows] for rows in self.rows]
@@ -140,11 +150,15 @@ def taken(states: Tensor, index: Tensor | None) -> Tensor:
     return states if index is None else states.float().index_select(0, index).to(states.dtype)
 
 
-def _calls(runs: Ints, together_below: float) -> list[Ints]:
-    """Where a call costs more than padding does, it takes rows whose lengths are within a factor of two."""
+def _calls(runs: Ints, together_below: float, alike: float) -> list[Ints]:
+    """Where a call costs more than padding does, it takes rows whose lengths are within the factor `alike`."""
+
+    def size_of(tokens: int) -> float:
+        return math.log2(tokens or 1) // math.log2(alike)
+
     calls = defaultdict(list)
     for row, shared, length in runs.tolist():
-        kind = ((length - shared).bit_length(), length.bit_length()) if length < together_below else row
+        kind = (size_of(length - shared), size_of(length)) if length < together_below else row
         calls[kind].append((row, shared, length))
     return list(map(np.array, calls.values()))
 
