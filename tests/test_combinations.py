@@ -127,7 +127,7 @@ class EightBits(Text):
     """Its rows are whole blocks, so bitsandbytes' own optimizer is the reference."""
 
     make = staticmethod(functools.partial(tiny.gpt2, width=256))
-    tolerance = 1e-3  # rounding may tip a moment into the next code. AdamW's update is ten times as far
+    tolerance = 1e-3  # rounding may tip a moment into the next code. AdamW's update is seven times as far
 
     def __init__(self):
         super().__init__()

@@ -2,6 +2,7 @@
 
 import copy
 import re
+import shutil
 
 import peft
 import pytest
@@ -12,7 +13,7 @@ from samestep.configs.load import load
 from samestep.trainer.memory import estimate
 from samestep.trainer.run import adamw8bit, commands
 from support.cases import vector
-from support.families import NO_LORA, REFUSED, TRIED
+from support.families import NO_LORA, REFUSED, TRIED, with_working_targets
 from support.four_bits import rounded
 from support.jobs import JOBS
 from support.ranks import train
@@ -66,11 +67,8 @@ def test_with_sharded_weights_in_4_bits(task, family, untraced):
         settings = job.settings(lora=lora | more, frozen_dtype="nf4")
         return samestep.train(settings, f"run.dir={folder}", "data.eval=null")
 
-    try:
-        base = job.load(exported("base"))
-    except samestep.Refusal as refusal:  # the model never calls some of its linear layers
-        lora["targets"] = re.search(r"Set model.lora.targets=\[(.*)\]", str(refusal))[1].split(",")
-        base = job.load(exported("narrower"))
+    base = job.load(with_working_targets(lambda: exported("run"), lora))
+    shutil.rmtree("run")
     given = job.load("given").state_dict()
     changed = {name: held for name, held in base.state_dict().items() if held.ndim == 2 and not held.equal(given[name])}
     assert changed

@@ -2,10 +2,12 @@
 
 import dataclasses
 import re
+import shutil
 
 import transformers
 from transformers.models.auto import modeling_auto
 
+import samestep
 from support.seeing import SEEING
 
 _NAMES = {
@@ -205,3 +207,15 @@ def _shrunk(config, task, dropout):
     if config.is_encoder_decoder:
         settings["decoder_start_token_id"] = 3
     return settings | _OWN.get(config.model_type, {})
+
+
+def with_working_targets(run, lora):
+    """`run()`, once more with the targets that a refusal names, if the model never calls some of its linear layers."""
+    try:
+        return run()
+    except samestep.Refusal as refusal:
+        if not (named := re.search(r"Set model.lora.targets=\[(.*)\]", str(refusal))):
+            raise
+    shutil.rmtree("run", ignore_errors=True)
+    lora["targets"] = named[1].split(",")
+    return run()

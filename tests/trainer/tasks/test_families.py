@@ -27,7 +27,7 @@ from samestep.trainer.tasks import create_task
 from samestep.trainer.tasks.hugging_face import HuggingFaceTask
 from samestep.trainer.tasks.text.causal_lm import CausalLM
 from support.cases import vector
-from support.families import NO_LORA, PLAIN, REFUSED, TRIED, UNKEYED, config_of, has_dropout
+from support.families import NO_LORA, PLAIN, REFUSED, TRIED, UNKEYED, config_of, has_dropout, with_working_targets
 from support.jobs import JOBS
 from support.ranks import train
 
@@ -272,7 +272,8 @@ def test_with_frozen_weights_in_bf16(task, family, capsys, untraced):
     """The checks before step 1 compute with them in fp32, and the step in bf16."""
     job = JOBS[task](family)
     job.lr, loss = 0.1, job.loss(job.load("given")).item()
-    report = next(samestep.steps(job.settings(lora={"rank": 2}), "precision=bf16", "data.eval=null"))
+    lora, settings = {"rank": 2}, ("precision=bf16", "data.eval=null")
+    report = with_working_targets(lambda: next(samestep.steps(job.settings(lora=lora), *settings)), lora)
     assert (report.loss, report.skipped) == (pytest.approx(loss, rel=0.05), False)
     assert family in PLAIN.get(task, ()) or "each row goes alone through the model's own" not in capsys.readouterr().out
 
