@@ -58,7 +58,9 @@ def _from_all_logits(model: Any, inputs: dict[str, Any], targets: dict[str, Tens
 
 ABLATIONS = {
     "nothing": Ablation(("classification",)),
-    "packing": Ablation(("classification", "lora", "embeddings"), _limited(packs=False, reuses_prefixes=False)),
+    "packing": Ablation(
+        ("classification", "summaries", "lora", "embeddings"), _limited(packs=False, reuses_prefixes=False)
+    ),
     "shared prefixes": Ablation(("lora-prompt", "dpo"), _limited(reuses_prefixes=False)),
     "packing and the sorted cut": Ablation(
         ("classification", "summaries"),
