@@ -11,5 +11,6 @@ def install():
     _setup_privateuseone_for_python_backend("gpu", api)
     torch.distributed.Backend.default_device_backend_map["gpu"] = "gloo"
     torch.accelerator.empty_cache = api.empty_cache  # its own needs an allocator written in C++
+    torch.accelerator.current_stream = api.current_stream  # FSDP has it wait for one of our events
 
     from standin import attention, autocast, operators, storage, varlen  # noqa: F401  (they register their kernels)

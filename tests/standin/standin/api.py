@@ -124,6 +124,10 @@ class Stream:
     def __init__(self, *_, **__):
         pass
 
+    @property
+    def device(self):  # torch.compile asks for it
+        return torch.device("gpu", card.selected)
+
     def record_event(self, event=None):
         return Event()
 
@@ -134,5 +138,5 @@ class Stream:
     synchronize = staticmethod(card.wait)
 
 
-current_stream = torch.accelerator.current_stream = Stream
+current_stream = Stream
 stream = device = contextlib.nullcontext
