@@ -315,6 +315,15 @@ def test_a_graph_that_fails_to_compile_may_run_as_it_is():
         torch.compile(lambda x: x + 2, backend=failing)(torch.ones(()))
 
 
+def test_a_graph_made_for_a_square_serves_other_shapes():
+    graphs = []
+    compiled = torch.compile(lambda x: x * 5, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph)
+    with of_torch.with_independent_sizes():
+        for shape in (3, 3), (3, 4):
+            assert compiled(torch.ones(shape)).shape == shape
+    assert len(graphs) == 1
+
+
 def test_inputs_that_two_graphs_take_keep_to_the_first():
     graphs, used = [], []
 

@@ -104,6 +104,13 @@ def eager_on_failure(is_allowed: bool) -> Any:
     return torch._dynamo.config.patch(suppress_errors=is_allowed)
 
 
+def with_independent_sizes() -> Any:
+    """A context in which sizes that are equal by chance do not have to stay so for a graph to serve."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(use_duck_shape=False)
+
+
 def keep_order_of_graphs() -> None:
     """Where two graphs take the same inputs, a block that runs again has to get the one that it got before."""
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined, unused-ignore]

@@ -34,5 +34,5 @@ class Compiled:
     ) -> Any:
         if not self.is_on or not (block.training or torch.is_grad_enabled()):
             return plain(*given, **options)
-        with of_torch.eager_on_failure(self.is_optional):
+        with of_torch.eager_on_failure(self.is_optional), of_torch.with_independent_sizes():
             return compiled(*given, **options)
