@@ -108,7 +108,7 @@ def with_independent_sizes() -> Any:
     """A context in which sizes that are equal by chance do not have to stay so for a graph to serve."""
     from torch.fx.experimental import _config
 
-    return _config.patch(use_duck_shape=False)
+    return _config.patch(use_duck_shape=False)  # type: ignore[attr-defined, unused-ignore]
 
 
 def keep_order_of_graphs() -> None:
