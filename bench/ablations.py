@@ -72,7 +72,6 @@ ABLATIONS = {
     "one projection for a frozen head": Ablation(
         ("dpo",), {"trainer.models.token_loss._is_one_product": lambda *_: False}
     ),
-    "LoRA's single addition": Ablation(("lora",), {"compat.of_peft.take_shortcuts": lambda _: None}),
     "GELU as one kernel": Ablation(("instructions",), {"trainer.models.pretrained.NewGELUActivation": None}),
     "keyed dropout": Ablation(("classification", "summaries"), overrides=("run.randomness=by_pass",)),
     "embeddings' gradients by rows": Ablation(

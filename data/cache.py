@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 NEWS_EVERY = 5  # seconds
 
 # Raise this whenever the same settings would now prepare something else.
-_VERSION = 13
+_VERSION = 14
 _LARGE = 2**26  # bytes
 _CHECKSUMS = "checksums.json"
 _DEFAULT_LIMIT = 100 * 2**30

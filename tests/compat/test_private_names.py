@@ -358,13 +358,26 @@ def test_peft():
     config = peft.LoraConfig(r=2, lora_alpha=6, target_modules=["0"], modules_to_save=["1"], init_lora_weights=False)
     plain, adapted = copy.deepcopy(model[0]), peft.get_peft_model(model, config)
     ((down, up, scale),) = of_peft.factors_of(model).values()
-    torch.testing.assert_close(expected := model[0](x), plain(x) + scale * x @ down.T @ up.T)
-    of_peft.take_shortcuts(model)
-    assert type(model[0]) is of_peft.Linear
-    torch.testing.assert_close(model[0](x), expected)
+    torch.testing.assert_close(model[0](x), plain(x) + scale * x @ down.T @ up.T)
     of_peft.set_dropout(model[0], 1.0)
     torch.testing.assert_close(adapted.train().base_model.model[0](x), plain(x))
     assert [(name, part.weight.requires_grad) for name, part in of_peft.trained_copies(model).items()] == [("1", True)]
+
+
+def test_an_adapter_under_autocast_gives_pefts_output_without_a_copy_of_its_input():
+    import peft
+
+    from samestep.compat import of_peft
+
+    model, x = nn.Sequential(nn.Linear(3, 3)), torch.randn(2, 3, dtype=torch.bfloat16)
+    peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False))
+    seen = []
+    model[0].lora_A["default"].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        expected = model(x)
+        of_peft.avoid_copies(model)
+        assert torch.equal(model(x), expected)
+    assert seen == [torch.float32, torch.bfloat16]
 
 
 def test_a_node_that_joins_an_elastic_torchrun_finds_an_address_of_rank_0(monkeypatch):
@@ -398,7 +411,7 @@ def test_lora_on_routed_tokens_gives_pefts_gradients_without_a_copy_of_the_exper
         return torch.cat([each.flatten() for each in torch.autograd.grad(model(ids, labels=ids).loss, trained)])
 
     expected = gradient()
-    of_peft.take_shortcuts(model)
+    of_peft.avoid_copies(model)
     with replaced(of_peft.Experts, "_activate_lora", None):
         assert torch.dist(gradient(), expected) < 1e-5 * expected.norm()
 

@@ -140,7 +140,7 @@ class PretrainedModel:
 
             if not hasattr(model, "peft_wrapper"):
                 lora.attach(model, settings, owner.trained_in_full(model), self._stored)
-            of_peft.take_shortcuts(model)
+            of_peft.avoid_copies(model)
         if self._stored is not None:
             weights.conform(model, self._stored)
         attention.choose_for_each_pass(model)

@@ -14,18 +14,6 @@ from samestep.compat.attributes import replaced
 from samestep.compat.of_transformers import groups_its_products
 
 
-class Linear(lora.Linear):  # type: ignore[misc]
-    """The matrix kernel scales and adds the adapter's product. peft goes over the layer's output three times."""
-
-    def forward(self, states: Tensor, *others: Any, **options: Any) -> Any:
-        if others or options or self.merged or self.disable_adapters:
-            return super().forward(states, *others, **options)
-        down, up, flat = self.lora_A["default"], self.lora_B["default"].weight, states.reshape(-1, states.shape[-1])
-        low, output = down(self.lora_dropout["default"](states).reshape(flat.shape)), self.base_layer(flat)
-        output.addmm_(low.to(output.dtype), up.T.to(output.dtype), alpha=self.scaling["default"])
-        return output.view(*states.shape[:-1], len(up))
-
-
 class Experts(lora.ParamWrapper):  # type: ignore[misc]
     """Each routed token goes through its expert's two thin matrices. peft adds their product to all experts' weights.
 
@@ -63,11 +51,13 @@ def _held(weight: Tensor) -> Tensor:
     return getattr(weight, "copy_of", weight)
 
 
-def take_shortcuts(model: nn.Module) -> None:
-    kinds: dict[type, Any] = {lora.Linear: Linear, lora.ParamWrapper: Experts}
+def avoid_copies(model: nn.Module) -> None:
+    """peft would copy all experts' weights, and each adapter's input in fp32, which autocast then rounds again."""
     for layer in model.modules():
-        if own := kinds.get(type(layer)):
-            layer.__class__ = own
+        if type(layer) is lora.ParamWrapper:
+            layer.__class__ = Experts
+        elif type(layer) is lora.Linear:
+            layer.cast_input_dtype_enabled = False
 
 
 @contextlib.contextmanager
