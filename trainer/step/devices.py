@@ -154,12 +154,17 @@ def fused(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
     compiled = functools.cache(lambda: torch.compile(function, dynamic=True))
 
     def call(first: torch.Tensor, *others: Any) -> torch.Tensor:
-        if first.device.type != "cuda" or not compiles(first.device):
+        if not _fuses(first.device):
             return function(first, *others)
-        with of_torch.with_graphs(64):  # each number of dimensions and each dtype takes a graph
+        # Each number of dimensions and each dtype takes a graph.
+        with of_torch.with_graphs(64), of_torch.with_independent_sizes():
             return compiled()(first, *others)
 
     return call
+
+
+def _fuses(device: torch.device) -> bool:
+    return device.type == "cuda" and compiles(device)
 
 
 @functools.cache

@@ -141,17 +141,22 @@ def test_attention_keeps_no_matrix_of_length_x_length_for_a_long_row():
 
 
 @pytest.mark.long
-def test_the_kernels_that_a_gpu_compiles_give_the_same_results_compiled(monkeypatch):
-    def results():
-        states = torch.linspace(-2, 2, 2 * 3 * 9 * 8).view(2, 3, 9, 8).sin().requires_grad_()
+def test_the_kernels_that_a_gpu_compiles_give_the_same_results_compiled_and_serve_other_lengths(monkeypatch):
+    def results(length):
+        states = torch.linspace(-2, 2, 2 * 3 * length * 8).view(2, 3, length, 8).sin().requires_grad_()
         with in_a_pass():
-            attended = F.scaled_dot_product_attention(states, states, states, states[..., :1].mT[..., :9] > -0.9, 0.2)
+            attended = F.scaled_dot_product_attention(states, states, states, states[..., :1].mT > -0.9, 0.2)
             output = F.dropout(attended, 0.3) + torch.randn_like(states)
             return output, torch.autograd.grad(output.square().sum(), states)
 
-    eager = results()
-    monkeypatch.setattr(keys.devices, "compiles", lambda _: True)
-    torch.testing.assert_close(results(), eager)
+    eager = {length: results(length) for length in (8, 9)}  # the first equals a head's width by chance
+    monkeypatch.setattr(keys.devices, "_fuses", lambda _: True)
+    counts = torch._dynamo.utils.counters["stats"]
+    graphs = [counts["unique_graphs"]]
+    for length, expected in eager.items():
+        torch.testing.assert_close(results(length), expected)
+        graphs.append(counts["unique_graphs"])
+    assert graphs[0] < graphs[1] == graphs[2]
 
 
 @pytest.mark.parametrize(
