@@ -54,6 +54,7 @@ def cell(model: str, setting: str, tokens: int, gpus: int, gib: int) -> str:
 
 
 if __name__ == "__main__":
+    transformers.logging.set_verbosity_error()
     print("| Model | `frozen_dtype` |", " | ".join(f"{gpus} x {gib} GiB" for gpus, gib in _CARDS), "|")
     print("|---" * (2 + len(_CARDS)) + "|")
     for name in _SHAPES:

@@ -61,6 +61,17 @@ def test_mt5_in_fp16_is_warned_of_and_stopped_and_bf16_works(cases, capsys):
     assert not any(report.skipped for report in train(cases["t5"].config(*settings, "precision=bf16")))
 
 
+def test_the_report_counts_truncated_inputs_and_targets_apart(cases, capsys):
+    config = cases["t5"].config("data.max_length=24", "data.max_target_length=9")
+    check(config, 1, 1)
+    words, said = transformers.AutoTokenizer.from_pretrained(config.model.name), capsys.readouterr().out
+    pairs = [row["translation"] for row in cases["t5"].eval]
+    inputs = sum(len(words(f"say: {pair['en']}").input_ids) > 24 for pair in pairs)
+    targets = sum(len(words(text_target=pair["ro"]).input_ids) > 9 for pair in pairs)
+    assert inputs != targets
+    assert f"eval: {inputs} with a truncated input" in said and f"eval: {targets} with a truncated target" in said
+
+
 def test_a_tokenizer_that_does_not_know_the_language_is_refused(cases, capsys):
     model = tiny.t5("latin")
     transformers.BertTokenizer(

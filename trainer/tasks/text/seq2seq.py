@@ -138,6 +138,7 @@ class Seq2Seq(EncoderDecoder):
                 fields |= {"labels": np.array(labels, dtype=np.int32), "reference": self.bare(pair.answer)}
             size = Size(len(ids), len(labels), self.new_tokens if split == "test" else len(labels))
             counts = self.token_counts(ids, truncated or answer_truncated, labels, prefix=self._prefix_tokens)
+            counts |= {"with a truncated input": truncated, "with a truncated target": answer_truncated}
             yield Encoded(fields, size, pair.counts | counts, answer=len(labels))
 
     @cached_property
