@@ -104,6 +104,10 @@ class Mixture(Source):
     def worst(self) -> Examples:
         return joined([self._numbered(part.worst, at) for at, part in enumerate(self._parts)])
 
+    @property
+    def specimen(self) -> Examples:
+        return joined([self._numbered(part.specimen, at) for at, part in enumerate(self._parts)])
+
     def first_rows(self, count: int) -> Examples:
         each = -(-count // len(self.parts))
         return joined([self._numbered(part.first_rows(each), at) for at, part in enumerate(self._parts)]).first(count)

@@ -48,7 +48,14 @@ class TableSource(DatasetSource):
 
     def read(self, cursor: Cursor, groups: int) -> tuple[Examples, Cursor]:
         examples, after = super().read(cursor, groups)
-        return replace(examples, openings=objects([self.dataset.cell(row, OPENING) for row in examples.rows])), after
+        return self._with_openings(examples), after
+
+    @property
+    def specimen(self) -> Examples:
+        return self._with_openings(super().specimen)
+
+    def _with_openings(self, examples: Examples) -> Examples:
+        return replace(examples, openings=objects([self.dataset.cell(row, OPENING) for row in examples.rows]))
 
     def where(self, row: int) -> str:
         file, line = self.dataset.index[row, [FILE, LINE]]

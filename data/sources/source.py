@@ -18,6 +18,7 @@ from samestep.data.sources.examples import Examples, Ints, Size
 from samestep.wording import listed
 
 Cursor = dict[str, Any]  # a position in the order of the examples. Checkpoints store it as JSON
+_SPECIMEN = 16  # groups
 
 
 class Halt(Refusal):
@@ -152,6 +153,11 @@ class Source(ABC):
     def worst(self) -> Examples:
         """Among these are the examples that need most memory."""
         return self.known
+
+    @property
+    def specimen(self) -> Examples:
+        """A few examples from all over, with the openings that a step's would have."""
+        return self.known.take(np.unique(np.linspace(0, len(self.known.terms) - 1, _SPECIMEN).astype(int)))
 
     def first_rows(self, count: int) -> Examples:
         """The examples that the preview shows."""

@@ -6,8 +6,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from samestep.configs import Refusal
 from samestep.data.packed_cut import usual_prefix
 from samestep.data.sources.source import Source, Sources
@@ -179,9 +177,9 @@ class Planner(Estimator):
         tokens = _AMPLE[self.mesh.device_type] * times
         # Padded rows are cut finely as it is.
         if self.may_pack and not (self.mesh.on_gpu or times > 1 or plan.micro or plan.uses_fsdp(self.mesh)):
-            some = source.known.take(np.unique(np.linspace(0, len(source.known.terms) - 1, 16).astype(int)))
             cached = _CACHED * (1 + self.anatomy.is_encoder_decoder)  # a decoder's products are thin
-            tokens = cached + _tokens(source, 1) // 2 if usual_prefix(some) < _LONG_PREFIX else tokens  # to round
+            if usual_prefix(source.specimen) < _LONG_PREFIX:
+                tokens = cached + _tokens(source, 1) // 2  # to round
         ample = tokens // max(_tokens(source, 1), 1)
         groups = min(share, len(source.known.shapes), plan.limits(source, self.mesh).groups, ample)
         return _tokens(source, max(groups, 1))

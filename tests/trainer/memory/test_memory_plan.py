@@ -115,6 +115,20 @@ def test_generation_counts_towards_eval(cases):
     assert beams > 2 * greedy
 
 
+@pytest.mark.parametrize("reading", [{}, {"stream": True}, {"weights": [1, 1]}])
+def test_on_a_cpu_rows_behind_a_long_prompt_get_larger_passes_than_others_of_their_length(reading):
+    def budget(layout):
+        for name in "ab":
+            rows = ({"text": layout.format(f"{name}{at:02}", "the cat " * 40), "answer": "yes"} for at in range(32))
+            Path(f"{name}.jsonl").write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        data = {"train": ["a.jsonl", "b.jsonl"], "input": "text", "target": "answer", "max_length": 400} | reading
+        config = load({"task": "causal_lm", "model": {"name": str(model)}, "data": data, "batch": {"size": 64}}, [])
+        return check(config, 1, 1, shown=False)["setting"]["budget"]
+
+    model = tiny.llama("llama")
+    assert budget("{1}{0}") > 2 * budget("{0}{1}")
+
+
 def test_the_tightest_cgroup_above_the_process_limits_it():
     for folder, limit in ("cg/job", 5000), ("cg/job/step", "max"):
         Path(folder).mkdir(parents=True)
