@@ -51,7 +51,7 @@ def _held(weight: Tensor) -> Tensor:
     return getattr(weight, "copy_of", weight)
 
 
-def avoid_copies(model: nn.Module) -> None:
+def avoid_copies(model: Any) -> None:
     """peft would copy all experts' weights, and each adapter's input in fp32, which autocast then rounds again."""
     for layer in model.modules():
         if type(layer) is lora.ParamWrapper:
