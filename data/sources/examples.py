@@ -100,6 +100,11 @@ def joined(runs: list[Examples]) -> Examples:
     return Examples(column("rows"), column("sizes"), runs[0].group, *map(column, ("epochs", "contents", "openings")))
 
 
+def evenly_spaced(count: int, most: int) -> Ints:
+    """At most so many places among `count`, from the first to the last."""
+    return np.unique(np.linspace(0, count - 1, most).astype(np.int64))
+
+
 def objects(values: list[Any]) -> NDArray[Any]:
     """An array of Python objects, as `Examples.contents` and `Examples.openings` are."""
     return np.fromiter(values, dtype=object, count=len(values))

@@ -14,7 +14,7 @@ from samestep.configs import Refusal, Split
 from samestep.configs.schema import Run
 from samestep.data.generators import Generator, held_by
 from samestep.data.sources.encoded import CLASS, TokenCounts
-from samestep.data.sources.examples import Examples, Ints, Size
+from samestep.data.sources.examples import Examples, Ints, Size, evenly_spaced
 from samestep.wording import listed
 
 Cursor = dict[str, Any]  # a position in the order of the examples. Checkpoints store it as JSON
@@ -157,7 +157,7 @@ class Source(ABC):
     @property
     def specimen(self) -> Examples:
         """A few examples from all over, with the openings that a step's would have."""
-        return self.known.take(np.unique(np.linspace(0, len(self.known.terms) - 1, _SPECIMEN).astype(int)))
+        return self.known.take(evenly_spaced(len(self.known.terms), _SPECIMEN))
 
     def first_rows(self, count: int) -> Examples:
         """The examples that the preview shows."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from samestep.configs import Ending, Refusal
 from samestep.data.passes import Traits
-from samestep.data.sources.examples import Examples
+from samestep.data.sources.examples import Examples, evenly_spaced
 from samestep.data.sources.source import Source
 from samestep.trainer.checks import diagnosis
 from samestep.trainer.checks.diagnosis import FOLD, MEAN, TOLERANCE, agree, is_rounding
@@ -62,7 +62,7 @@ def choose_groups(source: Source, count: int) -> Examples:
     useful = np.flatnonzero(known.terms) if known.terms.any() else np.arange(len(known.terms))
     widths = known.shapes[useful].sum(axis=1)
     if widths.min() == widths.max():
-        return known.take(useful[np.unique(np.linspace(0, len(useful) - 1, count - 1).astype(int))])
+        return known.take(useful[evenly_spaced(len(useful), count - 1)])
     ordered = useful[np.argsort(widths, kind="stable")]
     is_odd = known.shapes[ordered, 0] // source.group % 2
     shortest = np.unique([is_odd.argmax(), is_odd.argmin()])
@@ -143,7 +143,7 @@ def _without_comparing(probe: Probe, groups: list[Group]) -> CheckResult:
 
 def _finite_groups(probe: Probe, count: int) -> list[Group]:
     known, found = probe.source.known, list[Group]()
-    some = np.unique(np.linspace(0, len(known.terms) - 1, _CANDIDATES).astype(int))
+    some = evenly_spaced(len(known.terms), _CANDIDATES)
     for group in probe.loaded(known.take(some)):
         with probe.attempting("a single group"):
             if len(found) < count and math.isfinite(probe.compare([group], 2, 2).norm):

@@ -11,6 +11,7 @@ import numpy as np
 from samestep.data import cache
 from samestep.data.loader import Loader
 from samestep.data.passes import Pass
+from samestep.data.sources.examples import evenly_spaced
 from samestep.trainer.checks.best_metric import try_evaluating
 from samestep.trainer.checks.probe import leaving_no_trace
 from samestep.trainer.step.module_state import in_eval_mode
@@ -37,7 +38,7 @@ def try_worst(
         _until_it_fits(task, stepper, train, is_roomy)
         if stepper.strategy.lockstep and not task.model_key() and plan.traits.is_cut_free:
             # A user's model may skip blocks for some rows, which the sharded modes have to refuse.
-            for group in np.unique(np.linspace(0, len(train.source.known.shapes) - 1, _PROBES).astype(np.int64)):
+            for group in evenly_spaced(len(train.source.known.shapes), _PROBES):
                 one = train.source.known.take([group])
                 _try(task, stepper, train, train.load(one, plan.limits(train.source, stepper.mesh))[0])
         for loader in (loader for loader in loaders.values() if loader.source.split == "eval"):
